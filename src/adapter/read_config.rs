@@ -1,0 +1,133 @@
+//! Reads `adapter_config.json`, and refuses options that would change the maths.
+
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::folder::{CONFIG, config_path};
+use crate::error::{ErrorKind, Result, ensure};
+use crate::json::Json;
+use crate::lora::{LoraConfig, Targets};
+
+/// The keys that are read below.
+const UNDERSTOOD: &[&str] = &[
+    "peft_type",
+    "r",
+    "lora_alpha",
+    "lora_dropout",
+    "use_rslora",
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "rank_pattern",
+    "alpha_pattern",
+    "init_lora_weights",
+    "base_model_name_or_path",
+    "revision",
+];
+
+/// The keys that cannot change a trained adapter's output, or only through tensors of their own,
+/// which loading refuses by name. Any other key that is set is a variant that we lack.
+const HARMLESS: &[&str] = &[
+    "task_type",
+    "bias",
+    "modules_to_save",
+    "fan_in_fan_out",
+    "inference_mode",
+    "auto_mapping",
+    "peft_version",
+    "megatron_core",
+    "qalora_group_size",
+    "loftq_config",
+    "eva_config",
+    "corda_config",
+    "astra_config",
+    "lora_ga_config",
+    "runtime_config",
+];
+
+/// The starts that leave the base model as it is. The others train against altered weights.
+const PLAIN_INITS: &[&str] = &["gaussian", "eva", "orthogonal", "nora", "mica"];
+
+/// What an adapter folder says about the model that it was trained on.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Info {
+    /// The base model's hub id or folder.
+    pub base_model: Option<String>,
+    /// Its revision, if one was asked for.
+    pub revision: Option<String>,
+}
+
+impl Info {
+    /// Reads the folder's config.
+    pub fn read(folder: impl AsRef<Path>) -> Result<Self> {
+        let json = open(folder.as_ref())?;
+        let text =
+            |key| Ok::<_, crate::Error>(json.get::<String>(key)?.filter(|text| !text.is_empty()));
+        Ok(Self { base_model: text("base_model_name_or_path")?, revision: text("revision")? })
+    }
+}
+
+pub(super) fn open(folder: &Path) -> Result<Json> {
+    ensure!(folder.is_dir(), Adapter, "there is no adapter folder {}", folder.display());
+    let path = config_path(folder);
+    ensure!(
+        path.exists(),
+        Adapter,
+        "{} has no {CONFIG}, so it is not an adapter",
+        folder.display()
+    );
+    Json::read(&path, ErrorKind::Adapter)
+}
+
+pub(super) fn lora_config(json: &Json) -> Result<LoraConfig> {
+    let kind: String = json.require("peft_type")?;
+    if kind != "LORA" {
+        return Err(json.error(format!("`peft_type` is `{kind}`; only LORA is supported")));
+    }
+    let is_foreign =
+        |key: &&str| json.is_set(key) && !UNDERSTOOD.contains(key) && !HARMLESS.contains(key);
+    let foreign: Vec<_> = json.fields.keys().map(String::as_str).filter(is_foreign).collect();
+    if !foreign.is_empty() {
+        return Err(json.error(format!("candle-tune does not support `{}`", foreign.join("`, `"))));
+    }
+    if let Some(Value::String(init)) = json.get("init_lora_weights")?
+        && !PLAIN_INITS.contains(&&*init.to_lowercase())
+    {
+        return Err(json.error(format!(
+            "`init_lora_weights` is `{init}`, so the adapter belongs to altered base weights; convert it to a plain LoRA adapter in PEFT"
+        )));
+    }
+
+    let mut config = LoraConfig::new(json.get_or("r", 8)?)
+        .alpha(json.get_or("lora_alpha", 8.0)?)
+        .dropout(json.get_or("lora_dropout", 0.0)?)
+        .rslora(json.get_or("use_rslora", false)?)
+        .targets(targets(json, "target_modules")?.unwrap_or(Targets::Default));
+    config.exclude = targets(json, "exclude_modules")?;
+    config.layers = Some(json.list("layers_to_transform")?).filter(|layers| !layers.is_empty());
+    config.layer_lists = json.list("layers_pattern")?;
+    config.layer_lists.retain(|list| !list.is_empty());
+    config.rank_patterns = patterns(json, "rank_pattern")?;
+    config.alpha_patterns = patterns(json, "alpha_pattern")?;
+    Ok(config)
+}
+
+fn targets(json: &Json, key: &str) -> Result<Option<Targets>> {
+    Ok(match json.get(key)? {
+        Some(Value::String(text)) if text.eq_ignore_ascii_case("all-linear") => {
+            Some(Targets::AllLinear)
+        }
+        Some(Value::String(text)) => Some(Targets::Regex(text)),
+        _ => json.get(key)?.map(Targets::Names),
+    })
+}
+
+/// In the file's order, because the first match wins.
+fn patterns<T: DeserializeOwned>(json: &Json, key: &str) -> Result<Vec<(String, T)>> {
+    let Some(map) = json.object(key)? else { return Ok(Vec::new()) };
+    map.fields.keys().map(|pattern| Ok((pattern.clone(), map.require(pattern)?))).collect()
+}

@@ -1,0 +1,155 @@
+//! The arguments that several commands share.
+
+use std::path::{Path, PathBuf};
+
+use candle_tune::data::{Columns, Dataset, Examples};
+use candle_tune::{
+    CausalLm, Checkpoint, Error, ErrorKind, HubOptions, LoadOptions, Result, adapter,
+};
+
+use crate::Console;
+
+pub fn usage(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Config, message)
+}
+
+/// `set(target, value)` if there is a value. It leaves the defaults to the library.
+pub fn with<T, V>(target: T, value: Option<V>, set: impl FnOnce(T, V) -> T) -> T {
+    match value {
+        Some(value) => set(target, value),
+        None => target,
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelArgs {
+    /// A hub id or a folder [default: the adapter's base model]
+    #[arg(long, value_name = "ID|DIR", required_unless_present = "adapter")]
+    model: Option<PathBuf>,
+    /// The model's branch, tag or commit on the hub
+    #[arg(long)]
+    revision: Option<String>,
+    /// An adapter folder to load
+    #[arg(long, value_name = "DIR")]
+    pub adapter: Option<PathBuf>,
+    #[command(flatten)]
+    _hardware: HardwareArgs,
+}
+
+#[derive(clap::Args)]
+pub struct HardwareArgs {
+    /// How to quantize the base model
+    #[arg(long, default_value = "none", value_parser = ["none"])]
+    pub quantize: String,
+    /// Where to compute
+    #[arg(long, default_value = "auto", value_parser = ["auto", "cpu"])]
+    device: String,
+}
+
+impl ModelArgs {
+    pub fn open(&self, console: &Console) -> Result<Checkpoint> {
+        let info = self.adapter.as_ref().map(adapter::Info::read).transpose()?;
+        let (trained_on, trained_at) =
+            info.map_or((None, None), |info| (info.base_model.map(PathBuf::from), info.revision));
+        let model = self
+            .model
+            .as_ref()
+            .or(trained_on.as_ref())
+            .ok_or_else(|| usage("the adapter does not name its base model; give --model"))?;
+        let same = |other: &PathBuf| {
+            other == model
+                || other.canonicalize().is_ok_and(|other| model.canonicalize().ok() == Some(other))
+        };
+        if let Some(other) = trained_on.as_ref().filter(|other| !same(other)) {
+            console.warn(format_args!(
+                "the adapter was trained on {}, not on {}",
+                other.display(),
+                model.display()
+            ));
+        }
+        let revision = self
+            .revision
+            .clone()
+            .or(trained_at.filter(|_| trained_on.as_ref() == Some(model) && !model.is_dir()));
+        open(model, revision, console).map_err(|fault| match self.model {
+            Some(_) => fault,
+            None => Error::new(
+                fault.kind(),
+                format!("cannot open the adapter's base model, so give --model: {fault}"),
+            ),
+        })
+    }
+
+    /// The model, with the adapter if one was given.
+    pub fn load(&self, checkpoint: &Checkpoint, options: LoadOptions) -> Result<CausalLm> {
+        let mut model = CausalLm::load(checkpoint, options)?;
+        if let Some(folder) = &self.adapter {
+            adapter::load(&mut model, folder)?;
+        }
+        Ok(model)
+    }
+}
+
+pub fn open(model: &Path, revision: Option<String>, console: &Console) -> Result<Checkpoint> {
+    let console = console.clone();
+    let options = HubOptions::new().on_progress(move |download| console.download(download));
+    Checkpoint::open_with(model, with(options, revision, HubOptions::revision))
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Data")]
+pub struct DataArgs {
+    /// A .jsonl or .csv file with `text`, or `prompt` and `completion`, or `input_ids`; or a .txt file
+    #[arg(long, value_name = "FILE")]
+    pub data: PathBuf,
+    /// The column of texts to learn whole
+    #[arg(long, value_name = "NAME")]
+    text_column: Option<String>,
+    /// The column of prompts, which are read but not learned
+    #[arg(long, value_name = "NAME")]
+    prompt_column: Option<String>,
+    /// The column of completions, which follow their prompts with nothing in between
+    #[arg(long, value_name = "NAME")]
+    completion_column: Option<String>,
+    /// Keep this many tokens of an example [default: 1024, or the model's context if less]
+    #[arg(long, value_name = "TOKENS")]
+    max_length: Option<usize>,
+}
+
+impl DataArgs {
+    /// Reads and tokenizes a file, and says what came of it.
+    pub fn read(
+        &self,
+        path: &Path,
+        tokenizer: &candle_tune::Tokenizer,
+        console: &Console,
+    ) -> Result<Examples> {
+        let columns = with(Columns::new(), self.text_column.as_ref(), Columns::text);
+        let columns = with(columns, self.prompt_column.as_ref(), Columns::prompt);
+        let columns = with(columns, self.completion_column.as_ref(), Columns::completion);
+        let examples = Dataset::from_file_with(path, &columns)?.tokenize(tokenizer)?;
+
+        let path = path.display();
+        let tokens: usize = examples.iter().map(|example| example.ids().len()).sum();
+        let supervised: usize = examples.iter().map(|example| example.targets().count()).sum();
+        console.note(format_args!(
+            "{path}: {} examples, {tokens} tokens, {supervised} of them supervised",
+            examples.len()
+        ));
+        if examples.truncated() > 0 {
+            console.warn(format_args!(
+                "{path}: {} of the examples lost their ends to --max-length",
+                examples.truncated()
+            ));
+        }
+        if examples.dropped() > 0 {
+            console.warn(format_args!("{path}: {} of the rows had no supervised token within --max-length and were dropped", examples.dropped()));
+        }
+        Ok(examples)
+    }
+
+    pub fn tokenizer(&self, checkpoint: &Checkpoint) -> Result<candle_tune::Tokenizer> {
+        Ok(with(checkpoint.tokenizer()?, self.max_length, candle_tune::Tokenizer::max_length))
+    }
+}

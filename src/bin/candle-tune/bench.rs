@@ -1,0 +1,99 @@
+//! `candle-tune bench`: the work of `benches/peft_step.py`.
+
+use std::path::PathBuf;
+
+use candle_tune::data::Example;
+use candle_tune::lora::{self, LoraConfig, Targets};
+use candle_tune::train::{Schedule, TrainConfig, Trainer};
+use candle_tune::{CausalLm, LoadOptions, Result};
+use rand::{Rng, SeedableRng};
+use serde_json::json;
+
+use crate::args::{self, HardwareArgs, usage};
+use crate::{Console, Report};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A hub id or a folder
+    #[arg(long, value_name = "ID|DIR", default_value = "HuggingFaceTB/SmolLM2-135M")]
+    model: PathBuf,
+    #[command(flatten)]
+    hardware: HardwareArgs,
+    /// The precision of the arithmetic
+    #[arg(long, default_value = "float32", value_parser = ["float32"])]
+    dtype: String,
+    /// The rank, on all linear layers but the head
+    #[arg(long, default_value_t = 16)]
+    rank: usize,
+    /// Sequences in a step
+    #[arg(long, default_value_t = 4)]
+    batch: usize,
+    /// Tokens in a sequence
+    #[arg(long, default_value_t = 256)]
+    seq: usize,
+    /// Timed steps; the figure is their median
+    #[arg(long, default_value_t = 3)]
+    steps: usize,
+    /// Steps before those, which are not timed
+    #[arg(long, default_value_t = 1)]
+    warmup: usize,
+    /// Compute each block again in the backward pass, to save memory
+    #[arg(long)]
+    gradient_checkpointing: bool,
+    /// Changes nothing here; it lets one command line serve this and peft_step.py
+    #[arg(long)]
+    compile: bool,
+}
+
+pub fn run(args: &Args, console: &Console) -> Result<Report> {
+    if args.steps == 0 || args.seq < 2 {
+        return Err(usage("--steps must be at least 1, and --seq at least 2"));
+    }
+    let checkpoint = args::open(&args.model, None, console)?;
+    let mut model = CausalLm::load(&checkpoint, LoadOptions::new().model_dropout(0.0))?;
+    let plan = lora::inject(&mut model, &LoraConfig::new(args.rank).targets(Targets::AllLinear))?;
+    let config = TrainConfig::new()
+        .learning_rate(1e-4)
+        .schedule(Schedule::Constant)
+        .weight_decay(0.01)
+        .max_grad_norm(0.0);
+    let mut trainer = Trainer::new(
+        config.batch_size(args.batch).gradient_checkpointing(args.gradient_checkpointing),
+    );
+
+    let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(0);
+    let (vocabulary, total) = (model.vocab_size() as u32, args.warmup + args.steps);
+    let mut seconds = Vec::new();
+    for step in 1..=total {
+        let batch: Vec<_> = (0..args.batch)
+            .map(|_| Example::new((0..args.seq).map(|_| rng.random_range(0..vocabulary)).collect()))
+            .collect();
+        seconds.push(trainer.step(&mut model, &batch)?.duration.as_secs_f64());
+        console.progress("timing", step as u64, total as u64, format!("step {step}/{total}"));
+    }
+    let timed = &mut seconds[args.warmup..];
+    timed.sort_by(f64::total_cmp);
+    let median = (timed[(timed.len() - 1) / 2] + timed[timed.len() / 2]) / 2.0;
+    let (speed, peak) = ((args.batch * args.seq) as f64 / median, peak_rss_mib());
+
+    Ok(Report {
+        text: format!(
+            "{speed:.1} tokens/s{}",
+            peak.map_or(String::new(), |peak| format!(", peak memory {peak:.0} MiB"))
+        ),
+        json: json!({
+            "model": args.model.display().to_string(), "quantize": args.hardware.quantize, "dtype": args.dtype, "device": "cpu",
+            "rank": args.rank, "batch": args.batch, "seq": args.seq, "steps": args.steps, "warmup": args.warmup,
+            "gradient_checkpointing": args.gradient_checkpointing, "threads": rayon::current_num_threads(),
+            "tokens_per_second": speed, "peak_rss_mib": peak, "trainable": plan.count().trainable,
+        }),
+    })
+}
+
+/// On Linux only. `ru_maxrss` would not do, because a process inherits it from its parent.
+fn peak_rss_mib() -> Option<f64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?;
+    Some(kib.parse::<f64>().ok()? / 1024.0)
+}

@@ -1,0 +1,67 @@
+//! The `candle-tune` command. It uses only the library's public API.
+
+mod args;
+mod bench;
+mod console;
+mod eval;
+mod generate;
+mod train;
+mod train_args;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use console::Console;
+
+/// LoRA fine-tuning of GPT-2 and Llama models, into adapters that Hugging Face PEFT loads.
+#[derive(Parser)]
+#[command(version, after_help = "RAYON_NUM_THREADS sets the number of threads.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print the result as one line of JSON
+    #[arg(long, global = true, help_heading = "Output")]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Fine-tune a model on a data file, and save the adapter
+    Train(Box<train::Args>),
+    /// Measure loss, perplexity and token accuracy on a data file
+    Eval(eval::Args),
+    /// Continue a prompt
+    Generate(generate::Args),
+    /// Time training steps on random tokens
+    Bench(bench::Args),
+}
+
+/// A command's result, for people and for programs.
+struct Report {
+    text: String,
+    json: serde_json::Value,
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let console = Console::new();
+    if cfg!(debug_assertions) && matches!(cli.command, Command::Train(_) | Command::Bench(_)) {
+        console.warn("this is a debug build, so training will be slow; build with --release");
+    }
+    let report = match cli.command {
+        Command::Train(args) => train::run(&args, &console),
+        Command::Eval(args) => eval::run(&args, &console),
+        Command::Generate(args) => generate::run(&args, &console),
+        Command::Bench(args) => bench::run(&args, &console),
+    };
+    match report.and_then(|report| {
+        console.result(&if cli.json { report.json.to_string() } else { report.text })
+    }) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            console.note(format_args!("error: {error}"));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! The flags of `train` that make a `LoraConfig` and a `TrainConfig`.
+
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use candle_tune::Result;
+use candle_tune::lora::{Init, LoraConfig, Targets};
+use candle_tune::train::{Schedule, TrainConfig};
+
+use crate::args::{usage, with};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "New adapter (not with --adapter)")]
+#[group(conflicts_with = "adapter")]
+pub struct LoraArgs {
+    /// The inner size of the update
+    #[arg(long, value_name = "R", default_value_t = 8)]
+    rank: usize,
+    /// The update is scaled by alpha / rank [default: twice the rank]
+    #[arg(long)]
+    alpha: Option<f64>,
+    /// Dropout on the adapter's input
+    #[arg(long, value_name = "P", default_value_t = 0.0)]
+    dropout: f64,
+    /// Scale by alpha / sqrt(rank) instead
+    #[arg(long)]
+    rslora: bool,
+    /// The layers to adapt [default: c_attn for GPT-2; q_proj,v_proj for Llama]
+    #[arg(long, value_name = "all-linear|A,B|regex:RE", value_parser = targets)]
+    targets: Option<Targets>,
+    /// Layers to leave out
+    #[arg(long, value_name = "A,B|regex:RE", value_parser = targets)]
+    exclude: Option<Targets>,
+    /// Adapt only these blocks, such as 0,4-7
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = blocks)]
+    layers: Option<Vec<RangeInclusive<u16>>>,
+    /// Another rank for matching layers; may be repeated
+    #[arg(long, value_name = "PATTERN=R", value_parser = pattern::<usize>)]
+    rank_pattern: Vec<(String, usize)>,
+    /// Another alpha for matching layers; may be repeated
+    #[arg(long, value_name = "PATTERN=ALPHA", value_parser = pattern::<f64>)]
+    alpha_pattern: Vec<(String, f64)>,
+    /// How the factors start
+    #[arg(long, default_value = "default")]
+    init: InitName,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum InitName {
+    Default,
+    Gaussian,
+}
+
+impl LoraArgs {
+    pub fn config(&self, seed: u64) -> LoraConfig {
+        let init = match self.init {
+            InitName::Default => Init::Default,
+            InitName::Gaussian => Init::Gaussian,
+        };
+        let mut config = LoraConfig::new(self.rank)
+            .dropout(self.dropout)
+            .rslora(self.rslora)
+            .init(init)
+            .seed(seed);
+        config = with(config, self.alpha, LoraConfig::alpha);
+        config = with(config, self.targets.clone(), LoraConfig::targets);
+        config = with(config, self.exclude.clone(), LoraConfig::exclude);
+        config = with(config, self.layers.clone(), |config, ranges| {
+            config.layers(ranges.into_iter().flatten().map(usize::from))
+        });
+        config = self
+            .rank_pattern
+            .iter()
+            .fold(config, |config, (pattern, rank)| config.rank_pattern(pattern, *rank));
+        self.alpha_pattern
+            .iter()
+            .fold(config, |config, (pattern, alpha)| config.alpha_pattern(pattern, *alpha))
+    }
+}
+
+fn targets(text: &str) -> Result<Targets, String> {
+    Ok(match text.strip_prefix("regex:") {
+        Some(regex) => Targets::Regex(regex.into()),
+        None if text.eq_ignore_ascii_case("all-linear") => Targets::AllLinear,
+        None if text.contains(['*', '|', '\\', '(', '[']) => {
+            return Err("put `regex:` before a regular expression".into());
+        }
+        None => Targets::names(text.split(',').map(str::trim).filter(|name| !name.is_empty())),
+    })
+}
+
+fn blocks(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let range =
+        first.trim().parse().ok().zip(last.trim().parse().ok()).map(|(first, last)| first..=last);
+    range
+        .filter(|range| !range.is_empty())
+        .ok_or("expected an index or a rising range, such as 4 or 4-7")
+}
+
+fn pattern<T: FromStr>(text: &str) -> Result<(String, T), &'static str> {
+    let parsed = text
+        .rsplit_once('=')
+        .and_then(|(pattern, value)| Some((pattern.into(), value.trim().parse().ok()?)));
+    parsed.ok_or("expected a pattern and a number, such as q_proj=16")
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Training")]
+pub struct RunArgs {
+    /// The highest learning rate [default: 2e-4]
+    #[arg(long, value_name = "RATE")]
+    lr: Option<f64>,
+    /// How the rate moves after the warm-up
+    #[arg(long, default_value = "linear")]
+    schedule: ScheduleName,
+    /// The power of the polynomial schedule [default: 1]
+    #[arg(long)]
+    power: Option<f64>,
+    /// Steps over which the rate rises from zero [default: 0]
+    #[arg(long, value_name = "STEPS")]
+    warmup: Option<usize>,
+    /// Passes over the data [default: 1]
+    #[arg(long, value_name = "N")]
+    epochs: Option<usize>,
+    /// Optimizer steps; overrides --epochs, and repeats the data as needed
+    #[arg(long, value_name = "N")]
+    steps: Option<usize>,
+    /// Examples that go through the model at once [default: 8]
+    #[arg(long, value_name = "N")]
+    batch_size: Option<usize>,
+    /// Batches in one optimizer step [default: 1]
+    #[arg(long, value_name = "N")]
+    grad_accum: Option<usize>,
+    /// AdamW's weight decay [default: 0]
+    #[arg(long, value_name = "DECAY")]
+    weight_decay: Option<f64>,
+    /// Clip gradients to this norm; 0 turns clipping off [default: 1]
+    #[arg(long, value_name = "NORM")]
+    max_grad_norm: Option<f64>,
+    /// Replace the model's own dropout, such as GPT-2's 0.1
+    #[arg(long, value_name = "P")]
+    pub model_dropout: Option<f64>,
+    /// Compute each block again in the backward pass, to save memory
+    #[arg(long)]
+    gradient_checkpointing: bool,
+    /// Also evaluate after every so many steps
+    #[arg(long, value_name = "STEPS", requires = "eval_data")]
+    eval_every: Option<usize>,
+    /// Seed of the adapter's start, the order of the data and the dropout
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum ScheduleName {
+    Linear,
+    Cosine,
+    Constant,
+    Polynomial,
+}
+
+impl RunArgs {
+    pub fn config(&self) -> Result<TrainConfig> {
+        let schedule = match (self.schedule, self.power) {
+            (ScheduleName::Polynomial, power) => Schedule::Polynomial(power.unwrap_or(1.0)),
+            (_, Some(_)) => return Err(usage("--power needs --schedule polynomial")),
+            (ScheduleName::Linear, _) => Schedule::Linear,
+            (ScheduleName::Cosine, _) => Schedule::Cosine,
+            (ScheduleName::Constant, _) => Schedule::Constant,
+        };
+        let mut config = TrainConfig::new()
+            .schedule(schedule)
+            .gradient_checkpointing(self.gradient_checkpointing)
+            .seed(self.seed);
+        config = with(config, self.lr, TrainConfig::learning_rate);
+        config = with(config, self.warmup, TrainConfig::warmup);
+        config = with(config, self.epochs, TrainConfig::epochs);
+        config = with(config, self.steps, TrainConfig::steps);
+        config = with(config, self.batch_size, TrainConfig::batch_size);
+        config = with(config, self.grad_accum, TrainConfig::grad_accum);
+        config = with(config, self.weight_decay, TrainConfig::weight_decay);
+        config = with(config, self.max_grad_norm, TrainConfig::max_grad_norm);
+        Ok(with(config, self.eval_every, TrainConfig::eval_every))
+    }
+}

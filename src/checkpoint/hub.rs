@@ -1,0 +1,236 @@
+//! Downloads through `hf-hub`, adding what it lacks: offline mode, a timeout, and a check of what
+//! arrived.
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, SystemTime};
+use std::{env, fmt};
+
+use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClient, HFClientSync, HFError};
+
+use super::{CONFIG, Download, HubOptions, cache};
+use crate::error::{Error, ErrorKind, Result, error};
+
+/// A model on the hub, pinned to one commit so that its files belong together.
+pub(super) struct Repo {
+    id: String,
+    revision: String,
+    client: HFClientSync,
+    cache: PathBuf,
+    offline: bool,
+    options: HubOptions,
+}
+
+enum Message {
+    Progress(DownloadEvent),
+    Done(Result<PathBuf, HFError>),
+}
+
+struct Forward(mpsc::Sender<Message>);
+
+impl ProgressHandler for Forward {
+    fn on_progress(&self, event: &ProgressEvent) {
+        if let ProgressEvent::Download(event) = event {
+            let _ = self.0.send(Message::Progress(event.clone())); // nobody listens after a timeout
+        }
+    }
+}
+
+/// The outcome of one request.
+enum Fetched {
+    File(PathBuf),
+    Absent,
+    Damaged(String),
+}
+
+impl Repo {
+    pub fn open(id: &str, options: HubOptions) -> Result<Self> {
+        let cache = cache::folder()?;
+        let client = HFClient::builder().cache_dir(&cache).retry_max_attempts(3).build_sync();
+        let client = client.map_err(|cause| {
+            error!(Hub, "cannot set up the hub client (is HF_ENDPOINT a URL?): {cause}")
+        })?;
+        let offline = env::var("HF_HUB_OFFLINE")
+            .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
+        let revision = options.revision.clone().unwrap_or_else(|| "main".into());
+        let mut repo = Self { id: id.into(), revision, client, cache, offline, options };
+
+        // A cached file lies in a folder named after its commit.
+        let commit = repo.read(CONFIG, |path| {
+            Ok(path.parent().and_then(Path::file_name).map(|name| name.display().to_string()))
+        })?;
+        repo.revision = commit.flatten().ok_or_else(|| {
+            let revision = &repo.revision;
+            if offline {
+                error!(Hub, "there is no folder `{id}`, the cache has no such model at revision `{revision}`, and HF_HUB_OFFLINE is set")
+            } else {
+                error!(Hub, "there is no folder `{id}`, and the hub has no such model with a {CONFIG} at revision `{revision}`")
+            }
+        })?;
+        Ok(repo)
+    }
+
+    /// What `parse` makes of the file. A damaged copy is removed and fetched once more.
+    pub fn read<T>(&self, name: &str, parse: impl Fn(&Path) -> Result<T>) -> Result<Option<T>> {
+        let mut damage = String::new();
+        for _ in 0..2 {
+            damage = match self.fetch(name)? {
+                Fetched::Absent => return Ok(None),
+                Fetched::Damaged(damage) => damage,
+                Fetched::File(path) => match parse(&path) {
+                    Ok(parsed) => return Ok(Some(parsed)),
+                    Err(fault) if self.offline || fault.kind() == ErrorKind::Io => {
+                        return Err(fault);
+                    }
+                    Err(fault) if cache::matches_hash(&path)? == Some(true) => return Err(fault),
+                    Err(fault) => cache::remove(&path).map(|()| fault.to_string())?,
+                },
+            };
+        }
+        Err(error!(Hub, "{name} of {} arrived damaged twice and was not kept: {damage}", self.id))
+    }
+
+    fn fetch(&self, name: &str) -> Result<Fetched> {
+        let cached = request(&self.client, &self.id, &self.revision, name, None);
+        let pinned =
+            self.revision.len() == 40 && self.revision.bytes().all(|b| b.is_ascii_hexdigit());
+        match cached {
+            Ok(path) if pinned || self.offline => Ok(Fetched::File(path)),
+            Err(HFError::EntryNotFound { .. }) if pinned => Ok(Fetched::Absent),
+            Err(_) if self.offline => Ok(Fetched::Absent),
+            cached => self.download(name, cached.ok()),
+        }
+    }
+
+    /// Asks the hub. `cached` serves if the hub does not answer.
+    fn download(&self, name: &str, cached: Option<PathBuf>) -> Result<Fetched> {
+        let started = SystemTime::now();
+        let (sender, messages) = mpsc::channel();
+        let (client, id, revision, file) =
+            (self.client.clone(), self.id.clone(), self.revision.clone(), name.to_owned());
+        std::thread::spawn(move || {
+            let result = request(&client, &id, &revision, &file, Some(Forward(sender.clone())));
+            sender.send(Message::Done(result)).ok()
+        });
+
+        let patience = env::var("HF_HUB_DOWNLOAD_TIMEOUT")
+            .ok()
+            .and_then(|seconds| seconds.parse().ok())
+            .unwrap_or(60);
+        let mut size = None;
+        let result = loop {
+            let done = match messages.recv_timeout(Duration::from_secs(patience)) {
+                Ok(Message::Done(result)) => break result,
+                Ok(Message::Progress(DownloadEvent::Start { total_bytes, .. })) => {
+                    size = Some(total_bytes);
+                    0
+                }
+                Ok(Message::Progress(DownloadEvent::Progress { files })) => {
+                    files.iter().map(|file| file.bytes_completed).sum()
+                }
+                Ok(Message::Progress(DownloadEvent::AggregateProgress {
+                    bytes_completed, ..
+                })) => bytes_completed,
+                Ok(Message::Progress(DownloadEvent::Complete)) => size.unwrap_or(0),
+                Err(RecvTimeoutError::Disconnected) => {
+                    break Err(HFError::Other("the download stopped".into()));
+                }
+                Err(RecvTimeoutError::Timeout) => {
+                    let silent = || {
+                        self.unreachable(
+                            name,
+                            &format!("no answer for {patience} seconds (HF_HUB_DOWNLOAD_TIMEOUT)"),
+                        )
+                    };
+                    return cached.map(Fetched::File).ok_or_else(silent);
+                }
+            };
+            if let Some((report, total)) = self.options.on_progress.as_ref().zip(size) {
+                report(Download { file: name, done, total });
+            }
+        };
+
+        match (result, size) {
+            (Ok(path), None) => Ok(Fetched::File(path)),
+            (Ok(path), Some(size)) => match cache::damage(&path, size)? {
+                Some(damage) => cache::remove(&path).map(|()| Fetched::Damaged(damage)),
+                None => Ok(Fetched::File(path)),
+            },
+            (Err(HFError::EntryNotFound { .. }), _) => Ok(Fetched::Absent),
+            (Err(cause @ HFError::Request { .. }), Some(_)) => {
+                cache::remove_partial(&self.cache, &self.id, started);
+                Ok(Fetched::Damaged(format!("the transfer broke off: {}", root_cause(&cause))))
+            }
+            (Err(HFError::RateLimited { .. }), _) if let Some(path) = cached => {
+                Ok(Fetched::File(path))
+            }
+            (Err(cause), _) => Err(self.explain(name, &cause)),
+        }
+    }
+
+    fn explain(&self, name: &str, cause: &HFError) -> Error {
+        let id = &self.id;
+        match cause {
+            HFError::AuthRequired { context } | HFError::Forbidden { context } => {
+                let said = context
+                    .server_message
+                    .as_deref()
+                    .map_or(String::new(), |message| format!(": {message}"));
+                error!(
+                    Hub,
+                    "there is no folder `{id}`, and the hub refused {name} of that model ({}{said}). The model is gated, private or \
+                     does not exist: check the name, accept its terms on its page, and set HF_TOKEN to a token that can read it",
+                    context.status
+                )
+            }
+            HFError::Request { .. } => self.unreachable(name, &root_cause(cause)),
+            HFError::CacheLockTimeout { .. } => error!(
+                Hub,
+                "another process is downloading {name} of {id}; try again when it is done"
+            ),
+            _ => {
+                error!(Hub, "cannot download {name} of {id} into {}: {cause}", self.cache.display())
+            }
+        }
+    }
+
+    fn unreachable(&self, name: &str, reason: &str) -> Error {
+        error!(
+            Hub,
+            "cannot reach the hub for {name} of {}: {reason}. Set HF_HUB_OFFLINE=1 to use only what is cached",
+            self.id
+        )
+    }
+}
+
+/// The cached file, after a download if there is a `progress` to report to.
+fn request(
+    client: &HFClientSync,
+    id: &str,
+    revision: &str,
+    name: &str,
+    progress: Option<Forward>,
+) -> Result<PathBuf, HFError> {
+    let (owner, model) = hf_hub::split_id(id);
+    let repo = client.model(owner, model);
+    repo.download_file()
+        .filename(name)
+        .revision(revision)
+        .local_files_only(progress.is_none())
+        .maybe_progress(progress)
+        .send()
+}
+
+fn root_cause(error: &HFError) -> String {
+    let chain =
+        std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    chain.last().unwrap_or(error).to_string()
+}
+
+// The client is left out because it holds the token.
+impl fmt::Debug for Repo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{}", self.id, self.revision)
+    }
+}

@@ -1,0 +1,202 @@
+//! Finds and reads a model's files, in a folder or on the Hugging Face hub.
+
+#[cfg(feature = "hub")]
+mod cache;
+#[cfg(feature = "hub")]
+mod hub;
+mod tensor_file;
+mod tokenizer;
+mod weights;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub(crate) use tensor_file::TensorFile;
+pub use tokenizer::Tokenizer;
+pub(crate) use weights::Weights;
+
+use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::json::Json;
+
+const CONFIG: &str = "config.json";
+
+/// A model in the layout of transformers: `config.json`, safetensors weights and a tokenizer.
+#[derive(Debug)]
+pub struct Checkpoint {
+    name: String,
+    revision: Option<String>,
+    source: Source,
+    config: Json,
+}
+
+#[derive(Debug)]
+enum Source {
+    Folder(PathBuf),
+    #[cfg(feature = "hub")]
+    Hub(hub::Repo),
+}
+
+impl Checkpoint {
+    /// Opens a folder, or else a model on the hub such as `openai-community/gpt2`.
+    ///
+    /// Only the config is read now; weights and tokenizer are fetched when they are first needed.
+    /// The cache is the one that Python's `huggingface_hub` uses, and `HF_TOKEN`, `HF_HOME`,
+    /// `HF_ENDPOINT` and `HF_HUB_OFFLINE` apply.
+    pub fn open(id_or_folder: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(id_or_folder, HubOptions::new())
+    }
+
+    /// Like [`open`](Self::open), at a chosen revision or with download progress.
+    pub fn open_with(id_or_folder: impl AsRef<Path>, options: HubOptions) -> Result<Self> {
+        let path = id_or_folder.as_ref();
+        let revision = options.revision.clone();
+        let (name, source) = if path.is_dir() {
+            ensure!(
+                revision.is_none(),
+                Config,
+                "{} is a folder, so it has no revisions",
+                path.display()
+            );
+            // An adapter records this name, and may be used from another working folder.
+            let folder = std::path::absolute(path).map_err(Error::io("find", path))?;
+            (folder.display().to_string(), Source::Folder(folder))
+        } else {
+            ensure!(
+                !path.exists(),
+                Model,
+                "{} is a file; give the folder that holds the model's {CONFIG}",
+                path.display()
+            );
+            let id = path.to_str().filter(|id| is_hub_id(id));
+            let id = id.ok_or_else(|| {
+                error!(
+                    Model,
+                    "`{}` is neither a folder nor a hub id such as `owner/name`",
+                    path.display()
+                )
+            })?;
+            (id.to_owned(), Source::hub(id, options)?)
+        };
+        let config = source
+            .json(CONFIG)?
+            .ok_or_else(|| error!(Model, "{name} has no {CONFIG}, so it is not a model"))?;
+        Ok(Self { name, revision, source, config })
+    }
+
+    /// The model's tokenizer. A model without one can still train on token ids, so a missing
+    /// `tokenizer.json` is an error only once there is text to encode.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::load(self)
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn revision(&self) -> Option<&str> {
+        self.revision.as_deref()
+    }
+
+    pub(crate) fn config(&self) -> &Json {
+        &self.config
+    }
+
+    /// The tokens at which the model's authors stop generating.
+    pub(crate) fn stop_tokens(&self) -> Result<Vec<u32>> {
+        let generation = self.source.json("generation_config.json")?;
+        let mut tokens = Vec::new();
+        for config in generation.iter().chain([&self.config]) {
+            tokens.extend(token_ids(config, "eos_token_id")?);
+        }
+        Ok(tokens)
+    }
+}
+
+/// The ids under a key such as `eos_token_id`. Some configs write -1 for "none".
+pub(crate) fn token_ids(config: &Json, key: &str) -> Result<Vec<u32>> {
+    Ok(config.list::<i64>(key)?.into_iter().filter_map(|id| id.try_into().ok()).collect())
+}
+
+fn is_hub_id(id: &str) -> bool {
+    let is_name = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    id.splitn(2, '/').all(is_name)
+}
+
+impl Source {
+    #[cfg(feature = "hub")]
+    fn hub(id: &str, options: HubOptions) -> Result<Self> {
+        hub::Repo::open(id, options).map(Self::Hub)
+    }
+
+    #[cfg(not(feature = "hub"))]
+    fn hub(id: &str, _: HubOptions) -> Result<Self> {
+        Err(error!(Hub, "there is no folder `{id}`, and hub ids need candle-tune's `hub` feature"))
+    }
+
+    /// What `parse` makes of the named file, or `None` if the model has no such file.
+    fn read<T>(&self, name: &str, parse: impl Fn(&Path) -> Result<T>) -> Result<Option<T>> {
+        match self {
+            Self::Folder(folder) => {
+                let path = folder.join(name);
+                path.exists().then(|| parse(&path)).transpose()
+            }
+            #[cfg(feature = "hub")]
+            Self::Hub(repo) => repo.read(name, parse),
+        }
+    }
+
+    fn json(&self, name: &str) -> Result<Option<Json>> {
+        self.read(name, |path| Json::read(path, ErrorKind::Model))
+    }
+}
+
+type OnProgress = Arc<dyn Fn(Download<'_>) + Send + Sync>;
+
+/// How [`Checkpoint::open_with`] uses the hub.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct HubOptions {
+    revision: Option<String>,
+    on_progress: Option<OnProgress>,
+}
+
+impl HubOptions {
+    /// The `main` branch, without progress reports.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A branch, tag or commit.
+    pub fn revision(mut self, revision: impl Into<String>) -> Self {
+        self.revision = Some(revision.into());
+        self
+    }
+
+    /// Is called as files arrive.
+    pub fn on_progress(mut self, report: impl Fn(Download<'_>) + Send + Sync + 'static) -> Self {
+        self.on_progress = Some(Arc::new(report));
+        self
+    }
+}
+
+impl fmt::Debug for HubOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HubOptions").field("revision", &self.revision).finish_non_exhaustive()
+    }
+}
+
+/// How far a file has been downloaded.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Download<'a> {
+    /// The file's name within the model.
+    pub file: &'a str,
+    /// The bytes so far.
+    pub done: u64,
+    /// The file's size, or 0 if the server did not say.
+    pub total: u64,
+}

@@ -1,0 +1,86 @@
+//! CSV with a header, separated by commas, semicolons or tabs.
+
+use csv::{ReaderBuilder, StringRecord};
+use serde_json::Value;
+
+use super::columns::Row;
+use super::{Columns, Record};
+use crate::error::{Result, ensure};
+
+const SEPARATORS: [u8; 3] = *b",;\t";
+/// The header may come after a title of up to this many rows.
+const TITLE_ROWS: usize = 10;
+/// A last row that no text file holds. If it is not read as a row, an open quote swallowed it.
+const END: &str = "\0";
+
+pub(super) fn parse(text: &str, columns: &Columns) -> Result<Vec<(usize, Record)>> {
+    let text = format!("{text}\n{END}");
+    let (separator, header_at) = find_header(&text, columns);
+    let mut rows = rows(&text, separator).skip(header_at).peekable();
+    let (_, header) = rows.next().unwrap_or_default();
+    let names: Vec<_> = header.iter().collect();
+    let form = columns.form(&names)?;
+
+    let mut records = Vec::new();
+    while let Some((line, row)) = rows.next() {
+        if rows.peek().is_none() {
+            ensure!(&row[0] == END, Data, "line {line}: a quote is opened and never closed");
+            break;
+        }
+        // Spreadsheets leave empty cells at the ends of rows, and joined exports repeat the header.
+        let fits = row.len() >= used(&header) && used(&row) <= header.len();
+        ensure!(
+            fits,
+            Data,
+            "line {line}: {} cells under a header of {}; put a cell in quotes if it holds `{}` or a line break",
+            row.len(),
+            header.len(),
+            char::from(separator).escape_default()
+        );
+        if row != header {
+            let row = Row { names: &names, cells: row.iter().map(Value::from).collect() };
+            records.push((
+                line,
+                row.read(form).map_err(|fault| fault.at(format_args!("line {line}")))?,
+            ));
+        }
+    }
+    Ok(records)
+}
+
+/// The cells up to the last that is not blank.
+fn used(row: &StringRecord) -> usize {
+    row.len() - row.iter().rev().take_while(|cell| cell.trim().is_empty()).count()
+}
+
+/// The rows that are not blank, each with its first line.
+fn rows(text: &str, separator: u8) -> impl Iterator<Item = (usize, StringRecord)> {
+    let reader = ReaderBuilder::new()
+        .delimiter(separator)
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(text.as_bytes());
+    // Valid text in memory, with rows of any length, cannot give an error.
+    reader.into_records().flatten().filter(|row| used(row) > 0).map(|row| {
+        // A row's position is where the one before it ended, ahead of any empty lines.
+        let line = row.position().map_or(0, |at| {
+            at.line() as usize
+                + text.as_bytes()[at.byte() as usize..].iter().take_while(|&&b| b == b'\n').count()
+        });
+        (line, row)
+    })
+}
+
+/// The separator and the row at which the wanted columns first appear. Without them, the first
+/// row under the separator that splits it most, for the error to show.
+fn find_header(text: &str, columns: &Columns) -> (u8, usize) {
+    let is_header =
+        |(_, row): (usize, StringRecord)| columns.form(&row.iter().collect::<Vec<_>>()).is_ok();
+    let found = SEPARATORS.into_iter().filter_map(|separator| {
+        Some((separator, rows(text, separator).take(TITLE_ROWS + 1).position(is_header)?))
+    });
+    found.min_by_key(|&(_, at)| at).unwrap_or_else(|| {
+        let cells = |&separator: &u8| rows(text, separator).next().map(|(_, row)| row.len());
+        (SEPARATORS.into_iter().max_by_key(cells).unwrap_or(b','), 0)
+    })
+}

@@ -1,0 +1,126 @@
+//! The crate's one error type.
+
+use std::fmt::{self, Display};
+use std::path::Path;
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What an [`Error`] is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting is out of range or does not fit the model.
+    Config,
+    /// Training or evaluation data cannot be used.
+    Data,
+    /// A model's files are missing, damaged or of an unsupported kind.
+    Model,
+    /// An adapter's files are missing, damaged or made for another model.
+    Adapter,
+    /// The hub refused a request or could not be reached.
+    Hub,
+    /// A loss, gradient or weight became NaN or infinite.
+    NonFinite,
+    /// The operating system refused to read or write a file.
+    Io,
+    /// A candle operation failed.
+    Tensor,
+}
+
+/// A failure, with a message that says where it is and what caused it.
+pub struct Error(Box<Inner>);
+
+struct Inner {
+    kind: ErrorKind,
+    message: String,
+    source: Option<Box<dyn std::error::Error + Send + Sync>>,
+}
+
+impl Error {
+    /// Makes an error, for instance in your own [`Model`](crate::train::Model).
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        let message = message.into();
+        Self(Box::new(Inner { kind, message, source: None }))
+    }
+
+    /// What the error is about.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// For `map_err`: "cannot `action` `path`", with the system's reason.
+    pub(crate) fn io(action: &str, path: &Path) -> impl FnOnce(std::io::Error) -> Self {
+        move |cause| {
+            let message = format!("cannot {action} {}: {cause}", path.display());
+            Self::new(ErrorKind::Io, message).caused_by(cause)
+        }
+    }
+
+    /// Puts the place of the fault in front of the message.
+    pub(crate) fn at(mut self, place: impl Display) -> Self {
+        self.0.message = format!("{place}: {}", self.0.message);
+        self
+    }
+
+    fn caused_by(mut self, cause: impl std::error::Error + Send + Sync + 'static) -> Self {
+        self.0.source = Some(Box::new(cause));
+        self
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+// `main` and `unwrap` print this form, so it has to be readable too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.0.source.as_deref()?)
+    }
+}
+
+impl From<candle_core::Error> for Error {
+    fn from(cause: candle_core::Error) -> Self {
+        Self::new(ErrorKind::Tensor, cause.to_string()).caused_by(cause)
+    }
+}
+
+/// An [`Error`] of the named kind, with a formatted message.
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format!($($message)+))
+    };
+}
+
+/// Returns an error unless the condition holds. A comparison with NaN does not hold.
+macro_rules! ensure {
+    ($condition:expr, $($error:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::error!($($error)+));
+        }
+    };
+}
+
+pub(crate) use {ensure, error};
+
+/// The first few items, and a count of the rest.
+pub(crate) fn some_of(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
+    const SHOWN: usize = 8;
+    let mut items = items.into_iter();
+    let mut shown: Vec<_> = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => {}
+        rest => shown.push(format!("and {rest} more")),
+    }
+    shown.join(separator)
+}

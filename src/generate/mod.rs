@@ -1,0 +1,151 @@
+//! Continues a prompt, one token at a time, with a cache of keys and values.
+
+mod sample;
+
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+
+use crate::error::{Result, ensure};
+use crate::models::Session;
+use crate::{CausalLm, Tokenizer};
+
+/// How much to generate, and how to choose each token.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct GenerateConfig {
+    max_tokens: usize,
+    temperature: f64,
+    top_k: usize,
+    top_p: f64,
+    seed: u64,
+}
+
+impl Default for GenerateConfig {
+    fn default() -> Self {
+        Self { max_tokens: 128, temperature: 0.0, top_k: 0, top_p: 1.0, seed: 0 }
+    }
+}
+
+impl GenerateConfig {
+    /// Up to 128 tokens, each the most likely one.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The most tokens to add.
+    pub fn max_tokens(mut self, tokens: usize) -> Self {
+        self.max_tokens = tokens;
+        self
+    }
+
+    /// Above 0, samples from the logits divided by this. 0 takes the most likely token.
+    pub fn temperature(mut self, temperature: f64) -> Self {
+        self.temperature = temperature;
+        self
+    }
+
+    /// Samples only among this many most likely tokens. 0, the default, means all.
+    pub fn top_k(mut self, tokens: usize) -> Self {
+        self.top_k = tokens;
+        self
+    }
+
+    /// Samples only among the fewest tokens that together have this probability, by default 1.
+    pub fn top_p(mut self, probability: f64) -> Self {
+        self.top_p = probability;
+        self
+    }
+
+    /// Seeds the sampling, by default with 0.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = seed;
+        self
+    }
+
+    fn validate(&self) -> Result<()> {
+        let Self { temperature, top_p, .. } = *self;
+        ensure!(
+            temperature >= 0.0 && temperature.is_finite(),
+            Config,
+            "the temperature must be 0 or more, not {temperature}"
+        );
+        ensure!(
+            top_p > 0.0 && top_p <= 1.0,
+            Config,
+            "top-p must be above 0 and at most 1, not {top_p}"
+        );
+        Ok(())
+    }
+}
+
+/// Why generation ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stop {
+    /// The model gave an end-of-text token.
+    EndOfText,
+    /// [`GenerateConfig::max_tokens`] was reached.
+    MaxTokens,
+    /// The model's context has no room for more.
+    ContextFull,
+}
+
+/// What the model added to a prompt.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Generated {
+    /// The new text, without the prompt.
+    pub text: String,
+    /// The new tokens, without the end-of-text token.
+    pub ids: Vec<u32>,
+    /// Why there is no more.
+    pub stop: Stop,
+}
+
+/// Continues `prompt`, which is used exactly as given.
+pub fn text(
+    model: &CausalLm,
+    tokenizer: &Tokenizer,
+    prompt: &str,
+    config: &GenerateConfig,
+) -> Result<Generated> {
+    config.validate()?;
+    let mut prompt = tokenizer.encode(prompt)?;
+    if prompt.is_empty() {
+        prompt.extend(tokenizer.start_token());
+    }
+    ensure!(
+        !prompt.is_empty(),
+        Data,
+        "the prompt is empty, and the model has no start token to begin with"
+    );
+    // Training ends examples with the tokenizer's token, which the model's config may not list.
+    let ends: Vec<_> =
+        model.stop_tokens().iter().copied().chain(tokenizer.end_token().ok()).collect();
+
+    let mut rng = ChaCha8Rng::seed_from_u64(config.seed);
+    let mut session = Session::new(model);
+    let mut ids = Vec::new();
+    let stop = loop {
+        if ids.len() == config.max_tokens {
+            break Stop::MaxTokens;
+        } else if session.is_full() {
+            break Stop::ContextFull;
+        }
+        let logits = session
+            .feed(ids.last().map_or(&prompt, std::slice::from_ref))
+            .map_err(|fault| fault.at("the prompt"))?;
+        match sample::next(logits, config, &mut rng)? {
+            id if ends.contains(&id) => break Stop::EndOfText,
+            id => ids.push(id),
+        }
+    };
+
+    // Some tokenizers drop a leading space, so the new tokens are decoded after the prompt's.
+    let whole = tokenizer.decode(&[prompt.as_slice(), &ids].concat())?;
+    let text = match whole.strip_prefix(&tokenizer.decode(&prompt)?) {
+        Some(text) => text.into(),
+        None => tokenizer.decode(&ids)?,
+    };
+    Ok(Generated { text, ids, stop })
+}

@@ -1,0 +1,158 @@
+//! Activation matrices whose memory is reused: fresh memory costs a page fault per 4 KiB.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rayon::prelude::*;
+
+use super::{View, ViewMut, vector};
+
+/// The memory of dropped [`Buffer`]s. It is freed with the last handle.
+#[derive(Clone, Default)]
+pub(crate) struct Pool(Arc<Mutex<Vec<Vec<f32>>>>);
+
+impl Pool {
+    /// A matrix with arbitrary contents.
+    pub fn take(&self, rows: usize, cols: usize) -> Buffer {
+        let len = rows * cols;
+        // Sizes are rounded up by at most an eighth, so that batches of similar length share them.
+        let rounded = len.next_multiple_of((len.next_power_of_two() / 16).max(1));
+        let mut data = self.reuse(len).unwrap_or_else(|| vec![0.0; rounded]);
+        if cfg!(debug_assertions) {
+            data.fill(f32::NAN); // exposes a kernel that reads before it writes
+        }
+        Buffer { data, rows, cols, pool: self.clone() }
+    }
+
+    pub fn zeros(&self, rows: usize, cols: usize) -> Buffer {
+        let mut buffer = self.take(rows, cols);
+        buffer.for_each_row(|_, row| row.fill(0.0));
+        buffer
+    }
+
+    pub fn copy(&self, source: View<'_>) -> Buffer {
+        let mut buffer = self.take(source.rows(), source.cols());
+        buffer.for_each_row(|i, row| row.copy_from_slice(source.row(i)));
+        buffer
+    }
+
+    /// The idle memory that fits `len` values best. Where none does, as much idle memory is
+    /// freed as the caller is about to allocate, so the pool cannot outgrow its busiest moment.
+    fn reuse(&self, len: usize) -> Option<Vec<f32>> {
+        let mut idle = self.idle();
+        let fits =
+            (0..idle.len()).rev().filter(|&i| (len..=len + len / 2).contains(&idle[i].len()));
+        if let Some(best) = fits.min_by_key(|&i| idle[i].len()) {
+            return Some(idle.remove(best));
+        }
+        let mut freed = 0;
+        idle.retain(|oldest| {
+            let keep = freed >= len;
+            freed += oldest.len();
+            keep
+        });
+        None
+    }
+
+    fn idle(&self) -> MutexGuard<'_, Vec<Vec<f32>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A row-major matrix that returns its memory to its [`Pool`].
+pub(crate) struct Buffer {
+    data: Vec<f32>,
+    rows: usize,
+    cols: usize,
+    pool: Pool,
+}
+
+impl Buffer {
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// As many rows of arbitrary contents, `cols` wide.
+    pub fn with_cols(&self, cols: usize) -> Self {
+        self.pool.take(self.rows, cols)
+    }
+
+    pub fn view(&self) -> View<'_> {
+        View::new(self, self.rows, self.cols)
+    }
+
+    pub fn view_mut(&mut self) -> ViewMut<'_> {
+        let (rows, cols) = (self.rows, self.cols);
+        ViewMut::new(self, rows, cols)
+    }
+
+    pub fn row(&self, i: usize) -> &[f32] {
+        &self[i * self.cols..][..self.cols]
+    }
+
+    /// Hands each row and its index to `work`, in parallel.
+    pub fn for_each_row(&mut self, work: impl Fn(usize, &mut [f32]) + Sync) {
+        const VALUES_PER_TASK: usize = 1 << 14;
+        let cols = self.cols.max(1);
+        let rows = self.par_chunks_mut(cols).with_min_len(VALUES_PER_TASK.div_ceil(cols));
+        rows.enumerate().for_each(|(i, row)| work(i, row));
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        assert_eq!((self.rows, self.cols), (other.rows, other.cols));
+        self.for_each_row(|i, row| vector::add_scaled(row, 1.0, other.row(i)));
+    }
+
+    pub fn scale(&mut self, factor: f32) {
+        self.for_each_row(|_, row| vector::scale(row, factor));
+    }
+}
+
+impl Clone for Buffer {
+    fn clone(&self) -> Self {
+        self.pool.copy(self.view())
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [f32];
+    fn deref(&self) -> &[f32] {
+        &self.data[..self.rows * self.cols]
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [f32] {
+        &mut self.data[..self.rows * self.cols]
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.pool.idle().push(std::mem::take(&mut self.data));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn varying_sizes_do_not_pile_up() {
+        let pool = Pool::default();
+        for step in 0..300 {
+            let rows = 1 + step * 37 % 200;
+            let _live: Vec<_> = (0..10).map(|_| pool.take(rows, 50)).collect();
+        }
+        let held: usize = pool.idle().iter().map(Vec::len).sum();
+        assert!(held <= 200 * 50 * 10 * 3 / 2, "{held} values are held");
+    }
+}

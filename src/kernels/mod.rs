@@ -1,0 +1,19 @@
+//! Slices in, slices out: SIMD, threads and packed layouts. Nothing here knows of candle.
+//!
+//! Threads split a kernel's outputs and never a sum, so results do not depend on their number.
+
+pub(crate) mod activation;
+pub(crate) mod attention;
+mod buffer;
+pub(crate) mod gemm;
+mod matrix;
+pub(crate) mod norm;
+mod packed;
+pub(crate) mod random;
+pub(crate) mod simd;
+pub(crate) mod vector;
+mod view;
+
+pub(crate) use buffer::{Buffer, Pool};
+pub(crate) use matrix::{Matrix, Values};
+pub(crate) use view::{View, ViewMut, even_spans};

@@ -1,0 +1,255 @@
+//! The inner product of the matrix kernels: a packed right side, and the register tile.
+#![allow(unsafe_code)] // Bounds checks in the tile's loop would take the place of its arithmetic.
+
+use std::ops::Range;
+
+use pulp::{Simd, WithSimd};
+
+use super::simd::{dispatch, lanes, vectorized};
+use super::view::spans;
+use super::{Matrix, View, ViewMut};
+
+/// Rows of a register tile. With two registers to a row, twelve of AVX2's sixteen hold sums.
+pub(super) const TILE_ROWS: usize = 6;
+
+/// Columns of a register tile, and so of a packed panel.
+pub(super) fn panel_width() -> usize {
+    2 * lanes()
+}
+
+/// Whether a product replaces its output or is added to it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Write {
+    Replace,
+    Add,
+}
+
+#[derive(Clone, Copy)]
+enum Stored<'a> {
+    Dense(View<'a>),
+    Frozen(&'a Matrix),
+}
+
+/// The right side of a product: a row-major matrix in any precision, or its transpose.
+#[derive(Clone, Copy)]
+pub(crate) struct Rhs<'a> {
+    stored: Stored<'a>,
+    pub(super) transposed: bool,
+}
+
+impl<'a> From<View<'a>> for Rhs<'a> {
+    fn from(view: View<'a>) -> Self {
+        let transposed = !view.is_row_major();
+        Self { stored: Stored::Dense(if transposed { view.t() } else { view }), transposed }
+    }
+}
+
+impl<'a> From<&'a Matrix> for Rhs<'a> {
+    fn from(matrix: &'a Matrix) -> Self {
+        Self { stored: Stored::Frozen(matrix), transposed: false }
+    }
+}
+
+impl<'a> Rhs<'a> {
+    pub fn t(self) -> Self {
+        Self { transposed: !self.transposed, ..self }
+    }
+
+    pub(super) fn shape(&self) -> (usize, usize) {
+        let (rows, cols) = match self.stored {
+            Stored::Dense(view) => (view.rows(), view.cols()),
+            Stored::Frozen(matrix) => (matrix.rows(), matrix.cols()),
+        };
+        if self.transposed { (cols, rows) } else { (rows, cols) }
+    }
+
+    /// Part of a row of the matrix as it is stored, whether or not it is used transposed.
+    pub(super) fn read<'s>(
+        &self,
+        row: usize,
+        cols: Range<usize>,
+        scratch: &'s mut [f32],
+    ) -> &'s [f32]
+    where
+        'a: 's,
+    {
+        match self.stored {
+            Stored::Dense(view) => &view.row(row)[cols],
+            Stored::Frozen(matrix) => matrix.read(row, cols, scratch),
+        }
+    }
+}
+
+/// A block of a right side in `f32`, as panels `[panel][depth][panel_width]` padded with zeros.
+#[derive(Default)]
+pub(super) struct Packed {
+    data: Vec<f32>,
+    /// Where the first panel starts in `data`: on a cache line.
+    start: usize,
+    depth: usize,
+    cols: usize,
+    scratch: Vec<f32>,
+}
+
+impl Packed {
+    pub fn pack_all<'a>(&mut self, rhs: impl Into<Rhs<'a>>) {
+        let rhs = rhs.into();
+        let (rows, cols) = rhs.shape();
+        self.pack(rhs, 0..rows, 0..cols);
+    }
+
+    pub fn pack(&mut self, rhs: Rhs<'_>, rows: Range<usize>, cols: Range<usize>) {
+        match panel_width() {
+            2 => self.pack_panels::<2>(rhs, rows, cols),
+            8 => self.pack_panels::<8>(rhs, rows, cols),
+            16 => self.pack_panels::<16>(rhs, rows, cols),
+            32 => self.pack_panels::<32>(rhs, rows, cols),
+            width => unreachable!("no instruction set has panels of {width}"),
+        }
+    }
+
+    fn pack_panels<const WIDTH: usize>(
+        &mut self,
+        rhs: Rhs<'_>,
+        rows: Range<usize>,
+        cols: Range<usize>,
+    ) {
+        const CACHE_LINE: usize = 16;
+        let depth = rows.len();
+        let len = depth * cols.len().next_multiple_of(WIDTH);
+        grow(&mut self.data, len + CACHE_LINE);
+        grow(&mut self.scratch, cols.len().max(WIDTH * depth));
+        self.start = self.data.as_ptr().align_offset(4 * CACHE_LINE).min(CACHE_LINE);
+        (self.depth, self.cols) = (depth, cols.len());
+        let lines = self.data[self.start..][..len].as_chunks_mut::<WIDTH>().0;
+
+        if rhs.transposed {
+            for (panel, first) in lines.chunks_exact_mut(depth).zip(cols.clone().step_by(WIDTH)) {
+                let mut columns: [&[f32]; WIDTH] = [&[]; WIDTH];
+                for ((column, scratch), j) in
+                    columns.iter_mut().zip(self.scratch.chunks_mut(depth)).zip(first..)
+                {
+                    *column = if j < cols.end {
+                        rhs.read(j, rows.clone(), scratch)
+                    } else {
+                        scratch.fill(0.0);
+                        scratch
+                    };
+                }
+                interleave(&columns, panel);
+            }
+        } else {
+            for (k, row) in rows.enumerate() {
+                let (whole, rest) =
+                    rhs.read(row, cols.clone(), &mut self.scratch).as_chunks::<WIDTH>();
+                vectorized! {
+                    for (panel, values) in whole.iter().enumerate() {
+                        lines[panel * depth + k] = *values;
+                    }
+                }
+                if !rest.is_empty() {
+                    let line = &mut lines[whole.len() * depth + k];
+                    *line = [0.0; WIDTH];
+                    line[..rest.len()].copy_from_slice(rest);
+                }
+            }
+        }
+    }
+
+    /// `out = lhs · self`, with as many leading rows and columns of `self` as the two call for.
+    pub fn multiply(&self, out: ViewMut<'_>, write: Write, lhs: View<'_>) {
+        dispatch(Multiply { out, write, lhs, rhs: self });
+    }
+}
+
+fn grow(buffer: &mut Vec<f32>, len: usize) {
+    if buffer.len() < len {
+        buffer.resize(len, 0.0);
+    }
+}
+
+/// `panel[k][j] = columns[j][k]`
+fn interleave<const WIDTH: usize>(columns: &[&[f32]; WIDTH], panel: &mut [[f32; WIDTH]]) {
+    for (pair, first) in columns.as_chunks::<2>().0.iter().zip((0..WIDTH).step_by(2)) {
+        for ((line, &a), &b) in panel.iter_mut().zip(pair[0]).zip(pair[1]) {
+            line[first..first + 2].copy_from_slice(&[a, b]);
+        }
+    }
+}
+
+struct Multiply<'a> {
+    out: ViewMut<'a>,
+    write: Write,
+    lhs: View<'a>,
+    rhs: &'a Packed,
+}
+
+impl WithSimd for Multiply<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(mut self, simd: S) {
+        assert_eq!(self.out.rows(), self.lhs.rows());
+        assert!(self.lhs.cols() <= self.rhs.depth && self.out.cols() <= self.rhs.cols);
+        for rows in spans(self.out.rows(), TILE_ROWS) {
+            match rows.len() {
+                1 => self.band::<S, 1>(simd, rows.start),
+                2 => self.band::<S, 2>(simd, rows.start),
+                3 => self.band::<S, 3>(simd, rows.start),
+                4 => self.band::<S, 4>(simd, rows.start),
+                5 => self.band::<S, 5>(simd, rows.start),
+                _ => self.band::<S, TILE_ROWS>(simd, rows.start),
+            }
+        }
+    }
+}
+
+impl Multiply<'_> {
+    /// Computes `ROWS` rows of the output. The left side needs no packing: these rows of it stay
+    /// in the first-level cache while the panels stream past from the second.
+    #[inline(always)]
+    fn band<S: Simd, const ROWS: usize>(&mut self, simd: S, first: usize) {
+        let (width, depth, cols) = (2 * S::F32_LANES, self.lhs.cols(), self.out.cols());
+        let (lhs, row_stride, col_stride) = self.lhs.block(first..first + ROWS, 0..depth).raw();
+        let mut band = self.out.block(first..first + ROWS, 0..cols);
+        let panels = &self.rhs.data[self.rhs.start..];
+
+        for col in (0..cols).step_by(width) {
+            let panel: &[[S::f32s; 2]] =
+                bytemuck::cast_slice(&panels[col * self.rhs.depth..][..depth * width]);
+            let mut sums = [[simd.splat_f32s(0.0); 2]; ROWS];
+            for (k, line) in panel.iter().enumerate() {
+                for (i, sums) in sums.iter_mut().enumerate() {
+                    // SAFETY: `i < ROWS` and `k < depth`, so this is an element of the block above.
+                    let factor =
+                        simd.splat_f32s(unsafe { *lhs.add(i * row_stride + k * col_stride) });
+                    sums[0] = simd.mul_add_e_f32s(factor, line[0], sums[0]);
+                    sums[1] = simd.mul_add_e_f32s(factor, line[1], sums[1]);
+                }
+            }
+            if col + width <= cols {
+                let (out, stride) = band.raw();
+                for (i, mut sums) in sums.into_iter().enumerate() {
+                    // SAFETY: `width` columns from `col` of row `i < ROWS` lie inside `band`.
+                    unsafe {
+                        let out = out.add(i * stride + col).cast::<[S::f32s; 2]>();
+                        if self.write == Write::Add {
+                            let old = out.read_unaligned();
+                            sums = [simd.add_f32s(old[0], sums[0]), simd.add_f32s(old[1], sums[1])];
+                        }
+                        out.write_unaligned(sums);
+                    }
+                }
+            } else {
+                let spilled = sums;
+                for (i, sums) in spilled.iter().enumerate() {
+                    for (out, &sum) in
+                        band.row(i)[col..].iter_mut().zip(bytemuck::cast_slice::<_, f32>(sums))
+                    {
+                        *out = if self.write == Write::Add { *out + sum } else { sum };
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Chooses the instruction set at run time.
+
+use std::sync::LazyLock;
+
+use pulp::{Arch, Simd, WithSimd};
+
+static NATIVE: LazyLock<Arch> = LazyLock::new(Arch::new);
+
+/// Runs `op`, compiled for the best instruction set that this CPU has.
+#[inline(always)]
+pub(super) fn dispatch<Op: WithSimd>(op: Op) -> Op::Output {
+    #[cfg(test)]
+    match forced::PATH.get() {
+        forced::Path::Arch(arch) => arch.dispatch(op),
+        forced::Path::FourLanes => pulp::Scalar128b.vectorize(op),
+        forced::Path::SixteenLanes => pulp::Scalar512b.vectorize(op),
+    }
+    #[cfg(not(test))]
+    NATIVE.dispatch(op)
+}
+
+/// Compiles a block of plain loops once per instruction set, for the compiler to vectorize.
+/// Whatever the block calls must be `#[inline(always)]`.
+macro_rules! vectorized {
+    ($($body:tt)*) => {
+        $crate::kernels::simd::dispatch(#[inline(always)] || { $($body)* })
+    };
+}
+pub(super) use vectorized;
+
+/// The `f32` values in one register.
+pub(super) fn lanes() -> usize {
+    struct Lanes;
+    impl WithSimd for Lanes {
+        type Output = usize;
+        fn with_simd<S: Simd>(self, _: S) -> usize {
+            S::F32_LANES
+        }
+    }
+    dispatch(Lanes)
+}
+
+#[cfg(test)]
+pub(crate) mod forced {
+    use super::{Arch, NATIVE};
+    use std::cell::Cell;
+
+    /// The emulated widths check the layouts of NEON and AVX-512 on any machine.
+    #[derive(Clone, Copy)]
+    pub(super) enum Path {
+        Arch(Arch),
+        FourLanes,
+        SixteenLanes,
+    }
+
+    thread_local! {
+        pub(super) static PATH: Cell<Path> = Cell::new(Path::Arch(*NATIVE));
+    }
+
+    /// Runs `test` once per SIMD path, on three threads.
+    pub(crate) fn on_every_path(test: impl Fn() + Sync) {
+        let paths = [
+            Some(Path::Arch(*NATIVE)),
+            Some(Path::Arch(Arch::Scalar)),
+            Some(Path::FourLanes),
+            Some(Path::SixteenLanes),
+            #[cfg(target_arch = "x86_64")]
+            pulp::x86::V4::try_new()
+                .and(pulp::x86::V3::try_new())
+                .map(|v3| Path::Arch(Arch::V3(v3))),
+        ];
+        for path in paths.into_iter().flatten() {
+            let pool = rayon::ThreadPoolBuilder::new()
+                .num_threads(3)
+                .start_handler(move |_| PATH.set(path));
+            pool.build().unwrap().install(&test);
+        }
+    }
+}

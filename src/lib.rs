@@ -1,0 +1,59 @@
+//! LoRA fine-tuning on [candle](candle_core), with adapters that Hugging Face PEFT loads.
+//!
+//! # Fine-tune a model
+//!
+//! ```no_run
+//! use candle_tune::adapter::{self, SaveOptions};
+//! use candle_tune::data::Dataset;
+//! use candle_tune::lora::{self, LoraConfig, Targets};
+//! use candle_tune::train::{TrainConfig, Trainer};
+//! use candle_tune::{CausalLm, Checkpoint, LoadOptions};
+//!
+//! let base = Checkpoint::open("HuggingFaceTB/SmolLM2-135M")?;
+//! let mut model = CausalLm::load(&base, LoadOptions::new())?;
+//! lora::inject(&mut model, &LoraConfig::new(16).targets(Targets::AllLinear))?;
+//! let data = Dataset::from_file("train.jsonl")?.tokenize(&base.tokenizer()?)?;
+//! Trainer::new(TrainConfig::new().epochs(1)).fit(&mut model, &data)?;
+//! adapter::save(&model, "out", SaveOptions::new())?;
+//! # Ok::<(), candle_tune::Error>(())
+//! ```
+//!
+//! # Use an adapter
+//!
+//! ```no_run
+//! use candle_tune::generate::{self, GenerateConfig};
+//! use candle_tune::{CausalLm, Checkpoint, LoadOptions, adapter};
+//!
+//! let base = Checkpoint::open("HuggingFaceTB/SmolLM2-135M")?;
+//! let mut model = CausalLm::load(&base, LoadOptions::new())?;
+//! adapter::load(&mut model, "out")?;
+//! println!("{}", generate::text(&model, &base.tokenizer()?, "Once", &GenerateConfig::new())?.text);
+//! # Ok::<(), candle_tune::Error>(())
+//! ```
+//!
+//! To train a model of your own, see [`train::Model`]; to write your own loop, see
+//! [`train::Trainer::step`]. Build with `--release`: a debug build is many times slower.
+
+pub mod adapter;
+mod checkpoint;
+pub mod data;
+mod error;
+pub mod generate;
+mod json;
+mod kernels;
+pub mod lora;
+mod models;
+pub mod nn;
+mod ops;
+mod text;
+pub mod train;
+
+/// The version of candle that this crate's tensors come from.
+pub use candle_core;
+pub use checkpoint::{Checkpoint, Download, HubOptions, Tokenizer};
+pub use error::{Error, ErrorKind, Result};
+pub use models::{CausalLm, LoadOptions};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

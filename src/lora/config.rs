@@ -1,0 +1,160 @@
+//! The settings of a fresh adapter.
+
+use crate::error::{Result, ensure};
+use crate::nn::Settings;
+
+/// A choice of layers.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Targets {
+    /// PEFT's choice for the architecture: `c_attn` for GPT-2, `q_proj` and `v_proj` for Llama.
+    Default,
+    /// Every linear layer except the model's head.
+    AllLinear,
+    /// Layers whose path is one of these, or ends in a dot and one of these.
+    Names(Vec<String>),
+    /// Layers whose whole path matches this regular expression.
+    Regex(String),
+}
+
+impl Targets {
+    /// [`Names`](Self::Names), from any strings.
+    pub fn names(names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self::Names(names.into_iter().map(Into::into).collect())
+    }
+}
+
+/// How the factors start. One of the two is zero, so the model starts unchanged. On an embedding,
+/// as in PEFT, A is always zero and B standard normal.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub enum Init {
+    /// A is uniform in `±1/√inputs`, and B is zero.
+    #[default]
+    Default,
+    /// A is normal with a deviation of `1/rank`, and B is zero.
+    Gaussian,
+}
+
+/// Which layers get an adapter, and of what size. A layer's output gains
+/// `alpha / rank · B·A·dropout(x)`.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct LoraConfig {
+    pub(crate) settings: Settings,
+    pub(crate) targets: Targets,
+    pub(crate) exclude: Option<Targets>,
+    pub(crate) layers: Option<Vec<usize>>,
+    /// The names that a block's index may follow in a path; any name if empty.
+    pub(crate) layer_lists: Vec<String>,
+    pub(crate) rank_patterns: Vec<(String, usize)>,
+    pub(crate) alpha_patterns: Vec<(String, f64)>,
+    pub(crate) init: Init,
+    pub(crate) seed: u64,
+}
+
+impl LoraConfig {
+    /// An adapter of this rank on the [default targets](Targets::Default), with an alpha of twice
+    /// the rank and no dropout.
+    pub fn new(rank: usize) -> Self {
+        Self {
+            settings: Settings { rank, alpha: 2.0 * rank as f64, dropout: 0.0, rslora: false },
+            targets: Targets::Default,
+            exclude: None,
+            layers: None,
+            layer_lists: Vec::new(),
+            rank_patterns: Vec::new(),
+            alpha_patterns: Vec::new(),
+            init: Init::Default,
+            seed: 0,
+        }
+    }
+
+    /// The numerator of the update's scale.
+    pub fn alpha(mut self, alpha: f64) -> Self {
+        self.settings.alpha = alpha;
+        self
+    }
+
+    /// The probability of dropping each of the adapter's inputs in training. Embeddings have none.
+    pub fn dropout(mut self, probability: f64) -> Self {
+        self.settings.dropout = probability;
+        self
+    }
+
+    /// Scales by `alpha / √rank` instead (rank-stabilized LoRA).
+    pub fn rslora(mut self, rslora: bool) -> Self {
+        self.settings.rslora = rslora;
+        self
+    }
+
+    /// The layers to adapt.
+    pub fn targets(mut self, targets: Targets) -> Self {
+        self.targets = targets;
+        self
+    }
+
+    /// Layers to leave out although they are targets.
+    pub fn exclude(mut self, layers: Targets) -> Self {
+        self.exclude = Some(layers);
+        self
+    }
+
+    /// Adapts only the blocks with these indices, counted from 0. A target that is given by its
+    /// whole path, such as `lm_head`, is adapted regardless.
+    pub fn layers(mut self, indices: impl IntoIterator<Item = usize>) -> Self {
+        self.layers = Some(indices.into_iter().collect());
+        self
+    }
+
+    /// Another rank for the targets that `pattern` matches: a regular expression that covers the
+    /// whole path, or its end after a dot. The first pattern that matches wins. Alpha is unchanged.
+    pub fn rank_pattern(mut self, pattern: impl Into<String>, rank: usize) -> Self {
+        self.rank_patterns.push((pattern.into(), rank));
+        self
+    }
+
+    /// Another alpha for the targets that `pattern` matches, as in [`rank_pattern`](Self::rank_pattern).
+    pub fn alpha_pattern(mut self, pattern: impl Into<String>, alpha: f64) -> Self {
+        self.alpha_patterns.push((pattern.into(), alpha));
+        self
+    }
+
+    /// How the factors start.
+    pub fn init(mut self, init: Init) -> Self {
+        self.init = init;
+        self
+    }
+
+    /// Seeds the start, by default with 0. A layer's start depends only on this and its path.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = seed;
+        self
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        /// Far above any use, and low enough that a slip of the finger does not exhaust memory.
+        const MAX_RANK: usize = 1 << 14;
+        let Settings { rank, alpha, dropout, .. } = self.settings;
+        for rank in self.rank_patterns.iter().map(|(_, rank)| *rank).chain([rank]) {
+            ensure!(
+                (1..=MAX_RANK).contains(&rank),
+                Config,
+                "the rank must be from 1 to {MAX_RANK}, not {rank}"
+            );
+        }
+        for alpha in self.alpha_patterns.iter().map(|(_, alpha)| *alpha).chain([alpha]) {
+            ensure!(
+                alpha > 0.0 && (alpha as f32).is_finite(),
+                Config,
+                "alpha must be a positive number, not {alpha}"
+            );
+        }
+        ensure!(
+            (0.0..1.0).contains(&dropout),
+            Config,
+            "the adapter's dropout must be at least 0 and below 1, not {dropout}"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,182 @@
+//! GPT-2.
+
+use std::sync::Arc;
+
+use super::decoder::{Decoder, Outline, Tokens, load_ends};
+use super::{LoadOptions, config};
+use crate::checkpoint::{Checkpoint, Weights};
+use crate::error::Result;
+use crate::kernels::attention::Heads;
+use crate::module_tree;
+use crate::nn::{Embedding, Kind, Linear, Norm, Pass, Weight};
+use crate::ops::{Activation, AnyOp, Mask, chain, residual};
+
+pub(super) struct Gpt2 {
+    transformer: Transformer,
+    lm_head: Linear,
+    activation: Activation,
+    embd_pdrop: f64,
+    attn_pdrop: f64,
+    resid_pdrop: f64,
+}
+
+struct Transformer {
+    wte: Embedding,
+    wpe: Embedding,
+    h: Vec<Block>,
+    ln_f: Norm,
+}
+
+struct Block {
+    ln_1: Norm,
+    attn: Attention,
+    ln_2: Norm,
+    mlp: Mlp,
+}
+
+struct Attention {
+    c_attn: Linear,
+    c_proj: Linear,
+    heads: Heads,
+}
+
+struct Mlp {
+    c_fc: Linear,
+    c_proj: Linear,
+}
+
+module_tree!(Gpt2 { transformer, lm_head });
+module_tree!(Transformer { wte, wpe, h, ln_f });
+module_tree!(Block { ln_1, attn, ln_2, mlp });
+module_tree!(Attention { c_attn, c_proj });
+module_tree!(Mlp { c_fc, c_proj });
+
+impl Gpt2 {
+    pub fn load(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
+        let json = checkpoint.config();
+        config::refuse(json, &["add_cross_attention", "pruned_heads"])?;
+        // transformers also accepts the names that other architectures use.
+        let size =
+            |key, alias, default| config::size(json, key, config::size(json, alias, default)?);
+        let vocabulary = config::size(json, "vocab_size", 50_257)?;
+        let positions = size("n_positions", "max_position_embeddings", 1024)?;
+        let hidden = size("n_embd", "hidden_size", 768)?;
+        let layers = size("n_layer", "num_hidden_layers", 12)?;
+        let heads = size("n_head", "num_attention_heads", 12)?;
+        let inner = config::size(json, "n_inner", 4 * hidden)?;
+        if !hidden.is_multiple_of(heads) {
+            return Err(
+                json.error(format!("`n_embd` ({hidden}) is no multiple of `n_head` ({heads})"))
+            );
+        }
+        let size = hidden / heads;
+        let scale = if json.get_or("scale_attn_weights", true)? {
+            (size as f32).sqrt().recip()
+        } else {
+            1.0
+        };
+        let scale_by_depth = json.get_or("scale_attn_by_inverse_layer_idx", false)?;
+        let epsilon = config::positive(json, "layer_norm_epsilon", Some(1e-5))?;
+        let function = config::activation(json, "activation_function", "gelu_new")?;
+        let dropout = |key| config::dropout(json, key, 0.1, options);
+        let (embd_pdrop, attn_pdrop, resid_pdrop) =
+            (dropout("embd_pdrop")?, dropout("attn_pdrop")?, dropout("resid_pdrop")?);
+        let tied = json.get_or("tie_word_embeddings", true)?;
+
+        let mut weights = Weights::open(checkpoint, "transformer.")?;
+        let norm = |weights: &mut Weights, path: &str| {
+            let [weight, bias] =
+                ["weight", "bias"].map(|part| weights.vector(&format!("{path}.{part}"), hidden));
+            Norm::layer(&weight?, Some(&bias?), epsilon)
+        };
+        let (wte, lm_head) = load_ends(&mut weights, "transformer.wte", tied, vocabulary, hidden)?;
+        let wpe = Weight::new(
+            Kind::Embedding,
+            weights.matrix("transformer.wpe.weight", positions, hidden)?,
+        );
+        let blocks = (0..layers).map(|i| {
+            let path = |name| format!("transformer.h.{i}.{name}");
+            let scale = if scale_by_depth { scale / (i + 1) as f32 } else { scale };
+            Ok(Block {
+                ln_1: norm(&mut weights, &path("ln_1"))?,
+                attn: Attention {
+                    c_attn: Linear::load_conv1d(
+                        &mut weights,
+                        &path("attn.c_attn"),
+                        hidden,
+                        3 * hidden,
+                    )?,
+                    c_proj: Linear::load_conv1d(
+                        &mut weights,
+                        &path("attn.c_proj"),
+                        hidden,
+                        hidden,
+                    )?,
+                    heads: Heads { queries: heads, shared: heads, size, scale },
+                },
+                ln_2: norm(&mut weights, &path("ln_2"))?,
+                mlp: Mlp {
+                    c_fc: Linear::load_conv1d(&mut weights, &path("mlp.c_fc"), hidden, inner)?,
+                    c_proj: Linear::load_conv1d(&mut weights, &path("mlp.c_proj"), inner, hidden)?,
+                },
+            })
+        });
+        let h = blocks.collect::<Result<_>>()?;
+        let ln_f = norm(&mut weights, "transformer.ln_f")?;
+        weights.finish("transformer.h.", &[".attn.bias", ".attn.masked_bias"])?;
+
+        let transformer =
+            Transformer { wte, wpe: Embedding { weight: wpe, padding: None }, h, ln_f };
+        let activation = Activation { function, gated: false };
+        Ok(Self { transformer, lm_head, activation, embd_pdrop, attn_pdrop, resid_pdrop })
+    }
+}
+
+impl Decoder for Gpt2 {
+    fn outline(&self) -> Outline<'_> {
+        let Transformer { wte, wpe, h, ln_f } = &self.transformer;
+        Outline {
+            embedding: wte,
+            blocks: h.len(),
+            final_norm: ln_f,
+            head: &self.lm_head,
+            max_positions: Some(wpe.weight.base.rows()),
+            default_targets: &["c_attn"],
+        }
+    }
+
+    fn embed(&self, tokens: &Tokens<'_>) -> AnyOp {
+        let Transformer { wte, wpe, .. } = &self.transformer;
+        let pass = &tokens.pass;
+        let sum = chain([
+            wte.op(tokens.ids.clone(), pass),
+            residual(wpe.op(tokens.positions.clone(), pass)),
+        ]);
+        Mask::after(sum, pass.mask("embedding", self.embd_pdrop, tokens.len()))
+    }
+
+    fn attention(&self, tokens: &Tokens<'_>) -> Vec<AnyOp> {
+        let (pass, rows) = (&tokens.pass, tokens.len());
+        let branch = |(i, Block { ln_1, attn, .. }): (usize, &Block)| {
+            let branch = chain([
+                ln_1.op(),
+                Linear::op(&[&attn.c_attn], pass, rows),
+                tokens.attend(i, attn.heads, self.attn_pdrop),
+                Linear::op(&[&attn.c_proj], pass, rows),
+            ]);
+            Mask::after(branch, pass.mask(&format!("attention {i}"), self.resid_pdrop, rows))
+        };
+        self.transformer.h.iter().enumerate().map(branch).collect()
+    }
+
+    fn feed_forward(&self, block: usize, pass: &Pass, rows: usize) -> AnyOp {
+        let Block { ln_2, mlp, .. } = &self.transformer.h[block];
+        let branch = chain([
+            ln_2.op(),
+            Linear::op(&[&mlp.c_fc], pass, rows),
+            Arc::new(self.activation),
+            Linear::op(&[&mlp.c_proj], pass, rows),
+        ]);
+        Mask::after(branch, pass.mask(&format!("mlp {block}"), self.resid_pdrop, rows))
+    }
+}

@@ -1,0 +1,73 @@
+//! The linear layer.
+
+use std::sync::Arc;
+
+use candle_core::Tensor;
+
+use super::{Kind, Pass, Weight, forward_rows, frozen_vector};
+use crate::checkpoint::Weights;
+use crate::error::Result;
+use crate::ops::{AnyOp, Projection, Projections};
+
+/// `x·Wᵀ + bias` with a frozen weight and bias, plus an adapter's update once one is injected.
+#[derive(Debug)]
+pub struct Linear {
+    pub(crate) weight: Weight,
+    pub(crate) bias: Option<Tensor>,
+}
+
+impl Linear {
+    /// Copies `weight`, `[out, in]`, and `bias`, `[out]`. A 16-bit weight stays in 16 bits.
+    pub fn new(weight: &Tensor, bias: Option<&Tensor>) -> Result<Self> {
+        let weight = Weight::from_tensor(Kind::Linear, weight)?;
+        let bias = bias.map(|bias| frozen_vector(bias, weight.base.rows())).transpose()?;
+        Ok(Self { weight, bias })
+    }
+
+    /// Maps `[.., in]` to `[.., out]`.
+    pub fn forward(&self, x: &Tensor, pass: &Pass) -> Result<Tensor> {
+        forward_rows(x, self.weight.base.cols(), pass, |rows| Self::op(&[self], pass, rows))
+    }
+
+    pub(crate) fn load(
+        weights: &mut Weights,
+        path: &str,
+        inputs: usize,
+        outputs: usize,
+        bias: bool,
+    ) -> Result<Self> {
+        Ok(Self {
+            weight: Weight::new(
+                Kind::Linear,
+                weights.matrix(&format!("{path}.weight"), outputs, inputs)?,
+            ),
+            bias: bias.then(|| weights.vector(&format!("{path}.bias"), outputs)).transpose()?,
+        })
+    }
+
+    /// GPT-2's layer, whose weight is stored as `[in, out]`.
+    pub(crate) fn load_conv1d(
+        weights: &mut Weights,
+        path: &str,
+        inputs: usize,
+        outputs: usize,
+    ) -> Result<Self> {
+        Ok(Self {
+            weight: Weight::new(
+                Kind::Conv1D,
+                weights.matrix(&format!("{path}.weight"), inputs, outputs)?.transposed(),
+            ),
+            bias: Some(weights.vector(&format!("{path}.bias"), outputs)?),
+        })
+    }
+
+    pub(crate) fn projection(&self, pass: &Pass, rows: usize) -> Projection {
+        let (weight, factors) = self.weight.resolve(pass, rows);
+        Projection { weight, bias: self.bias.clone(), factors }
+    }
+
+    /// One op for layers that read the same input; their outputs lie side by side.
+    pub(crate) fn op(layers: &[&Self], pass: &Pass, rows: usize) -> AnyOp {
+        Arc::new(Projections(layers.iter().map(|layer| layer.projection(pass, rows)).collect()))
+    }
+}

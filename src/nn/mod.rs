@@ -1,0 +1,56 @@
+//! Layers that can carry an adapter, and the walk over them.
+//!
+//! A model of your own is a struct of these layers that [`module_tree!`](crate::module_tree) has
+//! joined to the walk. [`Model`](crate::train::Model) shows one in full.
+
+mod embedding;
+mod linear;
+mod norm;
+mod tree;
+mod weight;
+
+pub use embedding::Embedding;
+pub use linear::Linear;
+pub use norm::Norm;
+pub use tree::{Layer, LayerMut, ModelInfo, ModuleTree, join_path};
+pub(crate) use tree::{for_each_weight, for_each_weight_mut};
+pub(crate) use weight::{Adapter, Kind, Settings, Weight};
+
+pub use crate::ops::Pass;
+
+use candle_core::{DType, Device, Tensor};
+
+use crate::error::{Result, ensure};
+use crate::ops::{self, AnyOp};
+
+/// Runs a row-wise op on `[.., width]`, in `f32`, and returns the input's dtype.
+fn forward_rows(
+    x: &Tensor,
+    width: usize,
+    pass: &Pass,
+    op: impl FnOnce(usize) -> AnyOp,
+) -> Result<Tensor> {
+    let mut dims = x.dims().to_vec();
+    ensure!(
+        dims.pop() == Some(width),
+        Tensor,
+        "a layer for inputs of width {width} was given the shape {:?}",
+        x.dims()
+    );
+    let rows = dims.iter().product();
+    ensure!(rows > 0, Tensor, "a layer was given the empty shape {:?}", x.dims());
+    let y = ops::apply(op(rows), &x.to_dtype(DType::F32)?.reshape((rows, width))?, pass)?;
+    dims.push(y.dim(1)?);
+    Ok(y.reshape(dims)?.to_dtype(x.dtype())?)
+}
+
+/// A frozen copy of a bias or a norm's weight, in the form that the kernels read.
+fn frozen_vector(tensor: &Tensor, len: usize) -> Result<Tensor> {
+    ensure!(
+        len > 0 && tensor.dims() == [len],
+        Tensor,
+        "expected a vector of length {len}, not the shape {:?}",
+        tensor.dims()
+    );
+    Ok(Tensor::new(tensor.to_dtype(DType::F32)?.to_vec1::<f32>()?, &Device::Cpu)?)
+}

@@ -1,0 +1,124 @@
+//! Ops that are made of other ops, or that only route rows.
+
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor};
+
+use super::{AnyOp, Backward, Op, Value, through};
+use crate::kernels::vector;
+
+/// The ops one after another. Those below the first trainable one do no backward work.
+pub(crate) fn chain(ops: impl IntoIterator<Item = AnyOp>) -> AnyOp {
+    Arc::new(Chain(ops.into_iter().collect()))
+}
+
+/// `x + branch(x)`
+pub(crate) fn residual(branch: AnyOp) -> AnyOp {
+    Arc::new(Residual(branch))
+}
+
+/// The same op, whose fused form keeps only its input and runs again in the backward pass.
+pub(crate) fn checkpointed(op: AnyOp) -> AnyOp {
+    Arc::new(Checkpointed(op))
+}
+
+struct Chain(Vec<AnyOp>);
+
+impl Op for Chain {
+    fn portable(&self, x: &Tensor) -> Result<Tensor> {
+        self.0.iter().try_fold(x.clone(), |x, op| op.portable(&x))
+    }
+
+    fn fused(self: Arc<Self>, mut x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
+        let mut steps = Vec::new();
+        for op in &self.0 {
+            let (y, step) = op.clone().fused(x, needs_dx || !steps.is_empty());
+            steps.extend(step);
+            x = y;
+        }
+        if !needs_dx && steps.is_empty() {
+            return (x, None);
+        }
+        (
+            x,
+            Some(Box::new(|dy, gradients| {
+                steps.into_iter().rev().try_fold(dy, |dy, step| step(dy, gradients))
+            })),
+        )
+    }
+
+    fn trainable(&self) -> Vec<Tensor> {
+        self.0.iter().flat_map(|op| op.trainable()).collect()
+    }
+}
+
+struct Residual(AnyOp);
+
+impl Op for Residual {
+    fn portable(&self, x: &Tensor) -> Result<Tensor> {
+        x + self.0.portable(x)?
+    }
+
+    fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
+        let (y, branch) = self.0.clone().fused(x.clone(), needs_dx);
+        let mut y = y.into_owned();
+        y.add(&x.data);
+        let backward = branch.map(|branch| -> Backward {
+            Box::new(move |dy, gradients| match branch(dy.clone(), gradients) {
+                Some(mut dx) => {
+                    Arc::make_mut(&mut dx).add(&dy);
+                    Some(dx)
+                }
+                None => needs_dx.then_some(dy),
+            })
+        });
+        (y.into(), backward)
+    }
+
+    fn trainable(&self) -> Vec<Tensor> {
+        self.0.trainable()
+    }
+}
+
+struct Checkpointed(AnyOp);
+
+impl Op for Checkpointed {
+    fn portable(&self, x: &Tensor) -> Result<Tensor> {
+        self.0.portable(x)
+    }
+
+    fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
+        let (y, discarded) = self.0.clone().fused(x.clone(), needs_dx);
+        let backward = discarded.map(|_| -> Backward {
+            Box::new(move |dy, gradients| self.0.clone().fused(x, needs_dx).1?(dy, gradients))
+        });
+        (y, backward)
+    }
+
+    fn trainable(&self) -> Vec<Tensor> {
+        self.0.trainable()
+    }
+}
+
+/// Picks rows of the input.
+pub(crate) struct Rows(pub Vec<u32>);
+
+impl Op for Rows {
+    fn portable(&self, x: &Tensor) -> Result<Tensor> {
+        x.index_select(&Tensor::new(self.0.as_slice(), x.device())?, 0)
+    }
+
+    fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
+        let (rows, cols) = (x.data.rows(), x.data.cols());
+        let mut y = x.data.pool().take(self.0.len(), cols);
+        y.for_each_row(|i, y| y.copy_from_slice(x.data.row(self.0[i] as usize)));
+        let backward = through(needs_dx, move |dy| {
+            let mut dx = dy.pool().zeros(rows, cols);
+            for (i, &row) in self.0.iter().enumerate() {
+                vector::add_scaled(dx.view_mut().row(row as usize), 1.0, dy.row(i));
+            }
+            dx
+        });
+        (y.into(), backward)
+    }
+}

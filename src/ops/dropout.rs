@@ -1,0 +1,69 @@
+//! Dropout masks, which are drawn again where they are needed and never stored.
+
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor};
+
+use super::{AnyOp, Backward, Op, Value, chain, through};
+use crate::kernels::Buffer;
+use crate::kernels::random::{derive, dropout};
+
+/// One draw of dropout for a matrix. As an op, it applies itself.
+#[derive(Clone)]
+pub(crate) struct Mask {
+    row_keys: Arc<[u64]>,
+    place: u64,
+    probability: f32,
+}
+
+impl Mask {
+    pub(super) fn new(row_keys: Arc<[u64]>, place: u64, probability: f32) -> Self {
+        Self { row_keys, place, probability }
+    }
+
+    /// `op`, and then the mask if there is one.
+    pub fn after(op: AnyOp, mask: Option<Self>) -> AnyOp {
+        chain([op].into_iter().chain(mask.map(|mask| Arc::new(mask) as AnyOp)))
+    }
+
+    /// The mask for a range of the rows.
+    pub(super) fn rows(&self, rows: std::ops::Range<usize>) -> Self {
+        Self { row_keys: self.row_keys[rows].into(), ..*self }
+    }
+
+    /// Masks one row. Attention draws once per head, as `variant`.
+    pub(super) fn apply_row(&self, row: usize, variant: usize, values: &mut [f32]) {
+        let key = derive(derive(self.row_keys[row], self.place), variant as u64);
+        dropout(values, key, self.probability);
+    }
+
+    pub(super) fn apply(&self, mut x: Buffer) -> Buffer {
+        x.for_each_row(|row, values| self.apply_row(row, 0, values));
+        x
+    }
+
+    /// Masks a matrix whose first row is row `first` of the mask.
+    pub(super) fn apply_portable(
+        &self,
+        x: &Tensor,
+        first: usize,
+        variant: usize,
+    ) -> Result<Tensor> {
+        let mut factors = vec![1.0; x.elem_count()];
+        for (values, row) in factors.chunks_mut(x.dim(1)?).zip(first..) {
+            self.apply_row(row, variant, values);
+        }
+        x * Tensor::from_vec(factors, x.shape(), x.device())?
+    }
+}
+
+impl Op for Mask {
+    fn portable(&self, x: &Tensor) -> Result<Tensor> {
+        self.apply_portable(x, 0, 0)
+    }
+
+    fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
+        let y = self.apply(x.into_owned());
+        (y.into(), through(needs_dx, move |dy| self.apply(Arc::unwrap_or_clone(dy))))
+    }
+}

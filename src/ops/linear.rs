@@ -1,0 +1,196 @@
+//! The adapted linear layer: `x·Wᵀ + bias + s·dropout(x)·Aᵀ·Bᵀ`.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor};
+
+use super::{Backward, Floats, Gradients, Mask, Op, Value, widened};
+use crate::kernels::gemm::{Rhs, Term, Write, product, sum_of_products};
+use crate::kernels::{Buffer, Matrix, View, ViewMut};
+
+/// A low-rank update `scale · B · A`.
+#[derive(Clone)]
+pub(crate) struct Factors {
+    /// `[rank, in]`
+    pub a: Tensor,
+    /// `[out, rank]`
+    pub b: Tensor,
+    pub scale: f32,
+    pub dropout: Option<Mask>,
+}
+
+impl Factors {
+    pub(super) fn rank(&self) -> usize {
+        self.a.dims()[0]
+    }
+
+    pub(super) fn trainable(&self) -> Vec<Tensor> {
+        [&self.a, &self.b].into_iter().filter(|factor| factor.track_op()).cloned().collect()
+    }
+
+    fn dropped<'a>(&self, x: &'a Buffer) -> Cow<'a, Buffer> {
+        self.dropout.as_ref().map_or(Cow::Borrowed(x), |mask| Cow::Owned(mask.apply(x.clone())))
+    }
+
+    /// `u = s · dropout(x) · Aᵀ`
+    fn down(&self, x: &Buffer) -> Buffer {
+        let mut u = x.with_cols(self.rank());
+        product(
+            u.view_mut(),
+            Write::Replace,
+            self.dropped(x).view(),
+            Floats::of(&self.a).view().t(),
+        );
+        u.scale(self.scale);
+        u
+    }
+
+    /// The way back through `u · Bᵀ`: adds to B's gradient, and returns `s · dy · B`.
+    pub(super) fn back_through_b(
+        &self,
+        u: &Buffer,
+        dy: View<'_>,
+        gradients: &mut Gradients,
+    ) -> Buffer {
+        if self.b.track_op() {
+            let db = ViewMut::new(gradients.of(&self.b), dy.cols(), self.rank());
+            product(db, Write::Add, dy.t(), u.view());
+        }
+        let mut du = u.with_cols(self.rank());
+        product(du.view_mut(), Write::Replace, dy, Floats::of(&self.b).view());
+        du.scale(self.scale);
+        du
+    }
+
+    fn add_to_a(&self, du: &Buffer, x: &Buffer, gradients: &mut Gradients) {
+        let da = ViewMut::new(gradients.of(&self.a), self.rank(), x.cols());
+        product(da, Write::Add, du.view().t(), self.dropped(x).view());
+    }
+}
+
+/// One linear layer.
+#[derive(Clone)]
+pub(crate) struct Projection {
+    /// `[out, in]`
+    pub weight: Arc<Matrix>,
+    pub bias: Option<Tensor>,
+    pub factors: Option<Factors>,
+}
+
+impl Projection {
+    /// The layer for a range of the input's rows.
+    pub(super) fn rows(&self, rows: Range<usize>) -> Self {
+        let mut part = self.clone();
+        if let Some(Factors { dropout: Some(mask), .. }) = &mut part.factors {
+            *mask = mask.rows(rows);
+        }
+        part
+    }
+
+    pub(super) fn portable(&self, x: &Tensor) -> Result<Tensor> {
+        let device = x.device();
+        let mut y = x.matmul(&widened(&self.weight, device)?.t()?)?;
+        if let Some(bias) = &self.bias {
+            y = y.broadcast_add(&bias.to_device(device)?)?;
+        }
+        if let Some(Factors { a, b, scale, dropout }) = &self.factors {
+            let x = dropout.as_ref().map_or(Ok(x.clone()), |mask| mask.portable(x))?;
+            let update =
+                x.matmul(&a.to_device(device)?.t()?)?.matmul(&b.to_device(device)?.t()?)?;
+            y = (y + (update * f64::from(*scale))?)?;
+        }
+        Ok(y)
+    }
+
+    /// Writes the output, and returns the adapter's inner activation.
+    fn forward(&self, x: &Buffer, mut y: ViewMut<'_>) -> Option<Buffer> {
+        let inner = self.factors.as_ref().map(|factors| (factors.down(x), Floats::of(&factors.b)));
+        let mut terms = vec![(x.view(), Rhs::from(&*self.weight).t())];
+        terms.extend(inner.iter().map(|(u, b)| (u.view(), b.view().t().into())));
+        let mut write = Write::Replace;
+        if let Some(bias) = self.bias.as_ref().map(Floats::of) {
+            (0..y.rows()).for_each(|row| y.row(row).copy_from_slice(&bias));
+            write = Write::Add;
+        }
+        sum_of_products(y, write, &terms);
+        inner.map(|(u, _)| u)
+    }
+}
+
+/// Layers that read one input. Their outputs lie side by side, as in `[q | k | v]`.
+pub(crate) struct Projections(pub Vec<Projection>);
+
+impl Projections {
+    /// Each layer with its columns of the output.
+    fn parts(&self) -> impl Iterator<Item = (&Projection, Range<usize>)> {
+        self.0.iter().scan(0, |end, layer| {
+            *end += layer.weight.rows();
+            Some((layer, *end - layer.weight.rows()..*end))
+        })
+    }
+
+    /// `dx = Σ dy·W + dropout(du·A)`
+    fn input_gradient(&self, dy: &Buffer, inner: &[(&Factors, Buffer)]) -> Buffer {
+        let a: Vec<_> = inner.iter().map(|(factors, _)| Floats::of(&factors.a)).collect();
+        let mut terms: Vec<Term<'_>> = self
+            .parts()
+            .map(|(layer, cols)| (dy.view().columns(cols), (&*layer.weight).into()))
+            .collect();
+        let mut masked = Vec::new();
+        for ((factors, du), a) in inner.iter().zip(&a) {
+            match &factors.dropout {
+                None => terms.push((du.view(), a.view().into())),
+                Some(mask) => masked.push((mask, du, a)),
+            }
+        }
+        let mut dx = dy.with_cols(self.0[0].weight.cols());
+        sum_of_products(dx.view_mut(), Write::Replace, &terms);
+        for (mask, du, a) in masked {
+            let mut part = dx.with_cols(dx.cols());
+            product(part.view_mut(), Write::Replace, du.view(), a.view());
+            dx.add(&mask.apply(part));
+        }
+        dx
+    }
+}
+
+impl Op for Projections {
+    fn portable(&self, x: &Tensor) -> Result<Tensor> {
+        Tensor::cat(&self.0.iter().map(|layer| layer.portable(x)).collect::<Result<Vec<_>>>()?, 1)
+    }
+
+    fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
+        let mut y = x.data.with_cols(self.0.iter().map(|layer| layer.weight.rows()).sum());
+        let inner: Vec<_> = self
+            .parts()
+            .map(|(layer, cols)| layer.forward(&x.data, y.view_mut().columns(cols)))
+            .collect();
+
+        // Only A's gradient needs the input.
+        let x = (!self.trainable().is_empty()).then(|| x.keep());
+        if !needs_dx && x.is_none() {
+            return (y.into(), None);
+        }
+        let backward: Backward = Box::new(move |dy, gradients| {
+            let x = x.map(|kept| kept());
+            let mut inner_gradients = Vec::new();
+            for ((layer, cols), u) in self.parts().zip(inner) {
+                let Some((factors, u)) = layer.factors.as_ref().zip(u) else { continue };
+                let du = factors.back_through_b(&u, dy.view().columns(cols), gradients);
+                if let Some(x) = x.as_ref().filter(|_| factors.a.track_op()) {
+                    factors.add_to_a(&du, x, gradients);
+                }
+                inner_gradients.push((factors, du));
+            }
+            drop(x);
+            needs_dx.then(|| Arc::new(self.input_gradient(&dy, &inner_gradients)))
+        });
+        (y.into(), Some(backward))
+    }
+
+    fn trainable(&self) -> Vec<Tensor> {
+        self.0.iter().flat_map(|layer| &layer.factors).flat_map(Factors::trainable).collect()
+    }
+}

@@ -1,0 +1,116 @@
+//! Differentiable operations on `[rows, features]` matrices.
+//!
+//! Every [`Op`] has a portable form in candle's tensor operations, which is the tests' reference,
+//! and a fused form with a hand-written backward pass. Ops compose into larger ops, and
+//! [`apply`] enters one of any size into candle's graph as a single node.
+
+mod attention;
+mod compose;
+mod dropout;
+mod graph;
+mod linear;
+mod lookup;
+mod loss;
+mod pass;
+mod pointwise;
+mod rope;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use candle_core::{Device, Result, Tensor, TensorId};
+
+pub(crate) use attention::{Attention, KvCache};
+pub(crate) use compose::{Rows, chain, checkpointed, residual};
+pub(crate) use dropout::Mask;
+pub(crate) use graph::{Floats, apply};
+pub(crate) use linear::{Factors, Projection, Projections};
+pub(crate) use lookup::Lookup;
+pub(crate) use loss::CrossEntropy;
+pub use pass::Pass;
+pub(crate) use pointwise::{Activation, Normalize};
+pub(crate) use rope::Angles;
+pub(crate) use rope::Rope;
+
+use crate::kernels::{Buffer, Matrix};
+
+/// An op that is ready to run. It holds its weights, so frozen ones never enter a graph.
+pub(crate) type AnyOp = Arc<dyn Op>;
+
+pub(crate) trait Op: Send + Sync {
+    /// The op in candle's own differentiable operations, on any device.
+    fn portable(&self, x: &Tensor) -> Result<Tensor>;
+
+    /// The op on the CPU kernels. There is a backward pass if `needs_dx` or the op is
+    /// [`trainable`](Self::trainable); otherwise nothing is kept for one.
+    fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>);
+
+    /// The op's tensors that need a gradient.
+    fn trainable(&self) -> Vec<Tensor> {
+        Vec::new()
+    }
+}
+
+/// Takes the output's gradient, adds to those of the op's tensors, and returns the input's if it
+/// was asked for and is not zero by construction.
+pub(crate) type Backward =
+    Box<dyn FnOnce(Arc<Buffer>, &mut Gradients) -> Option<Arc<Buffer>> + Send>;
+
+/// The backward pass of an op with nothing to train.
+fn through(
+    needs_dx: bool,
+    dx: impl FnOnce(Arc<Buffer>) -> Buffer + Send + 'static,
+) -> Option<Backward> {
+    needs_dx.then(|| Box::new(|dy, _: &mut Gradients| Some(Arc::new(dx(dy)))) as Backward)
+}
+
+/// Gives an activation back during the backward pass.
+type Kept = Arc<dyn Fn() -> Arc<Buffer> + Send + Sync>;
+
+/// An activation on its way from one op to the next.
+#[derive(Clone)]
+pub(crate) struct Value {
+    data: Arc<Buffer>,
+    remake: Option<Kept>,
+}
+
+impl Value {
+    /// A value that is cheaper to compute again than to store.
+    fn cheap(data: Buffer, remake: impl Fn() -> Buffer + Send + Sync + 'static) -> Self {
+        Self { data: Arc::new(data), remake: Some(Arc::new(move || Arc::new(remake()))) }
+    }
+
+    /// For a backward pass that needs this value.
+    fn keep(self) -> Kept {
+        self.remake.unwrap_or_else(|| Arc::new(move || self.data.clone()))
+    }
+
+    /// For an op that works in place. It costs a copy only if the value is shared.
+    fn into_owned(self) -> Buffer {
+        Arc::unwrap_or_clone(self.data)
+    }
+}
+
+impl From<Buffer> for Value {
+    fn from(data: Buffer) -> Self {
+        Self { data: Arc::new(data), remake: None }
+    }
+}
+
+/// The gradients of trainable tensors, row-major.
+#[derive(Default)]
+pub(crate) struct Gradients(HashMap<TensorId, Vec<f32>>);
+
+impl Gradients {
+    /// The gradient so far, to add to.
+    fn of(&mut self, tensor: &Tensor) -> &mut [f32] {
+        self.0.entry(tensor.id()).or_insert_with(|| vec![0.0; tensor.elem_count()])
+    }
+}
+
+/// A frozen matrix in `f32`, for the portable forms.
+fn widened(matrix: &Matrix, device: &Device) -> Result<Tensor> {
+    Tensor::from_vec(matrix.to_f32(), (matrix.rows(), matrix.cols()), device)
+}

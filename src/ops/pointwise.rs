@@ -1,0 +1,86 @@
+//! Norms and activations. Both are computed again in the backward pass rather than stored.
+
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor};
+
+use super::{Backward, Floats, Op, Value, through};
+use crate::kernels::Buffer;
+use crate::kernels::activation::{self, Function};
+use crate::kernels::norm::Normalizer;
+
+/// A norm with a frozen weight and bias.
+#[derive(Clone, Debug)]
+pub(crate) struct Normalize {
+    pub normalizer: Normalizer,
+    pub weight: Tensor,
+    pub bias: Option<Tensor>,
+}
+
+impl Normalize {
+    fn forward(&self, x: &Buffer) -> Buffer {
+        let bias = self.bias.as_ref().map(Floats::of);
+        self.normalizer.forward(x, &Floats::of(&self.weight), bias.as_deref())
+    }
+}
+
+impl Op for Normalize {
+    fn portable(&self, x: &Tensor) -> Result<Tensor> {
+        let x = if self.normalizer.centered {
+            x.broadcast_sub(&x.mean_keepdim(1)?)?
+        } else {
+            x.clone()
+        };
+        let deviation = (x.sqr()?.mean_keepdim(1)? + f64::from(self.normalizer.epsilon))?.sqrt()?;
+        let y = x.broadcast_div(&deviation)?.broadcast_mul(&self.weight.to_device(x.device())?)?;
+        match &self.bias {
+            Some(bias) => y.broadcast_add(&bias.to_device(x.device())?),
+            None => Ok(y),
+        }
+    }
+
+    fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
+        let y = self.forward(&x.data);
+        let x = x.keep();
+        let (op, input) = (self.clone(), x.clone());
+        let backward = through(needs_dx, move |dy| {
+            self.normalizer.backward(&x(), &Floats::of(&self.weight), Arc::unwrap_or_clone(dy))
+        });
+        (Value::cheap(y, move || op.forward(&input())), backward)
+    }
+}
+
+/// `f(x)`, or if `gated`, `f(gate) * up` for rows `[gate | up]`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Activation {
+    pub function: Function,
+    pub gated: bool,
+}
+
+impl Op for Activation {
+    fn portable(&self, x: &Tensor) -> Result<Tensor> {
+        let parts = x.chunk(if self.gated { 2 } else { 1 }, 1)?;
+        let y = match self.function {
+            Function::Gelu => parts[0].gelu_erf(),
+            Function::GeluTanh => parts[0].gelu(),
+            Function::Relu => parts[0].relu(),
+            Function::Silu => parts[0].silu(),
+        }?;
+        parts[1..].iter().try_fold(y, |y, up| y * up)
+    }
+
+    fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
+        let Self { function, gated } = *self;
+        let y = activation::forward(function, gated, &x.data);
+        let x = x.keep();
+        let input = x.clone();
+        let backward = through(needs_dx, move |dy| {
+            let input = x();
+            drop(x); // so that the gradient can take the input's place without a copy
+            let mut dx = Arc::unwrap_or_clone(input);
+            activation::backward(function, gated, &mut dx, &dy);
+            dx
+        });
+        (Value::cheap(y, move || activation::forward(function, gated, &input())), backward)
+    }
+}

@@ -1,0 +1,95 @@
+//! AdamW, as PyTorch computes it, with a way back from the last update.
+
+use candle_core::{Tensor, Var};
+use rayon::prelude::*;
+
+use super::TrainConfig;
+use crate::error::Result;
+use crate::ops::Floats;
+
+/// A trainable tensor and its optimizer state.
+struct Slot {
+    var: Var,
+    mean: Vec<f32>,
+    square: Vec<f32>,
+    /// The values before the last update.
+    previous: Vec<f32>,
+}
+
+#[derive(Default)]
+pub(super) struct AdamW {
+    slots: Vec<Slot>,
+    updates: usize,
+}
+
+impl AdamW {
+    pub fn new(vars: impl IntoIterator<Item = Var>) -> Self {
+        let slot = |var: Var| {
+            let zeros = || vec![0.0; var.elem_count()];
+            Slot { mean: zeros(), square: zeros(), previous: Vec::new(), var }
+        };
+        Self { slots: vars.into_iter().map(slot).collect(), updates: 0 }
+    }
+
+    pub fn updates(&self) -> usize {
+        self.updates
+    }
+
+    pub fn is_for<'a>(&self, vars: impl Iterator<Item = &'a Var>) -> bool {
+        self.slots.iter().map(|slot| slot.var.id()).eq(vars.map(|var| var.id()))
+    }
+
+    /// Takes a step along `factor * gradients`.
+    pub fn update(
+        &mut self,
+        gradients: Vec<Vec<f32>>,
+        factor: f64,
+        rate: f64,
+        config: &TrainConfig,
+    ) -> Result<()> {
+        self.updates += 1;
+        let (beta1, beta2) = config.betas;
+        let correction = |beta: f64| 1.0 - beta.powf(self.updates as f64);
+        let [factor, keep, step, root, epsilon, new1, new2] = [
+            factor,
+            1.0 - rate * config.weight_decay,
+            rate / correction(beta1),
+            correction(beta2).sqrt(),
+            config.epsilon,
+            1.0 - beta1,
+            1.0 - beta2,
+        ]
+        .map(|value| value as f32);
+
+        self.slots.par_iter_mut().zip(gradients).try_for_each(|(slot, mut values)| {
+            slot.previous.clear();
+            slot.previous.extend_from_slice(&Floats::of(&slot.var));
+            // Each gradient gives its place to the new value.
+            for (((value, old), mean), square) in
+                values.iter_mut().zip(&slot.previous).zip(&mut slot.mean).zip(&mut slot.square)
+            {
+                let gradient = *value * factor;
+                *mean += new1 * (gradient - *mean);
+                *square += new2 * (gradient * gradient - *square);
+                *value = old * keep - step * *mean / (square.sqrt() / root + epsilon);
+            }
+            set(&slot.var, values)
+        })
+    }
+
+    /// Puts back the values from before the last update, if that has not been done already.
+    /// Returns the number of updates behind the values that the tensors then hold.
+    pub fn undo(&mut self) -> Result<usize> {
+        if self.slots.iter().any(|slot| !slot.previous.is_empty()) {
+            self.slots
+                .iter_mut()
+                .try_for_each(|slot| set(&slot.var, std::mem::take(&mut slot.previous)))?;
+            self.updates -= 1;
+        }
+        Ok(self.updates)
+    }
+}
+
+fn set(var: &Var, values: Vec<f32>) -> Result<()> {
+    Ok(var.set(&Tensor::from_vec(values, var.shape(), var.device())?)?)
+}

@@ -1,0 +1,65 @@
+//! Measures a model without training it.
+
+use super::{Event, Model, Trainer};
+use crate::error::{Result, ensure};
+use crate::nn::Pass;
+
+/// How well a model does on some data.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The mean over all supervised tokens, not a mean of batches' means.
+    pub loss: f64,
+    /// The share of supervised tokens that were the model's first guess, if it counts them.
+    pub accuracy: Option<f64>,
+    /// The number of supervised tokens.
+    pub tokens: usize,
+    /// The number of examples.
+    pub examples: usize,
+}
+
+impl Evaluation {
+    /// `e` to the power of the loss.
+    pub fn perplexity(&self) -> f64 {
+        self.loss.exp()
+    }
+}
+
+impl Trainer {
+    /// Evaluates without dropout or gradients. Of the settings, only the batch size matters.
+    pub fn evaluate<M: Model>(&self, model: &M, data: &[M::Example]) -> Result<Evaluation> {
+        self.evaluate_with(model, data, |_| Ok(()))
+    }
+
+    /// Like [`evaluate`](Self::evaluate), with an [`Event::Evaluating`] after each batch.
+    pub fn evaluate_with<M: Model>(
+        &self,
+        model: &M,
+        data: &[M::Example],
+        mut on_event: impl FnMut(Event) -> Result<()>,
+    ) -> Result<Evaluation> {
+        self.config.validate()?;
+        check_all(model, data, "the evaluation data")?;
+        let pass = Pass::eval().for_part(0, false, &self.pool);
+        let (mut sum, mut tokens, mut correct, mut done) = (0.0, 0, Some(0), 0);
+        for batch in data.chunks(self.config.batch_size) {
+            let loss = model.loss(&batch.iter().collect::<Vec<_>>(), &pass)?;
+            sum += loss.value()?;
+            ensure!(sum.is_finite(), NonFinite, "the evaluation loss is {sum}");
+            tokens += loss.count;
+            correct = correct.zip(loss.correct).map(|(so_far, more)| so_far + more);
+            done += batch.len();
+            on_event(Event::Evaluating { done, examples: data.len() })?;
+        }
+        ensure!(tokens > 0, Data, "the evaluation data has no supervised token");
+        let accuracy = correct.map(|correct| correct as f64 / tokens as f64);
+        Ok(Evaluation { loss: sum / tokens as f64, accuracy, tokens, examples: data.len() })
+    }
+}
+
+pub(super) fn check_all<M: Model>(model: &M, data: &[M::Example], name: &str) -> Result<()> {
+    ensure!(!data.is_empty(), Data, "{name} has no examples");
+    (1..).zip(data).try_for_each(|(number, example)| {
+        model.check(example).map_err(|fault| fault.at(format_args!("example {number} of {name}")))
+    })
+}

@@ -1,0 +1,115 @@
+//! What the trainer asks of a model.
+
+use candle_core::{DType, Tensor};
+
+use crate::CausalLm;
+use crate::data::Example;
+use crate::error::{Result, ensure};
+use crate::nn::{ModuleTree, Pass};
+
+/// A model that the [`Trainer`](super::Trainer) can fit.
+///
+/// # Train your own model
+///
+/// Build it from this crate's layers, with any differentiable candle ops between them.
+///
+/// ```
+/// use candle_tune::candle_core::{Device, Tensor};
+/// use candle_tune::lora::{self, LoraConfig, Targets};
+/// use candle_tune::nn::{Linear, Pass};
+/// use candle_tune::train::{Loss, Model, TrainConfig, Trainer};
+///
+/// struct Net { hidden: Linear, out: Linear }
+/// candle_tune::module_tree!(Net { hidden, out });
+///
+/// impl Model for Net {
+///     type Example = (f32, f32);
+///
+///     fn loss(&self, batch: &[&(f32, f32)], pass: &Pass) -> candle_tune::Result<Loss> {
+///         let (x, y): (Vec<f32>, Vec<f32>) = batch.iter().copied().copied().unzip();
+///         let column = |values| Tensor::from_vec(values, (batch.len(), 1), &Device::Cpu);
+///         let guess = self.out.forward(&self.hidden.forward(&column(x)?, pass)?.tanh()?, pass)?;
+///         Ok(Loss::new((guess - column(y)?)?.sqr()?.sum_all()?, batch.len()))
+///     }
+/// }
+///
+/// let weight = Tensor::new(&[[0.5f32], [-1.0], [2.0]], &Device::Cpu)?;
+/// let mut net = Net { hidden: Linear::new(&weight, None)?, out: Linear::new(&weight.t()?, None)? };
+/// lora::inject(&mut net, &LoraConfig::new(2).targets(Targets::AllLinear))?;
+///
+/// let data = [(-1.0, 0.5), (0.0, 0.0), (1.0, -0.5)];
+/// let mut trainer = Trainer::new(TrainConfig::new().steps(200).learning_rate(0.05));
+/// trainer.fit(&mut net, &data)?;
+/// assert!(trainer.evaluate(&net, &data)?.loss < 0.01);
+/// # Ok::<(), candle_tune::Error>(())
+/// ```
+pub trait Model: ModuleTree {
+    /// One item of training data.
+    type Example;
+
+    /// The loss of a batch. Hand `pass` to every layer.
+    fn loss(&self, batch: &[&Self::Example], pass: &Pass) -> Result<Loss>;
+
+    /// Refuses an example that [`loss`](Self::loss) could not take. The trainer asks this of all
+    /// examples before it starts.
+    fn check(&self, example: &Self::Example) -> Result<()> {
+        let _ = example;
+        Ok(())
+    }
+}
+
+/// A batch's loss as a sum and a count. The trainer divides only once it has seen a whole step,
+/// so every supervised token weighs the same however the step is split into batches.
+#[derive(Clone, Debug)]
+pub struct Loss {
+    pub(super) sum: Tensor,
+    pub(super) count: usize,
+    pub(super) correct: Option<usize>,
+}
+
+impl Loss {
+    /// `sum` is a scalar: the total loss of `count` supervised tokens or examples.
+    pub fn new(sum: Tensor, count: usize) -> Self {
+        Self { sum, count, correct: None }
+    }
+
+    /// Adds how many of them the model got right, for the accuracy.
+    #[must_use]
+    pub fn with_correct(mut self, correct: usize) -> Self {
+        self.correct = Some(correct);
+        self
+    }
+
+    /// The total loss, with its graph.
+    pub fn sum(&self) -> &Tensor {
+        &self.sum
+    }
+
+    /// The number of supervised tokens or examples.
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    pub(super) fn value(&self) -> Result<f64> {
+        ensure!(
+            self.sum.elem_count() == 1,
+            Tensor,
+            "a loss must be one number, not of shape {:?}",
+            self.sum.dims()
+        );
+        Ok(self.sum.reshape(())?.to_dtype(DType::F64)?.to_scalar()?)
+    }
+}
+
+impl Model for CausalLm {
+    type Example = Example;
+
+    fn loss(&self, batch: &[&Example], pass: &Pass) -> Result<Loss> {
+        let (sum, count, correct) = self.cross_entropy(batch, pass)?;
+        Ok(Loss::new(sum, count).with_correct(correct))
+    }
+
+    fn check(&self, example: &Example) -> Result<()> {
+        self.check_example(example)
+    }
+}
