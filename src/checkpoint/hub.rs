@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, SystemTime};
 use std::{env, fmt};
 
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::progress::{DownloadEvent, FileStatus, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFClientSync, HFError};
 
 use super::{CONFIG, Download, HubOptions, cache};
@@ -118,21 +118,26 @@ impl Repo {
             .ok()
             .and_then(|seconds| seconds.parse().ok())
             .unwrap_or(60);
-        let mut size = None;
+        let (mut size, mut arriving) = (None, false);
         let result = loop {
             let done = match messages.recv_timeout(Duration::from_secs(patience)) {
                 Ok(Message::Done(result)) => break result,
                 Ok(Message::Progress(DownloadEvent::Start { total_bytes, .. })) => {
                     size = Some(total_bytes);
-                    0
+                    continue;
                 }
+                // A file that turns out to be cached is complete without having been under way.
                 Ok(Message::Progress(DownloadEvent::Progress { files })) => {
+                    arriving |= files.iter().any(|file| file.status != FileStatus::Complete);
                     files.iter().map(|file| file.bytes_completed).sum()
                 }
                 Ok(Message::Progress(DownloadEvent::AggregateProgress {
                     bytes_completed, ..
-                })) => bytes_completed,
-                Ok(Message::Progress(DownloadEvent::Complete)) => size.unwrap_or(0),
+                })) => {
+                    arriving = true;
+                    bytes_completed
+                }
+                Ok(Message::Progress(DownloadEvent::Complete)) => continue,
                 Err(RecvTimeoutError::Disconnected) => {
                     break Err(HFError::Other("the download stopped".into()));
                 }
@@ -146,7 +151,9 @@ impl Repo {
                     return cached.map(Fetched::File).ok_or_else(silent);
                 }
             };
-            if let Some((report, total)) = self.options.on_progress.as_ref().zip(size) {
+            if let Some((report, total)) =
+                self.options.on_progress.as_ref().zip(size).filter(|_| arriving)
+            {
                 report(Download { file: name, done, total });
             }
         };

@@ -9,15 +9,46 @@ use super::{View, ViewMut, vector};
 
 /// The memory of dropped [`Buffer`]s. It is freed with the last handle.
 #[derive(Clone, Default)]
-pub(crate) struct Pool(Arc<Mutex<Vec<Vec<f32>>>>);
+pub(crate) struct Pool(Arc<Mutex<Stock>>);
+
+#[derive(Default)]
+struct Stock {
+    /// Oldest first.
+    idle: Vec<Vec<f32>>,
+    /// The values in live buffers, and the most that there have been.
+    live: usize,
+    peak: usize,
+}
+
+impl Stock {
+    /// Idle memory may exceed the peak by a quarter and this many values. One step needs some
+    /// slack, since buffers of different sizes peak at different times.
+    const SLACK: usize = 16 << 20;
+
+    /// The idle memory that fits `len` values best, or else new memory.
+    fn take(&mut self, len: usize) -> Vec<f32> {
+        let idle = &mut self.idle;
+        let fits =
+            (0..idle.len()).rev().filter(|&i| (len..=len + len / 2).contains(&idle[i].len()));
+        let reused = fits.min_by_key(|&i| idle[i].len()).map(|best| idle.remove(best));
+        // Sizes are rounded up by at most an eighth, so that batches of similar length share them.
+        let rounded = len.next_multiple_of((len.next_power_of_two() / 16).max(1));
+        self.live += reused.as_ref().map_or(rounded, Vec::len);
+        self.peak = self.peak.max(self.live);
+        reused.unwrap_or_else(|| {
+            let mut held = self.live + idle.iter().map(Vec::len).sum::<usize>();
+            while held > self.peak + self.peak / 4 + Self::SLACK {
+                held -= idle.remove(0).len();
+            }
+            vec![0.0; rounded]
+        })
+    }
+}
 
 impl Pool {
     /// A matrix with arbitrary contents.
     pub fn take(&self, rows: usize, cols: usize) -> Buffer {
-        let len = rows * cols;
-        // Sizes are rounded up by at most an eighth, so that batches of similar length share them.
-        let rounded = len.next_multiple_of((len.next_power_of_two() / 16).max(1));
-        let mut data = self.reuse(len).unwrap_or_else(|| vec![0.0; rounded]);
+        let mut data = self.stock().take(rows * cols);
         if cfg!(debug_assertions) {
             data.fill(f32::NAN); // exposes a kernel that reads before it writes
         }
@@ -36,25 +67,7 @@ impl Pool {
         buffer
     }
 
-    /// The idle memory that fits `len` values best. Where none does, as much idle memory is
-    /// freed as the caller is about to allocate, so the pool cannot outgrow its busiest moment.
-    fn reuse(&self, len: usize) -> Option<Vec<f32>> {
-        let mut idle = self.idle();
-        let fits =
-            (0..idle.len()).rev().filter(|&i| (len..=len + len / 2).contains(&idle[i].len()));
-        if let Some(best) = fits.min_by_key(|&i| idle[i].len()) {
-            return Some(idle.remove(best));
-        }
-        let mut freed = 0;
-        idle.retain(|oldest| {
-            let keep = freed >= len;
-            freed += oldest.len();
-            keep
-        });
-        None
-    }
-
-    fn idle(&self) -> MutexGuard<'_, Vec<Vec<f32>>> {
+    fn stock(&self) -> MutexGuard<'_, Stock> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -137,7 +150,9 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.pool.idle().push(std::mem::take(&mut self.data));
+        let mut stock = self.pool.stock();
+        stock.live -= self.data.len();
+        stock.idle.push(std::mem::take(&mut self.data));
     }
 }
 
@@ -148,11 +163,11 @@ mod tests {
     #[test]
     fn varying_sizes_do_not_pile_up() {
         let pool = Pool::default();
-        for step in 0..300 {
+        for step in 0..24 {
             let rows = 1 + step * 37 % 200;
-            let _live: Vec<_> = (0..10).map(|_| pool.take(rows, 50)).collect();
+            let _live: Vec<_> = (0..10).map(|_| pool.take(rows, 20_000)).collect();
         }
-        let held: usize = pool.idle().iter().map(Vec::len).sum();
-        assert!(held <= 200 * 50 * 10 * 3 / 2, "{held} values are held");
+        let held: usize = pool.stock().idle.iter().map(Vec::len).sum();
+        assert!(held <= 200 * 20_000 * 10 * 3 / 2 + Stock::SLACK, "{held} values are held");
     }
 }

@@ -13,8 +13,8 @@ use super::view::{Tile, even_spans, spans};
 use super::{View, ViewMut, vector};
 
 /// A packed block is at most this deep and wide, which keeps it in the second-level cache.
-const BLOCK_DEPTH: usize = 384;
-const BLOCK_WIDTH: usize = 192;
+const BLOCK_DEPTH: usize = 768;
+const BLOCK_WIDTH: usize = 96;
 /// Below this many multiplications a task costs more to hand over than to do.
 const TASK_WORK: usize = 1 << 16;
 /// Up to this many rows, packing a weight costs more than it saves.
@@ -96,8 +96,8 @@ fn by_dots(tile: &mut Tile<'_>, write: Write, lhs: View<'_>, rhs: Rhs<'_>) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernels::simd::forced::on_every_path;
     use crate::kernels::matrix::transpose;
+    use crate::kernels::simd::forced::on_every_path;
     use crate::kernels::{Matrix, Values, random};
 
     /// Multiples of 1/8 in -1..1: exact in every precision, and so are their sums of products.
@@ -112,7 +112,7 @@ mod tests {
             (2, 70, 33),
             (3, 5, 1),
             (7, 1, 17),
-            (10, 401, 47),
+            (10, 801, 47),
             (65, 19, 3),
             (12, 40, 419),
         ];

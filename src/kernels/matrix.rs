@@ -6,7 +6,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use rayon::prelude::*;
 
-use super::simd::vectorized;
+use super::simd::{prefetch_all, vectorized};
 
 /// Numbers in one of the stored precisions.
 #[derive(PartialEq)]
@@ -94,6 +94,16 @@ impl Matrix {
         assert!(cols.end <= self.cols);
         let start = row * self.cols;
         self.values.read(start + cols.start..start + cols.end, scratch)
+    }
+
+    /// Says that a [`read`](Self::read) is coming.
+    pub(super) fn prefetch(&self, row: usize, cols: Range<usize>) {
+        let range = row * self.cols + cols.start..row * self.cols + cols.end;
+        match &self.values {
+            Values::F32(values) => prefetch_all(&values[range]),
+            Values::Bf16(values) => prefetch_all(&values[range]),
+            Values::F16(values) => prefetch_all(&values[range]),
+        }
     }
 
     pub fn copy_row(&self, row: usize, out: &mut [f32]) {

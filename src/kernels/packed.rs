@@ -5,12 +5,15 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
-use super::simd::{dispatch, lanes, vectorized};
+use super::simd::{dispatch, lanes, prefetch, prefetch_all, vectorized};
 use super::view::spans;
 use super::{Matrix, View, ViewMut};
 
 /// Rows of a register tile. With two registers to a row, twelve of AVX2's sixteen hold sums.
 pub(super) const TILE_ROWS: usize = 6;
+
+/// In `f32` values.
+const CACHE_LINE: usize = 16;
 
 /// Columns of a register tile, and so of a packed panel.
 pub(super) fn panel_width() -> usize {
@@ -61,6 +64,13 @@ impl<'a> Rhs<'a> {
             Stored::Frozen(matrix) => (matrix.rows(), matrix.cols()),
         };
         if self.transposed { (cols, rows) } else { (rows, cols) }
+    }
+
+    fn prefetch(&self, row: usize, cols: Range<usize>) {
+        match self.stored {
+            Stored::Dense(view) => prefetch_all(&view.row(row)[cols]),
+            Stored::Frozen(matrix) => matrix.prefetch(row, cols),
+        }
     }
 
     /// Part of a row of the matrix as it is stored, whether or not it is used transposed.
@@ -114,7 +124,6 @@ impl Packed {
         rows: Range<usize>,
         cols: Range<usize>,
     ) {
-        const CACHE_LINE: usize = 16;
         let depth = rows.len();
         let len = depth * cols.len().next_multiple_of(WIDTH);
         grow(&mut self.data, len + CACHE_LINE);
@@ -139,7 +148,12 @@ impl Packed {
                 interleave(&columns, panel);
             }
         } else {
-            for (k, row) in rows.enumerate() {
+            // Short pieces of long rows are more than the CPU can foresee.
+            const AHEAD: usize = 6;
+            for (k, row) in rows.clone().enumerate() {
+                if row + AHEAD < rows.end {
+                    rhs.prefetch(row + AHEAD, cols.clone());
+                }
                 let (whole, rest) =
                     rhs.read(row, cols.clone(), &mut self.scratch).as_chunks::<WIDTH>();
                 vectorized! {
@@ -170,11 +184,44 @@ fn grow(buffer: &mut Vec<f32>, len: usize) {
 
 /// `panel[k][j] = columns[j][k]`
 fn interleave<const WIDTH: usize>(columns: &[&[f32]; WIDTH], panel: &mut [[f32; WIDTH]]) {
-    for (pair, first) in columns.as_chunks::<2>().0.iter().zip((0..WIDTH).step_by(2)) {
-        for ((line, &a), &b) in panel.iter_mut().zip(pair[0]).zip(pair[1]) {
-            line[first..first + 2].copy_from_slice(&[a, b]);
+    let done = interleave_squares(columns, panel);
+    for (k, line) in panel.iter_mut().enumerate().skip(done) {
+        *line = columns.map(|column| column[k]);
+    }
+}
+
+/// Does the leading lines of [`interleave`] in 4 × 4 squares, and returns how many.
+#[cfg(target_arch = "x86_64")]
+fn interleave_squares<const WIDTH: usize>(
+    columns: &[&[f32]; WIDTH],
+    panel: &mut [[f32; WIDTH]],
+) -> usize {
+    use bytemuck::cast;
+    let Some(sse) = pulp::core_arch::x86::Sse::try_new().filter(|_| WIDTH >= 4) else { return 0 };
+    let squares = panel.as_chunks_mut::<4>().0;
+    for (group, columns) in columns.as_chunks::<4>().0.iter().enumerate() {
+        let [a, b, c, d] = columns.map(|column| &column.as_chunks::<4>().0[..squares.len()]);
+        for (k, lines) in squares.iter_mut().enumerate() {
+            let [a, b, c, d] = [cast(a[k]), cast(b[k]), cast(c[k]), cast(d[k])];
+            let (ab_low, cd_low) = (sse._mm_unpacklo_ps(a, b), sse._mm_unpacklo_ps(c, d));
+            let (ab_high, cd_high) = (sse._mm_unpackhi_ps(a, b), sse._mm_unpackhi_ps(c, d));
+            let turned = [
+                sse._mm_movelh_ps(ab_low, cd_low),
+                sse._mm_movehl_ps(cd_low, ab_low),
+                sse._mm_movelh_ps(ab_high, cd_high),
+                sse._mm_movehl_ps(cd_high, ab_high),
+            ];
+            for (line, values) in lines.iter_mut().zip(turned) {
+                line.as_chunks_mut::<4>().0[group] = cast(values);
+            }
         }
     }
+    4 * squares.len()
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn interleave_squares<const WIDTH: usize>(_: &[&[f32]; WIDTH], _: &mut [[f32; WIDTH]]) -> usize {
+    0
 }
 
 struct Multiply<'a> {
@@ -214,7 +261,16 @@ impl Multiply<'_> {
         let mut band = self.out.block(first..first + ROWS, 0..cols);
         let panels = &self.rhs.data[self.rhs.start..];
 
+        let (out, stride) = band.raw();
+        // The next band of the left side is fetched a few lines with each tile.
+        let mut next_lines = (0..if col_stride == 1 { depth } else { 0 }).step_by(CACHE_LINE);
+        let lines_per_tile = next_lines.len().div_ceil(cols.div_ceil(width));
+
         for col in (0..cols).step_by(width) {
+            (0..ROWS).for_each(|i| prefetch(out.wrapping_add(i * stride + col + width - 1)));
+            for k in next_lines.by_ref().take(lines_per_tile) {
+                (ROWS..2 * ROWS).for_each(|i| prefetch(lhs.wrapping_add(i * row_stride + k)));
+            }
             let panel: &[[S::f32s; 2]] =
                 bytemuck::cast_slice(&panels[col * self.rhs.depth..][..depth * width]);
             let mut sums = [[simd.splat_f32s(0.0); 2]; ROWS];
@@ -228,7 +284,6 @@ impl Multiply<'_> {
                 }
             }
             if col + width <= cols {
-                let (out, stride) = band.raw();
                 for (i, mut sums) in sums.into_iter().enumerate() {
                     // SAFETY: `width` columns from `col` of row `i < ROWS` lie inside `band`.
                     unsafe {

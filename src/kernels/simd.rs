@@ -19,14 +19,38 @@ pub(super) fn dispatch<Op: WithSimd>(op: Op) -> Op::Output {
     NATIVE.dispatch(op)
 }
 
+/// The bound makes the closure `FnOnce` from the start. One that is inferred to be `Fn` is called
+/// through a shim, which may not be inlined and is then compiled without the wider instructions.
+#[inline(always)]
+pub(super) fn run<R>(body: impl FnOnce() -> R) -> R {
+    dispatch(body)
+}
+
 /// Compiles a block of plain loops once per instruction set, for the compiler to vectorize.
 /// Whatever the block calls must be `#[inline(always)]`.
 macro_rules! vectorized {
     ($($body:tt)*) => {
-        $crate::kernels::simd::dispatch(#[inline(always)] || { $($body)* })
+        $crate::kernels::simd::run(#[inline(always)] || { $($body)* })
     };
 }
 pub(super) use vectorized;
+
+/// Asks for the cache line at `address`, which need not be valid. Only x86-64 acts on it.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub(super) fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the instruction, and it neither reads nor faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T1);
+    }
+    let _ = address;
+}
+
+/// Asks for all cache lines of `values`.
+pub(super) fn prefetch_all<T>(values: &[T]) {
+    values.chunks(64 / size_of::<T>()).for_each(|line| prefetch(line.as_ptr()));
+}
 
 /// The `f32` values in one register.
 pub(super) fn lanes() -> usize {
