@@ -1,0 +1,192 @@
+//! Data files, and which tokens are learned.
+
+use candle_tune::data::{Columns, Dataset, Example, Examples};
+use candle_tune::{Checkpoint, Result, Tokenizer};
+use serde_json::json;
+
+use crate::support::*;
+
+const END: u32 = 0;
+
+fn tokenizer() -> Tokenizer {
+    checkpoint("llama").tokenizer().unwrap()
+}
+
+fn read_with(
+    name: &str,
+    content: impl AsRef<[u8]>,
+    columns: &Columns,
+    tokenizer: &Tokenizer,
+) -> Result<Examples> {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join(name), content).unwrap();
+    Dataset::from_file_with(folder.path().join(name), columns)?.tokenize(tokenizer)
+}
+
+fn read(name: &str, content: impl AsRef<[u8]>) -> Result<Examples> {
+    read_with(name, content, &Columns::new(), &tokenizer())
+}
+
+fn learned(example: &Example) -> Vec<u32> {
+    example.targets().map(|(_, id)| id).collect()
+}
+
+fn contents(examples: &[Example]) -> Vec<(Vec<u32>, Vec<u32>)> {
+    examples.iter().map(|example| (example.ids().to_vec(), learned(example))).collect()
+}
+
+#[test]
+fn the_loss_covers_the_completion_and_one_end_token() {
+    let tokenizer = tokenizer();
+    let pairs = [
+        ("the cat\n", "sat"),
+        ("the cat\n", "sat<|endoftext|>"),
+        ("sat on ", "the mat"),
+        ("the<|endoftext|>", ""),
+    ];
+    let examples = Dataset::from_pairs(pairs).tokenize(&tokenizer).unwrap();
+    let with_end = |text| [tokenizer.encode(text).unwrap(), vec![END]].concat();
+    assert_eq!(contents(&examples[..1]), [(with_end("the cat\nsat"), with_end("sat"))]);
+    assert_eq!(examples[1], examples[0]);
+    assert_eq!(learned(&examples[2]), with_end(" the mat"), "a token across the seam is learned");
+    assert_eq!((examples.len(), examples.dropped()), (3, 1));
+}
+
+#[test]
+fn tokens_that_the_tokenizer_adds_appear_once_and_its_stored_limits_do_not_apply() {
+    let folder = copy("llama/model");
+    let special = |id: &str| json!({ "SpecialToken": { "id": id, "type_id": 0 } });
+    let text = json!({ "Sequence": { "id": "A", "type_id": 0 } });
+    let changes = json!({
+        "truncation": { "max_length": 3, "strategy": "LongestFirst", "stride": 0 },
+        "post_processor": {
+            "type": "TemplateProcessing", "single": [special("s"), text, special("e")], "pair": [text],
+            "special_tokens": { "s": { "id": "s", "ids": [9], "tokens": ["s"] }, "e": { "id": "e", "ids": [END], "tokens": ["e"] } },
+        },
+    });
+    edit_json(folder.path().join("tokenizer.json"), changes);
+    let framing = Checkpoint::open(&folder).unwrap().tokenizer().unwrap();
+    let data = Dataset::from_pairs([("the cat sat\n", "on the mat"), ("no", " rain<|endoftext|>")]);
+    let plain = contents(&data.tokenize(&tokenizer()).unwrap());
+    let expected: Vec<_> =
+        plain.into_iter().map(|(ids, learned)| ([vec![9], ids].concat(), learned)).collect();
+    assert_eq!(contents(&data.tokenize(&framing).unwrap()), expected);
+}
+
+#[test]
+fn token_ids_are_used_as_given_and_labels_are_shifted_here() {
+    let rows = r#"{"input_ids": [5, 6, 7, 0], "labels": [5, -100, 9, 0]}
+        {"input_ids": [5, 0]}
+        {"input_ids": [5, 6, 7], "completion_mask": [0, 0, 1]}
+        {"input_ids": [0, 5, 6, 0], "attention_mask": [0, 1, 1, 0]}"#;
+    let examples = read("a.jsonl", rows).unwrap();
+    assert_eq!(examples[0].targets().collect::<Vec<_>>(), [(1, 9), (2, 0)]);
+    assert_eq!(
+        contents(&examples[1..]),
+        [(vec![5, 0], vec![0]), (vec![5, 6, 7], vec![7]), (vec![5, 6], vec![6])]
+    );
+    let csv = read("a.csv", "input_ids,labels\n\"[5, 6, 7, 0]\",\"[5,-100,9,0]\"\n").unwrap();
+    assert_eq!(contents(&csv), contents(&examples[..1]));
+}
+
+#[test]
+fn the_maximum_length_keeps_the_start_and_appends_nothing() {
+    let rows = r#"{"input_ids": [1, 2, 3, 4]}
+        {"input_ids": [1, 2, 3, 4], "labels": [-100, -100, -100, 4]}
+        {"input_ids": [1, 2, 3]}"#;
+    let examples = read_with("a.jsonl", rows, &Columns::new(), &tokenizer().max_length(3)).unwrap();
+    assert_eq!(contents(&examples), vec![(vec![1, 2, 3], vec![2, 3]); 2]);
+    assert_eq!((examples.truncated(), examples.dropped()), (1, 1));
+}
+
+#[test]
+fn plain_text_is_cut_into_windows_of_the_models_context() {
+    let text = "the cat sat on the mat.\n\n".repeat(40);
+    let windows = read("a.txt", text.replace('\n', "\r\n")).unwrap();
+    assert_eq!(windows[0].ids().len(), 128);
+    assert_eq!(
+        windows.iter().flat_map(Example::ids).copied().collect::<Vec<_>>(),
+        tokenizer().encode(&text).unwrap()
+    );
+}
+
+#[test]
+fn ordinary_variants_read_like_the_clean_file() {
+    let clean = contents(
+        &Dataset::from_pairs([("a, \"b\"\nç ", "007"), ("NA", "12")])
+            .tokenize(&tokenizer())
+            .unwrap(),
+    );
+    let csv = "prompt,completion\n\"a, \"\"b\"\"\nç \",007\nNA,12\n";
+    let jsonl = "{\"prompt\": \"a, \\\"b\\\"\\nç \", \"completion\": \"007\"}\n\n{\"completion\": 12, \"id\": 2, \"prompt\": \"NA\"}";
+    let utf16 = |text: &str| {
+        format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()
+    };
+    let variants: [(&str, Vec<u8>); 10] = [
+        ("a.csv", csv.into()),
+        ("A.CSV", format!("\u{feff}{}", csv.replace('\n', "\r\n")).into()),
+        ("a.csv", utf16(csv)),
+        ("a.csv", " Prompt ;COMPLETION\n\"a, \"\"b\"\"\nç \";007\n;\n\nNA;12".into()),
+        ("a.csv", "id\tprompt\tcompletion\t\n1\t\"a, \"\"b\"\"\nç \"\t007\t\n2\tNA\t12\n".into()),
+        ("a.csv", format!("Exported orders\n\n{csv}").into()),
+        ("a.csv", csv.replace("NA,", "prompt,completion\nNA,").into()),
+        ("a.jsonl", jsonl.into()),
+        ("a.json", format!("\u{feff}{}", jsonl.replace('\n', "\r\n")).into()),
+        ("a.jsonl", utf16(jsonl)),
+    ];
+    for (name, content) in variants {
+        assert_eq!(
+            contents(&read(name, &content).unwrap()),
+            clean,
+            "{}",
+            String::from_utf8_lossy(&content)
+        );
+    }
+    let renamed = read_with(
+        "a.csv",
+        csv.replace("prompt,completion", "q,a"),
+        &Columns::new().prompt("q").completion("a"),
+        &tokenizer(),
+    );
+    assert_eq!(contents(&renamed.unwrap()), clean);
+}
+
+#[test]
+fn broken_files_are_refused_with_the_line_and_the_cause() {
+    let cases: [(&str, &[u8], &[&str]); 17] = [
+        ("a.jsonl", b" \n", &["nothing to learn", "empty"]),
+        ("a.csv", b"text\n", &["nothing to learn", "no rows"]),
+        ("a.jsonl", br#"{"text": ""}"#, &["nothing to learn"]),
+        (
+            "a.csv",
+            b"prompt,completion\nthe cat,\n",
+            &["nothing to learn", "every completion is empty"],
+        ),
+        (
+            "a.jsonl",
+            br#"{"input_ids": [1, 2], "labels": [1, -100]}"#,
+            &["nothing to learn", "-100"],
+        ),
+        ("a.jsonl", b"{\"text\": \"a\"}\n\n{\"text\": \"b\"", &["line 3", "not a JSON object"]),
+        ("a.jsonl", b"{\"text\": \"a\"}\n{\"txt\": \"b\"}", &["line 2", "`text` is missing"]),
+        (
+            "a.jsonl",
+            br#"{"prompt": [{"role": "user"}], "completion": "a"}"#,
+            &["line 1", "not text"],
+        ),
+        ("a.jsonl", br#"{"input_ids": [1, 2], "labels": [1]}"#, &["2 `input_ids` but 1 `labels`"]),
+        ("a.jsonl", br#"{"input_ids": [1, -2], "labels": [1, 2]}"#, &["-2", "not a token id"]),
+        ("a.jsonl", br#"{"input_ids": [1, 2], "labels": [1, -1]}"#, &["-1", "-100"]),
+        ("a.csv", b"mr;ref\na;b\n", &["`mr`, `ref`", "`prompt` and `completion`"]),
+        ("a.csv", b"text\n\"a\nb\"\n\nc,d\n", &["line 5", "2 cells"]),
+        ("a.csv", b"text\na\n\"b\nc\n", &["line 3", "never closed"]),
+        ("a.csv", b"text,Text\na,b\n", &["two columns"]),
+        ("a.csv", b"text\ncaf\xe9\n", &["line 2", "UTF-8"]),
+        ("a.xlsx", b"PK", &[".jsonl, .csv or .txt"]),
+    ];
+    for (name, content, words) in cases {
+        assert_fails(read(name, content), &[words, &[name]].concat());
+    }
+    let cut = Dataset::from_pairs([("the cat sat on", " it")]).tokenize(&tokenizer().max_length(2));
+    assert_fails(cut, &["nothing to learn", "maximum length of 2"]);
+}

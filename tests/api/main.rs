@@ -1,0 +1,15 @@
+//! Tests through the public API and the command line. They share one binary, to link once.
+
+mod adapter_files;
+mod checkpoints;
+#[cfg(feature = "cli")]
+mod cli;
+mod data;
+mod generation;
+#[cfg(all(feature = "cli", feature = "hub"))]
+mod hub;
+mod injection;
+mod own_model;
+mod peft;
+mod support;
+mod training;

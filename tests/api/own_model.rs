@@ -1,0 +1,102 @@
+//! A user's model: our layers with candle's ops between them.
+
+use candle_tune::adapter::{self, SaveOptions};
+use candle_tune::candle_core::{Device, Tensor};
+use candle_tune::lora::{self, LoraConfig, Targets};
+use candle_tune::nn::{Embedding, Linear, Norm, Pass};
+use candle_tune::train::{Loss, Model, TrainConfig, Trainer};
+use candle_tune::{Result, module_tree};
+
+use crate::support::*;
+
+struct Net {
+    embed: Embedding,
+    blocks: Vec<Block>,
+    fc: Linear,
+    detach: bool,
+}
+
+struct Block {
+    norm: Option<Norm>,
+    fc: Linear,
+}
+
+module_tree!(Net { embed, blocks, fc });
+module_tree!(Block { norm, fc });
+
+impl Model for Net {
+    type Example = ([u32; 2], f32);
+
+    fn loss(&self, batch: &[&Self::Example], pass: &Pass) -> Result<Loss> {
+        let ids = Tensor::from_iter(batch.iter().flat_map(|(ids, _)| *ids), &Device::Cpu)?;
+        let mut x = self.embed.forward(&ids.reshape(((), 2))?, pass)?;
+        for Block { norm, fc } in &self.blocks {
+            let normed = norm.as_ref().map_or(Ok(x.clone()), |norm| norm.forward(&x, pass))?;
+            x = (x + fc.forward(&normed, pass)?.tanh()?)?;
+        }
+        let x = if self.detach { x.detach() } else { x };
+        let wanted = Tensor::from_iter(batch.iter().map(|(_, y)| *y), &Device::Cpu)?;
+        let guess = self.fc.forward(&x.sum(1)?, pass)?.squeeze(1)?;
+        Ok(Loss::new((guess - wanted)?.sqr()?.sum_all()?, batch.len()))
+    }
+}
+
+fn net() -> Net {
+    let matrix = |rows: usize, cols: usize| {
+        let values = (0..rows * cols).map(|i| ((i * i + rows) as f32).sin() / 2.0).collect();
+        Tensor::from_vec(values, (rows, cols), &Device::Cpu).unwrap()
+    };
+    let vector = matrix(1, 6).squeeze(0).unwrap();
+    let block = |norm| Block { norm, fc: Linear::new(&matrix(6, 6), Some(&vector)).unwrap() };
+    Net {
+        embed: Embedding::new(&matrix(5, 6)).unwrap(),
+        blocks: vec![block(Some(Norm::rms(&vector, 1e-5).unwrap())), block(None)],
+        fc: Linear::new(&matrix(1, 6), None).unwrap(),
+        detach: false,
+    }
+}
+
+const DATA: [([u32; 2], f32); 4] = [([0, 1], 1.0), ([2, 3], -1.0), ([4, 4], 0.5), ([1, 2], 0.0)];
+
+#[test]
+fn it_trains_saves_and_reloads() {
+    let mut model = net();
+    // `fc` is also the end of `blocks.0.fc`, which the saved config must not take in.
+    lora::inject(
+        &mut model,
+        &LoraConfig::new(2).targets(Targets::Regex(r"embed|fc|blocks\.1\.fc".into())),
+    )
+    .unwrap();
+    let mut trainer = Trainer::new(TrainConfig::new().steps(150).learning_rate(0.02));
+    let summary = trainer.fit_with(&mut model, &DATA, Some(&DATA), |_, _| Ok(())).unwrap();
+    let (before, after) = (summary.before.unwrap(), summary.after.unwrap());
+    assert!(after.loss < before.loss / 100.0 && after.accuracy.is_none(), "{summary:?}");
+
+    let folder = tempfile::tempdir().unwrap();
+    adapter::save(&model, &folder, SaveOptions::new().base_model("me/net")).unwrap();
+    let mut reloaded = net();
+    adapter::load(&mut reloaded, &folder).unwrap();
+    assert_eq!(trainer.evaluate(&reloaded, &DATA).unwrap(), after);
+    assert_eq!(adapter::Info::read(&folder).unwrap().base_model.as_deref(), Some("me/net"));
+}
+
+#[test]
+fn a_layer_that_gets_no_gradient_is_named() {
+    let mut model = Net { detach: true, ..net() };
+    lora::inject(&mut model, &LoraConfig::new(2).targets(Targets::AllLinear)).unwrap();
+    assert_fails(
+        Trainer::new(TrainConfig::new()).fit(&mut model, &DATA),
+        &["no gradient", "blocks.0.fc.lora_A.weight"],
+    );
+}
+
+#[test]
+fn misuse_is_an_error_and_no_panic() {
+    let (model, pass) = (net(), Pass::eval());
+    assert_fails(lora::plan(&model, &LoraConfig::new(2)), &["no default targets", "`fc`"]);
+    assert_fails(model.loss(&[&([0, 5], 0.0)], &pass), &["token id 5"]);
+    assert_fails(
+        model.fc.forward(&Tensor::new(&[1f32, 2.0], &Device::Cpu).unwrap(), &pass),
+        &["width 6", "[2]"],
+    );
+}

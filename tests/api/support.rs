@@ -1,0 +1,197 @@
+//! Fixtures and assertions.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use candle_tune::candle_core::{Device, Tensor, safetensors};
+use candle_tune::data::Example;
+use candle_tune::nn::{ModuleTree, Pass};
+use candle_tune::train::Model;
+use candle_tune::{CausalLm, Checkpoint, LoadOptions, adapter, lora};
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub const CASES: [&str; 5] = ["gpt2", "gpt2-original", "llama", "llama3", "llama-linear-rope"];
+
+pub type Named = BTreeMap<String, Vec<f32>>;
+
+pub fn fixture(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(path)
+}
+
+pub fn read_json(path: impl AsRef<Path>) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+pub fn load(folder: impl AsRef<Path>) -> candle_tune::Result<CausalLm> {
+    CausalLm::load(&Checkpoint::open(folder)?, LoadOptions::new())
+}
+
+pub fn checkpoint(case: &str) -> Checkpoint {
+    Checkpoint::open(fixture(case).join("model")).unwrap()
+}
+
+/// The case's model, without dropout.
+pub fn base(case: &str) -> CausalLm {
+    CausalLm::load(&checkpoint(case), LoadOptions::new().model_dropout(0.0)).unwrap()
+}
+
+/// The same with PEFT's adapter, whose B is not zero.
+pub fn adapted(case: &str) -> CausalLm {
+    let mut model = base(case);
+    adapter::load(&mut model, fixture(case).join("adapter")).unwrap();
+    model
+}
+
+pub fn expected(case: &str) -> Value {
+    read_json(fixture(case).join("expected.json"))
+}
+
+pub fn examples(case: &str) -> Vec<Example> {
+    let example = |row: &Value| {
+        let labels: Vec<i64> = serde_json::from_value(row["labels"].clone()).unwrap();
+        Example::with_labels(serde_json::from_value(row["input_ids"].clone()).unwrap(), &labels)
+            .unwrap()
+    };
+    expected(case)["examples"].as_array().unwrap().iter().map(example).collect()
+}
+
+/// A copy of a fixture folder, to change.
+pub fn copy(path: &str) -> TempDir {
+    let copy = TempDir::new().unwrap();
+    for entry in fs::read_dir(fixture(path)).unwrap().map(Result::unwrap) {
+        fs::write(copy.path().join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
+    }
+    copy
+}
+
+/// Sets the keys of `changes` in a JSON file.
+pub fn edit_json(path: impl AsRef<Path>, changes: Value) {
+    let mut json = read_json(&path);
+    json.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    fs::write(path, json.to_string()).unwrap();
+}
+
+pub fn edit_tensors(
+    path: impl AsRef<Path>,
+    edit: impl FnOnce(&mut std::collections::HashMap<String, Tensor>),
+) {
+    let mut tensors = safetensors::load(&path, &Device::Cpu).unwrap();
+    edit(&mut tensors);
+    safetensors::save(&tensors, path).unwrap();
+}
+
+pub fn values(tensor: &Tensor) -> Vec<f32> {
+    tensor.flatten_all().unwrap().to_vec1().unwrap()
+}
+
+pub fn logits(model: &CausalLm) -> Vec<f32> {
+    values(&model.logits(&[3, 141, 5, 92, 65, 35, 89], &Pass::eval()).unwrap())
+}
+
+pub fn weights(model: &impl ModuleTree) -> Named {
+    lora::parameters(model).unwrap().into_iter().map(|(name, var)| (name, values(&var))).collect()
+}
+
+/// The mean loss and its gradients.
+pub fn gradients(model: &CausalLm, examples: &[Example], pass: &Pass) -> (f32, Named) {
+    let loss = model.loss(&examples.iter().collect::<Vec<_>>(), pass).unwrap();
+    let mean = (loss.sum() / loss.count() as f64).unwrap();
+    let store = mean.backward().unwrap();
+    let gradients = lora::parameters(model)
+        .unwrap()
+        .into_iter()
+        .map(|(name, var)| (name, values(store.get(&var).unwrap())));
+    (mean.to_scalar().unwrap(), gradients.collect())
+}
+
+/// Every value within `tolerance` times the reference's largest magnitude.
+#[track_caller]
+pub fn assert_close(what: &str, found: &[f32], reference: &[f32], tolerance: f32) {
+    assert_eq!(found.len(), reference.len(), "{what}");
+    let scale = reference.iter().fold(0.0_f32, |scale, value| scale.max(value.abs()));
+    assert!(scale > 0.0, "{what}: the reference is all zeros");
+    for (i, (a, b)) in found.iter().zip(reference).enumerate() {
+        assert!((a - b).abs() <= tolerance * scale, "{what}[{i}] is {a}, not {b} (scale {scale})");
+    }
+}
+
+#[track_caller]
+pub fn assert_all_close(found: &Named, reference: &Named, tolerance: f32) {
+    assert!(!found.is_empty());
+    assert_eq!(found.keys().collect::<Vec<_>>(), reference.keys().collect::<Vec<_>>());
+    for (name, values) in found {
+        assert_close(name, values, &reference[name], tolerance);
+    }
+}
+
+#[track_caller]
+pub fn assert_mentions(message: &str, words: &[&str]) {
+    for word in words {
+        assert!(message.contains(word), "`{word}` is not in: {message}");
+    }
+}
+
+/// An error whose message has all of `words`.
+#[track_caller]
+pub fn assert_fails<T: Debug>(result: candle_tune::Result<T>, words: &[&str]) {
+    assert_mentions(&result.unwrap_err().to_string(), words);
+}
+
+/// What a run of the command printed.
+#[cfg(feature = "cli")]
+pub struct Run(pub std::process::Output);
+
+#[cfg(feature = "cli")]
+impl Run {
+    /// Runs `candle-tune` in `folder`, offline unless `env` says otherwise. Spaces separate the
+    /// arguments, and `@` starts the path of a fixture.
+    pub fn new(folder: &Path, line: &str, env: &[(&str, &str)]) -> Self {
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_candle-tune"));
+        command.args(
+            line.split_whitespace().map(|arg| arg.strip_prefix('@').map_or(arg.into(), fixture)),
+        );
+        for (name, _) in std::env::vars_os().filter(|(name, _)| {
+            name.to_string_lossy().starts_with("HF_") || name == "HUGGINGFACE_HUB_CACHE"
+        }) {
+            command.env_remove(name);
+        }
+        command
+            .env("HF_HOME", folder.join("hf"))
+            .env("HF_HUB_OFFLINE", "1")
+            .env("NO_PROXY", "127.0.0.1");
+        Self(
+            command
+                .env("RUST_BACKTRACE", "1")
+                .envs(env.iter().copied())
+                .current_dir(folder)
+                .output()
+                .unwrap(),
+        )
+    }
+
+    pub fn stderr(&self) -> String {
+        String::from_utf8_lossy(&self.0.stderr).into()
+    }
+
+    /// The output of a successful run with `--json`.
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        assert!(self.0.status.success(), "{}", self.stderr());
+        serde_json::from_slice(&self.0.stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub fn assert_fails(&self, words: &[&str]) {
+        let stderr = self.stderr();
+        assert!(
+            matches!(self.0.status.code(), Some(1 | 2)) && self.0.stdout.is_empty(),
+            "{:?}: {stderr}",
+            self.0.status
+        );
+        assert!(!stderr.contains("backtrace") && !stderr.contains("::"), "{stderr}");
+        assert_mentions(&stderr[stderr.find("error: ").expect("an error line")..], words);
+    }
+}
