@@ -1,0 +1,85 @@
+#!/usr/bin/env python3
+"""Run candle-tune and its Python peer in turn, and print their figures with the ratios.
+
+`step` times training steps beside peft_step.py; flags that it does not know go to both sides.
+`job` fine-tunes on a CSV file beside trl_sft.py. Run nothing else on the machine meanwhile.
+"""
+
+import argparse
+import csv
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+OURS = ["cargo", "run", "--quiet", "--release", "--manifest-path", HERE.parent / "Cargo.toml", "--"]
+MODELS = ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"]
+
+
+def figures(command: list[str | Path]) -> dict[str, float]:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode != 0:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def compare(ours: list[str | Path], peer: list[str | Path], keys: list[str], rounds: int) -> None:
+    pairs = [
+        (figures([*OURS, *ours, "--json"]), figures([sys.executable, *peer])) for _ in range(rounds)
+    ]
+    for key in keys:
+        own, other = (statistics.median(pair[side][key] for pair in pairs) for side in (0, 1))
+        ratios = [first[key] / second[key] for first, second in pairs]
+        spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
+        ratio = statistics.median(ratios)
+        print(f"  {key}: {own:.5g} against {other:.5g}, ratio {ratio:.3f} ({spread})", flush=True)
+
+
+def with_newlines(source: Path, target: Path, args: argparse.Namespace) -> Path:
+    """trl_sft.py ends each prompt with a newline; candle-tune takes prompts as they are."""
+    with source.open(newline="", encoding="utf-8") as rows, target.open("w") as lines:
+        for row in csv.DictReader(rows):
+            prompt, completion = row[args.prompt_column] + "\n", row[args.completion_column]
+            print(json.dumps({"prompt": prompt, "completion": completion}), file=lines)
+    return target
+
+
+def job(args: argparse.Namespace, model: str, folder: Path) -> None:
+    both = ["--model", model, *"--rank 16 --lr 5e-4 --batch-size 8 --steps 40".split()]
+    ours = ["train", *both, "--targets", "all-linear", "--out", folder / "out", "--overwrite"]
+    ours += ["--data", with_newlines(args.data, folder / "train.jsonl", args)]
+    ours += ["--eval-data", with_newlines(args.eval_data, folder / "eval.jsonl", args)]
+    peer = [HERE / "trl_sft.py", *both, "--data", args.data, "--eval-data", args.eval_data]
+    peer += ["--prompt-column", args.prompt_column, "--completion-column", args.completion_column]
+    compare(ours, peer, ["eval_loss_before", "eval_loss_after", "train_seconds"], args.rounds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("work", choices=["step", "job"])
+    parser.add_argument("--model", action="append", help="may be repeated")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--eval-data", type=Path)
+    parser.add_argument("--prompt-column", default="mr")
+    parser.add_argument("--completion-column", default="ref")
+    args, rest = parser.parse_known_args()
+    if args.work == "job" and (rest or not args.data or not args.eval_data):
+        parser.error("job needs --data and --eval-data, and takes no other flags than those above")
+
+    for model in args.model or (MODELS if args.work == "step" else MODELS[:1]):
+        print(model, *rest, flush=True)
+        if args.work == "step":
+            flags = ["--model", model, *rest]
+            keys = ["tokens_per_second", "peak_rss_mib"]
+            compare(["bench", *flags], [HERE / "peft_step.py", *flags], keys, args.rounds)
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                job(args, model, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+//! The job that both examples run: train, compare, save, reload.
+
+use std::error::Error;
+
+use candle_tune::adapter::{self, SaveOptions};
+use candle_tune::data::Dataset;
+use candle_tune::generate::{self, GenerateConfig};
+use candle_tune::lora::{self, LoraConfig};
+use candle_tune::train::{Event, TrainConfig, Trainer};
+use candle_tune::{CausalLm, Checkpoint, HubOptions, LoadOptions};
+
+/// Made-up café orders, each with the JSON that a till would want.
+const ORDERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/data/orders.jsonl");
+
+/// Takes `[MODEL] [DATA]` from the command line, in either order.
+pub fn run(
+    default_model: &str,
+    lora: &LoraConfig,
+    training: TrainConfig,
+) -> Result<(), Box<dyn Error>> {
+    let (files, models): (Vec<_>, Vec<_>) =
+        std::env::args().skip(1).partition(|arg| std::path::Path::new(arg).is_file());
+    if files.len() > 1 || models.len() > 1 || models.iter().any(|arg| arg.starts_with('-')) {
+        return Err(
+            "the arguments are [MODEL] [DATA]: a hub id or a folder, and an existing file".into()
+        );
+    }
+    let hub = HubOptions::new().on_progress(|download| {
+        let end = if download.done == download.total { "\n" } else { "" };
+        eprint!(
+            "\r{}: {} of {} kB{end}",
+            download.file,
+            download.done / 1000,
+            download.total / 1000
+        );
+    });
+    let base = Checkpoint::open_with(models.first().map_or(default_model, String::as_str), hub)?;
+    let tokenizer = base.tokenizer()?.max_length(256);
+    let examples =
+        Dataset::from_file(files.first().map_or(ORDERS, String::as_str))?.tokenize(&tokenizer)?;
+    let (data, held_out) = examples.split_at(examples.len() - examples.len().div_ceil(10).min(16));
+
+    // The last example's prompt or, if it is running text, its first few tokens.
+    let last = &held_out[held_out.len() - 1];
+    let prompt_len = last
+        .targets()
+        .next()
+        .filter(|&(at, _)| at > 0)
+        .map_or(last.ids().len().min(16) / 2, |(at, _)| at + 1);
+    let prompt = tokenizer.decode(&last.ids()[..prompt_len])?;
+    let answer = |model: &CausalLm| {
+        generate::text(model, &tokenizer, &prompt, &GenerateConfig::new().max_tokens(40))
+            .map(|answer| answer.text)
+    };
+
+    let mut model = CausalLm::load(&base, LoadOptions::new())?;
+    let before = answer(&model)?;
+    println!("{}", lora::inject(&mut model, lora)?.count());
+    Trainer::new(training).fit_with(&mut model, data, Some(held_out), |event, _| {
+        match event {
+            Event::Stepped(step) if step.step % 5 == 0 => {
+                println!("step {:2}: loss {:.3}", step.step, step.loss)
+            }
+            Event::Evaluated { evaluation, .. } => println!("held-out loss {:.3}", evaluation.loss),
+            _ => {}
+        }
+        Ok(())
+    })?;
+    let after = answer(&model)?;
+
+    let folder = tempfile::Builder::new().prefix("candle-tune-example-").tempdir()?.keep();
+    adapter::save(&model, &folder, SaveOptions::new())?;
+    drop(model);
+    let mut reloaded = CausalLm::load(&base, LoadOptions::new())?;
+    adapter::load(&mut reloaded, &folder)?;
+    let again = answer(&reloaded)?;
+
+    println!("\nheld-out prompt: {}", prompt.trim_end());
+    for (when, text) in
+        [("before training:", &before), ("after training:", &after), ("after reloading:", &again)]
+    {
+        println!("{when:16} {}", text.replace('\n', "\\n"));
+    }
+    println!("\nThe adapter is in {}", folder.display());
+    if again == after { Ok(()) } else { Err("the reloaded adapter gave another answer".into()) }
+}
