@@ -10,11 +10,13 @@ pub(crate) fn read(path: &Path, kind: ErrorKind) -> Result<String> {
     let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if let Some(at) = text.find(|c| c == '\0' || (malformed && c == char::REPLACEMENT_CHARACTER)) {
         let line = 1 + text[..at].matches('\n').count();
-        let message = format!(
-            "{}, line {line}: this is not {} text; save the file as UTF-8",
-            path.display(),
-            encoding.name()
-        );
+        let cause = if text[at..].starts_with('\0') {
+            "holds a NUL character".into()
+        } else {
+            format!("is not {}", encoding.name())
+        };
+        let message =
+            format!("{}, line {line} {cause}; save the file as UTF-8 text", path.display());
         return Err(Error::new(kind, message));
     }
     Ok(if text.contains('\r') {

@@ -18,7 +18,7 @@ pub(super) struct Repo {
     revision: String,
     client: HFClientSync,
     cache: PathBuf,
-    offline: bool,
+    pub offline: bool,
     options: HubOptions,
 }
 

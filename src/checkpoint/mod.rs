@@ -102,6 +102,15 @@ impl Checkpoint {
         &self.config
     }
 
+    /// The message for a file that the model does not have.
+    fn lacks(&self, file: &str, advice: &str) -> String {
+        #[cfg(feature = "hub")]
+        if matches!(&self.source, Source::Hub(repo) if repo.offline) {
+            return format!("the cache has no {file} for {}, and HF_HUB_OFFLINE is set", self.name);
+        }
+        format!("{} has no {file}; {advice}", self.name)
+    }
+
     /// The tokens at which the model's authors stop generating.
     pub(crate) fn stop_tokens(&self) -> Result<Vec<u32>> {
         let generation = self.source.json("generation_config.json")?;

@@ -13,7 +13,8 @@ const DEFAULT_MAX_LENGTH: usize = 1024;
 #[derive(Clone)]
 pub struct Tokenizer {
     model: String,
-    inner: Option<tokenizers::Tokenizer>,
+    /// Or why there is none.
+    inner: Result<tokenizers::Tokenizer, String>,
     start: Option<u32>,
     end: Option<u32>,
     pub(crate) max_length: usize,
@@ -46,7 +47,12 @@ impl Tokenizer {
         let context = config.get("n_positions")?.or(config.get("max_position_embeddings")?);
         Ok(Self {
             model: checkpoint.name.clone(),
-            inner,
+            inner: inner.ok_or_else(|| {
+                checkpoint.lacks(
+                    "tokenizer.json",
+                    "text needs one, which loading and saving the tokenizer in transformers writes",
+                )
+            }),
             start: token_ids(config, "bos_token_id")?.first().copied(),
             end: end.or(token_ids(config, "eos_token_id")?.first().copied()),
             max_length: context.unwrap_or(usize::MAX).min(DEFAULT_MAX_LENGTH),
@@ -103,10 +109,7 @@ impl Tokenizer {
     }
 
     fn inner(&self) -> Result<&tokenizers::Tokenizer> {
-        let advice = "loading and saving the tokenizer in transformers writes one";
-        self.inner.as_ref().ok_or_else(|| {
-            error!(Model, "{} has no tokenizer.json, which text needs; {advice}", self.model)
-        })
+        self.inner.as_ref().map_err(|reason| error!(Model, "{reason}"))
     }
 }
 

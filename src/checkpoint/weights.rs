@@ -32,11 +32,10 @@ impl Weights {
         let mut shards = Vec::new();
         if files.is_empty() {
             let index = checkpoint.source.json(INDEX)?;
+            let advice =
+                "weights must be in safetensors files, which transformers writes by default";
             let index = index.ok_or_else(|| {
-                error!(
-                    Model,
-                    "{model} has no {SINGLE} or {INDEX}; weights must be in safetensors files"
-                )
+                error!(Model, "{}", checkpoint.lacks(&format!("{SINGLE} or {INDEX}"), advice))
             })?;
             homes = index.require("weight_map")?;
             shards.extend(homes.values().collect::<BTreeSet<_>>());
@@ -46,10 +45,14 @@ impl Weights {
                         index.error(format!("the shard `{shard}` lies outside the model's folder"))
                     );
                 }
-                files.push(
-                    open(shard)?
-                        .ok_or_else(|| index.error(format!("the shard `{shard}` is missing")))?,
-                );
+                let missing = || {
+                    error!(
+                        Model,
+                        "{}",
+                        checkpoint.lacks(shard, "a shard that its index lists is missing")
+                    )
+                };
+                files.push(open(shard)?.ok_or_else(missing)?);
             }
         }
         let mut left = BTreeMap::new();

@@ -14,8 +14,15 @@ const TITLE_ROWS: usize = 10;
 const END: &str = "\0";
 
 pub(super) fn parse(text: &str, columns: &Columns) -> Result<Vec<(usize, Record)>> {
-    let text = format!("{text}\n{END}");
+    let mut text = format!("{text}\n{END}");
     let (separator, header_at) = find_header(&text, columns);
+    // A header typed as `a, b` shows that this space belongs to the separator, not to the text.
+    let is_spaced = |(_, header): (_, StringRecord)| {
+        header.len() > 1 && header.iter().skip(1).all(|name| name.starts_with(' '))
+    };
+    if rows(&text, separator).nth(header_at).is_some_and(is_spaced) {
+        text = without_spaces_after(char::from(separator), &text);
+    }
     let mut rows = rows(&text, separator).skip(header_at).peekable();
     let (_, header) = rows.next().unwrap_or_default();
     let names: Vec<_> = header.iter().collect();
@@ -46,6 +53,24 @@ pub(super) fn parse(text: &str, columns: &Columns) -> Result<Vec<(usize, Record)
         }
     }
     Ok(records)
+}
+
+/// Removes one space after each separator that is not within a quoted cell.
+fn without_spaces_after(separator: char, text: &str) -> String {
+    let mut result = String::with_capacity(text.len());
+    let mut chars = text.chars().peekable();
+    // A quote opens only at the start of a cell, or right after a quote that it doubles.
+    let (mut quoted, mut may_open) = (false, true);
+    while let Some(c) = chars.next() {
+        result.push(c);
+        let toggles = c == '"' && (quoted || may_open);
+        quoted ^= toggles;
+        may_open = toggles || c == separator || c == '\n';
+        if c == separator && !quoted {
+            chars.next_if_eq(&' ');
+        }
+    }
+    result
 }
 
 /// The cells up to the last that is not blank.

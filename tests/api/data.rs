@@ -122,7 +122,8 @@ fn ordinary_variants_read_like_the_clean_file() {
     let utf16 = |text: &str| {
         format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()
     };
-    let variants: [(&str, Vec<u8>); 10] = [
+    let variants: [(&str, Vec<u8>); 11] = [
+        ("a.csv", "size, prompt, completion\n5\" wide, \"a, \"\"b\"\"\nç \", 007\n, NA, 12".into()),
         ("a.csv", csv.into()),
         ("A.CSV", format!("\u{feff}{}", csv.replace('\n', "\r\n")).into()),
         ("a.csv", utf16(csv)),

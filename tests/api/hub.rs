@@ -158,6 +158,8 @@ fn a_damaged_download_is_fetched_again_and_never_kept() {
         hub.run("eval --model me/tiny", &[]).assert_fails(&[WEIGHTS, "damaged"]);
         let small_files = hub.state.lock().unwrap().downloads.len() - 2;
         assert_eq!(fs::read_dir(hub.cached("blobs")).unwrap().count(), small_files);
+        hub.run("eval --model me/tiny", &[("HF_HUB_OFFLINE", "1")])
+            .assert_fails(&[WEIGHTS, "HF_HUB_OFFLINE"]);
         hub.assert_gives("llama", "eval --model me/tiny", &[]);
         assert_eq!(hub.downloads(WEIGHTS), 4);
     }
