@@ -26,6 +26,13 @@ pub fn load(model: &mut impl ModuleTree, folder: impl AsRef<Path>) -> Result<Pla
     let plan = lora::resolve(model, &config, Unmatched::Ignore)
         .map_err(|fault| json.error(fault.to_string()))?;
 
+    if json.is_set("ensure_weight_tying")
+        && plan.layers().iter().any(|layer| layer.kind == Kind::Embedding)
+    {
+        return Err(json
+            .error("candle-tune does not support `ensure_weight_tying` on an adapted embedding"));
+    }
+
     let path = folder.join(WEIGHTS);
     if !path.exists() {
         let hint = if folder.join(PICKLED_WEIGHTS).exists() {

@@ -10,7 +10,7 @@ use crate::error::{ErrorKind, Result, ensure};
 use crate::json::Json;
 use crate::lora::{LoraConfig, Targets};
 
-/// The keys that are read below.
+/// The keys that loading reads.
 const UNDERSTOOD: &[&str] = &[
     "peft_type",
     "r",
@@ -24,6 +24,7 @@ const UNDERSTOOD: &[&str] = &[
     "rank_pattern",
     "alpha_pattern",
     "init_lora_weights",
+    "ensure_weight_tying",
     "base_model_name_or_path",
     "revision",
 ];
@@ -72,7 +73,12 @@ impl Info {
 }
 
 pub(super) fn open(folder: &Path) -> Result<Json> {
-    ensure!(folder.is_dir(), Adapter, "there is no adapter folder {}", folder.display());
+    ensure!(
+        folder.is_dir(),
+        Adapter,
+        "there is no adapter folder {}; an adapter from the hub has to be downloaded first",
+        folder.display()
+    );
     let path = config_path(folder);
     ensure!(
         path.exists(),

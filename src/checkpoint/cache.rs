@@ -1,4 +1,4 @@
-//! Checks and cleans the hub cache that is shared with Python.
+//! Finds, checks and cleans the hub cache that is shared with Python.
 //!
 //! A file's content lies in `blobs/<hash>`, and `snapshots/<commit>/<name>` links to it.
 
@@ -13,23 +13,40 @@ use sha2::{Digest, Sha256};
 
 use crate::error::{Error, Result, error};
 
-/// The cache folder, found as `huggingface_hub` finds it, on Windows too.
-pub(super) fn folder() -> Result<PathBuf> {
-    let variable = |name| {
-        let path = PathBuf::from(env::var_os(name).filter(|value| !value.is_empty())?);
-        Some(
-            path.strip_prefix("~")
-                .ok()
-                .zip(env::home_dir())
-                .map(|(rest, home)| home.join(rest))
-                .unwrap_or(path),
-        )
+/// The path in an environment variable, with a leading `~` expanded.
+fn variable(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(env::var_os(name).filter(|value| !value.is_empty())?);
+    let expanded =
+        path.strip_prefix("~").ok().zip(env::home_dir()).map(|(rest, home)| home.join(rest));
+    Some(expanded.unwrap_or(path))
+}
+
+/// The folders are found as `huggingface_hub` finds them, on Windows too.
+fn home() -> Option<PathBuf> {
+    let caches = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    variable("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))
+}
+
+/// The user's token, without the line end that files and scripts leave on it.
+pub(super) fn token() -> Option<String> {
+    let saved = || {
+        fs::read_to_string(variable("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")))?).ok()
     };
+    let token =
+        env::var("HF_TOKEN").ok().filter(|token| !token.trim().is_empty()).or_else(saved)?;
+    Some(token.trim().to_owned())
+        .filter(|token| !token.is_empty() && !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
+}
+
+pub(super) fn is_on(variable: &str) -> bool {
+    env::var(variable)
+        .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
+}
+
+pub(super) fn folder() -> Result<PathBuf> {
     variable("HF_HUB_CACHE")
         .or_else(|| variable("HUGGINGFACE_HUB_CACHE"))
-        .or_else(|| Some(variable("HF_HOME")?.join("hub")))
-        .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("huggingface/hub")))
-        .or_else(|| Some(env::home_dir()?.join(".cache/huggingface/hub")))
+        .or_else(|| Some(home()?.join("hub")))
         .ok_or_else(|| error!(Hub, "there is no home folder to keep downloads in; set HF_HOME"))
 }
 

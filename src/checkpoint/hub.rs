@@ -47,12 +47,15 @@ enum Fetched {
 impl Repo {
     pub fn open(id: &str, options: HubOptions) -> Result<Self> {
         let cache = cache::folder()?;
-        let client = HFClient::builder().cache_dir(&cache).retry_max_attempts(3).build_sync();
+        let builder = HFClient::builder().cache_dir(&cache).retry_max_attempts(3);
+        let client = cache::token()
+            .into_iter()
+            .fold(builder, |builder, token| builder.token(token))
+            .build_sync();
         let client = client.map_err(|cause| {
             error!(Hub, "cannot set up the hub client (is HF_ENDPOINT a URL?): {cause}")
         })?;
-        let offline = env::var("HF_HUB_OFFLINE")
-            .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
+        let offline = cache::is_on("HF_HUB_OFFLINE");
         let revision = options.revision.clone().unwrap_or_else(|| "main".into());
         let mut repo = Self { id: id.into(), revision, client, cache, offline, options };
 
@@ -103,7 +106,7 @@ impl Repo {
         }
     }
 
-    /// Asks the hub. `cached` serves if the hub does not answer.
+    /// Asks the hub. As in Python, `cached` serves if the hub does not answer or refuses.
     fn download(&self, name: &str, cached: Option<PathBuf>) -> Result<Fetched> {
         let started = SystemTime::now();
         let (sender, messages) = mpsc::channel();
@@ -169,10 +172,7 @@ impl Repo {
                 cache::remove_partial(&self.cache, &self.id, started);
                 Ok(Fetched::Damaged(format!("the transfer broke off: {}", root_cause(&cause))))
             }
-            (Err(HFError::RateLimited { .. }), _) if let Some(path) = cached => {
-                Ok(Fetched::File(path))
-            }
-            (Err(cause), _) => Err(self.explain(name, &cause)),
+            (Err(cause), _) => cached.map(Fetched::File).ok_or_else(|| self.explain(name, &cause)),
         }
     }
 

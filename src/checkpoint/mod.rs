@@ -90,6 +90,11 @@ impl Checkpoint {
         Tokenizer::load(self)
     }
 
+    /// The longest sequence that the model was made for, if its config says.
+    pub fn context_length(&self) -> Result<Option<usize>> {
+        Ok(self.config.get("n_positions")?.or(self.config.get("max_position_embeddings")?))
+    }
+
     pub(crate) fn name(&self) -> &str {
         &self.name
     }

@@ -44,7 +44,6 @@ impl Tokenizer {
             }
         }
         let config = &checkpoint.config;
-        let context = config.get("n_positions")?.or(config.get("max_position_embeddings")?);
         Ok(Self {
             model: checkpoint.name.clone(),
             inner: inner.ok_or_else(|| {
@@ -55,7 +54,7 @@ impl Tokenizer {
             }),
             start: token_ids(config, "bos_token_id")?.first().copied(),
             end: end.or(token_ids(config, "eos_token_id")?.first().copied()),
-            max_length: context.unwrap_or(usize::MAX).min(DEFAULT_MAX_LENGTH),
+            max_length: checkpoint.context_length()?.unwrap_or(usize::MAX).min(DEFAULT_MAX_LENGTH),
         })
     }
 
@@ -98,7 +97,8 @@ impl Tokenizer {
         self.start
     }
 
-    pub(crate) fn end_token(&self) -> Result<u32> {
+    /// The id of the end-of-text token, with which examples end.
+    pub fn end_token(&self) -> Result<u32> {
         self.end.ok_or_else(|| {
             error!(
                 Model,

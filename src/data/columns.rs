@@ -15,12 +15,16 @@ pub struct Columns {
     completion: Option<String>,
 }
 
+/// The columns that say what TRL and transformers would learn of `input_ids`, and attend to.
+const BESIDE_IDS: [&str; 4] = ["labels", "completion_mask", "assistant_masks", "attention_mask"];
+
 /// The form of a file's rows, with the names of its columns.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Form<'a> {
     Text(&'a str),
     Pair(&'a str, &'a str),
-    Tokens,
+    /// With which of the [`BESIDE_IDS`] columns are there.
+    Tokens([bool; BESIDE_IDS.len()]),
 }
 
 impl Columns {
@@ -57,6 +61,12 @@ impl Columns {
             Config,
             "name a text column or prompt and completion columns, not both"
         );
+        let twice = self
+            .prompt
+            .as_ref()
+            .zip(self.completion.as_ref())
+            .is_some_and(|(prompt, completion)| same(prompt, completion));
+        ensure!(!twice, Config, "the prompt and the completion cannot be the same column");
         Ok(())
     }
 
@@ -76,7 +86,7 @@ impl Columns {
         let (form, needed) = if self.text.is_some() {
             (Form::Text(text), vec![text])
         } else if !self.names_a_pair() && has("input_ids") {
-            (Form::Tokens, vec![])
+            (Form::Tokens(BESIDE_IDS.map(has)), vec![])
         } else if self.names_a_pair() || (has(prompt) && has(completion)) {
             (Form::Pair(prompt, completion), vec![prompt, completion])
         } else if has(text) {
@@ -114,7 +124,7 @@ impl Row<'_> {
             Form::Pair(prompt, completion) => {
                 Record::Pair { prompt: self.text(prompt)?, completion: self.text(completion)? }
             }
-            Form::Tokens => Record::Tokens(self.tokens()?),
+            Form::Tokens(present) => Record::Tokens(self.tokens(present)?),
         })
     }
 
@@ -147,39 +157,54 @@ impl Row<'_> {
         list.map(Some).map_err(|cause| error!(Data, "`{name}` is not a list of integers: {cause}"))
     }
 
-    fn tokens(&self) -> Result<Example> {
-        let mut ids = self
+    fn tokens(&self, present: [bool; BESIDE_IDS.len()]) -> Result<Example> {
+        let ids = self
             .integers("input_ids")?
             .ok_or_else(|| error!(Data, "`input_ids` is missing or null"))?;
-        let mut labels = self.integers("labels")?.unwrap_or_else(|| ids.clone());
-        // These columns say what TRL and transformers would attend to and learn.
-        for name in ["completion_mask", "assistant_masks", "attention_mask"] {
-            let Some(mask) = self.integers(name)? else { continue };
+        let packed = self.integers("seq_lengths")?.is_some_and(|lengths| lengths.len() > 1)
+            || self
+                .integers("position_ids")?
+                .is_some_and(|at| !at.iter().copied().eq(0..at.len() as i64));
+        ensure!(
+            !packed,
+            Data,
+            "`seq_lengths` or `position_ids` say that the row is packed; give each example a row of its own"
+        );
+
+        let [labels, completion, assistant, attention] = std::array::from_fn(|i| {
+            let (name, values) = (BESIDE_IDS[i], self.integers(BESIDE_IDS[i])?);
+            ensure!(values.is_some() || !present[i], Data, "`{name}` is missing or null");
             ensure!(
-                mask.len() == ids.len(),
+                values.is_none() || present[i],
                 Data,
-                "there are {} `input_ids` but {} values in `{name}`",
-                ids.len(),
-                mask.len()
+                "this row has `{name}`, but the first row does not"
             );
-            labels
-                .iter_mut()
-                .zip(&mask)
-                .filter(|(_, keep)| **keep == 0)
-                .for_each(|(label, _)| *label = Example::UNSUPERVISED);
-            if name == "attention_mask" && labels.len() == ids.len() {
-                (ids, labels) = ids
-                    .into_iter()
-                    .zip(labels)
-                    .zip(mask)
-                    .filter(|(_, keep)| *keep != 0)
-                    .map(|(pair, _)| pair)
-                    .unzip();
-            }
-        }
-        let ids = ids.into_iter().map(|id| {
-            u32::try_from(id).map_err(|_| error!(Data, "{id} in `input_ids` is not a token id"))
+            let len = values.as_ref().map_or(ids.len(), Vec::len);
+            ensure!(
+                len == ids.len(),
+                Data,
+                "there are {} `input_ids` but {len} `{name}`",
+                ids.len()
+            );
+            Ok(values)
         });
-        Example::with_labels(ids.collect::<Result<_>>()?, &labels)
+        let (labels, completion, assistant, attention) =
+            (labels?, completion?, assistant?, attention?);
+        let allows =
+            |mask: &Option<Vec<i64>>, at: usize| mask.as_ref().is_none_or(|mask| mask[at] != 0);
+        let token = |at: usize| {
+            let id = u32::try_from(ids[at])
+                .map_err(|_| error!(Data, "{} in `input_ids` is not a token id", ids[at]))?;
+            let learned = allows(&completion, at) && allows(&assistant, at);
+            Ok((
+                id,
+                if learned { labels.as_ref().unwrap_or(&ids)[at] } else { Example::UNSUPERVISED },
+            ))
+        };
+        let (ids, labels): (_, Vec<_>) = (0..ids.len())
+            .filter(|&at| allows(&attention, at))
+            .map(token)
+            .collect::<Result<_>>()?;
+        Example::with_labels(ids, &labels)
     }
 }

@@ -99,11 +99,17 @@ fn rows(text: &str, separator: u8) -> impl Iterator<Item = (usize, StringRecord)
 /// The separator and the row at which the wanted columns first appear. Without them, the first
 /// row under the separator that splits it most, for the error to show.
 fn find_header(text: &str, columns: &Columns) -> (u8, usize) {
-    let is_header =
-        |(_, row): (usize, StringRecord)| columns.form(&row.iter().collect::<Vec<_>>()).is_ok();
-    let found = SEPARATORS.into_iter().filter_map(|separator| {
-        Some((separator, rows(text, separator).take(TITLE_ROWS + 1).position(is_header)?))
-    });
+    let header_at = |separator| {
+        let mut widest = 0;
+        rows(text, separator).take(TITLE_ROWS + 1).position(|(_, row)| {
+            // A title is narrower than the table. Under a row as wide, `text` is a value.
+            let is_first_of_table = used(&row) > widest;
+            widest = widest.max(used(&row));
+            is_first_of_table && columns.form(&row.iter().collect::<Vec<_>>()).is_ok()
+        })
+    };
+    let found =
+        SEPARATORS.into_iter().filter_map(|separator| Some((separator, header_at(separator)?)));
     found.min_by_key(|&(_, at)| at).unwrap_or_else(|| {
         let cells = |&separator: &u8| rows(text, separator).next().map(|(_, row)| row.len());
         (SEPARATORS.into_iter().max_by_key(cells).unwrap_or(b','), 0)

@@ -9,7 +9,7 @@ use crate::nn::Settings;
 pub enum Targets {
     /// PEFT's choice for the architecture: `c_attn` for GPT-2, `q_proj` and `v_proj` for Llama.
     Default,
-    /// Every linear layer except the model's head.
+    /// Every linear layer except the model's [head](crate::nn::ModelInfo::head).
     AllLinear,
     /// Layers whose path is one of these, or ends in a dot and one of these.
     Names(Vec<String>),

@@ -124,8 +124,8 @@ pub fn count(model: &impl ModuleTree) -> Result<ParameterCount> {
     Ok(ParameterCount { trainable, total: frozen + trainable })
 }
 
-/// What [`inject`](super::inject) would do. A target, exclusion, block index or pattern that has
-/// no effect is an error, since it is most likely a typing mistake.
+/// What [`inject`](super::inject) would do. A target, block index or pattern that has no effect is
+/// an error, since it is most likely a typing mistake; so is an exclusion that names no layer.
 pub fn plan(model: &impl ModuleTree, config: &LoraConfig) -> Result<Plan> {
     resolve(model, config, Unmatched::Refuse)
 }
@@ -158,7 +158,15 @@ pub(crate) fn resolve(
         });
         Ok(())
     })?;
-    let resolver = Resolver { all, info: model.info(), lenient: unmatched == Unmatched::Ignore };
+    let info = model.info();
+    if let Some(head) = &info.head {
+        ensure!(
+            paths(&all).any(|path| path == head),
+            Config,
+            "the model's head `{head}` is not the whole path of one of its layers"
+        );
+    }
+    let resolver = Resolver { all, info, lenient: unmatched == Unmatched::Ignore };
 
     let mut layers = resolver.select(&config.targets, "target")?;
     if let Some(exclude) = &config.exclude {
@@ -212,17 +220,17 @@ impl Resolver {
         };
         match targets {
             Targets::Default => {
-                let names = self.info.default_targets;
+                let names = &self.info.default_targets;
                 ensure!(
                     !names.is_empty(),
                     Config,
                     "this model has no default targets; name some, or take all linear layers. {}",
                     advice("", paths(&layers))
                 );
-                return self.select(&Targets::names(names.iter().copied()), role);
+                return self.select(&Targets::names(names), role);
             }
             Targets::AllLinear => layers.retain(|layer| {
-                layer.kind != Kind::Embedding && Some(layer.path.as_str()) != self.info.head
+                layer.kind != Kind::Embedding && Some(&layer.path) != self.info.head.as_ref()
             }),
             Targets::Names(names) => {
                 names.iter().try_for_each(|name| {

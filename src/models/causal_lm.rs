@@ -68,8 +68,9 @@ impl CausalLm {
             name: Some(checkpoint.name().into()),
             revision: checkpoint.revision().map(Into::into),
             task: Some("CAUSAL_LM"),
-            default_targets: decoder.outline().default_targets,
-            head: Some(HEAD),
+            ..ModelInfo::new()
+                .head(HEAD)
+                .default_targets(decoder.outline().default_targets.iter().copied())
         };
         Ok(Self { decoder, info, stop_tokens: checkpoint.stop_tokens()? })
     }

@@ -27,17 +27,36 @@ pub enum LayerMut<'a> {
     Norm(&'a mut Norm),
 }
 
-/// What the injector and the adapter files know of a model beyond its layers: its name, its head
-/// and its default targets. A model that wraps another can hand on that one's.
+/// What the injector and the adapter files know of a model beyond its layers.
 #[derive(Clone, Debug, Default)]
 pub struct ModelInfo {
     pub(crate) name: Option<String>,
     pub(crate) revision: Option<String>,
     /// PEFT's `task_type`.
     pub(crate) task: Option<&'static str>,
-    pub(crate) default_targets: &'static [&'static str],
-    /// The path of the output layer, which "all linear layers" leaves out.
-    pub(crate) head: Option<&'static str>,
+    pub(crate) default_targets: Vec<String>,
+    pub(crate) head: Option<String>,
+}
+
+impl ModelInfo {
+    /// No head and no default targets.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The whole path of the output layer, which [`AllLinear`](crate::lora::Targets::AllLinear) leaves out.
+    #[must_use]
+    pub fn head(mut self, path: impl Into<String>) -> Self {
+        self.head = Some(path.into());
+        self
+    }
+
+    /// The names of the layers to adapt when a config names none.
+    #[must_use]
+    pub fn default_targets(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.default_targets = names.into_iter().map(Into::into).collect();
+        self
+    }
 }
 
 /// A layer, or a struct of them. [`module_tree!`](crate::module_tree) implements it.
@@ -66,21 +85,27 @@ pub trait ModuleTree {
 /// Joins a struct to the walk over layers: list the fields that hold layers.
 ///
 /// A field may be a layer, another such struct, or a `Vec`, `Option` or `Box` of these. A layer's
-/// path is made of the fields' names, so name them as the checkpoint does.
+/// path is made of the fields' names, so name them as the checkpoint does. After the fields
+/// may come a function that gives the [`ModelInfo`] of a whole model.
 ///
 /// ```
-/// use candle_tune::nn::{Linear, Norm};
+/// use candle_tune::nn::{Linear, ModelInfo, Norm};
 ///
 /// struct Block { norm: Norm, up: Linear, down: Linear }
 /// struct Net { blocks: Vec<Block>, head: Linear, classes: usize }
 ///
 /// candle_tune::module_tree!(Block { norm, up, down });
-/// candle_tune::module_tree!(Net { blocks, head });
+/// candle_tune::module_tree!(Net { blocks, head }, |_net| ModelInfo::new().head("head"));
 /// ```
 #[macro_export]
 macro_rules! module_tree {
-    ($type:ty { $($field:ident),+ $(,)? }) => {
+    ($type:ty { $($field:ident),+ $(,)? } $(, $info:expr)?) => {
         impl $crate::nn::ModuleTree for $type {
+            $(fn info(&self) -> $crate::nn::ModelInfo {
+                let info: fn(&Self) -> $crate::nn::ModelInfo = $info;
+                info(self)
+            })?
+
             fn visit(
                 &self,
                 path: &str,

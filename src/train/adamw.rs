@@ -20,6 +20,7 @@ struct Slot {
 pub(super) struct AdamW {
     slots: Vec<Slot>,
     updates: usize,
+    undone: bool,
 }
 
 impl AdamW {
@@ -28,7 +29,7 @@ impl AdamW {
             let zeros = || vec![0.0; var.elem_count()];
             Slot { mean: zeros(), square: zeros(), previous: Vec::new(), var }
         };
-        Self { slots: vars.into_iter().map(slot).collect(), updates: 0 }
+        Self { slots: vars.into_iter().map(slot).collect(), ..Self::default() }
     }
 
     pub fn updates(&self) -> usize {
@@ -77,16 +78,21 @@ impl AdamW {
         })
     }
 
-    /// Puts back the values from before the last update, if that has not been done already.
-    /// Returns the number of updates behind the values that the tensors then hold.
+    /// Puts back the values from before the last update, and returns the number of updates behind
+    /// them. The moments stay ahead, so no update may follow.
     pub fn undo(&mut self) -> Result<usize> {
-        if self.slots.iter().any(|slot| !slot.previous.is_empty()) {
+        self.undone = true;
+        if self.updates > 0 {
             self.slots
                 .iter_mut()
                 .try_for_each(|slot| set(&slot.var, std::mem::take(&mut slot.previous)))?;
             self.updates -= 1;
         }
         Ok(self.updates)
+    }
+
+    pub fn is_undone(&self) -> bool {
+        self.undone
     }
 }
 

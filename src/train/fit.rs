@@ -99,6 +99,12 @@ impl Trainer {
             config.warmup
         );
 
+        ensure!(
+            config.warmup == 0 || steps > 1,
+            Config,
+            "a warm-up starts at a rate of 0, so a run of one step would learn nothing"
+        );
+
         self.optimizer = AdamW::default();
         on_event(Event::Started { steps }, model)?;
         let before = self.evaluate_during(model, eval_data, &mut on_event)?;

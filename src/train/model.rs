@@ -110,6 +110,8 @@ impl Model for CausalLm {
     }
 
     fn check(&self, example: &Example) -> Result<()> {
-        self.check_example(example)
+        self.check_example(example)?;
+        ensure!(example.targets().next().is_some(), Data, "it has no supervised token");
+        Ok(())
     }
 }

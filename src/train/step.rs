@@ -71,15 +71,21 @@ impl Trainer {
     ///
     /// # Errors
     ///
-    /// If the loss or a gradient is not finite, the error is [`NonFinite`](crate::ErrorKind::NonFinite)
-    /// and the model goes back to the last adapter that gave finite ones. A trainable tensor that
-    /// gets no gradient is an error too.
+    /// If the loss or a gradient is not finite, the error is
+    /// [`NonFinite`](crate::ErrorKind::NonFinite) and the model goes back to the last adapter that
+    /// gave finite ones. The optimizer's state cannot go back, so going on takes a new trainer.
+    /// A trainable tensor that gets no gradient is an error too.
     pub fn step<M: Model>(
         &mut self,
         model: &mut M,
         examples: &[impl Borrow<M::Example>],
     ) -> Result<Step> {
         self.config.validate()?;
+        ensure!(
+            !self.optimizer.is_undone(),
+            Config,
+            "this trainer stopped on a number that was not finite; make a new one"
+        );
         let total = self
             .config
             .steps

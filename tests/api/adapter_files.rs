@@ -98,6 +98,7 @@ fn a_changed_copy_of_the_embedding_is_not_ignored() {
 fn options_that_change_the_maths_are_refused_by_name() {
     let changes = [
         ("use_dora", json!(true)),
+        ("ensure_weight_tying", json!(true)),
         ("init_lora_weights", json!("pissa")),
         ("peft_type", json!("IA3")),
         ("layer_replication", json!([[0, 1]])),
@@ -105,9 +106,9 @@ fn options_that_change_the_maths_are_refused_by_name() {
         ("r", json!("three")),
     ];
     for (key, value) in changes {
-        let folder = copy("llama/adapter");
+        let folder = copy("llama3/adapter");
         edit_json(folder.path().join(CONFIG), json!({ key: value }));
-        assert_fails(adapter::load(&mut base("llama"), &folder), &[&format!("`{key}`"), CONFIG]);
+        assert_fails(adapter::load(&mut base("llama3"), &folder), &[&format!("`{key}`"), CONFIG]);
     }
 }
 
@@ -115,7 +116,7 @@ fn options_that_change_the_maths_are_refused_by_name() {
 fn harmless_options_and_half_precision_load() {
     let folder = copy("llama/adapter");
     let changes = json!({
-        "a_future_flag": false, "modules_to_save": ["score"], "exclude_modules": ["nothing"], "task_type": null,
+        "ensure_weight_tying": true, "a_future_flag": false, "modules_to_save": ["score"], "exclude_modules": ["nothing"], "task_type": null,
         "target_modules": "all-linear", "alpha_pattern": { "absent": 1, "k_proj": 1.5 }, "init_lora_weights": "gaussian",
     });
     edit_json(folder.path().join(CONFIG), changes);

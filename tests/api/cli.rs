@@ -90,7 +90,7 @@ fn an_adapter_is_replaced_only_on_request_and_never_by_a_diverged_run() {
     let first = weights_in(&folder, "a");
     run(&folder, &format!("{TRAIN} --out a --seed 1"))
         .assert_fails(&["already holds an adapter", "--overwrite"]);
-    run(&folder, &format!("{TRAIN} --out a --overwrite --lr 1e30 --steps 5"))
+    run(&folder, &format!("{TRAIN} --out a --overwrite --lr 1e30 --steps 5 --save-every 1"))
         .assert_fails(&["non-finite", "last-good"]);
     assert_eq!(weights_in(&folder, "a"), first);
     run(&folder, &format!("{TRAIN} --out a --seed 1 --overwrite")).json();
@@ -136,6 +136,20 @@ fn mistakes_are_named_before_anything_is_written() {
     let blocked = run(&folder, &format!("{TRAIN} --out data.csv"));
     blocked.assert_fails(&["cannot write to data.csv"]);
     assert!(!blocked.stderr().contains("step"));
+}
+
+#[test]
+fn what_is_cut_dropped_or_beyond_the_context_is_counted() {
+    let folder = workspace();
+    let rows =
+        [vec![1; 140], vec![1; 200], vec![1]].map(|ids| json!({ "input_ids": ids }).to_string());
+    fs::write(folder.path().join("ids.jsonl"), rows.join("\n")).unwrap();
+    let eval = run(&folder, "eval --json --model @llama/model --data ids.jsonl --max-length 150");
+    assert_eq!(eval.json()["tokens"], 139 + 149);
+    assert_mentions(
+        &eval.stderr(),
+        &["1 example cut", "1 row dropped", "2 examples longer than the context"],
+    );
 }
 
 #[test]

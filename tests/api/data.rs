@@ -75,25 +75,25 @@ fn tokens_that_the_tokenizer_adds_appear_once_and_its_stored_limits_do_not_apply
 
 #[test]
 fn token_ids_are_used_as_given_and_labels_are_shifted_here() {
-    let rows = r#"{"input_ids": [5, 6, 7, 0], "labels": [5, -100, 9, 0]}
-        {"input_ids": [5, 0]}
-        {"input_ids": [5, 6, 7], "completion_mask": [0, 0, 1]}
-        {"input_ids": [0, 5, 6, 0], "attention_mask": [0, 1, 1, 0]}"#;
-    let examples = read("a.jsonl", rows).unwrap();
+    let examples =
+        read("a.jsonl", r#"{"input_ids": [5, 6, 7, 0], "labels": [5, -100, 9, 0]}"#).unwrap();
     assert_eq!(examples[0].targets().collect::<Vec<_>>(), [(1, 9), (2, 0)]);
-    assert_eq!(
-        contents(&examples[1..]),
-        [(vec![5, 0], vec![0]), (vec![5, 6, 7], vec![7]), (vec![5, 6], vec![6])]
-    );
+    for (row, ids, learned) in [
+        (r#"{"input_ids": [5, 0], "position_ids": [0, 1]}"#, vec![5, 0], vec![0]),
+        (r#"{"input_ids": [5, 6, 7], "completion_mask": [0, 0, 1]}"#, vec![5, 6, 7], vec![7]),
+        (r#"{"input_ids": [0, 5, 6, 0], "attention_mask": [0, 1, 1, 0]}"#, vec![5, 6], vec![6]),
+    ] {
+        assert_eq!(contents(&read("a.jsonl", row).unwrap()), [(ids, learned)]);
+    }
     let csv = read("a.csv", "input_ids,labels\n\"[5, 6, 7, 0]\",\"[5,-100,9,0]\"\n").unwrap();
     assert_eq!(contents(&csv), contents(&examples[..1]));
 }
 
 #[test]
 fn the_maximum_length_keeps_the_start_and_appends_nothing() {
-    let rows = r#"{"input_ids": [1, 2, 3, 4]}
+    let rows = r#"{"input_ids": [1, 2, 3, 4], "labels": [1, 2, 3, 4]}
         {"input_ids": [1, 2, 3, 4], "labels": [-100, -100, -100, 4]}
-        {"input_ids": [1, 2, 3]}"#;
+        {"input_ids": [1, 2, 3], "labels": [1, 2, 3]}"#;
     let examples = read_with("a.jsonl", rows, &Columns::new(), &tokenizer().max_length(3)).unwrap();
     assert_eq!(contents(&examples), vec![(vec![1, 2, 3], vec![2, 3]); 2]);
     assert_eq!((examples.truncated(), examples.dropped()), (1, 1));
@@ -154,7 +154,20 @@ fn ordinary_variants_read_like_the_clean_file() {
 
 #[test]
 fn broken_files_are_refused_with_the_line_and_the_cause() {
-    let cases: [(&str, &[u8], &[&str]); 17] = [
+    let cases: [(&str, &[u8], &[&str]); 22] = [
+        ("a.csv", b"question,format\nWho?,text\nWhy?,text\n", &["`question`, `format`"]),
+        ("a.csv", b"kind\nimage\ntext\nsound\n", &["`kind`"]),
+        (
+            "a.jsonl",
+            b"{\"input_ids\": [1, 2], \"labels\": [1, 2]}\n{\"input_ids\": [1, 2]}",
+            &["line 2", "`labels` is missing"],
+        ),
+        (
+            "a.jsonl",
+            b"{\"input_ids\": [1, 2]}\n{\"input_ids\": [1, 2], \"labels\": [1, 2]}",
+            &["line 2", "first row"],
+        ),
+        ("a.jsonl", br#"{"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]}"#, &["packed"]),
         ("a.jsonl", b" \n", &["nothing to learn", "empty"]),
         ("a.csv", b"text\n", &["nothing to learn", "no rows"]),
         ("a.jsonl", br#"{"text": ""}"#, &["nothing to learn"]),

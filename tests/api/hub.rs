@@ -27,6 +27,7 @@ struct State {
     faults: Vec<Fault>,
     downloads: Vec<String>,
     silent: Vec<TcpStream>,
+    down: bool,
 }
 
 /// Serves `me/tiny` and `me/gated`: the Llama fixture on `main`, and the sharded one on `v2`.
@@ -42,6 +43,9 @@ fn answer(mut stream: TcpStream, state: &mut State) {
         .map_while(Result::ok)
         .take_while(|line| !line.is_empty())
         .collect();
+    if state.down {
+        return;
+    }
     let parts: Vec<_> = request.iter().take(1).flat_map(|line| line.split([' ', '/'])).collect();
     let [method, "", "me", repo, "resolve", revision, file, ..] = parts[..] else { return };
     let (case, commit) = if revision == "v2" || revision.starts_with('b') {
@@ -136,6 +140,15 @@ fn a_model_is_downloaded_once_into_pythons_layout_and_then_works_offline() {
 }
 
 #[test]
+fn the_cache_serves_when_the_hub_is_down() {
+    let hub = Hub::new(&[]);
+    hub.run("eval --model me/tiny", &[]).json();
+    hub.state.lock().unwrap().down = true;
+    hub.assert_gives("llama", "eval --model me/tiny", &[]);
+    hub.run("eval --model me/other", &[]).assert_fails(&["cannot reach the hub"]);
+}
+
+#[test]
 fn a_revision_is_honoured_and_travels_with_the_adapter() {
     let hub = Hub::new(&[]);
     hub.assert_gives("llama3", "eval --model me/tiny --revision v2", &[]);
@@ -148,7 +161,13 @@ fn gated_and_missing_models_are_explained() {
     let hub = Hub::new(&[]);
     hub.run("eval --model me/absent", &[]).assert_fails(&["me/absent", "no such model"]);
     hub.run("eval --model me/gated", &[]).assert_fails(&["me/gated", "gated", "HF_TOKEN"]);
-    hub.assert_gives("llama", "eval --model me/gated", &[("HF_TOKEN", "secret")]);
+    hub.assert_gives("llama", "eval --model me/gated", &[("HF_TOKEN", "secret\r\n")]);
+    hub.assert_gives("llama", "eval --model me/gated", &[]); // from the cache
+
+    let hub = Hub::new(&[]);
+    fs::write(hub.home.path().join("token"), "secret\n").unwrap();
+    let home = [("HOME", hub.home.path().to_str().unwrap()), ("HF_HOME", "~")];
+    hub.assert_gives("llama", "eval --model me/gated", &home);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use candle_tune::adapter::{self, SaveOptions};
 use candle_tune::candle_core::{Device, Tensor};
 use candle_tune::lora::{self, LoraConfig, Targets};
-use candle_tune::nn::{Embedding, Linear, Norm, Pass};
+use candle_tune::nn::{Embedding, Linear, ModelInfo, Norm, Pass};
 use candle_tune::train::{Loss, Model, TrainConfig, Trainer};
 use candle_tune::{Result, module_tree};
 
@@ -21,7 +21,7 @@ struct Block {
     fc: Linear,
 }
 
-module_tree!(Net { embed, blocks, fc });
+module_tree!(Net { embed, blocks, fc }, |_| ModelInfo::new().head("fc"));
 module_tree!(Block { norm, fc });
 
 impl Model for Net {
@@ -83,10 +83,19 @@ fn it_trains_saves_and_reloads() {
 #[test]
 fn a_layer_that_gets_no_gradient_is_named() {
     let mut model = Net { detach: true, ..net() };
-    lora::inject(&mut model, &LoraConfig::new(2).targets(Targets::AllLinear)).unwrap();
+    lora::inject(&mut model, &LoraConfig::new(2).targets(Targets::names(["fc"]))).unwrap();
     assert_fails(
         Trainer::new(TrainConfig::new()).fit(&mut model, &DATA),
         &["no gradient", "blocks.0.fc.lora_A.weight"],
+    );
+}
+
+#[test]
+fn all_linear_leaves_out_the_declared_head() {
+    let plan = lora::plan(&net(), &LoraConfig::new(2).targets(Targets::AllLinear)).unwrap();
+    assert_eq!(
+        plan.layers().iter().map(|layer| &layer.path).collect::<Vec<_>>(),
+        ["blocks.0.fc", "blocks.1.fc"]
     );
 }
 

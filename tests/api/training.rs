@@ -139,6 +139,7 @@ fn divergence_stops_the_run_on_the_last_adapter_that_worked() {
         assert_eq!(error.kind(), ErrorKind::NonFinite);
         assert_mentions(&error.to_string(), &["from step 1"]);
         assert_eq!(weights(&model), weights(&adapted("llama")));
+        assert_fails(trainer.step(&mut model, &data), &["make a new one"]);
     }
 }
 
@@ -146,7 +147,9 @@ fn divergence_stops_the_run_on_the_last_adapter_that_worked() {
 fn bad_settings_and_examples_are_refused_before_the_first_event() {
     let good = examples("gpt2");
     let with = |example| [good.clone(), vec![example]].concat();
-    let cases: [(TrainConfig, Vec<Example>, &[&str]); 8] = [
+    let cases: [(TrainConfig, Vec<Example>, &[&str]); 10] = [
+        (TrainConfig::new(), with(Example::new(vec![1])), &["example 9", "no supervised token"]),
+        (TrainConfig::new().warmup(1), good.clone(), &["learn nothing"]),
         (TrainConfig::new(), with(Example::new(vec![1, 283])), &["example 9", "283", "vocabulary"]),
         (
             TrainConfig::new(),

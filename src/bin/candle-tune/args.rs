@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 
 use candle_tune::data::{Columns, Dataset, Examples};
 use candle_tune::{
-    CausalLm, Checkpoint, Error, ErrorKind, HubOptions, LoadOptions, Result, adapter,
+    CausalLm, Checkpoint, Error, ErrorKind, HubOptions, LoadOptions, Result, Tokenizer, adapter,
 };
 
-use crate::Console;
+use crate::console::{Console, counted};
 
 pub fn usage(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Config, message)
@@ -92,6 +92,12 @@ impl ModelArgs {
 }
 
 pub fn open(model: &Path, revision: Option<String>, console: &Console) -> Result<Checkpoint> {
+    if adapter::exists(model) && !model.join("config.json").exists() {
+        return Err(usage(format!(
+            "{} is an adapter, not a model; give it as --adapter",
+            model.display()
+        )));
+    }
     let console = console.clone();
     let options = HubOptions::new().on_progress(move |download| console.download(download));
     Checkpoint::open_with(model, with(options, revision, HubOptions::revision))
@@ -118,38 +124,50 @@ pub struct DataArgs {
 }
 
 impl DataArgs {
-    /// Reads and tokenizes a file, and says what came of it.
-    pub fn read(
-        &self,
-        path: &Path,
-        tokenizer: &candle_tune::Tokenizer,
-        console: &Console,
-    ) -> Result<Examples> {
+    pub fn reader(&self, checkpoint: &Checkpoint) -> Result<Reader> {
         let columns = with(Columns::new(), self.text_column.as_ref(), Columns::text);
         let columns = with(columns, self.prompt_column.as_ref(), Columns::prompt);
-        let columns = with(columns, self.completion_column.as_ref(), Columns::completion);
-        let examples = Dataset::from_file_with(path, &columns)?.tokenize(tokenizer)?;
+        Ok(Reader {
+            columns: with(columns, self.completion_column.as_ref(), Columns::completion),
+            tokenizer: with(checkpoint.tokenizer()?, self.max_length, Tokenizer::max_length),
+            context: checkpoint.context_length()?,
+        })
+    }
+}
 
+pub struct Reader {
+    columns: Columns,
+    tokenizer: Tokenizer,
+    context: Option<usize>,
+}
+
+impl Reader {
+    /// Reads and tokenizes a file, and says what came of it.
+    pub fn read(&self, path: &Path, console: &Console) -> Result<Examples> {
+        let examples = Dataset::from_file_with(path, &self.columns)?.tokenize(&self.tokenizer)?;
         let path = path.display();
-        let tokens: usize = examples.iter().map(|example| example.ids().len()).sum();
+        let lengths = examples.iter().map(|example| example.ids().len());
+        let tokens: usize = lengths.clone().sum();
         let supervised: usize = examples.iter().map(|example| example.targets().count()).sum();
         console.note(format_args!(
-            "{path}: {} examples, {tokens} tokens, {supervised} of them supervised",
-            examples.len()
+            "{path}: {}, {tokens} tokens, {supervised} of them supervised",
+            counted(examples.len(), "example")
         ));
-        if examples.truncated() > 0 {
-            console.warn(format_args!(
-                "{path}: {} of the examples lost their ends to --max-length",
-                examples.truncated()
-            ));
-        }
-        if examples.dropped() > 0 {
-            console.warn(format_args!("{path}: {} of the rows had no supervised token within --max-length and were dropped", examples.dropped()));
+
+        let too_long =
+            lengths.filter(|&len| self.context.is_some_and(|context| len > context)).count();
+        let warnings = [
+            (examples.truncated(), "example", "cut to --max-length"),
+            (
+                examples.dropped(),
+                "row",
+                "dropped as empty or without a supervised token within --max-length",
+            ),
+            (too_long, "example", "longer than the context in the model's config"),
+        ];
+        for (count, noun, what) in warnings.into_iter().filter(|&(count, ..)| count > 0) {
+            console.warn(format_args!("{path}: {} {what}", counted(count, noun)));
         }
         Ok(examples)
-    }
-
-    pub fn tokenizer(&self, checkpoint: &Checkpoint) -> Result<candle_tune::Tokenizer> {
-        Ok(with(checkpoint.tokenizer()?, self.max_length, candle_tune::Tokenizer::max_length))
     }
 }

@@ -62,7 +62,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     );
 
     let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(0);
-    let (vocabulary, total) = (model.vocab_size() as u32, args.warmup + args.steps);
+    let (vocabulary, total) = (model.vocab_size() as u32, args.warmup.saturating_add(args.steps));
     let mut seconds = Vec::new();
     for step in 1..=total {
         let batch: Vec<_> = (0..args.batch)

@@ -100,3 +100,8 @@ impl Console {
         );
     }
 }
+
+/// "1 step", "2 steps"
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

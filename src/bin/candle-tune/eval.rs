@@ -5,6 +5,7 @@ use candle_tune::{LoadOptions, Result};
 use serde_json::json;
 
 use crate::args::{DataArgs, ModelArgs, with};
+use crate::console::counted;
 use crate::{Console, Report};
 
 #[derive(clap::Args)]
@@ -20,7 +21,7 @@ pub struct Args {
 
 pub fn run(args: &Args, console: &Console) -> Result<Report> {
     let checkpoint = args.model.open(console)?;
-    let data = args.data.read(&args.data.data, &args.data.tokenizer(&checkpoint)?, console)?;
+    let data = args.data.reader(&checkpoint)?.read(&args.data.data, console)?;
     let model = args.model.load(&checkpoint, LoadOptions::new())?;
     let trainer = Trainer::new(with(TrainConfig::new(), args.batch_size, TrainConfig::batch_size));
     let evaluation = trainer.evaluate_with(&model, &data, |event| {
@@ -31,7 +32,12 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     })?;
     let Evaluation { loss, accuracy, tokens, examples, .. } = evaluation;
     Ok(Report {
-        text: format!("{} over {tokens} tokens in {examples} examples", describe(&evaluation)),
+        text: format!(
+            "{} over {} in {}",
+            describe(&evaluation),
+            counted(tokens, "token"),
+            counted(examples, "example")
+        ),
         json: json!({
             "loss": loss, "perplexity": evaluation.perplexity(), "accuracy": accuracy, "tokens": tokens, "examples": examples,
         }),

@@ -45,7 +45,13 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
 
     let checkpoint = args.model.open(console)?;
     let model = args.model.load(&checkpoint, LoadOptions::new())?;
-    let generated = generate::text(&model, &checkpoint.tokenizer()?, &args.prompt, &config)?;
+    let tokenizer = checkpoint.tokenizer()?;
+    let generated = generate::text(&model, &tokenizer, &args.prompt, &config)?;
+    let read = tokenizer.encode(&args.prompt)?.len() + generated.ids.len().saturating_sub(1);
+    if let Some(context) = checkpoint.context_length()?.filter(|&context| read > context) {
+        console
+            .warn(format_args!("the text is longer than the model's context of {context} tokens"));
+    }
     let stop = match generated.stop {
         Stop::MaxTokens => "max_tokens",
         Stop::ContextFull => {

@@ -1,14 +1,14 @@
 //! `candle-tune train`
 
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use candle_tune::adapter::{self, SaveOptions};
-use candle_tune::train::{Event, Summary, Trainer};
+use candle_tune::train::{Event, Summary, TrainConfig, Trainer};
 use candle_tune::{CausalLm, Error, ErrorKind, LoadOptions, Result, lora};
 use serde_json::json;
 
 use crate::args::{DataArgs, ModelArgs, usage, with};
+use crate::console::counted;
 use crate::train_args::{LoraArgs, RunArgs};
 use crate::{Console, Report, eval};
 
@@ -33,7 +33,7 @@ pub struct Args {
     overwrite: bool,
     /// Also write the adapter after every so many steps
     #[arg(long, value_name = "STEPS", help_heading = "Output")]
-    save_every: Option<NonZeroUsize>,
+    save_every: Option<usize>,
     /// Print every layer that gets an adapter
     #[arg(long, conflicts_with = "adapter", help_heading = "Output")]
     show_plan: bool,
@@ -51,15 +51,14 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
             args.out.display()
         )));
     }
+    if args.save_every == Some(0) {
+        return Err(usage("--save-every must be at least 1"));
+    }
     let mut trainer = Trainer::new(args.run.config()?);
     let checkpoint = args.model.open(console)?;
-    let tokenizer = args.data.tokenizer(&checkpoint)?;
-    let data = args.data.read(&args.data.data, &tokenizer, console)?;
-    let eval_data = args
-        .eval_data
-        .as_ref()
-        .map(|path| args.data.read(path, &tokenizer, console))
-        .transpose()?;
+    let reader = args.data.reader(&checkpoint)?;
+    let data = reader.read(&args.data.data, console)?;
+    let eval_data = args.eval_data.as_ref().map(|path| reader.read(path, console)).transpose()?;
 
     let mut model = args.model.load(
         &checkpoint,
@@ -90,10 +89,15 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
                     "training",
                     step.step as u64,
                     total as u64,
-                    format!("step {}/{total}, loss {:.4}", step.step, step.loss),
+                    format!(
+                        "step {}/{total}, loss {:.4}, grad norm {:.2}, lr {:.1e}",
+                        step.step, step.loss, step.grad_norm, step.learning_rate
+                    ),
                 );
-                if step.step < total && args.save_every.is_some_and(|every| step.step % every == 0)
-                {
+                let due = step.step < total
+                    && args.save_every.is_some_and(|every| step.step % every == 0);
+                // No step has tried these weights yet, and ruined ones must not replace good ones.
+                if due && Trainer::new(TrainConfig::new()).evaluate(model, &data[..1]).is_ok() {
                     adapter::save(model, &args.out, SaveOptions::new())?;
                     holds_another_run = false;
                 }
@@ -127,7 +131,10 @@ fn ensure_writable(folder: &Path) -> Result<()> {
 fn rescue(model: &CausalLm, out: &Path, holds_another_run: bool, fault: &Error) -> Error {
     let folder = if holds_another_run { out.join("last-good") } else { out.into() };
     let saved = match adapter::save(model, &folder, SaveOptions::new()) {
-        Ok(()) => format!("That adapter is saved in {}", folder.display()),
+        Ok(()) => format!(
+            "That adapter is saved in {}, so another try needs --overwrite",
+            folder.display()
+        ),
         Err(cause) => format!("Saving that adapter failed: {cause}"),
     };
     Error::new(fault.kind(), format!("training stopped on a non-finite number: {fault}. {saved}"))
@@ -136,7 +143,7 @@ fn rescue(model: &CausalLm, out: &Path, holds_another_run: bool, fault: &Error) 
 fn report(summary: &Summary, out: &Path, trainable: usize) -> Report {
     let (steps, seconds, out) =
         (summary.steps, summary.duration.as_secs_f64(), out.display().to_string());
-    let mut text = format!("Trained {steps} steps in {seconds:.1} s");
+    let mut text = format!("Trained {} in {seconds:.1} s", counted(steps, "step"));
     let mut json = json!({ "steps": steps, "train_seconds": seconds, "train_loss": summary.loss, "trainable": trainable, "out": out });
     if let Some((before, after)) = summary.before.zip(summary.after) {
         text += &format!("; the evaluation loss went from {:.4} to {:.4}", before.loss, after.loss);

@@ -81,7 +81,7 @@ impl LoraArgs {
 fn targets(text: &str) -> Result<Targets, String> {
     Ok(match text.strip_prefix("regex:") {
         Some(regex) => Targets::Regex(regex.into()),
-        None if text.eq_ignore_ascii_case("all-linear") => Targets::AllLinear,
+        None if text.replace('_', "-").eq_ignore_ascii_case("all-linear") => Targets::AllLinear,
         None if text.contains(['*', '|', '\\', '(', '[']) => {
             return Err("put `regex:` before a regular expression".into());
         }
@@ -96,6 +96,10 @@ fn blocks(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
     range
         .filter(|range| !range.is_empty())
         .ok_or("expected an index or a rising range, such as 4 or 4-7")
+}
+
+fn warmup(text: &str) -> Result<usize, &'static str> {
+    text.parse().map_err(|_| "expected a whole number of steps, not a share of the run")
 }
 
 fn pattern<T: FromStr>(text: &str) -> Result<(String, T), &'static str> {
@@ -118,7 +122,7 @@ pub struct RunArgs {
     #[arg(long)]
     power: Option<f64>,
     /// Steps over which the rate rises from zero [default: 0]
-    #[arg(long, value_name = "STEPS")]
+    #[arg(long, value_name = "STEPS", value_parser = warmup)]
     warmup: Option<usize>,
     /// Passes over the data [default: 1]
     #[arg(long, value_name = "N")]
