@@ -121,7 +121,7 @@ impl Repo {
             .ok()
             .and_then(|seconds| seconds.parse().ok())
             .unwrap_or(60);
-        let (mut size, mut arriving) = (None, false);
+        let (mut size, mut arriving, mut reported) = (None, false, None);
         let result = loop {
             let done = match messages.recv_timeout(Duration::from_secs(patience)) {
                 Ok(Message::Done(result)) => break result,
@@ -154,8 +154,9 @@ impl Repo {
                     return cached.map(Fetched::File).ok_or_else(silent);
                 }
             };
-            if let Some((report, total)) =
-                self.options.on_progress.as_ref().zip(size).filter(|_| arriving)
+            if let Some((report, total)) = self.options.on_progress.as_ref().zip(size)
+                && arriving
+                && reported.replace(done) != Some(done)
             {
                 report(Download { file: name, done, total });
             }

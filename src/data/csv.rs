@@ -44,7 +44,7 @@ pub(super) fn parse(text: &str, columns: &Columns) -> Result<Vec<(usize, Record)
             header.len(),
             char::from(separator).escape_default()
         );
-        if row != header {
+        if header.len() == 1 || row != header {
             let row = Row { names: &names, cells: row.iter().map(Value::from).collect() };
             records.push((
                 line,

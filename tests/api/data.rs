@@ -143,6 +143,7 @@ fn ordinary_variants_read_like_the_clean_file() {
             String::from_utf8_lossy(&content)
         );
     }
+    assert_eq!(read("a.csv", "text\nimage\ntext\n").unwrap().len(), 2, "a value, not a header");
     let renamed = read_with(
         "a.csv",
         csv.replace("prompt,completion", "q,a"),

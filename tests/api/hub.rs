@@ -128,9 +128,12 @@ fn a_model_is_downloaded_once_into_pythons_layout_and_then_works_offline() {
     let (hub, offline) = (Hub::new(&[]), [("HF_HUB_OFFLINE", "1")]);
     hub.run("eval --model me/tiny", &offline).assert_fails(&["me/tiny", "HF_HUB_OFFLINE"]);
     assert_eq!(hub.downloads("config.json"), 0);
-    assert_mentions(
-        &hub.run("eval --model me/tiny", &[]).stderr(),
-        &["downloading model.safetensors"],
+    assert_eq!(
+        hub.run("eval --model me/tiny", &[])
+            .stderr()
+            .matches("downloading model.safetensors")
+            .count(),
+        1
     );
     assert!(!hub.run("eval --model me/tiny", &[]).stderr().contains("downloading"));
     hub.assert_gives("llama", "eval --model me/tiny", &offline);

@@ -71,10 +71,7 @@ impl Console {
             bar.reset_eta();
             Task { name: name.into(), bar, last_line: Instant::now() }
         });
-        if task.bar.is_hidden()
-            && (done == total || task.last_line.elapsed() >= LINE_INTERVAL)
-            && task.bar.message() != detail
-        {
+        if task.bar.is_hidden() && (done == total || task.last_line.elapsed() >= LINE_INTERVAL) {
             task.last_line = Instant::now();
             let _ = writeln!(io::stderr(), "{name}: {detail}");
         }
