@@ -1,15 +1,15 @@
 //! Downloads through `hf-hub`, adding what it lacks: offline mode, a timeout, and a check of what
 //! arrived.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, SystemTime};
-use std::{env, fmt};
 
 use hf_hub::progress::{DownloadEvent, FileStatus, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFClientSync, HFError};
 
-use super::{CONFIG, Download, HubOptions, cache};
+use super::{CONFIG, Download, HubOptions, cache, environment};
 use crate::error::{Error, ErrorKind, Result, error};
 
 /// A model on the hub, pinned to one commit so that its files belong together.
@@ -46,16 +46,15 @@ enum Fetched {
 
 impl Repo {
     pub fn open(id: &str, options: HubOptions) -> Result<Self> {
-        let cache = cache::folder()?;
-        let builder = HFClient::builder().cache_dir(&cache).retry_max_attempts(3);
-        let client = cache::token()
-            .into_iter()
-            .fold(builder, |builder, token| builder.token(token))
-            .build_sync();
-        let client = client.map_err(|cause| {
+        let cache = environment::cache_folder()?;
+        let mut builder = HFClient::builder().cache_dir(&cache).retry_max_attempts(3);
+        if let Some(token) = environment::token() {
+            builder = builder.token(token);
+        }
+        let client = builder.build_sync().map_err(|cause| {
             error!(Hub, "cannot set up the hub client (is HF_ENDPOINT a URL?): {cause}")
         })?;
-        let offline = cache::is_on("HF_HUB_OFFLINE");
+        let offline = environment::is_offline();
         let revision = options.revision.clone().unwrap_or_else(|| "main".into());
         let mut repo = Self { id: id.into(), revision, client, cache, offline, options };
 
@@ -117,10 +116,7 @@ impl Repo {
             sender.send(Message::Done(result)).ok()
         });
 
-        let patience = env::var("HF_HUB_DOWNLOAD_TIMEOUT")
-            .ok()
-            .and_then(|seconds| seconds.parse().ok())
-            .unwrap_or(60);
+        let patience = environment::patience();
         let (mut size, mut arriving, mut reported) = (None, false, None);
         let result = loop {
             let done = match messages.recv_timeout(Duration::from_secs(patience)) {

@@ -3,6 +3,8 @@
 #[cfg(feature = "hub")]
 mod cache;
 #[cfg(feature = "hub")]
+mod environment;
+#[cfg(feature = "hub")]
 mod hub;
 mod tensor_file;
 mod tokenizer;
