@@ -67,6 +67,11 @@ impl Example {
         labels.filter(|&(_, label)| label != NO_LABEL).map(|(at, label)| (at - 1, label))
     }
 
+    /// Whether there is anything to learn from it.
+    pub(crate) fn is_supervised(&self) -> bool {
+        self.targets().next().is_some()
+    }
+
     /// Keeps the first `len` tokens, and notes where the example came from.
     pub(super) fn cut(self, len: usize, line: usize) -> Self {
         let cut =

@@ -48,20 +48,19 @@ impl Dataset {
         let encoded: Vec<_> =
             self.records.par_iter().map(|(_, record)| record.encode(tokenizer)).collect();
 
-        let is_useful = |example: &Example| example.targets().next().is_some();
         let mut result = Examples::default();
         let mut lost_to_the_cut = false;
         for (examples, &(line, _)) in encoded.into_iter().zip(&self.records) {
             for example in examples? {
-                let (too_long, was_useful) =
-                    (example.ids().len() > max_length, is_useful(&example));
+                let (too_long, was_supervised) =
+                    (example.ids().len() > max_length, example.is_supervised());
                 let example = example.cut(max_length, line);
-                if is_useful(&example) {
+                if example.is_supervised() {
                     result.truncated += usize::from(too_long);
                     result.examples.push(example);
                 } else {
                     result.dropped += 1;
-                    lost_to_the_cut |= was_useful;
+                    lost_to_the_cut |= was_supervised;
                 }
             }
         }

@@ -21,8 +21,8 @@ struct Stock {
 }
 
 impl Stock {
-    /// Idle memory may exceed the peak by a quarter and this many values. One step needs some
-    /// slack, since buffers of different sizes peak at different times.
+    /// Live and idle memory together may exceed the peak by a quarter and this many values. One
+    /// step needs some slack, since buffers of different sizes peak at different times.
     const SLACK: usize = 16 << 20;
 
     /// The idle memory that fits `len` values best, or else new memory.

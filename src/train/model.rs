@@ -111,7 +111,7 @@ impl Model for CausalLm {
 
     fn check(&self, example: &Example) -> Result<()> {
         self.check_example(example)?;
-        ensure!(example.targets().next().is_some(), Data, "it has no supervised token");
+        ensure!(example.is_supervised(), Data, "it has no supervised token");
         Ok(())
     }
 }
