@@ -17,8 +17,12 @@ pub(crate) struct Json {
 
 impl Json {
     pub fn read(path: &Path, kind: ErrorKind) -> Result<Self> {
-        let place = path.display().to_string();
-        match serde_json::from_str(&crate::text::read(path, kind)?) {
+        Self::parse(crate::text::read(path, kind)?.as_bytes(), path.display().to_string(), kind)
+    }
+
+    /// `place` says where the text is from.
+    pub fn parse(text: &[u8], place: String, kind: ErrorKind) -> Result<Self> {
+        match serde_json::from_slice(text) {
             Ok(fields) => Ok(Self { fields, place, kind }),
             Err(cause) => Err(Error::new(kind, format!("{place} is not a JSON object: {cause}"))),
         }

@@ -31,7 +31,7 @@
 //! # Ok::<(), candle_tune::Error>(())
 //! ```
 //!
-//! To train a model of your own, see [`train::Model`]; to write your own loop, see
+//! For QLoRA, see [`quant`]. To train a model of your own, see [`train::Model`]; to write your own loop, see
 //! [`train::Trainer::step`]. Build with `--release`: a debug build is many times slower.
 
 pub mod adapter;
@@ -45,6 +45,7 @@ pub mod lora;
 mod models;
 pub mod nn;
 mod ops;
+pub mod quant;
 mod text;
 pub mod train;
 

@@ -6,9 +6,10 @@ use std::path::Path;
 use candle_core::{Device, Tensor};
 
 use super::folder::{PICKLED_WEIGHTS, WEIGHTS};
-use super::{PREFIX, read_config};
+use super::{PREFIX, read_config, record};
 use crate::checkpoint::TensorFile;
 use crate::error::{ErrorKind, Result, ensure, error, some_of};
+use crate::kernels::Matrix;
 use crate::lora::{self, Plan, Unmatched};
 use crate::nn::{Kind, ModuleTree, for_each_weight};
 
@@ -43,6 +44,7 @@ pub fn load(model: &mut impl ModuleTree, folder: impl AsRef<Path>) -> Result<Pla
         return Err(error!(Adapter, "{} has no {WEIGHTS}{hint}", folder.display()));
     }
     let file = TensorFile::open(&path, ErrorKind::Adapter)?;
+    record::read(&file)?; // refuses the files of a later version
     let keys: Vec<_> = plan
         .layers()
         .iter()
@@ -105,7 +107,7 @@ pub fn load(model: &mut impl ModuleTree, folder: impl AsRef<Path>) -> Result<Pla
 }
 
 /// PEFT stores the base matrix beside an adapted embedding or head. A copy that equals the
-/// model's own adds nothing; one that differs is refused.
+/// model's own, once quantized like it, adds nothing; one that differs is refused.
 fn ignore_copies_of_the_base(
     model: &impl ModuleTree,
     file: &TensorFile,
@@ -116,7 +118,9 @@ fn ignore_copies_of_the_base(
             if weight.kind != Kind::Conv1D
                 && file.shape(&key) == Some(&[weight.base.rows(), weight.base.cols()])
             {
-                let same = file.read(&key)?.to_f32() == weight.base.to_f32();
+                let copy = Matrix::new(file.read(&key)?, weight.base.rows(), weight.base.cols());
+                let rounded = weight.base.format().and_then(|format| copy.quantized(format));
+                let same = rounded.unwrap_or(copy).to_f32() == weight.base.to_f32();
                 ensure!(
                     same,
                     Adapter,

@@ -2,20 +2,20 @@
 //! `adapter_model.safetensors`.
 
 mod folder;
+mod info;
 mod load;
 mod read_config;
+mod record;
 mod write_config;
 
 use std::path::Path;
 
-use safetensors::Dtype;
-use safetensors::tensor::TensorView;
-
 pub use folder::exists;
+pub use info::Info;
 pub use load::load;
-pub use read_config::Info;
 
-use crate::error::{Result, ensure, error};
+use crate::checkpoint::{Entry, write_tensors};
+use crate::error::{Error, Result, ensure};
 use crate::lora;
 use crate::nn::ModuleTree;
 use crate::ops::Floats;
@@ -43,7 +43,8 @@ impl SaveOptions {
     }
 }
 
-/// Writes the model's adapter into `folder`, which is created if need be.
+/// Writes the model's adapter into `folder`, which is created if need be, with a record of the base
+/// model and its quantization that [`Info`] reads.
 ///
 /// An adapter already there is replaced, and other files are left alone. If the write fails or is
 /// interrupted, [`load`] finds the old adapter or the new one, never a mixture.
@@ -56,19 +57,17 @@ pub fn save(model: &impl ModuleTree, folder: impl AsRef<Path>, options: SaveOpti
 
     let parameters = lora::parameters(model)?;
     let values: Vec<_> = parameters.iter().map(|(_, var)| Floats::of(var)).collect();
-    let fault = |cause| error!(Adapter, "cannot encode the adapter: {cause}");
+
     let tensors = parameters.iter().zip(&values).map(|((name, var), values)| {
         ensure!(
             values.iter().all(|value| value.is_finite()),
             NonFinite,
             "`{name}` holds NaN or infinity, so the adapter was not saved"
         );
-        let view = TensorView::new(Dtype::F32, var.dims().into(), bytemuck::cast_slice(values))
-            .map_err(fault)?;
-        Ok((format!("{PREFIX}{name}"), view))
+        Ok(Entry::floats(format!("{PREFIX}{name}"), var.dims(), values))
     });
-    let metadata = [("format".into(), "pt".into())].into();
-    let weights = safetensors::serialize(tensors.collect::<Result<Vec<_>>>()?, Some(metadata))
-        .map_err(fault)?;
+    let mut weights = Vec::new();
+    write_tensors(&mut weights, tensors.collect::<Result<_>>()?, record::write(model)?)
+        .map_err(Error::io("write the adapter to", folder.as_ref()))?;
     folder::write(folder.as_ref(), format!("{config:#}\n").as_bytes(), &weights)
 }

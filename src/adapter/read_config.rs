@@ -52,26 +52,6 @@ const HARMLESS: &[&str] = &[
 /// The starts that leave the base model as it is. The others train against altered weights.
 const PLAIN_INITS: &[&str] = &["gaussian", "eva", "orthogonal", "nora", "mica"];
 
-/// What an adapter folder says about the model that it was trained on.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Info {
-    /// The base model's hub id or folder.
-    pub base_model: Option<String>,
-    /// Its revision, if one was asked for.
-    pub revision: Option<String>,
-}
-
-impl Info {
-    /// Reads the folder's config.
-    pub fn read(folder: impl AsRef<Path>) -> Result<Self> {
-        let json = open(folder.as_ref())?;
-        let text =
-            |key| Ok::<_, crate::Error>(json.get::<String>(key)?.filter(|text| !text.is_empty()));
-        Ok(Self { base_model: text("base_model_name_or_path")?, revision: text("revision")? })
-    }
-}
-
 pub(super) fn open(folder: &Path) -> Result<Json> {
     ensure!(
         folder.is_dir(),

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use serde_json::{Map, Value, json};
 
 use crate::error::{Result, ensure, error};
-use crate::lora::matching::{ends_in, leaf};
+use crate::nn::matching::{ends_in, leaf};
 use crate::nn::{Kind, Layer, ModelInfo, ModuleTree, for_each_weight};
 
 struct Adapted {

@@ -1,12 +1,15 @@
-//! Finds and reads a model's files, in a folder or on the Hugging Face hub.
+//! Finds and reads a model's files, in a folder or on the Hugging Face hub, and writes them.
 
+pub(crate) mod bitsandbytes;
 #[cfg(feature = "hub")]
 mod cache;
 #[cfg(feature = "hub")]
 mod environment;
 #[cfg(feature = "hub")]
 mod hub;
+mod save;
 mod tensor_file;
+mod tensor_writer;
 mod tokenizer;
 mod weights;
 
@@ -15,6 +18,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub(crate) use tensor_file::TensorFile;
+pub(crate) use tensor_writer::{Entry, write_tensors};
 pub use tokenizer::Tokenizer;
 pub(crate) use weights::Weights;
 
@@ -22,9 +26,10 @@ use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::json::Json;
 
 const CONFIG: &str = "config.json";
+const WEIGHTS: &str = "model.safetensors";
 
 /// A model in the layout of transformers: `config.json`, safetensors weights and a tokenizer.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Checkpoint {
     name: String,
     revision: Option<String>,
@@ -32,11 +37,11 @@ pub struct Checkpoint {
     config: Json,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 enum Source {
     Folder(PathBuf),
     #[cfg(feature = "hub")]
-    Hub(hub::Repo),
+    Hub(Arc<hub::Repo>),
 }
 
 impl Checkpoint {
@@ -97,6 +102,11 @@ impl Checkpoint {
         Ok(self.config.get("n_positions")?.or(self.config.get("max_position_embeddings")?))
     }
 
+    /// Whether its config says that the weights are stored quantized.
+    pub fn is_quantized(&self) -> bool {
+        self.config.is_set(bitsandbytes::CONFIG_KEY)
+    }
+
     pub(crate) fn name(&self) -> &str {
         &self.name
     }
@@ -145,7 +155,7 @@ fn is_hub_id(id: &str) -> bool {
 impl Source {
     #[cfg(feature = "hub")]
     fn hub(id: &str, options: HubOptions) -> Result<Self> {
-        hub::Repo::open(id, options).map(Self::Hub)
+        Ok(Self::Hub(Arc::new(hub::Repo::open(id, options)?)))
     }
 
     #[cfg(not(feature = "hub"))]

@@ -59,6 +59,10 @@ impl TensorFile {
         }
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn names(&self) -> Vec<String> {
         self.header.offset_keys()
     }
@@ -67,11 +71,29 @@ impl TensorFile {
         Some(&self.header.info(name)?.shape)
     }
 
+    pub fn dtype(&self, name: &str) -> Option<Dtype> {
+        Some(self.header.info(name)?.dtype)
+    }
+
+    /// An entry of the header's free-form part.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        Some(self.header.metadata().as_ref()?.get(key)?)
+    }
+
+    /// A tensor's bytes, whatever its type, as `u8` or `i8`.
+    pub fn read_bytes<T: bytemuck::Pod>(&self, name: &str) -> Result<Vec<T>> {
+        const { assert!(size_of::<T>() == 1) };
+        let info = self.header.info(name).ok_or_else(|| self.fault(name, "is missing"))?;
+        self.read_as(info.data_offsets)
+    }
+
+    pub fn fault(&self, name: &str, what: &str) -> Error {
+        Error::new(self.kind, format!("tensor `{name}` {what}")).at(self.path.display())
+    }
+
     /// A tensor's values, which must all be finite.
     pub fn read(&self, name: &str) -> Result<Values> {
-        let fault = |what: &str| {
-            Error::new(self.kind, format!("tensor `{name}` {what}")).at(self.path.display())
-        };
+        let fault = |what: &str| self.fault(name, what);
         let info = self.header.info(name).ok_or_else(|| fault("is missing"))?;
         let values = match info.dtype {
             Dtype::F32 => Values::F32(self.read_as(info.data_offsets)?),

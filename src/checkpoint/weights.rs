@@ -5,11 +5,11 @@ use std::path::{Component, Path};
 
 use candle_core::{Device, Tensor};
 
-use super::{Checkpoint, TensorFile};
+use super::{Checkpoint, TensorFile, WEIGHTS, bitsandbytes};
 use crate::error::{ErrorKind, Result, ensure, error, some_of};
+
 use crate::kernels::{Matrix, Values};
 
-const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
 pub(crate) struct Weights {
@@ -17,17 +17,20 @@ pub(crate) struct Weights {
     /// The base model's place in the task model, such as `transformer.`. Files may leave it out.
     prefix: &'static str,
     files: Vec<TensorFile>,
-    /// The tensors not yet taken, by their names without the prefix: the file, and the name in it.
-    left: BTreeMap<String, (usize, String)>,
+    /// The tensors by their names without the prefix: the file, and the name in it.
+    names: BTreeMap<String, (usize, String)>,
+    /// The keys of those that have not been read.
+    unused: BTreeSet<String>,
 }
 
 impl Weights {
     pub fn open(checkpoint: &Checkpoint, prefix: &'static str) -> Result<Self> {
+        bitsandbytes::check_config(&checkpoint.config)?;
         let model = checkpoint.name.clone();
         let open = |name: &str| {
             checkpoint.source.read(name, |path| TensorFile::open(path, ErrorKind::Model))
         };
-        let mut files = Vec::from_iter(open(SINGLE)?);
+        let mut files = Vec::from_iter(open(WEIGHTS)?);
         let mut homes = BTreeMap::<String, String>::new();
         let mut shards = Vec::new();
         if files.is_empty() {
@@ -35,7 +38,7 @@ impl Weights {
             let advice =
                 "weights must be in safetensors files, which transformers writes by default";
             let index = index.ok_or_else(|| {
-                error!(Model, "{}", checkpoint.lacks(&format!("{SINGLE} or {INDEX}"), advice))
+                error!(Model, "{}", checkpoint.lacks(&format!("{WEIGHTS} or {INDEX}"), advice))
             })?;
             homes = index.require("weight_map")?;
             shards.extend(homes.values().collect::<BTreeSet<_>>());
@@ -55,7 +58,7 @@ impl Weights {
                 files.push(open(shard)?.ok_or_else(missing)?);
             }
         }
-        let mut left = BTreeMap::new();
+        let mut names = BTreeMap::new();
         for (at, file) in files.iter().enumerate() {
             // Where two shards hold a tensor, the index says which one counts.
             for name in file
@@ -63,36 +66,79 @@ impl Weights {
                 .into_iter()
                 .filter(|name| homes.get(name).is_none_or(|home| home == shards[at]))
             {
-                left.insert(name.strip_prefix(prefix).unwrap_or(&name).to_owned(), (at, name));
+                names.insert(name.strip_prefix(prefix).unwrap_or(&name).to_owned(), (at, name));
             }
         }
-        Ok(Self { model, prefix, files, left })
+        Ok(Self { model, prefix, files, unused: names.keys().cloned().collect(), names })
     }
 
     fn key<'a>(&self, name: &'a str) -> &'a str {
         name.strip_prefix(self.prefix).unwrap_or(name)
     }
 
-    pub fn contains(&self, name: &str) -> bool {
-        self.left.contains_key(self.key(name))
+    pub(super) fn contains(&self, name: &str) -> bool {
+        self.names.contains_key(self.key(name))
     }
 
-    fn take(&mut self, name: &str, shape: &[usize]) -> Result<Values> {
-        let entry = self.left.remove(self.key(name));
-        let (file, stored) = entry
-            .ok_or_else(|| error!(Model, "{}: the weights have no tensor `{name}`", self.model))?;
-        let found = self.files[file].shape(&stored).unwrap_or_default();
-        ensure!(
-            found == shape,
-            Model,
-            "{}: tensor `{stored}` has shape {found:?}, but config.json calls for {shape:?}",
-            self.model
-        );
-        self.files[file].read(&stored)
+    /// Whether the layer at `path` has a weight.
+    pub fn has_matrix(&self, path: &str) -> bool {
+        self.contains(&format!("{path}.weight"))
     }
 
-    pub fn matrix(&mut self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
-        Ok(Matrix::new(self.take(name, &[rows, cols])?, rows, cols))
+    /// Whether any layer is stored quantized.
+    pub fn is_quantized(&self) -> bool {
+        self.names.keys().any(|name| bitsandbytes::is_mark(name))
+    }
+
+    /// A tensor's file and its name there. It counts as used from here on.
+    pub(super) fn claim(&mut self, name: &str) -> Result<(&TensorFile, String)> {
+        let key = self.key(name);
+        self.unused.remove(key);
+        let (file, stored) =
+            self.names.get(key).cloned().ok_or_else(|| {
+                error!(Model, "{}: the weights have no tensor `{name}`", self.model)
+            })?;
+        Ok((&self.files[file], stored))
+    }
+
+    /// Like [`claim`](Self::claim), for a tensor that must have the given shape.
+    pub(super) fn claim_shaped(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+    ) -> Result<(&TensorFile, String)> {
+        let (file, stored) = self.claim(name)?;
+        let found = file.shape(&stored).unwrap_or_default();
+        if found != shape {
+            let what = format!("has shape {found:?}, but config.json calls for {shape:?}");
+            return Err(file.fault(&stored, &what));
+        }
+        Ok((file, stored))
+    }
+
+    pub(super) fn take(&mut self, name: &str, shape: &[usize]) -> Result<Values> {
+        let (file, stored) = self.claim_shaped(name, shape)?;
+        file.read(&stored)
+    }
+
+    /// The weight of the layer at `path`, quantized or not. If `transposed`, a dense one is stored
+    /// as `[cols, rows]`; a quantized one never is.
+    pub fn matrix(
+        &mut self,
+        path: &str,
+        [rows, cols]: [usize; 2],
+        transposed: bool,
+    ) -> Result<Matrix> {
+        if let Some(codes) = bitsandbytes::read(self, path, [rows, cols])? {
+            return Ok(Matrix::from_codes(codes, rows, cols));
+        }
+        let name = format!("{path}.weight");
+        let values = if transposed {
+            self.take(&name, &[cols, rows])?.transposed(rows)
+        } else {
+            self.take(&name, &[rows, cols])?
+        };
+        Ok(Matrix::new(values, rows, cols))
     }
 
     /// A bias or a norm's weight, in `f32`.
@@ -108,7 +154,7 @@ impl Weights {
             name.starts_with(layers) && !buffers.iter().any(|end| name.ends_with(end))
         };
         let unused: Vec<_> =
-            self.left.keys().filter(is_weight).map(|key| &self.left[key].1).collect();
+            self.unused.iter().filter(is_weight).map(|key| &self.names[key].1).collect();
         ensure!(
             unused.is_empty(),
             Model,

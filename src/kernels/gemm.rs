@@ -1,6 +1,6 @@
 //! Threaded matrix products.
 //!
-//! These are our own because no library takes a bf16 or f16 right side without widening it whole,
+//! These are our own because no library takes a 16-bit or quantized right side without widening it whole,
 //! and because their parallel sums depend on the thread count.
 
 use std::cell::RefCell;
@@ -96,8 +96,8 @@ fn by_dots(tile: &mut Tile<'_>, write: Write, lhs: View<'_>, rhs: Rhs<'_>) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernels::matrix::transpose;
     use crate::kernels::simd::forced::on_every_path;
+    use crate::kernels::values::transpose;
     use crate::kernels::{Matrix, Values, random};
 
     /// Multiples of 1/8 in -1..1: exact in every precision, and so are their sums of products.
@@ -125,17 +125,11 @@ mod tests {
                 let expected: Vec<_> = (0..m * n).map(|at| entry(at / n, at % n)).collect();
                 let added: Vec<_> = expected.iter().zip(&start).map(|(p, s)| s + 2.0 * p).collect();
 
-                let bf16 = Matrix::new(
-                    Values::Bf16(b.iter().map(|&v| half::bf16::from_f32(v)).collect()),
-                    k,
-                    n,
-                );
-                let f16 = Matrix::new(
-                    Values::F16(b.iter().map(|&v| half::f16::from_f32(v)).collect()),
-                    k,
-                    n,
-                );
-                let (bf16_t, f16_t) = (bf16.transposed(), f16.transposed());
+                let bf16 = Values::Bf16(b.iter().map(|&v| half::bf16::from_f32(v)).collect());
+                let f16 = Values::F16(b.iter().map(|&v| half::f16::from_f32(v)).collect());
+                let [(bf16_t, bf16), (f16_t, f16)] = [bf16, f16].map(|values| {
+                    (Matrix::new(values.transposed(n), n, k), Matrix::new(values, k, n))
+                });
                 let rights = [
                     View::new(&b, k, n).into(),
                     View::new(&b_t, n, k).t().into(),

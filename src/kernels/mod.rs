@@ -9,11 +9,14 @@ pub(crate) mod gemm;
 mod matrix;
 pub(crate) mod norm;
 mod packed;
+pub(crate) mod quantized;
 pub(crate) mod random;
 pub(crate) mod simd;
+mod values;
 pub(crate) mod vector;
 mod view;
 
 pub(crate) use buffer::{Buffer, Pool};
-pub(crate) use matrix::{Matrix, Values};
+pub(crate) use matrix::{Matrix, Storage};
+pub(crate) use values::Values;
 pub(crate) use view::{View, ViewMut, even_spans};

@@ -19,6 +19,21 @@ pub(super) fn dispatch<Op: WithSimd>(op: Op) -> Op::Output {
     NATIVE.dispatch(op)
 }
 
+/// AVX2, if the chosen instruction set includes it, for what the portable operations cannot say.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(super) fn avx2() -> Option<pulp::x86::V3> {
+    #[cfg(test)]
+    let forced::Path::Arch(arch) = forced::PATH.get() else { return None };
+    #[cfg(not(test))]
+    let arch = *NATIVE;
+    match arch {
+        Arch::V3(simd) => Some(simd),
+        Arch::V4(simd) => Some(*simd),
+        _ => None,
+    }
+}
+
 /// The bound makes the closure `FnOnce` from the start. One that is inferred to be `Fn` is called
 /// through a shim, which may not be inlined and is then compiled without the wider instructions.
 #[inline(always)]

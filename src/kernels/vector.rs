@@ -48,6 +48,11 @@ fn max(x: &[f32]) -> f32 {
     vectorized! { reduce(x, x, f32::NEG_INFINITY, |x, _| x, |a, b| if b > a { b } else { a }) }
 }
 
+/// The largest magnitude.
+pub(super) fn absmax(x: &[f32]) -> f32 {
+    vectorized! { reduce(x, x, 0.0, |x, _| x.abs(), |a, b| if b > a { b } else { a }) }
+}
+
 /// The index of the first largest value.
 pub(crate) fn argmax(x: &[f32]) -> usize {
     let largest = max(x);

@@ -13,7 +13,7 @@
 
 mod config;
 mod init;
-pub(crate) mod matching;
+
 mod plan;
 
 use candle_core::{Tensor, Var};
@@ -83,8 +83,9 @@ pub fn set_enabled(model: &mut impl ModuleTree, enabled: bool) -> Result<()> {
 
 /// Adds the adapter into the weights, so that a forward pass does no extra work.
 ///
-/// The merged weights are `f32` copies, and the base stays in memory for [`unmerge`]. Tied layers
-/// are merged apart, so the outputs stay those of the unmerged model.
+/// The merged weights are dense `f32` copies, of a quantized base too, and the base stays in memory
+/// for [`unmerge`]. Tied layers are merged apart, so the outputs stay those of the unmerged model.
+/// [`quant::quantize`](crate::quant::quantize) rounds the merged weights again, if you want that.
 pub fn merge(model: &mut impl ModuleTree) -> Result<()> {
     change(model, |weight| weight.merge())
 }

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
-use super::matching::{Pattern, advice, block_index, ends_in};
 use super::{LoraConfig, Targets};
 use crate::error::{Result, ensure};
+use crate::nn::matching::{Pattern, advice, block_index, ends_in};
 use crate::nn::{
     Embedding, Kind, Layer, Linear, ModelInfo, ModuleTree, Settings, Weight, for_each_weight,
 };
@@ -117,7 +117,9 @@ pub fn count(model: &impl ModuleTree) -> Result<ParameterCount> {
                 matrix(weight) + bias.as_ref().map_or(0, |bias| bias.elem_count())
             }
             Layer::Embedding(Embedding { weight, .. }) => matrix(weight),
-            Layer::Norm(norm) => norm.parameter_count(),
+            Layer::Norm(norm) => {
+                norm.vectors().iter().flatten().map(|vector| vector.elem_count()).sum()
+            }
         };
         Ok(())
     })?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, IndexOp, Tensor};
 
-use super::config;
+use super::LoadOptions;
 use super::decoder::{Decoder, HEAD, Tokens};
 use super::gpt2::Gpt2;
 use super::llama::Llama;
@@ -14,32 +14,13 @@ use crate::data::Example;
 use crate::error::{Result, ensure};
 use crate::nn::{Layer, LayerMut, Linear, ModelInfo, ModuleTree, Pass};
 use crate::ops::{self, AnyOp, CrossEntropy, KvCache, Rows, chain, checkpointed, residual};
-
-/// How [`CausalLm::load`] builds a model.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct LoadOptions {
-    pub(super) dropout: Option<f64>,
-}
-
-impl LoadOptions {
-    /// The model as its config describes it.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Replaces the model's own dropout probabilities, such as GPT-2's 0.1. An adapter's dropout
-    /// is [another setting](crate::lora::LoraConfig::dropout).
-    pub fn model_dropout(mut self, probability: f64) -> Self {
-        self.dropout = Some(probability);
-        self
-    }
-}
+use crate::quant::{self, QuantConfig};
 
 /// A GPT-2 or Llama model that predicts the next token. Weights stay in the precision of their
-/// file; all arithmetic is in `f32`.
+/// file unless they are [quantized](LoadOptions::quantize); all arithmetic is in `f32`.
 pub struct CausalLm {
-    decoder: Box<dyn Decoder>,
+    pub(super) decoder: Box<dyn Decoder>,
+    pub(super) checkpoint: Checkpoint,
     info: ModelInfo,
     stop_tokens: Vec<u32>,
 }
@@ -54,7 +35,7 @@ impl CausalLm {
             "the model's dropout must be at least 0 and below 1, not {dropout}"
         );
         let json = checkpoint.config();
-        config::refuse(json, &["quantization_config"])?;
+
         let decoder: Box<dyn Decoder> = match json.require::<String>("model_type")?.as_str() {
             "gpt2" => Box::new(Gpt2::load(checkpoint, &options)?),
             "llama" => Box::new(Llama::load(checkpoint, &options)?),
@@ -72,7 +53,17 @@ impl CausalLm {
                 .head(HEAD)
                 .default_targets(decoder.outline().default_targets.iter().copied())
         };
-        Ok(Self { decoder, info, stop_tokens: checkpoint.stop_tokens()? })
+        let stop_tokens = checkpoint.stop_tokens()?;
+        let model = Self { decoder, checkpoint: checkpoint.clone(), info, stop_tokens };
+        if let Some(config) = &options.quantize {
+            config.check(&quant::matrices(&model, |weight| &weight.base)?)?;
+        }
+        Ok(model)
+    }
+
+    /// How the base is quantized, if it is, whether here or in its checkpoint.
+    pub fn quantization(&self) -> Option<QuantConfig> {
+        quant::describe(&quant::matrices(self, |weight| &weight.base).ok()?).into_iter().next()
     }
 
     /// The number of token ids.
@@ -84,9 +75,8 @@ impl CausalLm {
     /// [`Model::loss`](crate::train::Model::loss) never builds this tensor.
     pub fn logits(&self, ids: &[u32], pass: &Pass) -> Result<Tensor> {
         self.check_ids(ids, 0)?;
-        self.run(&Tokens::new([ids], pass), (0..ids.len() as u32).collect(), |head, pass| {
-            Linear::op(&[head], pass, ids.len())
-        })
+        let head = |head: &Linear, pass: &Pass| Linear::op(&[head], pass, ids.len());
+        run(self.stages(&Tokens::new([ids], pass), (0..ids.len() as u32).collect(), head), pass)
     }
 
     /// Refuses a sequence that the model cannot read after `earlier` tokens.
@@ -117,6 +107,17 @@ impl CausalLm {
         batch: &[&Example],
         pass: &Pass,
     ) -> Result<(Tensor, usize, usize)> {
+        let count = batch.iter().map(|example| example.targets().count()).sum();
+        let stages = self.loss_stages(batch, pass)?;
+        if count == 0 {
+            return Ok((Tensor::new(0f32, &Device::Cpu)?, 0, 0));
+        }
+        let scores = run(stages, pass)?;
+        Ok((scores.i((0, 0))?, count, scores.i((0, 1))?.to_scalar::<f32>()? as usize))
+    }
+
+    /// The [`stages`](Self::stages) that end in the scores of [`CrossEntropy`].
+    pub(super) fn loss_stages(&self, batch: &[&Example], pass: &Pass) -> Result<Vec<AnyOp>> {
         let (mut sequences, mut rows, mut targets) = (Vec::new(), Vec::new(), Vec::new());
         let mut start = 0;
         for example in batch {
@@ -130,24 +131,19 @@ impl CausalLm {
             }
             start += len;
         }
-        let count = targets.len();
-        if count == 0 {
-            return Ok((Tensor::new(0f32, &Device::Cpu)?, 0, 0));
-        }
         let score = |head: &Linear, pass: &Pass| -> AnyOp {
-            Arc::new(CrossEntropy { head: head.projection(pass, count), targets })
+            Arc::new(CrossEntropy { head: head.projection(pass, targets.len()), targets })
         };
-        let scores = self.run(&Tokens::new(sequences, pass), rows, score)?;
-        Ok((scores.i((0, 0))?, count, scores.i((0, 1))?.to_scalar::<f32>()? as usize))
+        Ok(self.stages(&Tokens::new(sequences, pass), rows, score))
     }
 
-    /// Runs the model, and `head` on the wanted `rows` of its output.
-    fn run(
+    /// The model as ops: the embeddings, each block, and `head` on the wanted `rows` of the output.
+    fn stages(
         &self,
         tokens: &Tokens<'_>,
         rows: Vec<u32>,
         head: impl FnOnce(&Linear, &Pass) -> AnyOp,
-    ) -> Result<Tensor> {
+    ) -> Vec<AnyOp> {
         let (decoder, pass) = (&self.decoder, &tokens.pass);
         let outline = decoder.outline();
         let wanted = pass.with_rows(&rows);
@@ -165,13 +161,22 @@ impl CausalLm {
             let block = chain([residual(attention), rest]);
             ops.push(if pass.checkpointing() { checkpointed(block) } else { block });
         }
-        ops.extend([outline.final_norm.op(), head(outline.head, &wanted)]);
-        Ok(ops::apply(chain(ops), &Tensor::zeros((0, 0), DType::F32, &Device::Cpu)?, pass)?)
+        ops.push(chain([outline.final_norm.op(), head(outline.head, &wanted)]));
+        ops
     }
 
     pub(crate) fn stop_tokens(&self) -> &[u32] {
         &self.stop_tokens
     }
+}
+
+pub(super) fn run(stages: Vec<AnyOp>, pass: &Pass) -> Result<Tensor> {
+    Ok(ops::apply(chain(stages), &nothing()?, pass)?)
+}
+
+/// The input of the first stage.
+pub(super) fn nothing() -> Result<Tensor> {
+    Ok(Tensor::zeros((0, 0), DType::F32, &Device::Cpu)?)
 }
 
 /// One sequence that grows a few tokens at a time, with its keys and values cached.
@@ -198,9 +203,8 @@ impl<'a> Session<'a> {
         self.model.check_ids(ids, self.len)?;
         let positions = (self.len as u32..).take(ids.len()).collect();
         let tokens = Tokens { positions, caches: &self.caches, ..Tokens::new([ids], &self.pass) };
-        let logits = self
-            .model
-            .run(&tokens, vec![ids.len() as u32 - 1], |head, pass| Linear::op(&[head], pass, 1))?;
+        let head = |head: &Linear, pass: &Pass| Linear::op(&[head], pass, 1);
+        let logits = run(self.model.stages(&tokens, vec![ids.len() as u32 - 1], head), &self.pass)?;
         self.len += ids.len();
         Ok(logits.flatten_all()?.to_vec1()?)
     }

@@ -3,10 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::checkpoint::Weights;
-use crate::error::Result;
 use crate::kernels::attention::Heads;
-use crate::nn::{Embedding, Kind, Linear, ModuleTree, Norm, Pass, Weight};
+use crate::nn::{Embedding, Linear, ModuleTree, Norm, Pass};
 use crate::ops::{AnyOp, Attention, KvCache};
 
 pub(super) const HEAD: &str = "lm_head";
@@ -27,6 +25,8 @@ pub(super) trait Decoder: ModuleTree + Send + Sync {
 }
 
 pub(super) struct Outline<'a> {
+    /// The base model's place in the task model. Files may leave it out.
+    pub prefix: &'static str,
     pub embedding: &'a Embedding,
     pub blocks: usize,
     pub final_norm: &'a Norm,
@@ -72,28 +72,4 @@ impl Tokens<'_> {
             cache: self.caches.get(block).cloned(),
         })
     }
-}
-
-/// Loads the token embedding and the head. If `tied`, either stands in for the other; where a
-/// file holds both and they differ, they stay apart, as in transformers.
-pub(super) fn load_ends(
-    weights: &mut Weights,
-    embedding: &str,
-    tied: bool,
-    vocabulary: usize,
-    hidden: usize,
-) -> Result<(Embedding, Linear)> {
-    let [mut first, mut second] = [embedding, HEAD].map(|path| format!("{path}.weight"));
-    if tied && !weights.contains(&first) && weights.contains(&second) {
-        std::mem::swap(&mut first, &mut second);
-    }
-    let table = Arc::new(weights.matrix(&first, vocabulary, hidden)?);
-    let head = (!tied || weights.contains(&second))
-        .then(|| weights.matrix(&second, vocabulary, hidden))
-        .transpose()?;
-    let head = head.filter(|head| !tied || *head != *table).map_or_else(|| table.clone(), Arc::new);
-    Ok((
-        Embedding { weight: Weight::new(Kind::Embedding, table), padding: None },
-        Linear { weight: Weight::new(Kind::Linear, head), bias: None },
-    ))
 }

@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
-use super::decoder::{Decoder, Outline, Tokens, load_ends};
+use super::decoder::{Decoder, Outline, Tokens};
+use super::loader::Loader;
 use super::{LoadOptions, config};
-use crate::checkpoint::{Checkpoint, Weights};
+use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::kernels::attention::Heads;
 use crate::module_tree;
-use crate::nn::{Embedding, Kind, Linear, Norm, Pass, Weight};
+use crate::nn::{Embedding, Linear, Norm, Pass};
 use crate::ops::{Activation, AnyOp, Mask, chain, residual};
+
+const PREFIX: &str = "transformer.";
 
 pub(super) struct Gpt2 {
     transformer: Transformer,
@@ -83,41 +86,28 @@ impl Gpt2 {
             (dropout("embd_pdrop")?, dropout("attn_pdrop")?, dropout("resid_pdrop")?);
         let tied = json.get_or("tie_word_embeddings", true)?;
 
-        let mut weights = Weights::open(checkpoint, "transformer.")?;
-        let norm = |weights: &mut Weights, path: &str| {
+        let mut weights = Loader::open(checkpoint, PREFIX, options)?;
+        let norm = |weights: &mut Loader<'_>, path: &str| {
             let [weight, bias] =
                 ["weight", "bias"].map(|part| weights.vector(&format!("{path}.{part}"), hidden));
             Norm::layer(&weight?, Some(&bias?), epsilon)
         };
-        let (wte, lm_head) = load_ends(&mut weights, "transformer.wte", tied, vocabulary, hidden)?;
-        let wpe = Weight::new(
-            Kind::Embedding,
-            weights.matrix("transformer.wpe.weight", positions, hidden)?,
-        );
+        let (wte, lm_head) = weights.ends("transformer.wte", tied, vocabulary, hidden)?;
+        let wpe = weights.embedding("transformer.wpe", positions, hidden)?;
         let blocks = (0..layers).map(|i| {
             let path = |name| format!("transformer.h.{i}.{name}");
             let scale = if scale_by_depth { scale / (i + 1) as f32 } else { scale };
             Ok(Block {
                 ln_1: norm(&mut weights, &path("ln_1"))?,
                 attn: Attention {
-                    c_attn: Linear::load_conv1d(
-                        &mut weights,
-                        &path("attn.c_attn"),
-                        hidden,
-                        3 * hidden,
-                    )?,
-                    c_proj: Linear::load_conv1d(
-                        &mut weights,
-                        &path("attn.c_proj"),
-                        hidden,
-                        hidden,
-                    )?,
+                    c_attn: weights.conv1d(&path("attn.c_attn"), hidden, 3 * hidden)?,
+                    c_proj: weights.conv1d(&path("attn.c_proj"), hidden, hidden)?,
                     heads: Heads { queries: heads, shared: heads, size, scale },
                 },
                 ln_2: norm(&mut weights, &path("ln_2"))?,
                 mlp: Mlp {
-                    c_fc: Linear::load_conv1d(&mut weights, &path("mlp.c_fc"), hidden, inner)?,
-                    c_proj: Linear::load_conv1d(&mut weights, &path("mlp.c_proj"), inner, hidden)?,
+                    c_fc: weights.conv1d(&path("mlp.c_fc"), hidden, inner)?,
+                    c_proj: weights.conv1d(&path("mlp.c_proj"), inner, hidden)?,
                 },
             })
         });
@@ -125,8 +115,7 @@ impl Gpt2 {
         let ln_f = norm(&mut weights, "transformer.ln_f")?;
         weights.finish("transformer.h.", &[".attn.bias", ".attn.masked_bias"])?;
 
-        let transformer =
-            Transformer { wte, wpe: Embedding { weight: wpe, padding: None }, h, ln_f };
+        let transformer = Transformer { wte, wpe, h, ln_f };
         let activation = Activation { function, gated: false };
         Ok(Self { transformer, lm_head, activation, embd_pdrop, attn_pdrop, resid_pdrop })
     }
@@ -136,6 +125,7 @@ impl Decoder for Gpt2 {
     fn outline(&self) -> Outline<'_> {
         let Transformer { wte, wpe, h, ln_f } = &self.transformer;
         Outline {
+            prefix: PREFIX,
             embedding: wte,
             blocks: h.len(),
             final_norm: ln_f,

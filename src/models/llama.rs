@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
-use super::decoder::{Decoder, Outline, Tokens, load_ends};
+use super::decoder::{Decoder, Outline, Tokens};
+use super::loader::Loader;
 use super::{LoadOptions, config, rope};
-use crate::checkpoint::{Checkpoint, Weights, token_ids};
+use crate::checkpoint::{Checkpoint, token_ids};
 use crate::error::Result;
 use crate::kernels::attention::Heads;
 use crate::module_tree;
 use crate::nn::{Embedding, Linear, Norm, Pass};
 use crate::ops::{Activation, Angles, AnyOp, Rope, chain};
+
+const PREFIX: &str = "model.";
 
 pub(super) struct Llama {
     model: Body,
@@ -75,18 +78,17 @@ impl Llama {
             (json.get_or("attention_bias", false)?, json.get_or("mlp_bias", false)?);
         let tied = json.get_or("tie_word_embeddings", false)?;
 
-        let mut weights = Weights::open(checkpoint, "model.")?;
-        let norm = |weights: &mut Weights, path: &str| {
+        let mut weights = Loader::open(checkpoint, PREFIX, options)?;
+        let norm = |weights: &mut Loader<'_>, path: &str| {
             Norm::rms(&weights.vector(&format!("{path}.weight"), hidden)?, epsilon)
         };
         let (mut embed_tokens, lm_head) =
-            load_ends(&mut weights, "model.embed_tokens", tied, vocabulary, hidden)?;
+            weights.ends("model.embed_tokens", tied, vocabulary, hidden)?;
         embed_tokens.padding = token_ids(json, "pad_token_id")?.first().copied();
         let blocks = (0..layers).map(|i| {
             let path = |name| format!("model.layers.{i}.{name}");
-            let mut linear = |name, inputs, outputs, bias| {
-                Linear::load(&mut weights, &path(name), inputs, outputs, bias)
-            };
+            let mut linear =
+                |name, inputs, outputs, bias| weights.linear(&path(name), inputs, outputs, bias);
             Ok(Block {
                 self_attn: Attention {
                     q_proj: linear("self_attn.q_proj", hidden, heads.width(), attention_bias)?,
@@ -123,6 +125,7 @@ impl Llama {
 impl Decoder for Llama {
     fn outline(&self) -> Outline<'_> {
         Outline {
+            prefix: PREFIX,
             embedding: &self.model.embed_tokens,
             blocks: self.model.layers.len(),
             final_norm: &self.model.norm,

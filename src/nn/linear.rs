@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::Tensor;
 
 use super::{Kind, Pass, Weight, forward_rows, frozen_vector};
-use crate::checkpoint::Weights;
+
 use crate::error::Result;
 use crate::ops::{AnyOp, Projection, Projections};
 
@@ -29,41 +29,9 @@ impl Linear {
         forward_rows(x, self.weight.base.cols(), pass, |rows| Self::op(&[self], pass, rows))
     }
 
-    pub(crate) fn load(
-        weights: &mut Weights,
-        path: &str,
-        inputs: usize,
-        outputs: usize,
-        bias: bool,
-    ) -> Result<Self> {
-        Ok(Self {
-            weight: Weight::new(
-                Kind::Linear,
-                weights.matrix(&format!("{path}.weight"), outputs, inputs)?,
-            ),
-            bias: bias.then(|| weights.vector(&format!("{path}.bias"), outputs)).transpose()?,
-        })
-    }
-
-    /// GPT-2's layer, whose weight is stored as `[in, out]`.
-    pub(crate) fn load_conv1d(
-        weights: &mut Weights,
-        path: &str,
-        inputs: usize,
-        outputs: usize,
-    ) -> Result<Self> {
-        Ok(Self {
-            weight: Weight::new(
-                Kind::Conv1D,
-                weights.matrix(&format!("{path}.weight"), inputs, outputs)?.transposed(),
-            ),
-            bias: Some(weights.vector(&format!("{path}.bias"), outputs)?),
-        })
-    }
-
     pub(crate) fn projection(&self, pass: &Pass, rows: usize) -> Projection {
         let (weight, factors) = self.weight.resolve(pass, rows);
-        Projection { weight, bias: self.bias.clone(), factors }
+        Projection { weight, bias: self.bias.clone(), factors, probe: pass.probe().cloned() }
     }
 
     /// One op for layers that read the same input; their outputs lie side by side.

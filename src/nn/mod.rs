@@ -5,6 +5,7 @@
 
 mod embedding;
 mod linear;
+pub(crate) mod matching;
 mod norm;
 mod tree;
 mod weight;

@@ -42,7 +42,8 @@ impl Norm {
         self.0.clone()
     }
 
-    pub(crate) fn parameter_count(&self) -> usize {
-        self.0.weight.elem_count() + self.0.bias.as_ref().map_or(0, Tensor::elem_count)
+    /// The weight and the bias.
+    pub(crate) fn vectors(&self) -> [Option<&Tensor>; 2] {
+        [Some(&self.0.weight), self.0.bias.as_ref()]
     }
 }

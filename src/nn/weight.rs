@@ -98,27 +98,40 @@ impl Weight {
         }
     }
 
-    /// The matrix and the factors that a forward pass over `rows` rows uses.
-    pub(super) fn resolve(&self, pass: &Pass, rows: usize) -> (Arc<Matrix>, Option<Factors>) {
-        match self.adapter.as_ref().filter(|adapter| adapter.enabled) {
-            None => (self.base.clone(), None),
-            Some(Adapter { merged: Some(merged), .. }) => (merged.clone(), None),
-            Some(adapter) => {
-                let probability =
-                    if self.kind == Kind::Embedding { 0.0 } else { adapter.settings.dropout };
-                let dropout = pass.mask(&adapter.path, probability, rows);
-                let factors = Factors {
-                    a: pass.tensor(&adapter.a),
-                    b: pass.tensor(&adapter.b),
-                    scale: adapter.scale(),
-                    dropout,
-                };
-                (self.base.clone(), Some(factors))
-            }
+    /// The matrix that the layer computes with: the base, unless an adapter is merged and on.
+    pub fn matrix(&self) -> &Arc<Matrix> {
+        match &self.adapter {
+            Some(Adapter { enabled: true, merged: Some(merged), .. }) => merged,
+            _ => &self.base,
         }
     }
 
-    /// Adds the update to a copy of the base, in `f32` because 16 bits would round much of it away.
+    pub fn matrix_mut(&mut self) -> &mut Arc<Matrix> {
+        match &mut self.adapter {
+            Some(Adapter { enabled: true, merged: Some(merged), .. }) => merged,
+            _ => &mut self.base,
+        }
+    }
+
+    /// The matrix and the factors that a forward pass over `rows` rows uses.
+    pub(super) fn resolve(&self, pass: &Pass, rows: usize) -> (Arc<Matrix>, Option<Factors>) {
+        if let Some(probe) = pass.probe() {
+            return (probe.weight(&self.base), None);
+        }
+        let factors = self.adapter.as_ref().filter(|adapter| adapter.is_live()).map(|adapter| {
+            let probability =
+                if self.kind == Kind::Embedding { 0.0 } else { adapter.settings.dropout };
+            Factors {
+                a: pass.tensor(&adapter.a),
+                b: pass.tensor(&adapter.b),
+                scale: adapter.scale(),
+                dropout: pass.mask(&adapter.path, probability, rows),
+            }
+        });
+        (self.matrix().clone(), factors)
+    }
+
+    /// Adds the update to a copy of the base, in `f32` because fewer bits would round much of it away.
     pub fn merge(&mut self) {
         let Some(adapter) = &mut self.adapter else { return };
         let (rows, cols) = (self.base.rows(), self.base.cols());
@@ -139,6 +152,7 @@ impl fmt::Debug for Weight {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (inputs, outputs) = self.features();
         write!(f, "{inputs} -> {outputs}")?;
+        self.matrix().format().iter().try_for_each(|format| write!(f, " in {}", format.method))?;
         self.adapter.iter().try_for_each(|adapter| write!(f, " with rank {}", adapter.rank()))
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
-use super::{Backward, Floats, Gradients, Mask, Op, Value, widened};
+use super::{Backward, Floats, Gradients, Mask, Op, Probe, Value, widened};
 use crate::kernels::gemm::{Rhs, Term, Write, product, sum_of_products};
 use crate::kernels::{Buffer, Matrix, View, ViewMut};
 
@@ -77,6 +77,7 @@ pub(crate) struct Projection {
     pub weight: Arc<Matrix>,
     pub bias: Option<Tensor>,
     pub factors: Option<Factors>,
+    pub probe: Option<Arc<dyn Probe>>,
 }
 
 impl Projection {
@@ -106,6 +107,7 @@ impl Projection {
 
     /// Writes the output, and returns the adapter's inner activation.
     fn forward(&self, x: &Buffer, mut y: ViewMut<'_>) -> Option<Buffer> {
+        self.probe.iter().for_each(|probe| probe.input(&self.weight, x));
         let inner = self.factors.as_ref().map(|factors| (factors.down(x), Floats::of(&factors.b)));
         let mut terms = vec![(x.view(), Rhs::from(&*self.weight).t())];
         terms.extend(inner.iter().map(|(u, b)| (u.view(), b.view().t().into())));

@@ -30,6 +30,7 @@ pub(crate) use linear::{Factors, Projection, Projections};
 pub(crate) use lookup::Lookup;
 pub(crate) use loss::CrossEntropy;
 pub use pass::Pass;
+pub(crate) use pass::Probe;
 pub(crate) use pointwise::{Activation, Normalize};
 pub(crate) use rope::Angles;
 pub(crate) use rope::Rope;

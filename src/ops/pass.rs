@@ -6,8 +6,17 @@ use std::sync::Arc;
 use candle_core::{Tensor, Var};
 
 use super::Mask;
-use crate::kernels::Pool;
 use crate::kernels::random::{derive, key_of};
+use crate::kernels::{Buffer, Matrix, Pool};
+
+/// Looks into a pass over the base model. No adapter takes part in such a pass.
+pub(crate) trait Probe: Send + Sync {
+    /// The matrix that a layer uses in place of its `base`.
+    fn weight(&self, base: &Arc<Matrix>) -> Arc<Matrix>;
+
+    /// Sees what a linear layer is about to multiply by such a `weight`.
+    fn input(&self, weight: &Arc<Matrix>, x: &Buffer);
+}
 
 /// The mode and the random stream of one forward call. Models keep neither, so they cannot be
 /// left in the wrong mode.
@@ -21,6 +30,7 @@ pub struct Pass {
     token_keys: Option<Arc<[u64]>>,
     checkpointing: bool,
     pool: Pool,
+    probe: Option<Arc<dyn Probe>>,
 }
 
 impl Pass {
@@ -32,6 +42,7 @@ impl Pass {
             token_keys: None,
             checkpointing: false,
             pool: Pool::default(),
+            probe: None,
         }
     }
 
@@ -72,6 +83,14 @@ impl Pass {
     /// The pass for one part of an optimizer step's examples.
     pub(crate) fn for_part(self, first_example: usize, checkpointing: bool, pool: &Pool) -> Self {
         Self { first_example, checkpointing, pool: pool.clone(), ..self }
+    }
+
+    pub(crate) fn with_probe(&self, probe: Arc<dyn Probe>) -> Self {
+        Self { probe: Some(probe), ..self.clone() }
+    }
+
+    pub(crate) fn probe(&self) -> Option<&Arc<dyn Probe>> {
+        self.probe.as_ref()
     }
 
     pub(crate) fn checkpointing(&self) -> bool {

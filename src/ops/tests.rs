@@ -45,6 +45,7 @@ fn projection(inputs: usize, outputs: usize, dropout: Option<Mask>) -> Projectio
         weight: matrix(outputs, inputs),
         bias: Some(tensor(&[outputs], 4)),
         factors: factors(inputs, outputs, dropout),
+        probe: None,
     }
 }
 
@@ -89,7 +90,7 @@ fn assert_forms_agree(op: AnyOp, x: Tensor) {
 #[test]
 fn linear_layers() {
     for rows in [1, 2, 53] {
-        let frozen = Projection { weight: matrix(5, 37), bias: None, factors: None };
+        let frozen = Projection { weight: matrix(5, 37), bias: None, factors: None, probe: None };
         let layers = vec![projection(37, 41, None), frozen, projection(37, 18, mask("v", rows))];
         let op = Arc::new(Projections(layers));
         assert_forms_agree(op.clone(), var(&[rows, 37], 1));

@@ -8,6 +8,7 @@ use candle_tune::{
 };
 
 use crate::console::{Console, counted};
+use crate::quant_args::QuantArgs;
 
 pub fn usage(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Config, message)
@@ -34,14 +35,13 @@ pub struct ModelArgs {
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
     #[command(flatten)]
-    _hardware: HardwareArgs,
+    hardware: HardwareArgs,
 }
 
 #[derive(clap::Args)]
 pub struct HardwareArgs {
-    /// How to quantize the base model
-    #[arg(long, default_value = "none", value_parser = ["none"])]
-    pub quantize: String,
+    #[command(flatten)]
+    pub quantization: QuantArgs,
     /// Where to compute
     #[arg(long, default_value = "auto", value_parser = ["auto", "cpu"])]
     device: String,
@@ -57,11 +57,7 @@ impl ModelArgs {
             .as_ref()
             .or(trained_on.as_ref())
             .ok_or_else(|| usage("the adapter does not name its base model; give --model"))?;
-        let same = |other: &PathBuf| {
-            other == model
-                || other.canonicalize().is_ok_and(|other| model.canonicalize().ok() == Some(other))
-        };
-        if let Some(other) = trained_on.as_ref().filter(|other| !same(other)) {
+        if let Some(other) = trained_on.as_ref().filter(|other| !is_same_model(other, model)) {
             console.warn(format_args!(
                 "the adapter was trained on {}, not on {}",
                 other.display(),
@@ -82,13 +78,42 @@ impl ModelArgs {
     }
 
     /// The model, with the adapter if one was given.
-    pub fn load(&self, checkpoint: &Checkpoint, options: LoadOptions) -> Result<CausalLm> {
-        let mut model = CausalLm::load(checkpoint, options)?;
+    pub fn load(
+        &self,
+        checkpoint: &Checkpoint,
+        options: LoadOptions,
+        console: &Console,
+    ) -> Result<CausalLm> {
+        let info = self.adapter.as_ref().map(adapter::Info::read).transpose()?;
+        let (trained_on, recorded) =
+            info.map_or((None, None), |info| (info.base_model, info.quantization));
+        let is_another = self.model.as_ref().is_some_and(|model| {
+            trained_on.is_none_or(|trained_on| !is_same_model(Path::new(&trained_on), model))
+        });
+        // Another checkpoint that is stored quantized cannot be made to match the record.
+        let inherited = recorded.clone().filter(|_| !(is_another && checkpoint.is_quantized()));
+        let config = self.hardware.quantization.config(inherited)?;
+        let mut model = CausalLm::load(checkpoint, with(options, config, LoadOptions::quantize))?;
         if let Some(folder) = &self.adapter {
             adapter::load(&mut model, folder)?;
         }
+        match (recorded, model.quantization()) {
+            (None, _) => {}
+            (Some(then), Some(now)) if then == now => {
+                console.note(format_args!("the base is {now}, as when the adapter was trained"))
+            }
+            (Some(then), now) => console.warn(format_args!(
+                "the adapter was trained on a base in {then}, but this one is {}, so results will differ",
+                now.map_or("dense".into(), |now| now.to_string())
+            )),
+        }
         Ok(model)
     }
+}
+
+fn is_same_model(first: &Path, second: &Path) -> bool {
+    first == second
+        || first.canonicalize().is_ok_and(|first| second.canonicalize().ok() == Some(first))
 }
 
 pub fn open(model: &Path, revision: Option<String>, console: &Console) -> Result<Checkpoint> {
@@ -109,6 +134,14 @@ pub struct DataArgs {
     /// A .jsonl or .csv file with `text`, or `prompt` and `completion`, or `input_ids`; or a .txt file
     #[arg(long, value_name = "FILE")]
     pub data: PathBuf,
+    #[command(flatten)]
+    pub columns: ColumnArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Data")]
+#[group(requires = "data")]
+pub struct ColumnArgs {
     /// The column of texts to learn whole
     #[arg(long, value_name = "NAME")]
     text_column: Option<String>,
@@ -123,7 +156,7 @@ pub struct DataArgs {
     max_length: Option<usize>,
 }
 
-impl DataArgs {
+impl ColumnArgs {
     pub fn reader(&self, checkpoint: &Checkpoint) -> Result<Reader> {
         let columns = with(Columns::new(), self.text_column.as_ref(), Columns::text);
         let columns = with(columns, self.prompt_column.as_ref(), Columns::prompt);

@@ -50,7 +50,11 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
         return Err(usage("--steps must be at least 1, and --seq at least 2"));
     }
     let checkpoint = args::open(&args.model, None, console)?;
-    let mut model = CausalLm::load(&checkpoint, LoadOptions::new().model_dropout(0.0))?;
+    let options = LoadOptions::new().model_dropout(0.0);
+    let options =
+        args::with(options, args.hardware.quantization.config(None)?, LoadOptions::quantize);
+    let mut model = CausalLm::load(&checkpoint, options)?;
+    let quantize = model.quantization().map_or("none".into(), |config| config.method().to_string());
     let plan = lora::inject(&mut model, &LoraConfig::new(args.rank).targets(Targets::AllLinear))?;
     let config = TrainConfig::new()
         .learning_rate(1e-4)
@@ -82,7 +86,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
             peak.map_or(String::new(), |peak| format!(", peak memory {peak:.0} MiB"))
         ),
         json: json!({
-            "model": args.model.display().to_string(), "quantize": args.hardware.quantize, "dtype": args.dtype, "device": "cpu",
+            "model": args.model.display().to_string(), "quantize": quantize, "dtype": args.dtype, "device": "cpu",
             "rank": args.rank, "batch": args.batch, "seq": args.seq, "steps": args.steps, "warmup": args.warmup,
             "gradient_checkpointing": args.gradient_checkpointing, "threads": rayon::current_num_threads(),
             "tokens_per_second": speed, "peak_rss_mib": peak, "trainable": plan.count().trainable,

@@ -21,8 +21,8 @@ pub struct Args {
 
 pub fn run(args: &Args, console: &Console) -> Result<Report> {
     let checkpoint = args.model.open(console)?;
-    let data = args.data.reader(&checkpoint)?.read(&args.data.data, console)?;
-    let model = args.model.load(&checkpoint, LoadOptions::new())?;
+    let data = args.data.columns.reader(&checkpoint)?.read(&args.data.data, console)?;
+    let model = args.model.load(&checkpoint, LoadOptions::new(), console)?;
     let trainer = Trainer::new(with(TrainConfig::new(), args.batch_size, TrainConfig::batch_size));
     let evaluation = trainer.evaluate_with(&model, &data, |event| {
         if let Event::Evaluating { done, examples, .. } = event {

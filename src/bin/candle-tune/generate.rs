@@ -44,7 +44,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
         with(with(config, args.top_k, GenerateConfig::top_k), args.top_p, GenerateConfig::top_p);
 
     let checkpoint = args.model.open(console)?;
-    let model = args.model.load(&checkpoint, LoadOptions::new())?;
+    let model = args.model.load(&checkpoint, LoadOptions::new(), console)?;
     let tokenizer = checkpoint.tokenizer()?;
     let generated = generate::text(&model, &tokenizer, &args.prompt, &config)?;
     let read = tokenizer.encode(&args.prompt)?.len() + generated.ids.len().saturating_sub(1);

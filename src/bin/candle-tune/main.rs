@@ -5,6 +5,8 @@ mod bench;
 mod console;
 mod eval;
 mod generate;
+mod quant_args;
+mod quantize;
 mod train;
 mod train_args;
 
@@ -14,7 +16,7 @@ use clap::{Parser, Subcommand};
 
 use console::Console;
 
-/// LoRA fine-tuning of GPT-2 and Llama models, into adapters that Hugging Face PEFT loads.
+/// LoRA and QLoRA fine-tuning of GPT-2 and Llama models, into adapters that Hugging Face PEFT loads.
 #[derive(Parser)]
 #[command(version, after_help = "RAYON_NUM_THREADS sets the number of threads.")]
 struct Cli {
@@ -33,6 +35,8 @@ enum Command {
     Eval(eval::Args),
     /// Continue a prompt
     Generate(generate::Args),
+    /// Quantize a model, report what that costs, and save it for candle-tune and transformers
+    Quantize(quantize::Args),
     /// Time training steps on random tokens
     Bench(bench::Args),
 }
@@ -53,6 +57,7 @@ fn main() -> ExitCode {
         Command::Train(args) => train::run(&args, &console),
         Command::Eval(args) => eval::run(&args, &console),
         Command::Generate(args) => generate::run(&args, &console),
+        Command::Quantize(args) => quantize::run(&args, &console),
         Command::Bench(args) => bench::run(&args, &console),
     };
     match report.and_then(|report| {

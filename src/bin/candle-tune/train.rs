@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::args::{DataArgs, ModelArgs, usage, with};
 use crate::console::counted;
 use crate::train_args::{LoraArgs, RunArgs};
-use crate::{Console, Report, eval};
+use crate::{Console, Report, eval, quantize};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -56,13 +56,14 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     }
     let mut trainer = Trainer::new(args.run.config()?);
     let checkpoint = args.model.open(console)?;
-    let reader = args.data.reader(&checkpoint)?;
+    let reader = args.data.columns.reader(&checkpoint)?;
     let data = reader.read(&args.data.data, console)?;
     let eval_data = args.eval_data.as_ref().map(|path| reader.read(path, console)).transpose()?;
 
     let mut model = args.model.load(
         &checkpoint,
         with(LoadOptions::new(), args.run.model_dropout, LoadOptions::model_dropout),
+        console,
     )?;
     let plan = args
         .model
@@ -76,11 +77,16 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
         None => console.note(count),
     }
 
-    let mut total = 0;
+    let (mut total, mut quantization) = (0, None);
     let outcome = trainer.fit_with(&mut model, &data, eval_data.as_deref(), |event, model| {
         match event {
             Event::Started { steps, .. } => {
                 ensure_writable(&args.out)?;
+                if model.quantization().is_some() {
+                    let report = quantization.insert(quantize::measure(model, &data, console)?);
+                    console.note(&report);
+                    quantize::warn(report, console);
+                }
                 total = steps;
                 console.progress("training", 0, total as u64, format!("step 0/{total}"));
             }
@@ -116,7 +122,11 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
         outcome => outcome?,
     };
     adapter::save(&model, &args.out, SaveOptions::new())?;
-    Ok(report(&summary, &args.out, count.trainable))
+    let mut report = report(&summary, &args.out, count.trainable);
+    if let Some(quantization) = &quantization {
+        report.json["quantization"] = quantize::summary(quantization);
+    }
+    Ok(report)
 }
 
 /// Finds out now, and not after hours of training, whether the adapter can be written.

@@ -1,4 +1,4 @@
-//! PEFT's rules for matching a layer's path.
+//! Rules for matching a layer's path, most of them PEFT's.
 
 use fancy_regex::Regex;
 
@@ -9,13 +9,18 @@ pub(crate) fn ends_in(path: &str, name: &str) -> bool {
     path.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 
+/// Whether `name` is a run of whole parts of the path.
+pub(crate) fn has_part(path: &str, name: &str) -> bool {
+    format!(".{path}.").contains(&format!(".{name}."))
+}
+
 /// The last part of a path.
 pub(crate) fn leaf(path: &str) -> &str {
     path.rsplit('.').next().unwrap_or(path)
 }
 
 /// A regular expression in Python's manner, look-around included.
-pub(super) struct Pattern {
+pub(crate) struct Pattern {
     regex: Regex,
     text: String,
 }
@@ -50,7 +55,7 @@ impl Pattern {
 
 /// The index of the block that holds the layer: the first number in its path that follows one of
 /// `lists`, or any name if there are none.
-pub(super) fn block_index(path: &str, lists: &[Pattern]) -> Result<Option<usize>> {
+pub(crate) fn block_index(path: &str, lists: &[Pattern]) -> Result<Option<usize>> {
     for (dot, _) in path.match_indices('.') {
         let Some(index) = path[dot + 1..].split('.').next().and_then(|part| part.parse().ok())
         else {
@@ -66,7 +71,7 @@ pub(super) fn block_index(path: &str, lists: &[Pattern]) -> Result<Option<usize>
 }
 
 /// Advice for a name that matches none of `paths`: the nearest that would, and all their kinds.
-pub(super) fn advice<'a>(name: &str, paths: impl Iterator<Item = &'a str> + Clone) -> String {
+pub(crate) fn advice<'a>(name: &str, paths: impl Iterator<Item = &'a str> + Clone) -> String {
     let distinct = |names: &mut dyn Iterator<Item = &'a str>| {
         let mut seen = std::collections::HashSet::new();
         names.filter(|name| seen.insert(*name)).collect::<Vec<_>>()

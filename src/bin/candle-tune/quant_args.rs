@@ -1,0 +1,66 @@
+//! The flags that make a `QuantConfig`.
+
+use candle_tune::Result;
+use candle_tune::quant::{QuantConfig, Quantization};
+
+use crate::args::usage;
+
+#[derive(clap::Args)]
+pub struct QuantArgs {
+    /// Quantize the model's linear layers while loading [default: as for the adapter, or none]
+    #[arg(long, value_name = "METHOD", ignore_case = true)]
+    quantize: Option<Method>,
+    /// Layers or blocks to leave as they are, such as down_proj,layers.0
+    #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = name)]
+    quantize_skip: Vec<String>,
+    /// Heads or embeddings to quantize too, such as lm_head
+    #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = name)]
+    quantize_include: Vec<String>,
+    /// Keep the scales of 4-bit blocks in f32
+    #[arg(long)]
+    no_double_quant: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Method {
+    None,
+    Int8,
+    Nf4,
+    Fp4,
+}
+
+fn name(text: &str) -> Result<String, &'static str> {
+    Some(text.trim().to_owned()).filter(|name| !name.is_empty()).ok_or("a name is empty")
+}
+
+impl QuantArgs {
+    /// `recorded` is the adapter's. It stands unless the flags say more than its method.
+    pub fn config(&self, recorded: Option<QuantConfig>) -> Result<Option<QuantConfig>> {
+        let method = match self.quantize {
+            None => recorded.as_ref().map(QuantConfig::method),
+            Some(Method::None) => None,
+            Some(Method::Int8) => Some(Quantization::Int8),
+            Some(Method::Nf4) => Some(Quantization::Nf4),
+            Some(Method::Fp4) => Some(Quantization::Fp4),
+        };
+        let (skip, include) = (&self.quantize_skip, &self.quantize_include);
+        if skip.is_empty() && include.is_empty() && !self.no_double_quant {
+            let recorded = recorded.filter(|recorded| Some(recorded.method()) == method);
+            return Ok(recorded.or(method.map(QuantConfig::new)));
+        }
+        match method.filter(|_| self.quantize.is_some()) {
+            None => Err(usage(
+                "--quantize-skip, --quantize-include and --no-double-quant need --quantize with a method",
+            )),
+            Some(Quantization::Int8) if self.no_double_quant => Err(usage(
+                "--no-double-quant is for 4-bit methods; int8 has no double quantization",
+            )),
+            Some(method) => Ok(Some(
+                QuantConfig::new(method)
+                    .skip(skip)
+                    .include(include)
+                    .double_quant(!self.no_double_quant),
+            )),
+        }
+    }
+}

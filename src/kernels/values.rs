@@ -1,0 +1,104 @@
+//! Floating-point numbers in the precision that they were stored in.
+
+use std::ops::Range;
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use rayon::prelude::*;
+
+use super::simd::{prefetch_all, vectorized};
+
+/// Numbers in one of the stored precisions.
+#[derive(PartialEq)]
+pub(crate) enum Values {
+    F32(Vec<f32>),
+    Bf16(Vec<bf16>),
+    F16(Vec<f16>),
+}
+
+impl Values {
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::F32(values) => values.len(),
+            Self::Bf16(values) => values.len(),
+            Self::F16(values) => values.len(),
+        }
+    }
+
+    /// The values at `range` as `f32`: in place if they are stored so, or else in `scratch`.
+    pub(super) fn read<'a>(&'a self, range: Range<usize>, scratch: &'a mut [f32]) -> &'a [f32] {
+        let wide = &mut scratch[..range.len()];
+        match self {
+            Self::F32(values) => return &values[range],
+            Self::F16(values) => values[range].convert_to_f32_slice(wide),
+            Self::Bf16(values) => vectorized! {
+                for (wide, narrow) in wide.iter_mut().zip(&values[range]) {
+                    *wide = f32::from_bits(u32::from(narrow.to_bits()) << 16);
+                }
+            },
+        }
+        wide
+    }
+
+    pub fn to_f32(&self) -> Vec<f32> {
+        match self {
+            Self::F32(values) => values.clone(),
+            Self::Bf16(values) => values.to_f32_vec(),
+            Self::F16(values) => values.to_f32_vec(),
+        }
+    }
+
+    pub fn is_finite(&self) -> bool {
+        fn all<T: Copy + Sync>(values: &[T], finite: impl Fn(T) -> bool + Sync) -> bool {
+            // No early exit inside a chunk, so that the loop vectorizes.
+            values
+                .par_chunks(1 << 16)
+                .all(|chunk| chunk.iter().fold(true, |all, &v| all & finite(v)))
+        }
+        match self {
+            Self::F32(values) => all(values, f32::is_finite),
+            Self::Bf16(values) => all(values, bf16::is_finite),
+            Self::F16(values) => all(values, f16::is_finite),
+        }
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        match self {
+            Self::F32(values) => bytemuck::cast_slice(values),
+            Self::Bf16(values) => bytemuck::cast_slice(values),
+            Self::F16(values) => bytemuck::cast_slice(values),
+        }
+    }
+
+    pub(super) fn prefetch(&self, range: Range<usize>) {
+        match self {
+            Self::F32(values) => prefetch_all(&values[range]),
+            Self::Bf16(values) => prefetch_all(&values[range]),
+            Self::F16(values) => prefetch_all(&values[range]),
+        }
+    }
+
+    /// The transpose of these values as a matrix that is `cols` wide.
+    pub fn transposed(&self, cols: usize) -> Self {
+        match self {
+            Self::F32(values) => Self::F32(transpose(values, cols)),
+            Self::Bf16(values) => Self::Bf16(transpose(values, cols)),
+            Self::F16(values) => Self::F16(transpose(values, cols)),
+        }
+    }
+}
+
+/// The transpose of a row-major matrix that is `cols` wide.
+pub(super) fn transpose<T: Copy + Default + Send + Sync>(values: &[T], cols: usize) -> Vec<T> {
+    const STRIP: usize = 8;
+    let rows = values.len() / cols;
+    let mut out = vec![T::default(); values.len()];
+    out.par_chunks_mut(STRIP * rows).enumerate().for_each(|(strip, out)| {
+        for (i, row) in values.chunks_exact(cols).enumerate() {
+            for (j, &value) in row[strip * STRIP..].iter().take(STRIP).enumerate() {
+                out[j * rows + i] = value;
+            }
+        }
+    });
+    out
+}

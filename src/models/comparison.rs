@@ -1,0 +1,122 @@
+//! Compares a quantized model with its dense original, which is read one block at a time.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use candle_core::{IndexOp, Tensor};
+
+use super::CausalLm;
+use super::causal_lm::{nothing, run};
+use crate::checkpoint::Weights;
+use crate::data::Example;
+use crate::error::Result;
+use crate::kernels::{Buffer, Matrix};
+use crate::nn::matching::block_index;
+use crate::nn::{Kind, Pass};
+use crate::ops::{self, Probe};
+use crate::quant::{self, OutputError, Report, Shared};
+
+/// Examples that go through a block at once.
+const BATCH: usize = 8;
+
+impl CausalLm {
+    /// Measures what quantization did to the base model, without any adapter: the bytes, the error
+    /// of each layer and, if there are `examples`, the loss on them before and after.
+    ///
+    /// The dense weights are read from the checkpoint again, a block at a time. It costs about two
+    /// evaluations of the examples, of which a few hundred tokens are enough.
+    pub fn quantization_report(&self, examples: &[Example]) -> Result<Report> {
+        let examples: Vec<_> = examples.iter().filter(|example| example.is_supervised()).collect();
+        let batches: Vec<_> = examples.chunks(BATCH).collect();
+        let tokens = examples.iter().map(|example| example.targets().count()).sum();
+        let mean = |scores: Vec<Tensor>| {
+            let sums =
+                scores.iter().map(|score| Ok(f64::from(score.i((0, 0))?.to_scalar::<f32>()?)));
+            sums.sum::<Result<f64>>().map(|sum| (tokens > 0).then(|| sum / tokens as f64))
+        };
+        let pass = Pass::eval().with_probe(Arc::new(Originals::default()));
+        let after = batches.iter().map(|batch| run(self.loss_stages(batch, &pass)?, &pass));
+        let mut report =
+            Report { tokens, loss_after: mean(after.collect::<Result<_>>()?)?, ..Report::new() };
+
+        let outline = self.decoder.outline();
+        let mut weights = Weights::open(&self.checkpoint, outline.prefix)?;
+        let all = quant::matrices(self, |weight| &weight.base)?;
+        let (quantized, dense): (Vec<_>, Vec<_>) =
+            all.iter().partition(|shared| shared.matrix.format().is_some());
+        for Shared { paths, matrix, .. } in dense {
+            report.add(&paths[0], Some(matrix), matrix);
+        }
+        if weights.is_quantized() {
+            quantized.iter().for_each(|shared| report.add(&shared.paths[0], None, &shared.matrix));
+            return Ok(report);
+        }
+
+        // The embeddings, each block, and the head. A tied matrix is in the first and the last.
+        let last = outline.blocks + 1;
+        let stage_of = |path: &str| match block_index(path, &[]) {
+            Ok(Some(block)) => block + 1,
+            _ if path == super::decoder::HEAD => last,
+            _ => 0,
+        };
+        let mut activations = vec![nothing()?; batches.len()];
+        for stage in 0..=last {
+            let mut originals = Originals::default();
+            for shared in &quantized {
+                if shared.paths.iter().any(|path| stage_of(path) == stage) {
+                    let dense = Arc::new(read_dense(&mut weights, shared)?);
+                    if stage_of(&shared.paths[0]) == stage {
+                        report.add(&shared.paths[0], Some(&dense), &shared.matrix);
+                    }
+                    let (path, quantized) = (shared.paths[0].clone(), shared.matrix.clone());
+                    originals.0.push(Original { path, dense, quantized, error: Mutex::default() });
+                }
+            }
+            let originals = Arc::new(originals);
+            let pass = pass.with_probe(originals.clone());
+            for (x, batch) in activations.iter_mut().zip(&batches) {
+                *x = ops::apply(self.loss_stages(batch, &pass)?.swap_remove(stage), x, &pass)?;
+            }
+            for Original { path, error, .. } in &originals.0 {
+                let error = error.lock().unwrap_or_else(PoisonError::into_inner).value();
+                let layer = report.layers.iter_mut().find(|layer| layer.path == *path);
+                layer.into_iter().for_each(|layer| layer.output_error = error);
+            }
+        }
+        report.loss_before = mean(activations)?;
+        Ok(report)
+    }
+}
+
+fn read_dense(
+    weights: &mut Weights,
+    Shared { matrix, paths, kind, .. }: &Shared,
+) -> Result<Matrix> {
+    let stored = paths.iter().find(|path| weights.has_matrix(path)).unwrap_or(&paths[0]);
+    weights.matrix(stored, [matrix.rows(), matrix.cols()], *kind == Kind::Conv1D)
+}
+
+/// The dense matrices that stand in for some of a model's quantized ones.
+#[derive(Default)]
+struct Originals(Vec<Original>);
+
+struct Original {
+    path: String,
+    dense: Arc<Matrix>,
+    quantized: Arc<Matrix>,
+    error: Mutex<OutputError>,
+}
+
+impl Probe for Originals {
+    fn weight(&self, base: &Arc<Matrix>) -> Arc<Matrix> {
+        let original = self.0.iter().find(|original| Arc::ptr_eq(&original.quantized, base));
+        original.map_or(base, |original| &original.dense).clone()
+    }
+
+    fn input(&self, weight: &Arc<Matrix>, x: &Buffer) {
+        if let Some(original) = self.0.iter().find(|original| Arc::ptr_eq(&original.dense, weight))
+        {
+            let mut error = original.error.lock().unwrap_or_else(PoisonError::into_inner);
+            error.add(&original.dense, &original.quantized, x);
+        }
+    }
+}

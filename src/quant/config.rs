@@ -1,0 +1,142 @@
+//! Which layers are quantized, and how.
+
+use std::fmt;
+
+use super::{Quantization, Shared};
+use crate::error::{Result, ensure, error, some_of};
+use crate::kernels::Matrix;
+use crate::kernels::quantized::Format;
+use crate::nn::matching::{advice, has_part};
+
+/// How to quantize a model. A bare [`Quantization`] converts to the defaults: every linear layer
+/// but the head, and in 4 bits with double quantization.
+///
+/// A name in [`skip`](Self::skip) or [`include`](Self::include) matches any run of whole parts of
+/// a layer's path: `down_proj`, `mlp` and `layers.0` all match `model.layers.0.mlp.down_proj`.
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
+pub struct QuantConfig {
+    pub(crate) format: Format,
+    pub(crate) skip: Vec<String>,
+    pub(crate) include: Vec<String>,
+}
+
+impl From<Quantization> for QuantConfig {
+    fn from(method: Quantization) -> Self {
+        Self::new(method)
+    }
+}
+
+impl QuantConfig {
+    /// The defaults for a method.
+    pub fn new(method: Quantization) -> Self {
+        Self { format: Format::new(method), skip: Vec::new(), include: Vec::new() }
+    }
+
+    /// Whether the scales of 4-bit blocks are quantized too, which takes a weight from 4.5 bits to
+    /// 4.13. It is on by default, and means nothing to int8.
+    pub fn double_quant(mut self, on: bool) -> Self {
+        self.format.double = on && self.method() != Quantization::Int8;
+        self
+    }
+
+    /// Leaves these layers as they are stored.
+    pub fn skip(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.skip.extend(names.into_iter().map(Into::into));
+        self
+    }
+
+    /// Also quantizes these embeddings or heads. Tied ones stay tied, so naming one takes both.
+    pub fn include(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.include.extend(names.into_iter().map(Into::into));
+        self
+    }
+
+    /// The method.
+    pub fn method(&self) -> Quantization {
+        self.format.method
+    }
+
+    pub(crate) fn skips(&self, shared: &Shared) -> bool {
+        self.skip.iter().any(|name| shared.is_named(name))
+    }
+
+    fn selects(&self, shared: &Shared) -> bool {
+        !self.skips(shared)
+            && (!shared.is_end || self.include.iter().any(|name| shared.is_named(name)))
+    }
+
+    /// Refuses names that have no effect, since they are most likely typing mistakes.
+    pub(crate) fn check(&self, all: &[Shared]) -> Result<()> {
+        let paths = all.iter().flat_map(|shared| &shared.paths).map(String::as_str);
+        for (names, verb) in [(&self.skip, "skip"), (&self.include, "include")] {
+            for name in names {
+                ensure!(
+                    all.iter().any(|shared| shared.is_named(name)),
+                    Config,
+                    "quantization is to {verb} `{name}`, which matches no linear or embedding layer. {}",
+                    advice(name, paths.clone())
+                );
+            }
+        }
+        for name in &self.include {
+            ensure!(
+                all.iter()
+                    .any(|shared| shared.is_end && shared.is_named(name) && self.selects(shared)),
+                Config,
+                "including `{name}` in the quantization has no effect: that adds heads and embeddings that are not skipped, and other linear layers are quantized anyway"
+            );
+        }
+        ensure!(
+            all.iter().any(|shared| self.selects(shared)),
+            Config,
+            "no layer is left to quantize"
+        );
+        Ok(())
+    }
+
+    /// The matrix quantized, if it is to be and is not yet.
+    pub(crate) fn encode(&self, shared: &Shared) -> Result<Option<Matrix>> {
+        if !self.selects(shared) {
+            return Ok(None);
+        }
+        let path = &shared.paths[0];
+        let Some(stored) = shared.matrix.format() else {
+            let fault = || error!(NonFinite, "tensor `{path}.weight` holds NaN or infinity");
+            return shared.matrix.quantized(self.format).ok_or_else(fault).map(Some);
+        };
+        let [stored_as, wanted] =
+            [stored, self.format].map(|format| Self { format, ..Self::new(format.method) });
+        ensure!(
+            stored.method == self.method() && (self.format.double || !stored.double),
+            Config,
+            "`{path}` is already {stored_as}, and rounding it again to {wanted} could only lose more; start from the dense model"
+        );
+        Ok(None)
+    }
+}
+
+impl Shared {
+    fn is_named(&self, name: &str) -> bool {
+        self.paths.iter().any(|path| has_part(path, name))
+    }
+}
+
+impl fmt::Display for QuantConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Format { method, block, double }, usual) = (self.format, Format::new(self.method()));
+        write!(f, "{method}")?;
+        if block != usual.block {
+            write!(f, " in blocks of {block}")?;
+        }
+        if double != usual.double {
+            write!(f, " without double quantization")?;
+        }
+        for (names, word) in [(&self.include, "including"), (&self.skip, "skipping")] {
+            if !names.is_empty() {
+                write!(f, " ({word} {})", some_of(names, ", "))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,185 @@
+//! What quantizing saved, and what it cost.
+
+use std::fmt;
+
+use super::Quantization;
+use super::distortion::weight_error;
+use crate::kernels::Matrix;
+
+/// What quantizing saved, and what it cost. Of weights that arrived quantized there is no "before".
+///
+/// It prints as a summary, and with `{:#}` as a table of the layers too.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// The quantized layers, in the model's order. Tied ones count once.
+    pub layers: Vec<LayerReport>,
+    /// The bytes of all the model's matrices as they were stored.
+    pub bytes_before: Option<usize>,
+    /// Their bytes now.
+    pub bytes_after: usize,
+    /// The dense model's loss on the examples, if there were any.
+    pub loss_before: Option<f64>,
+    /// The quantized model's.
+    pub loss_after: Option<f64>,
+    /// The supervised tokens behind those losses.
+    pub tokens: usize,
+}
+
+/// One layer of a [`Report`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LayerReport {
+    /// The layer's path in the model.
+    pub path: String,
+    /// How it is quantized.
+    pub method: Quantization,
+    /// The bytes of its weight as it was stored.
+    pub bytes_before: Option<usize>,
+    /// Its bytes now, scales included.
+    pub bytes_after: usize,
+    /// The norm of the change in its weight, over the weight's norm.
+    pub weight_error: Option<f64>,
+    /// The same for its output on the dense model's activations, as a root mean square over
+    /// tokens. It needs examples.
+    pub output_error: Option<f64>,
+}
+
+impl LayerReport {
+    fn error(&self) -> Option<f64> {
+        self.output_error.or(self.weight_error)
+    }
+}
+
+impl Report {
+    /// The rise in perplexity above which there is a [`warning`](Self::warning).
+    const TOLERATED: f64 = 1.5;
+
+    pub(crate) fn new() -> Self {
+        let (loss_before, loss_after) = (None, None);
+        Self {
+            layers: Vec::new(),
+            bytes_before: Some(0),
+            bytes_after: 0,
+            loss_before,
+            loss_after,
+            tokens: 0,
+        }
+    }
+
+    /// Counts a matrix, quantized or not. `dense` is what it was made from, if that is known.
+    pub(crate) fn add(&mut self, path: &str, dense: Option<&Matrix>, matrix: &Matrix) {
+        let (bytes_before, bytes_after) = (dense.map(Matrix::bytes), matrix.bytes());
+        self.bytes_before = self.bytes_before.zip(bytes_before).map(|(so_far, more)| so_far + more);
+        self.bytes_after += bytes_after;
+        self.layers.extend(matrix.format().map(|format| LayerReport {
+            path: path.into(),
+            method: format.method,
+            bytes_before,
+            bytes_after,
+            weight_error: dense.map(|dense| weight_error(dense, matrix)),
+            output_error: None,
+        }));
+    }
+
+    /// The perplexity after, over the perplexity before.
+    pub fn perplexity_ratio(&self) -> Option<f64> {
+        Some((self.loss_after? - self.loss_before?).exp())
+    }
+
+    /// If perplexity rose by more than half: a message that says so, and names the layers with the
+    /// largest errors.
+    pub fn warning(&self) -> Option<String> {
+        let ratio =
+            self.perplexity_ratio().filter(|&ratio| ratio > Self::TOLERATED || ratio.is_nan())?;
+        Some(format!(
+            "quantization multiplies the perplexity by {}; the worst layers are {}",
+            Figure(ratio),
+            self.worst(5)
+        ))
+    }
+
+    fn worst(&self, count: usize) -> String {
+        let mut layers: Vec<_> = self
+            .layers
+            .iter()
+            .filter_map(|layer| Some((layer.error()?.abs(), &layer.path)))
+            .collect();
+        layers.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let named =
+            layers.iter().take(count).map(|&(error, path)| format!("{path} ({})", share(error)));
+        named.collect::<Vec<_>>().join(", ")
+    }
+
+    fn table(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let width = self.layers.iter().map(|layer| layer.path.len()).max().unwrap_or(0).max(5);
+        let mut line = |path: &str, cells: [Option<String>; 4]| {
+            write!(f, "{path:width$}")?;
+            cells
+                .iter()
+                .try_for_each(|cell| write!(f, "  {:>12}", cell.as_deref().unwrap_or("-")))?;
+            writeln!(f)
+        };
+        line(
+            "layer",
+            ["before", "after", "weight error", "output error"].map(|title| Some(title.into())),
+        )?;
+        self.layers.iter().try_for_each(|layer| {
+            let [before, after] =
+                [layer.bytes_before, Some(layer.bytes_after)].map(|bytes| bytes.map(size));
+            line(
+                &layer.path,
+                [before, after, layer.weight_error.map(share), layer.output_error.map(share)],
+            )
+        })
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(first) = self.layers.first() else {
+            return write!(f, "no layer is quantized; the weights take {}", size(self.bytes_after));
+        };
+        if f.alternate() {
+            self.table(f)?;
+        }
+        match self.layers.len() {
+            1 => write!(f, "1 layer is {}", first.method)?,
+            count if self.layers.iter().all(|layer| layer.method == first.method) => {
+                write!(f, "{count} layers are {}", first.method)?
+            }
+            count => write!(f, "{count} layers are quantized")?,
+        }
+        write!(f, "; the weights take {}", size(self.bytes_after))?;
+        self.bytes_before.iter().try_for_each(|&bytes| write!(f, " instead of {}", size(bytes)))?;
+        if let Some(loss) = self.loss_after {
+            write!(f, "\nthe loss on {} tokens is {loss:.4}", self.tokens)?;
+        }
+        if let Some((loss, ratio)) = self.loss_before.zip(self.perplexity_ratio()) {
+            write!(f, " instead of {loss:.4}, which is {} times the perplexity", Figure(ratio))?;
+        }
+        if f.alternate() && self.layers.iter().any(|layer| layer.error().is_some()) {
+            write!(f, "\nthe largest errors are in {}", self.worst(3))?;
+        }
+        Ok(())
+    }
+}
+
+/// A ratio that may be huge.
+struct Figure(f64);
+
+impl fmt::Display for Figure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0 < 1e5 { write!(f, "{:.3}", self.0) } else { write!(f, "{:.1e}", self.0) }
+    }
+}
+
+fn share(error: f64) -> String {
+    format!("{:.1}%", 100.0 * error)
+}
+
+fn size(bytes: usize) -> String {
+    let power = (bytes.max(1).ilog2() / 10).clamp(1, 3);
+    let unit = ["KiB", "MiB", "GiB"][power as usize - 1];
+    format!("{:.1} {unit}", bytes as f64 / f64::from(1 << (10 * power)))
+}
