@@ -7,8 +7,10 @@ use std::cell::RefCell;
 
 use rayon::prelude::*;
 
+use super::integer::{self, PackedPairs};
 use super::packed::{Packed, TILE_ROWS, panel_width};
 pub(crate) use super::packed::{Rhs, Write};
+use super::rounding::{MAX_DEPTH, RoundedRows};
 use super::view::{Tile, even_spans, spans};
 use super::{View, ViewMut, vector};
 
@@ -19,9 +21,14 @@ const BLOCK_WIDTH: usize = 96;
 const TASK_WORK: usize = 1 << 16;
 /// Up to this many rows, packing a weight costs more than it saves.
 const FEW_ROWS: usize = 2;
+/// A quantized weight narrower than this stays in `f32`: rounding would cost what integers save.
+const INTEGER_SIZE: usize = 128;
 
 thread_local! {
     static PACKED: RefCell<Packed> = RefCell::default();
+    static PACKED_PAIRS: RefCell<PackedPairs> = RefCell::default();
+    /// Idle ones. They are taken out for use, since a thread that waits may start another product.
+    static ROUNDED: RefCell<Vec<RoundedRows>> = RefCell::default();
 }
 
 /// One product in a sum.
@@ -43,16 +50,31 @@ pub(crate) fn sum_of_products(out: ViewMut<'_>, write: Write, terms: &[Term<'_>]
     }
     let depth: usize = terms.iter().map(|(lhs, _)| lhs.cols()).sum();
     let (height, width) = tile_size(rows, cols, depth);
+    let rounded: Vec<_> = terms.iter().map(rounded_for_integers).collect();
     out.tiles(spans(rows, height), width).into_par_iter().with_max_len(1).for_each(|mut tile| {
         for (index, &(lhs, rhs)) in terms.iter().enumerate() {
             let write = if index == 0 { write } else { Write::Add };
-            if rows <= FEW_ROWS && rhs.transposed && lhs.is_row_major() {
+            if let Some(rounded) = &rounded[index] {
+                by_integers(&mut tile, write, rounded, rhs);
+            } else if rows <= FEW_ROWS && rhs.transposed && lhs.is_row_major() {
                 by_dots(&mut tile, write, lhs, rhs);
             } else {
                 by_blocks(&mut tile, write, lhs, rhs);
             }
         }
     });
+    // In reverse, so that each term of a like sum gets memory of its size again.
+    ROUNDED.with_borrow_mut(|idle| idle.extend(rounded.into_iter().flatten().rev()));
+}
+
+/// The term's left side in integers, if its product is to be taken in them.
+fn rounded_for_integers(&(lhs, rhs): &Term<'_>) -> Option<RoundedRows> {
+    let is_large = lhs.rows() > FEW_ROWS && lhs.cols().min(rhs.shape().1) >= INTEGER_SIZE;
+    (rhs.is_quantized() && is_large && lhs.is_row_major() && integer::is_faster()).then(|| {
+        let mut rounded = ROUNDED.with_borrow_mut(Vec::pop).unwrap_or_default();
+        rounded.round(lhs);
+        rounded
+    })
 }
 
 /// Splits columns first, since tiles above one another each pack the same blocks.
@@ -75,6 +97,22 @@ fn by_blocks(tile: &mut Tile<'_>, mut write: Write, lhs: View<'_>, rhs: Rhs<'_>)
                 tile.view.columns(0..tile.cols.len()),
                 write,
                 lhs.block(tile.rows.clone(), depth),
+            );
+            write = Write::Add;
+        }
+    });
+}
+
+fn by_integers(tile: &mut Tile<'_>, mut write: Write, lhs: &RoundedRows, rhs: Rhs<'_>) {
+    PACKED_PAIRS.with_borrow_mut(|packed| {
+        for (piece, depth) in even_spans(rhs.shape().0, MAX_DEPTH).enumerate() {
+            packed.pack(rhs, depth, tile.cols.clone());
+            packed.multiply(
+                tile.view.columns(0..tile.cols.len()),
+                write,
+                lhs,
+                piece,
+                tile.rows.start,
             );
             write = Write::Add;
         }

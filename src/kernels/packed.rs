@@ -12,8 +12,8 @@ use super::{Matrix, View, ViewMut};
 /// Rows of a register tile. With two registers to a row, twelve of AVX2's sixteen hold sums.
 pub(super) const TILE_ROWS: usize = 6;
 
-/// In `f32` values.
-const CACHE_LINE: usize = 16;
+/// In values of four bytes.
+pub(super) const CACHE_LINE: usize = 16;
 
 /// Columns of a register tile, and so of a packed panel.
 pub(super) fn panel_width() -> usize {
@@ -64,6 +64,10 @@ impl<'a> Rhs<'a> {
             Stored::Frozen(matrix) => (matrix.rows(), matrix.cols()),
         };
         if self.transposed { (cols, rows) } else { (rows, cols) }
+    }
+
+    pub(super) fn is_quantized(&self) -> bool {
+        matches!(self.stored, Stored::Frozen(matrix) if matrix.format().is_some())
     }
 
     fn prefetch(&self, row: usize, cols: Range<usize>) {
@@ -170,6 +174,11 @@ impl Packed {
         }
     }
 
+    pub fn panels(&self) -> impl Iterator<Item = &[f32]> {
+        let width = panel_width();
+        self.data[self.start..].chunks_exact(self.depth * width).take(self.cols.div_ceil(width))
+    }
+
     /// `out = lhs · self`, with as many leading rows and columns of `self` as the two call for.
     pub fn multiply(&self, out: ViewMut<'_>, write: Write, lhs: View<'_>) {
         dispatch(Multiply { out, write, lhs, rhs: self });
@@ -183,7 +192,10 @@ fn grow(buffer: &mut Vec<f32>, len: usize) {
 }
 
 /// `panel[k][j] = columns[j][k]`
-fn interleave<const WIDTH: usize>(columns: &[&[f32]; WIDTH], panel: &mut [[f32; WIDTH]]) {
+pub(super) fn interleave<const WIDTH: usize>(
+    columns: &[&[f32]; WIDTH],
+    panel: &mut [[f32; WIDTH]],
+) {
     let done = interleave_squares(columns, panel);
     for (k, line) in panel.iter_mut().enumerate().skip(done) {
         *line = columns.map(|column| column[k]);

@@ -5,6 +5,10 @@ use super::simd::vectorized;
 /// Sums run in this many interleaved parts, which the compiler maps onto registers.
 const PARTS: usize = 32;
 
+/// 1.5 * 2^23. Adding it rounds to the nearest integer, or the even one of two, which lands in the
+/// low bits. Unlike a cast, that vectorizes.
+pub(super) const ROUND: f32 = 12_582_912.0;
+
 /// Folds `term(a[i], b[i])` with `join`, in a fixed order.
 #[inline(always)]
 fn reduce(
@@ -48,9 +52,9 @@ fn max(x: &[f32]) -> f32 {
     vectorized! { reduce(x, x, f32::NEG_INFINITY, |x, _| x, |a, b| if b > a { b } else { a }) }
 }
 
-/// The largest magnitude.
+/// The largest magnitude. Magnitudes are ordered as their bits are, and integers vectorize better.
 pub(super) fn absmax(x: &[f32]) -> f32 {
-    vectorized! { reduce(x, x, 0.0, |x, _| x.abs(), |a, b| if b > a { b } else { a }) }
+    f32::from_bits(vectorized! { x.iter().fold(0, |largest, x| x.abs().to_bits().max(largest)) })
 }
 
 /// The index of the first largest value.
@@ -73,8 +77,6 @@ pub(crate) fn add_scaled(y: &mut [f32], factor: f32, x: &[f32]) {
 /// 1e-30 become zero, because subnormals slow the products that follow. NaN stays NaN.
 #[inline(always)]
 pub(super) fn exp_negative(x: f32) -> f32 {
-    // Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits.
-    const ROUND: f32 = 12_582_912.0;
     // ln 2 in two parts, the first so short that its product with `n` is exact.
     const LN_2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
     let shifted = x * std::f32::consts::LOG2_E + ROUND;

@@ -22,7 +22,7 @@ impl Int8 {
                 // `127 / absmax` would overflow for a row of subnormals.
                 vectorized! {
                     for (code, value) in codes.iter_mut().zip(values) {
-                        *code = round(value / absmax * 127.0);
+                        *code = (value / absmax * 127.0 + vector::ROUND).to_bits() as i8;
                     }
                 }
             }
@@ -42,11 +42,4 @@ impl Int8 {
             }
         }
     }
-}
-
-/// The nearest integer, or the even one of two. Adding 1.5 * 2^23 leaves it in the low bits;
-/// unlike a cast, that vectorizes.
-#[inline(always)]
-fn round(value: f32) -> i8 {
-    (value + 12_582_912.0).to_bits() as i8
 }
