@@ -70,11 +70,16 @@ pub(super) fn read(
     Ok(match Quantization::ALL.into_iter().find(marked) {
         Some(Quantization::Int8) => Some(Quantized::Int8(read_int8(weights, path, shape)?)),
         Some(method) => Some(Quantized::FourBit(read_four_bit(weights, path, shape, method)?)),
-        None if weights.contains(&format!("{path}.weight.absmax")) => {
-            let (file, name) = weights.claim(&format!("{path}.weight"))?;
-            return Err(file.fault(&name, "is quantized, but its `quant_state` is missing"));
+        None => {
+            let name = format!("{path}.weight");
+            let lacking = match weights.dtype(&name) {
+                Some(Dtype::I8) => "SCB",
+                _ if weights.contains(&format!("{name}.absmax")) => "quant_state",
+                _ => return Ok(None),
+            };
+            let (file, name) = weights.claim(&name)?;
+            return Err(file.fault(&name, &format!("is quantized, but its `{lacking}` is missing")));
         }
-        None => None,
     })
 }
 

@@ -80,6 +80,11 @@ impl Weights {
         self.names.contains_key(self.key(name))
     }
 
+    pub(super) fn dtype(&self, name: &str) -> Option<safetensors::Dtype> {
+        let (file, stored) = self.names.get(self.key(name))?;
+        self.files[*file].dtype(stored)
+    }
+
     /// Whether the layer at `path` has a weight.
     pub fn has_matrix(&self, path: &str) -> bool {
         self.contains(&format!("{path}.weight"))

@@ -29,7 +29,7 @@ fn configs_that_we_cannot_honour_are_refused_by_name() {
         (
             "gpt2",
             json!({ "quantization_config": { "quant_method": "gptq" } }),
-            &["quantization_config"],
+            &["quantization_config", "`gptq`"],
         ),
     ];
     for (case, changes, words) in cases {

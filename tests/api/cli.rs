@@ -7,21 +7,21 @@ use tempfile::TempDir;
 
 use crate::support::*;
 
-const TRAIN: &str =
+pub const TRAIN: &str =
     "train --json --model @llama/model --data data.csv --prompt-column q --completion-column a";
 
-fn workspace() -> TempDir {
+pub fn workspace() -> TempDir {
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("data.csv"), "q,a\nthe cat, sat\nthe dog, ran\nAnswer:, yes\n")
         .unwrap();
     folder
 }
 
-fn run(folder: &TempDir, line: &str) -> Run {
+pub fn run(folder: &TempDir, line: &str) -> Run {
     Run::new(folder.path(), line, &[])
 }
 
-fn weights_in(folder: &TempDir, out: &str) -> Vec<u8> {
+pub fn weights_in(folder: &TempDir, out: &str) -> Vec<u8> {
     fs::read(folder.path().join(out).join("adapter_model.safetensors")).unwrap()
 }
 

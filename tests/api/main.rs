@@ -1,6 +1,7 @@
 //! Tests through the public API and the command line. They share one binary, to link once.
 
 mod adapter_files;
+mod bitsandbytes;
 mod checkpoints;
 #[cfg(feature = "cli")]
 mod cli;
@@ -11,5 +12,8 @@ mod hub;
 mod injection;
 mod own_model;
 mod peft;
+mod quantization;
+#[cfg(feature = "cli")]
+mod quantization_cli;
 mod support;
 mod training;

@@ -1,6 +1,5 @@
 //! Our numbers against those that PEFT gave for the fixtures.
 
-use candle_tune::candle_core::{Device, safetensors};
 use candle_tune::generate::{self, GenerateConfig, Generated, Stop};
 use candle_tune::nn::Pass;
 use candle_tune::train::{Event, Schedule, TrainConfig, Trainer};
@@ -8,15 +7,6 @@ use candle_tune::{adapter, lora};
 use serde_json::json;
 
 use crate::support::*;
-
-fn reference(case: &str, prefix: &str) -> Named {
-    let tensors =
-        safetensors::load(fixture(case).join("expected.safetensors"), &Device::Cpu).unwrap();
-    tensors
-        .iter()
-        .filter_map(|(name, tensor)| Some((name.strip_prefix(prefix)?.to_owned(), values(tensor))))
-        .collect()
-}
 
 #[track_caller]
 fn assert_near(found: f64, reference: &serde_json::Value, tolerance: f64) {

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use candle_tune::candle_core::{Device, Tensor, safetensors};
 use candle_tune::data::Example;
 use candle_tune::nn::{ModuleTree, Pass};
+use candle_tune::quant::QuantConfig;
 use candle_tune::train::Model;
 use candle_tune::{CausalLm, Checkpoint, LoadOptions, adapter, lora};
 use serde_json::Value;
@@ -45,8 +46,51 @@ pub fn adapted(case: &str) -> CausalLm {
     model
 }
 
+/// The case's model, quantized while it loads.
+pub fn quantized(case: &str, config: impl Into<QuantConfig>) -> candle_tune::Result<CausalLm> {
+    CausalLm::load(&checkpoint(case), LoadOptions::new().model_dropout(0.0).quantize(config))
+}
+
+pub const FRAGILE: &str = "model.layers.0.mlp.down_proj";
+
+/// A model whose [`FRAGILE`] layer has a huge weight in every row, on an input that is always
+/// zero, and sequences that the dense model continues with confidence.
+pub fn fragile_model() -> (TempDir, Vec<Example>) {
+    let folder = copy("llama/model");
+    edit_tensors(folder.path().join("model.safetensors"), |tensors| {
+        let mut change = |name: &str, change: &dyn Fn(usize, f32) -> f32| {
+            let tensor = tensors.get_mut(name).unwrap();
+            let changed = values(tensor).into_iter().enumerate().map(|(i, value)| change(i, value));
+            *tensor = Tensor::from_vec(changed.collect(), tensor.shape(), &Device::Cpu).unwrap();
+        };
+        change("model.layers.0.mlp.up_proj.weight", &|i, value| if i < 18 { 0.0 } else { value });
+        change(&format!("{FRAGILE}.weight"), &|i, value| if i % 35 == 0 { 1e4 } else { value });
+        change("model.norm.weight", &|_, value| 4.0 * value);
+    });
+    let model = load(&folder).unwrap();
+    let continued = |first| {
+        let mut ids = vec![first];
+        while ids.len() < 30 {
+            let logits = model.logits(&ids, &Pass::eval()).unwrap();
+            ids.extend(logits.argmax(1).unwrap().to_vec1::<u32>().unwrap().last());
+        }
+        Example::new(ids)
+    };
+    (folder, [10, 20, 30, 40].map(continued).into())
+}
+
 pub fn expected(case: &str) -> Value {
     read_json(fixture(case).join("expected.json"))
+}
+
+/// The peer's tensors whose names start with `prefix`.
+pub fn reference(case: &str, prefix: &str) -> Named {
+    let tensors =
+        safetensors::load(fixture(case).join("expected.safetensors"), &Device::Cpu).unwrap();
+    tensors
+        .iter()
+        .filter_map(|(name, tensor)| Some((name.strip_prefix(prefix)?.to_owned(), values(tensor))))
+        .collect()
 }
 
 pub fn examples(case: &str) -> Vec<Example> {
