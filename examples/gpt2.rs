@@ -1,6 +1,6 @@
 //! Teaches GPT-2 to turn café orders into JSON.
 //!
-//! `cargo run --release --example gpt2 -- [MODEL] [DATA]`
+//! `cargo run --release --example gpt2 -- [MODEL] [DATA] [--quantize int8|nf4]`
 
 mod common;
 

@@ -1,6 +1,6 @@
 //! Teaches SmolLM2, a small Llama, to turn café orders into JSON.
 //!
-//! `cargo run --release --example llama -- [MODEL] [DATA]`
+//! `cargo run --release --example llama -- [MODEL] [DATA] [--quantize int8|nf4]`
 
 mod common;
 

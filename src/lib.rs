@@ -1,4 +1,4 @@
-//! LoRA fine-tuning on [candle](candle_core), with adapters that Hugging Face PEFT loads.
+//! LoRA and QLoRA fine-tuning on [candle](candle_core), with adapters that Hugging Face PEFT loads.
 //!
 //! # Fine-tune a model
 //!

@@ -6,24 +6,45 @@ use candle_tune::adapter::{self, SaveOptions};
 use candle_tune::data::Dataset;
 use candle_tune::generate::{self, GenerateConfig};
 use candle_tune::lora::{self, LoraConfig};
+use candle_tune::quant::Quantization;
 use candle_tune::train::{Event, TrainConfig, Trainer};
 use candle_tune::{CausalLm, Checkpoint, HubOptions, LoadOptions};
 
 /// Made-up café orders, each with the JSON that a till would want.
 const ORDERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/data/orders.jsonl");
 
-/// Takes `[MODEL] [DATA]` from the command line, in either order.
+const USAGE: &str = "the arguments are [MODEL] [DATA] [--quantize none|int8|nf4], where MODEL is a \
+    hub id or a folder, and DATA an existing file";
+
+/// Takes `--quantize METHOD` out of the arguments.
+fn load_options(args: &mut Vec<String>) -> Result<LoadOptions, &'static str> {
+    let Some(at) = args.iter().position(|arg| arg.starts_with("--quantize")) else {
+        return Ok(LoadOptions::new());
+    };
+    let mut flag = args.remove(at);
+    if !flag.contains('=') && at < args.len() {
+        flag = format!("{flag}={}", args.remove(at));
+    }
+    match flag.as_str() {
+        "--quantize=none" => Ok(LoadOptions::new()),
+        "--quantize=int8" => Ok(LoadOptions::new().quantize(Quantization::Int8)),
+        "--quantize=nf4" => Ok(LoadOptions::new().quantize(Quantization::Nf4)),
+        _ => Err(USAGE),
+    }
+}
+
+/// Takes its arguments from the command line, in any order.
 pub fn run(
     default_model: &str,
     lora: &LoraConfig,
     training: TrainConfig,
 ) -> Result<(), Box<dyn Error>> {
+    let mut args = std::env::args().skip(1).collect();
+    let options = load_options(&mut args)?;
     let (files, models): (Vec<_>, Vec<_>) =
-        std::env::args().skip(1).partition(|arg| std::path::Path::new(arg).is_file());
+        args.into_iter().partition(|arg| std::path::Path::new(arg).is_file());
     if files.len() > 1 || models.len() > 1 || models.iter().any(|arg| arg.starts_with('-')) {
-        return Err(
-            "the arguments are [MODEL] [DATA]: a hub id or a folder, and an existing file".into()
-        );
+        return Err(USAGE.into());
     }
     let hub = HubOptions::new().on_progress(|download| {
         let end = if download.done == download.total { "\n" } else { "" };
@@ -53,7 +74,12 @@ pub fn run(
             .map(|answer| answer.text)
     };
 
-    let mut model = CausalLm::load(&base, LoadOptions::new())?;
+    let mut model = CausalLm::load(&base, options.clone())?;
+    if model.quantization().is_some() {
+        let report = model.quantization_report(held_out)?;
+        println!("{report}");
+        report.warning().iter().for_each(|warning| eprintln!("warning: {warning}"));
+    }
     let before = answer(&model)?;
     println!("{}", lora::inject(&mut model, lora)?.count());
     Trainer::new(training).fit_with(&mut model, data, Some(held_out), |event, _| {
@@ -71,7 +97,7 @@ pub fn run(
     let folder = tempfile::Builder::new().prefix("candle-tune-example-").tempdir()?.keep();
     adapter::save(&model, &folder, SaveOptions::new())?;
     drop(model);
-    let mut reloaded = CausalLm::load(&base, LoadOptions::new())?;
+    let mut reloaded = CausalLm::load(&base, options)?;
     adapter::load(&mut reloaded, &folder)?;
     let again = answer(&reloaded)?;
 

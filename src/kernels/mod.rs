@@ -20,5 +20,5 @@ mod view;
 
 pub(crate) use buffer::{Buffer, Pool};
 pub(crate) use matrix::{Matrix, Storage};
-pub(crate) use values::Values;
+pub(crate) use values::{Precision, Values};
 pub(crate) use view::{View, ViewMut, even_spans};

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use half::slice::HalfFloatSliceExt;
+use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
 use rayon::prelude::*;
 
@@ -16,7 +17,32 @@ pub(crate) enum Values {
     F16(Vec<f16>),
 }
 
+/// The type of some [`Values`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Precision {
+    F32,
+    Bf16,
+    F16,
+}
+
 impl Values {
+    /// The nearest numbers of that precision.
+    pub fn rounded(values: &[f32], precision: Precision) -> Self {
+        match precision {
+            Precision::F32 => Self::F32(values.into()),
+            Precision::Bf16 => Self::Bf16(Vec::from_f32_slice(values)),
+            Precision::F16 => Self::F16(Vec::from_f32_slice(values)),
+        }
+    }
+
+    pub fn precision(&self) -> Precision {
+        match self {
+            Self::F32(_) => Precision::F32,
+            Self::Bf16(_) => Precision::Bf16,
+            Self::F16(_) => Precision::F16,
+        }
+    }
+
     pub(super) fn len(&self) -> usize {
         match self {
             Self::F32(values) => values.len(),

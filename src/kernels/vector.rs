@@ -43,7 +43,7 @@ pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
     vectorized! { reduce(a, b, 0.0, |a, b| a * b, |a, b| a + b) }
 }
 
-pub(super) fn sum(x: &[f32]) -> f32 {
+pub(crate) fn sum(x: &[f32]) -> f32 {
     vectorized! { reduce(x, x, 0.0, |x, _| x, |a, b| a + b) }
 }
 

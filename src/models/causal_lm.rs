@@ -17,7 +17,7 @@ use crate::ops::{self, AnyOp, CrossEntropy, KvCache, Rows, chain, checkpointed, 
 use crate::quant::{self, QuantConfig};
 
 /// A GPT-2 or Llama model that predicts the next token. Weights stay in the precision of their
-/// file unless they are [quantized](LoadOptions::quantize); all arithmetic is in `f32`.
+/// file unless they are [quantized](LoadOptions::quantize); activations are `f32`.
 pub struct CausalLm {
     pub(super) decoder: Box<dyn Decoder>,
     pub(super) checkpoint: Checkpoint,

@@ -6,6 +6,7 @@ use candle_core::{IndexOp, Tensor};
 
 use super::CausalLm;
 use super::causal_lm::{nothing, run};
+use super::decoder::HEAD;
 use crate::checkpoint::Weights;
 use crate::data::Example;
 use crate::error::Result;
@@ -55,7 +56,7 @@ impl CausalLm {
         let last = outline.blocks + 1;
         let stage_of = |path: &str| match block_index(path, &[]) {
             Ok(Some(block)) => block + 1,
-            _ if path == super::decoder::HEAD => last,
+            _ if path == HEAD => last,
             _ => 0,
         };
         let mut activations = vec![nothing()?; batches.len()];
@@ -68,7 +69,8 @@ impl CausalLm {
                         report.add(&shared.paths[0], Some(&dense), &shared.matrix);
                     }
                     let (path, quantized) = (shared.paths[0].clone(), shared.matrix.clone());
-                    originals.0.push(Original { path, dense, quantized, error: Mutex::default() });
+                    let error = OutputError::new(stage == last).into();
+                    originals.0.push(Original { path, dense, quantized, error });
                 }
             }
             let originals = Arc::new(originals);

@@ -3,13 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use candle_core::Tensor;
+use serde_json::{Map, Value};
 
 use super::CausalLm;
 use super::decoder::HEAD;
 use crate::checkpoint::{Entry, bitsandbytes};
 use crate::error::{Result, ensure};
-use crate::kernels::{Storage, Values};
+use crate::kernels::{Precision, Storage, Values};
 use crate::nn::{Adapter, Kind, Layer, ModuleTree, Weight, for_each_weight};
 use crate::ops::Floats;
 use crate::quant::{self, Shared};
@@ -33,40 +33,45 @@ impl CausalLm {
             Ok(())
         })?;
         let matrices = quant::matrices(self, Weight::matrix)?;
-        let mut entries = Vec::new();
-        for shared in &matrices {
-            entries.extend(matrix_entries(shared)?);
-        }
+        let mut vectors = Vec::new();
         self.visit("", &mut |path, layer| {
-            let vectors = match layer {
+            let own = match layer {
                 Layer::Linear(linear) => [None, linear.bias.as_ref()],
                 Layer::Norm(norm) => norm.vectors(),
                 Layer::Embedding(_) => [None; 2],
             };
-            for (name, vector) in ["weight", "bias"].into_iter().zip(vectors) {
-                entries.extend(vector.map(|vector| vector_entry(format!("{path}.{name}"), vector)));
+            for (name, vector) in ["weight", "bias"].into_iter().zip(own) {
+                vectors.extend(
+                    vector.map(|vector| (format!("{path}.{name}"), Floats::of(vector).to_vec())),
+                );
             }
             Ok(())
         })?;
-        self.checkpoint.save_as(folder.as_ref(), self.config_for(&matrices)?, entries)
+
+        let precision = common_precision(&matrices, &vectors);
+        let mut entries = Vec::new();
+        for shared in &matrices {
+            entries.extend(matrix_entries(shared, precision)?);
+        }
+        entries.extend(vectors.into_iter().map(|(name, values)| {
+            Entry::values(name, &[values.len()], &Values::rounded(&values, precision)).into_owned()
+        }));
+        self.checkpoint.save_as(folder.as_ref(), self.config_for(&matrices, precision)?, entries)
     }
 
     /// The checkpoint's config, where it is still true of these matrices.
-    fn config_for(
-        &self,
-        matrices: &[Shared],
-    ) -> Result<serde_json::Map<String, serde_json::Value>> {
+    fn config_for(&self, matrices: &[Shared], precision: Precision) -> Result<Map<String, Value>> {
         let mut config = self.checkpoint.config().fields.clone();
         let outline = self.decoder.outline();
         let head = outline.head.weight.matrix();
         let tied = Arc::ptr_eq(outline.embedding.weight.matrix(), head);
         config.insert("tie_word_embeddings".into(), tied.into());
-        // Or transformers would round merged weights to the base's 16 bits as it loads them.
-        let is_f32 =
-            |shared: &Shared| matches!(shared.matrix.storage(), Storage::Dense(Values::F32(_)));
-        if matrices.iter().any(is_f32) {
-            config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), "float32".into())));
-        }
+        let dtype = match precision {
+            Precision::F32 => "float32",
+            Precision::Bf16 => "bfloat16",
+            Precision::F16 => "float16",
+        };
+        config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.into())));
 
         config.shift_remove(bitsandbytes::CONFIG_KEY);
         let methods = quant::describe(matrices);
@@ -89,7 +94,25 @@ impl CausalLm {
     }
 }
 
-fn matrix_entries(Shared { matrix, paths, kind, .. }: &Shared) -> Result<Vec<Entry<'_>>> {
+/// The one type of all dense tensors: that of the matrices if it holds everything exactly, and
+/// otherwise `f32`. transformers does not convert the weights of a quantized checkpoint, and fails
+/// on a mixture.
+fn common_precision(matrices: &[Shared], vectors: &[(String, Vec<f32>)]) -> Precision {
+    let mut precisions = matrices.iter().filter_map(|shared| match shared.matrix.storage() {
+        Storage::Dense(values) => Some(values.precision()),
+        Storage::Quantized(_) => None,
+    });
+    let first = precisions.next().unwrap_or(Precision::F32);
+    let exact = |(_, values): &(_, Vec<f32>)| Values::rounded(values, first).to_f32() == *values;
+    if precisions.all(|other| other == first) && vectors.iter().all(exact) {
+        first
+    } else {
+        Precision::F32
+    }
+}
+
+fn matrix_entries(shared: &Shared, precision: Precision) -> Result<Vec<Entry<'_>>> {
+    let Shared { matrix, paths, kind, .. } = shared;
     let (path, rows, cols) = (&paths[0], matrix.rows(), matrix.cols());
     let name = format!("{path}.weight");
     Ok(match matrix.storage() {
@@ -102,12 +125,12 @@ fn matrix_entries(Shared { matrix, paths, kind, .. }: &Shared) -> Result<Vec<Ent
             bitsandbytes::entries(path, codes, [rows, cols])
         }
         Storage::Dense(values) if *kind == Kind::Conv1D => {
-            vec![Entry::values(name, &[cols, rows], &values.transposed(cols)).into_owned()]
+            let values = Values::rounded(&values.to_f32(), precision).transposed(cols);
+            vec![Entry::values(name, &[cols, rows], &values).into_owned()]
+        }
+        Storage::Dense(values) if values.precision() != precision => {
+            vec![Entry::values(name, &[rows, cols], &Values::F32(values.to_f32())).into_owned()]
         }
         Storage::Dense(values) => vec![Entry::values(name, &[rows, cols], values)],
     })
-}
-
-fn vector_entry(name: String, vector: &Tensor) -> Entry<'static> {
-    Entry::floats(name, vector.dims(), &Floats::of(vector)).into_owned()
 }

@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use crate::kernels::gemm::{Rhs, Write, product};
-use crate::kernels::{Buffer, Matrix};
+use crate::kernels::{Buffer, Matrix, vector};
 
 /// The squared lengths of `found - exact` and of `exact`, in `f64` so that neither overflows.
 fn squares(exact: &[f32], found: &[f32]) -> [f64; 2] {
@@ -29,8 +29,8 @@ pub(super) fn weight_error(dense: &Matrix, quantized: &Matrix) -> f64 {
 ///
 /// The weights' error misleads where it matters most: outliers that ruin their blocks also
 /// dominate the norm, so that error falls. Tokens weigh alike here for the same reason.
-#[derive(Default)]
 pub(crate) struct OutputError {
+    of_logits: bool,
     sum: f64,
     tokens: usize,
 }
@@ -39,6 +39,12 @@ impl OutputError {
     /// The most tokens that are taken from one input, evenly spread.
     const SAMPLE: usize = 48;
 
+    /// Logits are taken less their mean, which changes no probability. GPT-2's lie near -100, and
+    /// would make a ruinous error look small.
+    pub fn new(of_logits: bool) -> Self {
+        Self { of_logits, sum: 0.0, tokens: 0 }
+    }
+
     pub fn add(&mut self, dense: &Matrix, quantized: &Matrix, x: &Buffer) {
         let step = x.rows().div_ceil(Self::SAMPLE);
         let mut sample = x.pool().take(x.rows().div_ceil(step), x.cols());
@@ -46,6 +52,12 @@ impl OutputError {
         let [exact, found] = [dense, quantized].map(|matrix| {
             let mut y = sample.with_cols(matrix.rows());
             product(y.view_mut(), Write::Replace, sample.view(), Rhs::from(matrix).t());
+            if self.of_logits {
+                y.for_each_row(|_, row| {
+                    let mean = vector::sum(row) / row.len() as f32;
+                    row.iter_mut().for_each(|logit| *logit -= mean);
+                });
+            }
             y
         });
         for [error, size] in (0..sample.rows()).map(|i| squares(exact.row(i), found.row(i))) {

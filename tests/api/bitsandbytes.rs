@@ -147,6 +147,30 @@ fn we_save_what_it_saves_and_load_it_again() {
     }
 }
 
+/// transformers cannot run a quantized checkpoint whose dense tensors differ in type.
+#[test]
+fn all_dense_tensors_are_saved_in_one_type() {
+    let mut merged = quantized("llama3", Quantization::Int8).unwrap();
+    adapter::load(&mut merged, fixture("llama3/adapter")).unwrap();
+    candle_tune::lora::merge(&mut merged).unwrap();
+    let skipping = QuantConfig::new(Quantization::Int8).skip(["c_fc"]);
+    let cases = [
+        (quantized("llama3", Quantization::Int8).unwrap(), Dtype::BF16, "bfloat16"),
+        (quantized("gpt2-original", skipping).unwrap(), Dtype::F16, "float16"),
+        (merged, Dtype::F32, "float32"),
+    ];
+    for (model, expected, name) in cases {
+        let folder = TempDir::new().unwrap();
+        model.save(&folder).unwrap();
+        assert_eq!(logits(&load(&folder).unwrap()), logits(&model));
+        assert_eq!(read_json(folder.path().join("config.json"))["dtype"], name);
+        for (name, (dtype, ..)) in read_raw(folder.path()) {
+            let is_dense = dtype.bitsize() > 8 && !name.ends_with("SCB");
+            assert!(!is_dense || dtype == expected, "{name} is {dtype}");
+        }
+    }
+}
+
 #[test]
 fn a_stored_model_is_never_rounded_twice() {
     let with = |case, config: QuantConfig| stored(case, LoadOptions::new().quantize(config));
