@@ -61,7 +61,7 @@ impl PackedPairs {
                 // Columns past the end keep whatever they held; their sums are never used.
                 let columns = self.columns.chunks_exact_mut(lines).zip(steps).zip(first..cols.end);
                 for ((pairs, step), j) in columns {
-                    *step = round_column(rhs.read(j, rows.clone(), &mut self.column), pairs);
+                    *step = round_column(rhs, j, rows.clone(), &mut self.column, pairs);
                 }
                 let columns =
                     std::array::from_fn(|j| cast_slice(&self.columns[j * lines..][..lines]));
@@ -122,7 +122,8 @@ impl Multiply<'_> {
         let (width, lines, cols) = (2 * S::I32_LANES, self.rhs.lines, self.out.cols());
         let (mut rows, mut row_steps) = ([&[][..]; ROWS], [0.0; ROWS]);
         for i in 0..ROWS {
-            (rows[i], row_steps[i]) = self.lhs.get(self.piece, self.first + top + i);
+            let (pairs, piece) = self.lhs.get(self.piece, self.first + top + i);
+            (rows[i], row_steps[i]) = (pairs, piece.step);
         }
         // The next band of the left side is fetched a few lines with each tile.
         let next = rows[ROWS - 1].as_ptr_range().end;
@@ -146,6 +147,24 @@ impl Multiply<'_> {
                     simd.mul_f32s(simd.mul_f32s(to_floats::<S>(sums[1]), steps[1]), row_step),
                 ];
                 store(simd, &mut self.out.row(top + i)[col..], self.write, values);
+            }
+        }
+        for row in top..top + ROWS {
+            for &(at, value) in &self.lhs.get(self.piece, self.first + row).1.outliers {
+                self.add_outlier::<S>(row, at, value);
+            }
+        }
+    }
+
+    /// Adds `value` times row `at` of the right side to a row of the output.
+    #[inline(always)]
+    fn add_outlier<S: Simd>(&mut self, row: usize, at: usize, value: f32) {
+        let (width, PackedPairs { pairs, start, lines, steps, .. }) = (2 * S::I32_LANES, self.rhs);
+        let shift = if at.is_multiple_of(2) { 16 } else { 0 };
+        let panels = pairs[*start..].chunks_exact(lines * width).zip(steps.chunks_exact(width));
+        for (out, (panel, steps)) in self.out.row(row).chunks_mut(width).zip(panels) {
+            for ((out, pair), step) in out.iter_mut().zip(&panel[at / 2 * width..]).zip(steps) {
+                *out += ((pair << shift) >> 16) as f32 * step * value;
             }
         }
     }

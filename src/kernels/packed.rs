@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
+use super::quantized::{Int8, Quantized};
 use super::simd::{dispatch, lanes, prefetch, prefetch_all, vectorized};
 use super::view::spans;
-use super::{Matrix, View, ViewMut};
+use super::{Matrix, Storage, View, ViewMut};
 
 /// Rows of a register tile. With two registers to a row, twelve of AVX2's sixteen hold sums.
 pub(super) const TILE_ROWS: usize = 6;
@@ -66,8 +67,18 @@ impl<'a> Rhs<'a> {
         if self.transposed { (cols, rows) } else { (rows, cols) }
     }
 
-    pub(super) fn is_quantized(&self) -> bool {
-        matches!(self.stored, Stored::Frozen(matrix) if matrix.format().is_some())
+    pub(super) fn quantized(&self) -> Option<&'a Quantized> {
+        let Stored::Frozen(matrix) = self.stored else { return None };
+        let Storage::Quantized(codes) = matrix.storage() else { return None };
+        Some(codes)
+    }
+
+    /// The matrix, if each column here is one of its int8 rows, and so has a single scale.
+    pub(super) fn int8_columns(&self) -> Option<&'a Int8> {
+        match self.quantized()? {
+            Quantized::Int8(matrix) if self.transposed => Some(matrix),
+            _ => None,
+        }
     }
 
     fn prefetch(&self, row: usize, cols: Range<usize>) {

@@ -5,10 +5,13 @@
 //! 2^15. Scaling by the largest value instead would have to assume that all are as large, and lose
 //! two bits or more. In a piece of 768, the largest activation gets 12 to 16 bits.
 
+use std::ops::Range;
+
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
+use super::packed::Rhs;
 use super::simd::{dispatch, vectorized};
 use super::vector::ROUND;
 use super::{View, even_spans, vector};
@@ -16,6 +19,8 @@ use super::{View, even_spans, vector};
 /// With up to 14 more from rounding 768 values, their product stays below 2^31.
 const LEFT_LENGTH: f32 = 65_400.0;
 const RIGHT_LENGTH: f32 = 32_750.0;
+/// Rows of int8 weights are integers already, no longer than 128 * √768, which leaves this much.
+const LEFT_LENGTH_FOR_INT8: f32 = 600_000.0;
 /// The most values in a piece.
 pub(super) const MAX_DEPTH: usize = 768;
 /// A floor under a piece's largest magnitude, so that its reciprocal is finite.
@@ -32,35 +37,56 @@ fn step(largest: f32, squares: f32, length: f32) -> f32 {
     largest * if by_length < by_largest { by_largest } else { by_length }
 }
 
-/// Of `unit * values`.
-struct SumOfSquares<'a> {
-    values: &'a [f32],
-    unit: f32,
+/// The size of a piece: its largest magnitude, and relative to that its sums of magnitudes and squares.
+#[derive(Clone, Copy)]
+struct Size {
+    largest: f32,
+    sum: f32,
+    squares: f32,
 }
 
-impl WithSimd for SumOfSquares<'_> {
-    type Output = f32;
+impl Size {
+    fn of(values: &[f32]) -> Self {
+        dispatch(Measure { values, largest: vector::absmax(values).max(TINY) })
+    }
+}
+
+struct Measure<'a> {
+    values: &'a [f32],
+    largest: f32,
+}
+
+impl WithSimd for Measure<'_> {
+    type Output = Size;
 
     #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) -> f32 {
-        let (unit, mut sums) = (simd.splat_f32s(self.unit), [simd.splat_f32s(0.0); 4]);
+    fn with_simd<S: Simd>(self, simd: S) -> Size {
+        let (unit, zeros) = (self.largest.recip(), [simd.splat_f32s(0.0); 4]);
+        let (mut sums, mut squares) = (zeros, zeros);
         let groups = S::as_simd_f32s(self.values).0.as_chunks::<4>().0;
         for group in groups {
             for j in 0..4 {
-                let value = simd.mul_f32s(group[j], unit);
-                sums[j] = simd.mul_add_e_f32s(value, value, sums[j]);
+                let value = simd.mul_f32s(group[j], simd.splat_f32s(unit));
+                sums[j] = simd.add_f32s(simd.abs_f32s(value), sums[j]);
+                squares[j] = simd.mul_add_e_f32s(value, value, squares[j]);
             }
         }
-        let sum = simd.add_f32s(simd.add_f32s(sums[0], sums[1]), simd.add_f32s(sums[2], sums[3]));
-        let rest = self.values[groups.len() * 4 * S::F32_LANES..].iter();
-        rest.fold(simd.reduce_sum_f32s(sum), |sum, value| sum + (value * self.unit).powi(2))
+        for j in 1..4 {
+            sums[0] = simd.add_f32s(sums[0], sums[j]);
+            squares[0] = simd.add_f32s(squares[0], squares[j]);
+        }
+        let (mut sum, mut squares) =
+            (simd.reduce_sum_f32s(sums[0]), simd.reduce_sum_f32s(squares[0]));
+        for value in &self.values[groups.len() * 4 * S::F32_LANES..] {
+            (sum, squares) = (sum + (value * unit).abs(), squares + (value * unit).powi(2));
+        }
+        Size { largest: self.largest, sum, squares }
     }
 }
 
 /// Rounds a piece into `pairs`, padding it with zero, and returns its step.
-fn round_piece(values: &[f32], length: f32, pairs: &mut [Pair]) -> f32 {
-    let largest = vector::absmax(values).max(TINY);
-    let step = step(largest, dispatch(SumOfSquares { values, unit: largest.recip() }), length);
+fn round_piece(values: &[f32], size: Size, length: f32, pairs: &mut [Pair]) -> f32 {
+    let step = step(size.largest, size.squares, length);
     let (out, padding) = cast_slice_mut::<_, u16>(pairs).split_at_mut(values.len());
     let factor = step.recip();
     vectorized! {
@@ -72,9 +98,23 @@ fn round_piece(values: &[f32], length: f32, pairs: &mut [Pair]) -> f32 {
     step
 }
 
-/// Rounds a piece of a column of the right side.
-pub(super) fn round_column(values: &[f32], pairs: &mut [Pair]) -> f32 {
-    round_piece(values, RIGHT_LENGTH, pairs)
+/// Rounds the `rows` of a column of a transposed right side, and returns their step.
+pub(super) fn round_column(
+    rhs: Rhs<'_>,
+    column: usize,
+    rows: Range<usize>,
+    scratch: &mut [f32],
+    pairs: &mut [Pair],
+) -> f32 {
+    let Some(int8) = rhs.int8_columns() else {
+        let values = rhs.read(column, rows, scratch);
+        return round_piece(values, Size::of(values), RIGHT_LENGTH, pairs);
+    };
+    let codes = &int8.codes[column * rhs.shape().0..][rows];
+    let (out, padding) = cast_slice_mut::<_, i16>(pairs).split_at_mut(codes.len());
+    vectorized! { for (out, &code) in out.iter_mut().zip(codes) { *out = code.into(); } }
+    padding.fill(0);
+    int8.absmax[column] / 127.0
 }
 
 /// Rounds the columns of a packed panel `[depth][width]` into one of `[depth / 2][width]`, and
@@ -128,36 +168,66 @@ impl WithSimd for RoundPanel<'_> {
     }
 }
 
+/// What goes with the integers of one piece of a row.
+#[derive(Default)]
+pub(super) struct Piece {
+    pub step: f32,
+    /// Values that were left out of the integers, with their places in the piece.
+    pub outliers: Vec<(usize, f32)>,
+}
+
+impl Piece {
+    /// A piece whose largest value is this many times its mean magnitude has outliers.
+    const EXTREME: f32 = 128.0;
+    /// Then all values above this many times the mean are taken out: at most 48.
+    const OUTLIER: f32 = 16.0;
+
+    /// Models put massive activations on a few tokens, and cancel them again later. Rounding the
+    /// other values of such a row to the same step would move gradients by more than 1%.
+    fn round(&mut self, values: &[f32], length: f32, pairs: &mut [Pair]) {
+        let size = Size::of(values);
+        let mean = size.sum / values.len() as f32;
+        self.outliers.clear();
+        self.step = if mean > 0.0 && mean * Self::EXTREME < 1.0 {
+            let (mut rest, bound) = (values.to_vec(), mean * Self::OUTLIER * size.largest);
+            let outliers = rest.iter_mut().enumerate().filter(|(_, value)| value.abs() > bound);
+            self.outliers.extend(outliers.map(|(at, value)| (at, std::mem::take(value))));
+            round_piece(&rest, Size::of(&rest), length, pairs)
+        } else {
+            round_piece(values, size, length, pairs)
+        };
+    }
+}
+
 /// The left side of a product. Its memory serves again for the next.
 #[derive(Default)]
 pub(super) struct RoundedRows {
     /// `[piece][row][pairs]`, as the pieces are used one after another.
     pairs: Vec<Pair>,
     /// `[piece][row]`
-    steps: Vec<f32>,
+    pieces: Vec<Piece>,
     rows: usize,
     stride: usize,
 }
 
 impl RoundedRows {
-    /// Takes a row-major matrix, in the pieces of `even_spans(cols, MAX_DEPTH)`.
-    pub fn round(&mut self, lhs: View<'_>) {
-        let pieces: Vec<_> = even_spans(lhs.cols(), MAX_DEPTH).collect();
-        (self.rows, self.stride) = (lhs.rows(), pieces[0].len().div_ceil(2));
-        let count = pieces.len() * self.rows;
-        self.steps.resize(count, 0.0);
+    /// Takes a row-major matrix for a product with `rhs`, in the pieces of `even_spans(cols, MAX_DEPTH)`.
+    pub fn round(&mut self, lhs: View<'_>, rhs: Rhs<'_>) {
+        let length = if rhs.int8_columns().is_some() { LEFT_LENGTH_FOR_INT8 } else { LEFT_LENGTH };
+        let spans: Vec<_> = even_spans(lhs.cols(), MAX_DEPTH).collect();
+        (self.rows, self.stride) = (lhs.rows(), spans[0].len().div_ceil(2));
+        let count = spans.len() * self.rows;
+        self.pieces.resize_with(count, Piece::default);
         self.pairs.resize(self.pairs.len().max(count * self.stride), 0);
-        let all = self.pairs.par_chunks_mut(self.stride).zip(&mut self.steps).enumerate();
-        all.with_min_len(32).for_each(|(i, (pairs, step))| {
-            let values = &lhs.row(i % lhs.rows())[pieces[i / lhs.rows()].clone()];
-            *step = round_piece(values, LEFT_LENGTH, pairs);
+        let all = self.pairs.par_chunks_mut(self.stride).zip(&mut self.pieces).enumerate();
+        all.with_min_len(32).for_each(|(i, (pairs, piece))| {
+            piece.round(&lhs.row(i % lhs.rows())[spans[i / lhs.rows()].clone()], length, pairs);
         });
     }
 
-    /// One piece of a row, and its step.
     #[inline(always)]
-    pub fn get(&self, piece: usize, row: usize) -> (&[Pair], f32) {
+    pub fn get(&self, piece: usize, row: usize) -> (&[Pair], &Piece) {
         let at = piece * self.rows + row;
-        (&self.pairs[at * self.stride..][..self.stride], self.steps[at])
+        (&self.pairs[at * self.stride..][..self.stride], &self.pieces[at])
     }
 }

@@ -37,10 +37,10 @@ pub struct Args {
 
 pub fn run(args: &Args, console: &Console) -> Result<Report> {
     let config = args.quantization.config(None)?;
-    if let Some(out) = &args.out {
-        if out.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
-            return Err(usage(format!("{} is not empty; choose another --out", out.display())));
-        }
+    if let Some(out) = &args.out
+        && out.read_dir().is_ok_and(|mut entries| entries.next().is_some())
+    {
+        return Err(usage(format!("{} is not empty; choose another --out", out.display())));
     }
     let checkpoint = args::open(&args.model, args.revision.clone(), console)?;
     if config.is_none() && !checkpoint.is_quantized() {

@@ -174,14 +174,37 @@ fn products_agree_with_the_decoded_matrix() {
             let weight = quantized(&uniform(outputs * inputs, 1), inputs, Format::new(method));
             for (depth, transposed) in [(inputs, true), (outputs, false)] {
                 let mut x = uniform(rows * depth, 2);
-                // Rows of any size, as gradients have, and one with an outlier.
+                // Rows of any size, as gradients have, and one with outliers.
                 for (row, scale) in x.chunks_mut(depth).zip([1.0, 1e-25, 0.0, 1e25]) {
                     row.iter_mut().for_each(|value| *value *= scale);
                 }
-                x[5] = 3000.0;
+                (x[5], x[depth - 2]) = (3000.0, -2000.0);
 
                 assert_product_is_close(&x, rows, &weight, transposed, tolerance);
             }
+        }
+    }
+}
+
+#[test]
+fn massive_activations_do_not_drown_the_others() {
+    let (size, places) = (300, [4, 77]);
+    let mut values = uniform(size * size, 1);
+    let mut x = uniform(7 * size, 2);
+    for place in places {
+        // Their weights are zero, so the whole output comes from the others.
+        (0..size).for_each(|i| (values[i * size + place], values[place * size + i]) = (0.0, 0.0));
+        x[6 * size + place] = 1e5;
+    }
+    for method in Quantization::ALL {
+        for transposed in [true, false] {
+            assert_product_is_close(
+                &x,
+                7,
+                &quantized(&values, size, Format::new(method)),
+                transposed,
+                1e-3,
+            );
         }
     }
 }
@@ -190,7 +213,7 @@ fn products_agree_with_the_decoded_matrix() {
 #[test]
 fn integer_sums_do_not_overflow() {
     for width in [128, 767, 768] {
-        for used in [1, 2, 4, 5, 100, width] {
+        for used in [1, 4, 7, 100, width] {
             let row: Vec<_> = (0..width).map(|i| if i < used { -0.7 } else { 0.0 }).collect();
             let values: Vec<_> = row.iter().flat_map(|a| row.iter().map(move |b| a * b)).collect();
             let weight = quantized(&values, width, Format::new(Quantization::Int8));
