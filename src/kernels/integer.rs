@@ -6,13 +6,12 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
-use pulp::{Simd, WithSimd};
+use pulp::Simd;
 
 use super::ViewMut;
-use super::packed::{CACHE_LINE, Packed, Rhs, TILE_ROWS, Write, interleave, panel_width};
+use super::packed::{Bands, CACHE_LINE, InBands, Packed, Rhs, Write, interleave, panel_width};
 use super::rounding::{Pair, RoundedRows, round_column, round_panel};
 use super::simd::{dispatch, prefetch};
-use super::view::spans;
 
 /// A block of a right side, as panels `[panel][depth / 2][panel_width]` of pairs.
 #[derive(Default)]
@@ -84,7 +83,7 @@ impl PackedPairs {
         piece: usize,
         first: usize,
     ) {
-        dispatch(Multiply { out, write, lhs, piece, first, rhs: self });
+        dispatch(InBands(Multiply { out, write, lhs, piece, first, rhs: self }));
     }
 }
 
@@ -97,26 +96,11 @@ struct Multiply<'a> {
     rhs: &'a PackedPairs,
 }
 
-impl WithSimd for Multiply<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(mut self, simd: S) {
-        for rows in spans(self.out.rows(), TILE_ROWS) {
-            match rows.len() {
-                1 => self.band::<S, 1>(simd, rows.start),
-                2 => self.band::<S, 2>(simd, rows.start),
-                3 => self.band::<S, 3>(simd, rows.start),
-                4 => self.band::<S, 4>(simd, rows.start),
-                5 => self.band::<S, 5>(simd, rows.start),
-                _ => self.band::<S, TILE_ROWS>(simd, rows.start),
-            }
-        }
+impl Bands for Multiply<'_> {
+    fn rows(&self) -> usize {
+        self.out.rows()
     }
-}
 
-impl Multiply<'_> {
-    /// Computes `ROWS` rows of the output.
     #[inline(always)]
     fn band<S: Simd, const ROWS: usize>(&mut self, simd: S, top: usize) {
         let (width, lines, cols) = (2 * S::I32_LANES, self.rhs.lines, self.out.cols());
@@ -155,7 +139,9 @@ impl Multiply<'_> {
             }
         }
     }
+}
 
+impl Multiply<'_> {
     /// Adds `value` times row `at` of the right side to a row of the output.
     #[inline(always)]
     fn add_outlier<S: Simd>(&mut self, row: usize, at: usize, value: f32) {

@@ -192,7 +192,9 @@ impl Packed {
 
     /// `out = lhs · self`, with as many leading rows and columns of `self` as the two call for.
     pub fn multiply(&self, out: ViewMut<'_>, write: Write, lhs: View<'_>) {
-        dispatch(Multiply { out, write, lhs, rhs: self });
+        assert_eq!(out.rows(), lhs.rows());
+        assert!(lhs.cols() <= self.depth && out.cols() <= self.cols);
+        dispatch(InBands(Multiply { out, write, lhs, rhs: self }));
     }
 }
 
@@ -254,29 +256,42 @@ struct Multiply<'a> {
     rhs: &'a Packed,
 }
 
-impl WithSimd for Multiply<'_> {
+/// A product that is computed in bands of at most [`TILE_ROWS`] rows.
+pub(super) trait Bands {
+    fn rows(&self) -> usize;
+
+    /// Computes `ROWS` rows of the output, from `top` on. It must be `#[inline(always)]`.
+    fn band<S: Simd, const ROWS: usize>(&mut self, simd: S, top: usize);
+}
+
+/// Computes all bands.
+pub(super) struct InBands<B>(pub B);
+
+impl<B: Bands> WithSimd for InBands<B> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(mut self, simd: S) {
-        assert_eq!(self.out.rows(), self.lhs.rows());
-        assert!(self.lhs.cols() <= self.rhs.depth && self.out.cols() <= self.rhs.cols);
-        for rows in spans(self.out.rows(), TILE_ROWS) {
+        for rows in spans(self.0.rows(), TILE_ROWS) {
             match rows.len() {
-                1 => self.band::<S, 1>(simd, rows.start),
-                2 => self.band::<S, 2>(simd, rows.start),
-                3 => self.band::<S, 3>(simd, rows.start),
-                4 => self.band::<S, 4>(simd, rows.start),
-                5 => self.band::<S, 5>(simd, rows.start),
-                _ => self.band::<S, TILE_ROWS>(simd, rows.start),
+                1 => self.0.band::<S, 1>(simd, rows.start),
+                2 => self.0.band::<S, 2>(simd, rows.start),
+                3 => self.0.band::<S, 3>(simd, rows.start),
+                4 => self.0.band::<S, 4>(simd, rows.start),
+                5 => self.0.band::<S, 5>(simd, rows.start),
+                _ => self.0.band::<S, TILE_ROWS>(simd, rows.start),
             }
         }
     }
 }
 
-impl Multiply<'_> {
-    /// Computes `ROWS` rows of the output. The left side needs no packing: these rows of it stay
-    /// in the first-level cache while the panels stream past from the second.
+impl Bands for Multiply<'_> {
+    fn rows(&self) -> usize {
+        self.out.rows()
+    }
+
+    /// The left side needs no packing: these rows of it stay in the first-level cache while the
+    /// panels stream past from the second.
     #[inline(always)]
     fn band<S: Simd, const ROWS: usize>(&mut self, simd: S, first: usize) {
         let (width, depth, cols) = (2 * S::F32_LANES, self.lhs.cols(), self.out.cols());
