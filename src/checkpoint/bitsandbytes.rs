@@ -116,6 +116,8 @@ fn read_four_bit(
         return Err(
             state.error(format!("`shape` is {found:?}, but config.json calls for {shape:?}"))
         );
+    } else if state.require::<String>("quant_type")? != method.to_string() {
+        return Err(state.error("`quant_type` contradicts the tensor's name"));
     } else if !Format::allows_block(block) {
         return Err(
             state.error(format!("`blocksize` is {block}, not a power of two from 32 to 4096"))

@@ -90,6 +90,16 @@ impl Weights {
         self.contains(&format!("{path}.weight"))
     }
 
+    /// The paths of the layers whose weight is a matrix, as if all were in the base model.
+    pub fn matrix_paths(&self) -> impl Iterator<Item = String> {
+        self.names.iter().filter_map(|(key, (file, stored))| {
+            let is_matrix = self.files[*file].shape(stored)?.len() == 2;
+            key.strip_suffix(".weight")
+                .filter(|_| is_matrix)
+                .map(|path| format!("{}{path}", self.prefix))
+        })
+    }
+
     /// Whether any layer is stored quantized.
     pub fn is_quantized(&self) -> bool {
         self.names.keys().any(|name| bitsandbytes::is_mark(name))

@@ -70,13 +70,11 @@ pub(crate) fn sum_of_products(out: ViewMut<'_>, write: Write, terms: &[Term<'_>]
 /// The term's left side in integers, if its product is to be taken in them.
 fn rounded_for_integers(&(lhs, rhs): &Term<'_>) -> Option<RoundedRows> {
     let is_large = lhs.rows() > FEW_ROWS && lhs.cols().min(rhs.shape().1) >= INTEGER_SIZE;
-    (rhs.quantized().is_some() && is_large && lhs.is_row_major() && integer::is_faster()).then(
-        || {
-            let mut rounded = ROUNDED.with_borrow_mut(Vec::pop).unwrap_or_default();
-            rounded.round(lhs, rhs);
-            rounded
-        },
-    )
+    (rhs.suits_integers() && is_large && lhs.is_row_major() && integer::is_faster()).then(|| {
+        let mut rounded = ROUNDED.with_borrow_mut(Vec::pop).unwrap_or_default();
+        rounded.round(lhs, rhs);
+        rounded
+    })
 }
 
 /// Splits columns first, since tiles above one another each pack the same blocks.

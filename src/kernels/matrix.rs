@@ -19,16 +19,18 @@ pub(crate) struct Matrix {
     storage: Storage,
     rows: usize,
     cols: usize,
+    /// See [`Quantized::is_uneven`].
+    pub(super) is_uneven: bool,
 }
 
 impl Matrix {
     pub fn new(values: Values, rows: usize, cols: usize) -> Self {
         assert_eq!(values.len(), rows * cols);
-        Self { storage: Storage::Dense(values), rows, cols }
+        Self { storage: Storage::Dense(values), rows, cols, is_uneven: false }
     }
 
     pub fn from_codes(codes: Quantized, rows: usize, cols: usize) -> Self {
-        Self { storage: Storage::Quantized(codes), rows, cols }
+        Self { is_uneven: codes.is_uneven(), storage: Storage::Quantized(codes), rows, cols }
     }
 
     pub fn rows(&self) -> usize {

@@ -67,16 +67,17 @@ impl<'a> Rhs<'a> {
         if self.transposed { (cols, rows) } else { (rows, cols) }
     }
 
-    pub(super) fn quantized(&self) -> Option<&'a Quantized> {
-        let Stored::Frozen(matrix) = self.stored else { return None };
-        let Storage::Quantized(codes) = matrix.storage() else { return None };
-        Some(codes)
+    /// Whether it is quantized, and loses next to nothing more as 16-bit integers.
+    pub(super) fn suits_integers(&self) -> bool {
+        let Stored::Frozen(matrix) = self.stored else { return false };
+        matrix.format().is_some() && (!matrix.is_uneven || self.int8_columns().is_some())
     }
 
     /// The matrix, if each column here is one of its int8 rows, and so has a single scale.
     pub(super) fn int8_columns(&self) -> Option<&'a Int8> {
-        match self.quantized()? {
-            Quantized::Int8(matrix) if self.transposed => Some(matrix),
+        let Stored::Frozen(matrix) = self.stored else { return None };
+        match matrix.storage() {
+            Storage::Quantized(Quantized::Int8(matrix)) if self.transposed => Some(matrix),
             _ => None,
         }
     }

@@ -12,7 +12,7 @@ use super::llama::Llama;
 use crate::checkpoint::Checkpoint;
 use crate::data::Example;
 use crate::error::{Result, ensure};
-use crate::nn::{Layer, LayerMut, Linear, ModelInfo, ModuleTree, Pass};
+use crate::nn::{Layer, LayerMut, Linear, ModelInfo, ModuleTree, Pass, Weight};
 use crate::ops::{self, AnyOp, CrossEntropy, KvCache, Rows, chain, checkpointed, residual};
 use crate::quant::{self, QuantConfig};
 
@@ -61,9 +61,10 @@ impl CausalLm {
         Ok(model)
     }
 
-    /// How the base is quantized, if it is, whether here or in its checkpoint.
+    /// How the weights that the model computes with are quantized, if any are, whether here or in
+    /// its checkpoint.
     pub fn quantization(&self) -> Option<QuantConfig> {
-        quant::describe(&quant::matrices(self, |weight| &weight.base).ok()?).into_iter().next()
+        quant::describe(&quant::matrices(self, Weight::matrix).ok()?).into_iter().next()
     }
 
     /// The number of token ids.

@@ -9,10 +9,10 @@ use super::causal_lm::{nothing, run};
 use super::decoder::HEAD;
 use crate::checkpoint::Weights;
 use crate::data::Example;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::kernels::{Buffer, Matrix};
 use crate::nn::matching::block_index;
-use crate::nn::{Kind, Pass};
+use crate::nn::{Kind, Pass, for_each_weight};
 use crate::ops::{self, Probe};
 use crate::quant::{self, OutputError, Report, Shared};
 
@@ -24,8 +24,16 @@ impl CausalLm {
     /// of each layer and, if there are `examples`, the loss on them before and after.
     ///
     /// The dense weights are read from the checkpoint again, a block at a time. It costs about two
-    /// evaluations of the examples, of which a few hundred tokens are enough.
+    /// evaluations of the examples, of which a few hundred tokens are enough. A merged adapter is an error.
     pub fn quantization_report(&self, examples: &[Example]) -> Result<Report> {
+        for_each_weight(self, |path, weight| {
+            ensure!(
+                !weight.is_merged(),
+                Config,
+                "`{path}` has a merged adapter, so the checkpoint is not its original; unmerge it, or use the report of `quant::quantize`"
+            );
+            Ok(())
+        })?;
         let examples: Vec<_> = examples.iter().filter(|example| example.is_supervised()).collect();
         let batches: Vec<_> = examples.chunks(BATCH).collect();
         let tokens = examples.iter().map(|example| example.targets().count()).sum();

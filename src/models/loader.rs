@@ -93,6 +93,11 @@ impl<'a> Loader<'a> {
         hidden: usize,
     ) -> Result<(Embedding, Linear)> {
         let paths = [embedding, HEAD];
+        if let Some(config) = self.quantize {
+            // These come first, so a mistyped name need not wait for a large model to load.
+            let stored: Vec<_> = self.weights.matrix_paths().collect();
+            config.check_names(stored.iter().map(String::as_str).chain(paths))?;
+        }
         let [has_table, has_head] = paths.map(|path| self.weights.has_matrix(path));
         let mut read = |path| self.weights.matrix(path, [vocabulary, hidden], false);
         let table = read(if tied && has_head && !has_table { HEAD } else { embedding })?;

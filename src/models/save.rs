@@ -9,7 +9,7 @@ use super::CausalLm;
 use super::decoder::HEAD;
 use crate::checkpoint::{Entry, bitsandbytes};
 use crate::error::{Result, ensure};
-use crate::kernels::{Precision, Storage, Values};
+use crate::kernels::{Matrix, Precision, Storage, Values};
 use crate::nn::{Adapter, Kind, Layer, ModuleTree, Weight, for_each_weight};
 use crate::ops::Floats;
 use crate::quant::{self, Shared};
@@ -17,14 +17,17 @@ use crate::quant::{self, Shared};
 impl CausalLm {
     /// Writes the model into a new or empty folder that [`Checkpoint`](crate::Checkpoint) and
     /// transformers open, with the tokenizer of its checkpoint. Quantized layers are stored as
-    /// bitsandbytes stores them. For just an adapter, see [`adapter::save`](crate::adapter::save).
+    /// bitsandbytes stores them; but a merge that was not quantized again is saved dense throughout,
+    /// so that it needs no bitsandbytes. For just an adapter, see [`adapter::save`](crate::adapter::save).
     ///
     /// # Errors
     ///
     /// An adapter must be merged or switched off, since it would be lost. Embeddings must be dense,
     /// since transformers has no quantized ones.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let mut merged_dense = false;
         for_each_weight(self, |path, weight| {
+            merged_dense |= weight.is_merged() && weight.matrix().format().is_none();
             ensure!(
                 !weight.adapter.as_ref().is_some_and(Adapter::is_live),
                 Config,
@@ -32,7 +35,16 @@ impl CausalLm {
             );
             Ok(())
         })?;
-        let matrices = quant::matrices(self, Weight::matrix)?;
+        let mut matrices = quant::matrices(self, Weight::matrix)?;
+        for Shared { matrix, .. } in &mut matrices {
+            if merged_dense && matrix.format().is_some() {
+                *matrix = Arc::new(Matrix::new(
+                    Values::F32(matrix.to_f32()),
+                    matrix.rows(),
+                    matrix.cols(),
+                ));
+            }
+        }
         let mut vectors = Vec::new();
         self.visit("", &mut |path, layer| {
             let own = match layer {

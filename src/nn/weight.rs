@@ -106,6 +106,10 @@ impl Weight {
         }
     }
 
+    pub fn is_merged(&self) -> bool {
+        !Arc::ptr_eq(self.matrix(), &self.base)
+    }
+
     pub fn matrix_mut(&mut self) -> &mut Arc<Matrix> {
         match &mut self.adapter {
             Some(Adapter { enabled: true, merged: Some(merged), .. }) => merged,

@@ -40,7 +40,7 @@ impl QuantConfig {
         self
     }
 
-    /// Leaves these layers as they are stored.
+    /// Leaves these layers as they are stored, even if they are included.
     pub fn skip(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.skip.extend(names.into_iter().map(Into::into));
         self
@@ -66,25 +66,32 @@ impl QuantConfig {
             && (!shared.is_end || self.include.iter().any(|name| shared.is_named(name)))
     }
 
-    /// Refuses names that have no effect, since they are most likely typing mistakes.
-    pub(crate) fn check(&self, all: &[Shared]) -> Result<()> {
-        let paths = all.iter().flat_map(|shared| &shared.paths).map(String::as_str);
+    /// Refuses names that match none of the layers' `paths`.
+    pub(crate) fn check_names<'a>(
+        &self,
+        paths: impl Iterator<Item = &'a str> + Clone,
+    ) -> Result<()> {
         for (names, verb) in [(&self.skip, "skip"), (&self.include, "include")] {
             for name in names {
                 ensure!(
-                    all.iter().any(|shared| shared.is_named(name)),
+                    paths.clone().any(|path| has_part(path, name)),
                     Config,
                     "quantization is to {verb} `{name}`, which matches no linear or embedding layer. {}",
                     advice(name, paths.clone())
                 );
             }
         }
+        Ok(())
+    }
+
+    /// Refuses names that cannot have an effect, since they are most likely mistakes.
+    pub(crate) fn check(&self, all: &[Shared]) -> Result<()> {
+        self.check_names(all.iter().flat_map(|shared| &shared.paths).map(String::as_str))?;
         for name in &self.include {
             ensure!(
-                all.iter()
-                    .any(|shared| shared.is_end && shared.is_named(name) && self.selects(shared)),
+                all.iter().any(|shared| shared.is_end && shared.is_named(name)),
                 Config,
-                "including `{name}` in the quantization has no effect: that adds heads and embeddings that are not skipped, and other linear layers are quantized anyway"
+                "including `{name}` in the quantization has no effect: that adds heads and embeddings, and other linear layers are quantized anyway"
             );
         }
         ensure!(

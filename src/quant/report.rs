@@ -92,23 +92,35 @@ impl Report {
     pub fn warning(&self) -> Option<String> {
         let ratio =
             self.perplexity_ratio().filter(|&ratio| ratio > Self::TOLERATED || ratio.is_nan())?;
+        let errors = self.errors();
+        let (worst, median) = (errors.first()?.0, errors[errors.len() / 2].0);
+        let advice = if worst <= 2.0 * median {
+            "None stands out, so more bits will help more than skipping a few"
+        } else {
+            "Skip those that stand out"
+        };
         Some(format!(
-            "quantization multiplies the perplexity by {}; the worst layers are {}",
+            "quantization multiplies the perplexity by {}; the worst layers are {}, and the median error is {}. {advice}",
             Figure(ratio),
-            self.worst(5)
+            self.worst(5),
+            share(median)
         ))
     }
 
-    fn worst(&self, count: usize) -> String {
-        let mut layers: Vec<_> = self
+    /// The largest first, after any NaN.
+    fn errors(&self) -> Vec<(f64, &str)> {
+        let mut errors: Vec<_> = self
             .layers
             .iter()
-            .filter_map(|layer| Some((layer.error()?.abs(), &layer.path)))
+            .filter_map(|layer| Some((layer.error()?.abs(), &*layer.path)))
             .collect();
-        layers.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let named =
-            layers.iter().take(count).map(|&(error, path)| format!("{path} ({})", share(error)));
-        named.collect::<Vec<_>>().join(", ")
+        errors.sort_by(|a, b| b.0.total_cmp(&a.0));
+        errors
+    }
+
+    fn worst(&self, count: usize) -> String {
+        let named = |(error, path)| format!("{path} ({})", share(error));
+        self.errors().into_iter().take(count).map(named).collect::<Vec<_>>().join(", ")
     }
 
     fn table(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

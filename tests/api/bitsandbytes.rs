@@ -76,6 +76,18 @@ fn its_checkpoints_give_its_logits_and_gradients() {
     }
 }
 
+/// Here the products are taken in integers, whose rounding is about 3e-4 each.
+#[test]
+fn a_wide_checkpoint_gives_them_within_the_rounding() {
+    let mut model = stored("wide", LoadOptions::new()).unwrap();
+    adapter::load(&mut model, fixture("quantized/wide/adapter")).unwrap();
+    let examples = examples("llama");
+    let found = model.logits(examples[2].ids(), &Pass::eval()).unwrap();
+    assert_close("logits", &values(&found), &reference("quantized/wide", "logits")[""], 1e-3);
+    let gradients = gradients(&model, &examples[..4], &Pass::train(0, 0)).1;
+    assert_all_close(&gradients, &reference("quantized/wide", "gradient."), 2e-3);
+}
+
 #[test]
 fn quantizing_while_loading_gives_them_too() {
     let (case, config) = cases()[2].clone();
@@ -249,7 +261,9 @@ fn damaged_layers_are_named() {
     );
     let states =
         [("blocksize", json!(0)), ("shape", json!([37, 21])), ("nested_blocksize", json!(7))];
-    for (key, value) in states.into_iter().chain([("nested_offset", json!(1e39))]) {
+    for (key, value) in
+        states.into_iter().chain([("nested_offset", json!(1e39)), ("quant_type", json!("fp4"))])
+    {
         let set = |raw: &mut Raw, name: &str| {
             let (_, shape, data) = raw.get_mut(name).unwrap();
             let mut state: Value = serde_json::from_slice(data).unwrap();

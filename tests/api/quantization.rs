@@ -51,7 +51,7 @@ fn heads_and_embeddings_stay_unless_they_are_named() {
     fails(nf4.clone().skip(["proj"]), &["skip `proj`"]);
     fails(nf4.clone().include(["head"]), &["include `head`"]);
     fails(nf4.clone().include(["q_proj"]), &["`q_proj`", "no effect"]);
-    fails(nf4.clone().include(["lm_head"]).skip(["embed_tokens"]), &["`lm_head`", "no effect"]);
+    assert_eq!(paths("llama", nf4.clone().include(["lm_head"]).skip(["embed_tokens"])).len(), 14);
     fails(nf4.skip(["layers"]), &["no layer is left"]);
 }
 
@@ -140,6 +140,26 @@ fn a_merge_is_dense_until_it_is_quantized_again() {
         lora::unmerge(&mut model).unwrap();
         assert_eq!(logits(&model), live);
     }
+}
+
+#[test]
+fn a_merge_into_some_layers_is_saved_dense_and_can_be_quantized_from_there() {
+    let (folder, mut model) =
+        (TempDir::new().unwrap(), quantized("llama-linear-rope", Nf4).unwrap());
+    adapter::load(&mut model, fixture("llama-linear-rope/adapter")).unwrap();
+    lora::merge(&mut model).unwrap();
+    assert_fails(model.quantization_report(&[]), &["merged", "unmerge"]);
+    model.save(&folder).unwrap();
+    let mut saved = load(&folder).unwrap();
+    assert_eq!((logits(&saved), saved.quantization()), (logits(&model), None));
+    assert_eq!(quant::quantize(&mut saved, Int8).unwrap().layers.len(), 21);
+
+    assert_ne!(model.quantization(), Some(Nf4.into()));
+    quant::quantize(&mut model, Nf4).unwrap();
+    assert_eq!(model.quantization(), Some(Nf4.into()));
+    model.save(folder.path().join("again")).unwrap();
+    let again = load(folder.path().join("again")).unwrap();
+    assert_eq!((logits(&again), again.quantization()), (logits(&model), Some(Nf4.into())));
 }
 
 #[test]

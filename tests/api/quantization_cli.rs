@@ -57,10 +57,7 @@ fn train_warns_of_a_ruined_model_before_its_first_step() {
     assert!(trained.json()["quantization"]["perplexity_ratio"].as_f64() > Some(1.5));
     let stderr = trained.stderr();
     let before = &stderr[..stderr.find("training: step").unwrap()];
-    assert_mentions(
-        before,
-        &["warning: quantization", &format!("are {FRAGILE} ("), "--quantize-skip"],
-    );
+    assert_mentions(before, &["warning: quantization", &format!("are {FRAGILE} ("), "Skip those"]);
 }
 
 #[test]
@@ -81,12 +78,16 @@ fn quantize_reports_and_saves() {
     let loss = |flags| run(&folder, &format!("{EVAL} {flags}")).json()["loss"].clone();
     assert_eq!(loss("--model q"), loss("--model @gpt2/model --quantize int8"));
     assert_ne!(loss("--model q"), loss("--model @gpt2/model"));
+    assert_mentions(
+        &run(&folder, &format!("{EVAL} --model q --quantize none")).stderr(),
+        &["warning", "stored in int8"],
+    );
     assert_eq!(run(&folder, "bench --json --model q --seq 8").json()["quantize"], "int8");
 
     let cases: [(&str, &[&str]); 7] = [
         ("--model @gpt2/model", &["--quantize"]),
         ("--model @gpt2/model --quantize int4", &["int8", "nf4"]),
-        ("--model @gpt2/model --quantize int8 --out q", &["q is not empty"]),
+        ("--model @gpt2/model --quantize int8 --out q", &["q is not an empty folder"]),
         ("--model @gpt2/model --quantize-skip c_fc", &["need --quantize"]),
         ("--model @gpt2/model --quantize int8 --no-double-quant", &["4-bit"]),
         ("--model @gpt2/model --quantize nf4 --text-column q", &["--data"]),
@@ -94,5 +95,27 @@ fn quantize_reports_and_saves() {
     ];
     for (flags, words) in cases {
         run(&folder, &format!("quantize {flags}")).assert_fails(words);
+    }
+}
+
+#[test]
+fn the_report_scores_what_training_scores_unless_that_is_too_little() {
+    let folder = workspace();
+    for (supervised, scored) in [(50, 150), (2, 3 * 59)] {
+        let rows = (1..4).map(|row| {
+            let ids: Vec<i64> = (0..60).map(|at| row * at).collect();
+            let labels = [vec![-100; 60 - supervised], ids[60 - supervised..].into()].concat();
+            format!("{}\n", json!({ "input_ids": ids, "labels": labels }))
+        });
+        fs::write(folder.path().join("ids.jsonl"), rows.collect::<String>()).unwrap();
+        let [report, eval] = ["quantize", "eval"].map(|command| {
+            run(
+                &folder,
+                &format!("{command} --json --model @llama/model --quantize nf4 --data ids.jsonl"),
+            )
+            .json()
+        });
+        assert_eq!(report["tokens"], scored);
+        assert_eq!(report["loss_after"] == eval["loss"], supervised == 50);
     }
 }

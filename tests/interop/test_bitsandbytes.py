@@ -118,7 +118,7 @@ def test_the_report_blames_gpt2s_head_when_it_is_in_four_bits(tmp_path):
     assert report["perplexity_ratio"] > 10
     worst = max(report["layers"], key=lambda layer: layer["output_error"])
     assert worst["path"] == "transformer.wte"
-    sample = [dict.fromkeys(row, row["input_ids"][:128]) for row in examples]
+    sample = [dict.fromkeys(row, row["input_ids"][:129]) for row in examples]
     assert report["loss_before"] == pytest.approx(evaluate(load(GPT2), sample)["loss"], abs=2e-5)
 
 

@@ -92,8 +92,7 @@ impl ModelArgs {
         });
         // Another checkpoint that is stored quantized cannot be made to match the record.
         let inherited = recorded.clone().filter(|_| !(is_another && checkpoint.is_quantized()));
-        let config = self.hardware.quantization.config(inherited)?;
-        let mut model = CausalLm::load(checkpoint, with(options, config, LoadOptions::quantize))?;
+        let mut model = self.hardware.quantization.load(checkpoint, options, inherited, console)?;
         if let Some(folder) = &self.adapter {
             adapter::load(&mut model, folder)?;
         }

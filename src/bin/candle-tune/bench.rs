@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use candle_tune::data::Example;
 use candle_tune::lora::{self, LoraConfig, Targets};
 use candle_tune::train::{Schedule, TrainConfig, Trainer};
-use candle_tune::{CausalLm, LoadOptions, Result};
+use candle_tune::{LoadOptions, Result};
 use rand::{Rng, SeedableRng};
 use serde_json::json;
 
@@ -51,9 +51,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     }
     let checkpoint = args::open(&args.model, None, console)?;
     let options = LoadOptions::new().model_dropout(0.0);
-    let options =
-        args::with(options, args.hardware.quantization.config(None)?, LoadOptions::quantize);
-    let mut model = CausalLm::load(&checkpoint, options)?;
+    let mut model = args.hardware.quantization.load(&checkpoint, options, None, console)?;
     let quantize = model.quantization().map_or("none".into(), |config| config.method().to_string());
     let plan = lora::inject(&mut model, &LoraConfig::new(args.rank).targets(Targets::AllLinear))?;
     let config = TrainConfig::new()

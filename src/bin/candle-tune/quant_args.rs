@@ -1,9 +1,10 @@
-//! The flags that make a `QuantConfig`.
+//! The flags that make a `QuantConfig`, and loading a model by them.
 
-use candle_tune::Result;
 use candle_tune::quant::{QuantConfig, Quantization};
+use candle_tune::{CausalLm, Checkpoint, LoadOptions, Result};
 
-use crate::args::usage;
+use crate::Console;
+use crate::args::{usage, with};
 
 #[derive(clap::Args)]
 pub struct QuantArgs {
@@ -34,6 +35,29 @@ fn name(text: &str) -> Result<String, &'static str> {
 }
 
 impl QuantArgs {
+    pub fn load(
+        &self,
+        checkpoint: &Checkpoint,
+        options: LoadOptions,
+        recorded: Option<QuantConfig>,
+        console: &Console,
+    ) -> Result<CausalLm> {
+        let model = CausalLm::load(
+            checkpoint,
+            with(options, self.config(recorded)?, LoadOptions::quantize),
+        )?;
+        match (model.quantization().filter(|_| checkpoint.is_quantized()), self.quantize) {
+            (Some(stored), Some(Method::None)) => console.warn(format_args!(
+                "the checkpoint is stored in {stored}, which --quantize none cannot undo"
+            )),
+            (Some(stored), Some(_)) => console.note(format_args!(
+                "the checkpoint came quantized, so its linear layers stay as stored: {stored}"
+            )),
+            _ => {}
+        }
+        Ok(model)
+    }
+
     /// `recorded` is the adapter's. It stands unless the flags say more than its method.
     pub fn config(&self, recorded: Option<QuantConfig>) -> Result<Option<QuantConfig>> {
         let method = match self.quantize {

@@ -11,8 +11,9 @@ use crate::args::{self, ColumnArgs, usage};
 use crate::quant_args::QuantArgs;
 use crate::{Console, Report};
 
-/// The loss is measured on this many tokens, at most a quarter of them from one example.
+/// A sample has about this many tokens, and takes from one example a quarter as many to score.
 const SAMPLE_TOKENS: usize = 512;
+const PER_EXAMPLE: usize = SAMPLE_TOKENS / 4;
 
 #[derive(clap::Args)]
 #[command(mut_arg("quantize", |arg| arg.help("The method; required unless the model is stored quantized")))]
@@ -37,10 +38,13 @@ pub struct Args {
 
 pub fn run(args: &Args, console: &Console) -> Result<Report> {
     let config = args.quantization.config(None)?;
-    if let Some(out) = &args.out
-        && out.read_dir().is_ok_and(|mut entries| entries.next().is_some())
+    if let Some(out) = args.out.as_ref().filter(|out| out.exists())
+        && !out.read_dir().is_ok_and(|mut entries| entries.next().is_none())
     {
-        return Err(usage(format!("{} is not empty; choose another --out", out.display())));
+        return Err(usage(format!(
+            "{} is not an empty folder; choose another --out",
+            out.display()
+        )));
     }
     let checkpoint = args::open(&args.model, args.revision.clone(), console)?;
     if config.is_none() && !checkpoint.is_quantized() {
@@ -48,9 +52,10 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     }
     let read = |path: &PathBuf| args.columns.reader(&checkpoint)?.read(path, console);
     let data = args.data.as_ref().map(read).transpose()?;
-    let model =
-        CausalLm::load(&checkpoint, args::with(LoadOptions::new(), config, LoadOptions::quantize))?;
-    let report = measure(&model, data.as_deref().unwrap_or_default(), console)?;
+    let model = args.quantization.load(&checkpoint, LoadOptions::new(), None, console)?;
+    let sample = sample(&model, data.as_deref().unwrap_or_default())?;
+    args.out.iter().try_for_each(|out| model.save(out))?;
+    let report = measure(&model, &sample, console)?;
     warn(&report, console);
 
     let (mut text, mut json) = (format!("{report:#}"), summary(&report));
@@ -62,34 +67,45 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     });
     json["layers"] = layers.collect();
     if let Some(out) = &args.out {
-        model.save(out)?;
         text += &format!("\nthe model is in {}", out.display());
         json["out"] = out.display().to_string().into();
     }
     Ok(Report { text, json })
 }
 
-/// The report on a sample from all over `data`. Prompts count too, since a few supervised tokens
-/// would leave the loss to chance.
-pub fn measure(model: &CausalLm, data: &[Example], console: &Console) -> Result<quant::Report> {
-    let len = |example: &Example| example.ids().len().min(SAMPLE_TOKENS / 4);
+/// Examples from all over `data`, cut short. Their prompts count too if the supervised tokens are
+/// so few that they would leave the loss to chance.
+pub fn sample(model: &CausalLm, data: &[Example]) -> Result<Vec<Example>> {
+    let len =
+        |example: &Example| example.targets().take(PER_EXAMPLE).last().map_or(0, |(at, _)| at + 2);
     let step = (data.iter().map(len).sum::<usize>() / SAMPLE_TOKENS).max(1);
     let (mut sample, mut tokens) = (Vec::new(), 0);
     for example in data.iter().step_by(step) {
         if tokens < SAMPLE_TOKENS {
             model.check(example)?;
-            sample.push(Example::new(example.ids()[..len(example)].into()));
-            tokens += len(example);
+            let mut labels = vec![Example::UNSUPERVISED; len(example)];
+            example
+                .targets()
+                .take(PER_EXAMPLE)
+                .for_each(|(at, label)| labels[at + 1] = label.into());
+            sample.push(Example::with_labels(example.ids()[..labels.len()].into(), &labels)?);
+            tokens += labels.len();
         }
     }
+    if sample.iter().flat_map(Example::targets).count() < PER_EXAMPLE {
+        sample = sample.iter().map(|example| Example::new(example.ids().into())).collect();
+    }
+    Ok(sample)
+}
+
+pub fn measure(model: &CausalLm, sample: &[Example], console: &Console) -> Result<quant::Report> {
     console.note("measuring the effect of quantization");
-    model.quantization_report(&sample)
+    model.quantization_report(sample)
 }
 
 pub fn warn(report: &quant::Report, console: &Console) {
     if let Some(warning) = report.warning() {
-        console
-            .warn(format_args!("{warning}. Leave them out with --quantize-skip, or use more bits"));
+        console.warn(format_args!("{warning}; see --quantize-skip"));
     }
 }
 

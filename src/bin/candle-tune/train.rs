@@ -83,7 +83,8 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
             Event::Started { steps, .. } => {
                 ensure_writable(&args.out)?;
                 if model.quantization().is_some() {
-                    let report = quantization.insert(quantize::measure(model, &data, console)?);
+                    let sample = quantize::sample(model, &data)?;
+                    let report = quantization.insert(quantize::measure(model, &sample, console)?);
                     console.note(&report);
                     quantize::warn(report, console);
                 }

@@ -95,6 +95,19 @@ impl Quantized {
         }
     }
 
+    /// Whether some scale towers over the median. Values of different scales then cannot share one
+    /// 16-bit step: at this ratio the small ones lose 0.3%.
+    pub(super) fn is_uneven(&self) -> bool {
+        const RATIO: f32 = 256.0;
+        let scales = match self {
+            Self::Int8(matrix) => matrix.absmax.clone(),
+            Self::FourBit(FourBit { codes, block, scales, .. }) => {
+                (0..codes.len().div_ceil(block / 2)).map(|block| scales.get(block)).collect()
+            }
+        };
+        super::vector::absmax(&scales) / RATIO > scales::median(scales)
+    }
+
     /// Fills `out` from `start` in the flattened matrix, which lies in `row`.
     pub(super) fn decode(&self, row: usize, start: usize, out: &mut [f32]) {
         match self {

@@ -78,19 +78,20 @@ impl Nested {
     /// Whether no scale is off by more than half of itself or of the median scale, whichever is
     /// larger. One huge weight moves the offset, and would drown every other block of the matrix.
     fn is_close_to(&self, scales: &[f32]) -> bool {
-        // A block of zeros decodes to zeros at any finite scale.
-        let mut used: Vec<_> = scales.iter().copied().filter(|&scale| scale > 0.0).collect();
-        let middle = used.len() / 2;
-        let median = if used.is_empty() {
-            0.0
-        } else {
-            *used.select_nth_unstable_by(middle, f32::total_cmp).1
-        };
+        let median = median(scales.into());
         scales.iter().enumerate().all(|(block, &scale)| {
+            // A block of zeros decodes to zeros at any finite scale.
             let allowed = if scale > 0.0 { scale.max(median) / 2.0 } else { f32::MAX };
             (self.get(block) - scale).abs() <= allowed
         })
     }
+}
+
+/// Of the scales above zero; zero if there are none.
+pub(super) fn median(mut scales: Vec<f32>) -> f32 {
+    scales.retain(|&scale| scale > 0.0);
+    let middle = scales.len() / 2;
+    if scales.is_empty() { 0.0 } else { *scales.select_nth_unstable_by(middle, f32::total_cmp).1 }
 }
 
 /// The 8-bit dynamic type of Dettmers (2016), in rising order: 0, 1, and with both signs the

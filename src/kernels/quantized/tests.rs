@@ -209,6 +209,27 @@ fn massive_activations_do_not_drown_the_others() {
     }
 }
 
+#[test]
+fn huge_weights_do_not_drown_the_others() {
+    let size = 256;
+    for huge in [200.0, 1e3, 1e5] {
+        for transposed in [true, false] {
+            // A row or a column of huge weights, which meets inputs that are as small.
+            let (mut values, mut x) = (uniform(size * size, 1), uniform(4 * size, 2));
+            (0..size)
+                .for_each(|i| values[if transposed { i * size + 9 } else { 9 * size + i }] *= huge);
+            x.iter_mut().skip(9).step_by(size).for_each(|x| *x /= huge);
+            // Beside such a column, int8 itself has rounded every other weight to zero.
+            let survives =
+                |&method: &_| !(method == Quantization::Int8 && transposed && huge > 1e4);
+            for method in Quantization::ALL.into_iter().filter(survives) {
+                let weight = quantized(&values, size, Format::new(method));
+                assert_product_is_close(&x, 4, &weight, transposed, 4e-3);
+            }
+        }
+    }
+}
+
 /// Equal vectors reach the bound that the rounding relies on.
 #[test]
 fn integer_sums_do_not_overflow() {
