@@ -8,6 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use crate::checkpoint::write_synced;
 use crate::error::{Error, Result};
 
 pub(super) const CONFIG: &str = "adapter_config.json";
@@ -32,8 +33,8 @@ pub(super) fn write(folder: &Path, config: &[u8], weights: &[u8]) -> Result<()> 
     let write = || {
         fs::create_dir_all(folder)?;
         settle(folder)?;
-        write_synced(&folder.join(PENDING_WEIGHTS), weights)?;
-        write_synced(&folder.join(PENDING_CONFIG), config)?;
+        write_synced(&folder.join(PENDING_WEIGHTS), |out| out.write_all(weights))?;
+        write_synced(&folder.join(PENDING_CONFIG), |out| out.write_all(config))?;
         fs::rename(folder.join(PENDING_WEIGHTS), folder.join(WEIGHTS))
     };
     let written = write();
@@ -54,12 +55,6 @@ fn settle(folder: &Path) -> io::Result<()> {
     // Makes the renames durable where a folder can be synced at all.
     let _ = File::open(folder).and_then(|folder| folder.sync_all());
     Ok(())
-}
-
-fn write_synced(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let mut file = File::create(path)?;
-    file.write_all(bytes)?;
-    file.sync_all()
 }
 
 #[cfg(test)]

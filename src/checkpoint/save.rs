@@ -58,7 +58,8 @@ impl Checkpoint {
     }
 }
 
-fn write_synced(
+/// Creates a file, and returns once all that `write` gave it is on the disk.
+pub(crate) fn write_synced(
     path: &Path,
     write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
 ) -> io::Result<()> {

@@ -9,7 +9,9 @@ use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
 use pulp::Simd;
 
 use super::ViewMut;
-use super::packed::{Bands, CACHE_LINE, InBands, Packed, Rhs, Write, interleave, panel_width};
+use super::packed::{
+    Bands, CACHE_LINE, InBands, Packed, Rhs, Write, grow_aligned, interleave, with_panel_width,
+};
 use super::rounding::{Pair, RoundedRows, round_column, round_panel};
 use super::simd::{dispatch, prefetch};
 
@@ -30,13 +32,7 @@ pub(super) struct PackedPairs {
 
 impl PackedPairs {
     pub fn pack(&mut self, rhs: Rhs<'_>, rows: Range<usize>, cols: Range<usize>) {
-        match panel_width() {
-            2 => self.pack_panels::<2>(rhs, rows, cols),
-            8 => self.pack_panels::<8>(rhs, rows, cols),
-            16 => self.pack_panels::<16>(rhs, rows, cols),
-            32 => self.pack_panels::<32>(rhs, rows, cols),
-            width => unreachable!("no instruction set has panels of {width}"),
-        }
+        with_panel_width!(self.pack_panels(rhs, rows, cols));
     }
 
     fn pack_panels<const WIDTH: usize>(
@@ -46,9 +42,8 @@ impl PackedPairs {
         cols: Range<usize>,
     ) {
         let (lines, width) = (rows.len().div_ceil(2), cols.len().next_multiple_of(WIDTH));
-        self.pairs.resize(self.pairs.len().max(lines * width + CACHE_LINE), 0);
         self.steps.resize(width, 0.0);
-        self.start = self.pairs.as_ptr().align_offset(4 * CACHE_LINE).min(CACHE_LINE);
+        self.start = grow_aligned(&mut self.pairs, lines * width);
         self.lines = lines;
         let panels = self.pairs[self.start..][..lines * width].chunks_exact_mut(lines * WIDTH);
         let panels = panels.zip(self.steps.as_chunks_mut::<WIDTH>().0);

@@ -21,6 +21,20 @@ pub(super) fn panel_width() -> usize {
     2 * lanes()
 }
 
+/// Calls a method that takes the [`panel_width`] as its constant.
+macro_rules! with_panel_width {
+    ($packed:ident.$method:ident $arguments:tt) => {
+        match $crate::kernels::packed::panel_width() {
+            2 => $packed.$method::<2> $arguments,
+            8 => $packed.$method::<8> $arguments,
+            16 => $packed.$method::<16> $arguments,
+            32 => $packed.$method::<32> $arguments,
+            width => unreachable!("no instruction set has panels of {width}"),
+        }
+    };
+}
+pub(super) use with_panel_width;
+
 /// Whether a product replaces its output or is added to it.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Write {
@@ -125,13 +139,7 @@ impl Packed {
     }
 
     pub fn pack(&mut self, rhs: Rhs<'_>, rows: Range<usize>, cols: Range<usize>) {
-        match panel_width() {
-            2 => self.pack_panels::<2>(rhs, rows, cols),
-            8 => self.pack_panels::<8>(rhs, rows, cols),
-            16 => self.pack_panels::<16>(rhs, rows, cols),
-            32 => self.pack_panels::<32>(rhs, rows, cols),
-            width => unreachable!("no instruction set has panels of {width}"),
-        }
+        with_panel_width!(self.pack_panels(rhs, rows, cols));
     }
 
     fn pack_panels<const WIDTH: usize>(
@@ -142,9 +150,8 @@ impl Packed {
     ) {
         let depth = rows.len();
         let len = depth * cols.len().next_multiple_of(WIDTH);
-        grow(&mut self.data, len + CACHE_LINE);
+        self.start = grow_aligned(&mut self.data, len);
         grow(&mut self.scratch, cols.len().max(WIDTH * depth));
-        self.start = self.data.as_ptr().align_offset(4 * CACHE_LINE).min(CACHE_LINE);
         (self.depth, self.cols) = (depth, cols.len());
         let lines = self.data[self.start..][..len].as_chunks_mut::<WIDTH>().0;
 
@@ -199,10 +206,16 @@ impl Packed {
     }
 }
 
-fn grow(buffer: &mut Vec<f32>, len: usize) {
+pub(super) fn grow<T: Clone + Default>(buffer: &mut Vec<T>, len: usize) {
     if buffer.len() < len {
-        buffer.resize(len, 0.0);
+        buffer.resize(len, T::default());
     }
+}
+
+/// Makes room for `len` values of four bytes that start on a cache line, and returns that start.
+pub(super) fn grow_aligned<T: Clone + Default>(buffer: &mut Vec<T>, len: usize) -> usize {
+    grow(buffer, len + CACHE_LINE);
+    buffer.as_ptr().align_offset(4 * CACHE_LINE).min(CACHE_LINE)
 }
 
 /// `panel[k][j] = columns[j][k]`

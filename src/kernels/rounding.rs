@@ -11,7 +11,7 @@ use bytemuck::{cast, cast_slice, cast_slice_mut};
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
-use super::packed::Rhs;
+use super::packed::{Rhs, grow};
 use super::simd::{dispatch, vectorized};
 use super::vector::ROUND;
 use super::{View, even_spans, vector};
@@ -218,7 +218,7 @@ impl RoundedRows {
         (self.rows, self.stride) = (lhs.rows(), spans[0].len().div_ceil(2));
         let count = spans.len() * self.rows;
         self.pieces.resize_with(count, Piece::default);
-        self.pairs.resize(self.pairs.len().max(count * self.stride), 0);
+        grow(&mut self.pairs, count * self.stride);
         let all = self.pairs.par_chunks_mut(self.stride).zip(&mut self.pieces).enumerate();
         all.with_min_len(32).for_each(|(i, (pairs, piece))| {
             piece.round(&lhs.row(i % lhs.rows())[spans[i / lhs.rows()].clone()], length, pairs);
