@@ -34,15 +34,13 @@ pub fn load(model: &mut impl ModuleTree, folder: impl AsRef<Path>) -> Result<Pla
             .error("candle-tune does not support `ensure_weight_tying` on an adapted embedding"));
     }
 
-    let path = folder.join(WEIGHTS);
-    if !path.exists() {
-        let hint = if folder.join(PICKLED_WEIGHTS).exists() {
-            "; save it again in PEFT, which writes that file by default"
-        } else {
-            ""
-        };
-        return Err(error!(Adapter, "{} has no {WEIGHTS}{hint}", folder.display()));
-    }
+    let path = [WEIGHTS, PICKLED_WEIGHTS]
+        .map(|name| folder.join(name))
+        .into_iter()
+        .find(|path| path.exists());
+    let path = path.ok_or_else(|| {
+        error!(Adapter, "{} has no {WEIGHTS} or {PICKLED_WEIGHTS}", folder.display())
+    })?;
     let file = TensorFile::open(&path, ErrorKind::Adapter)?;
     record::read(&file)?; // refuses the files of a later version
     let keys: Vec<_> = plan

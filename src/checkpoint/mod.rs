@@ -29,7 +29,7 @@ use crate::json::Json;
 const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
 
-/// A model in the layout of transformers: `config.json`, safetensors weights and a tokenizer.
+/// A model in the layout of transformers: `config.json`, weights and a tokenizer.
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
     name: String,

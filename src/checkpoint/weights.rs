@@ -10,7 +10,11 @@ use crate::error::{ErrorKind, Result, ensure, error, some_of};
 
 use crate::kernels::{Matrix, Values};
 
-const INDEX: &str = "model.safetensors.index.json";
+/// The names of a single file, in order of preference. With `.index.json` each lists shards.
+const FILES: [&str; 2] = [WEIGHTS, "pytorch_model.bin"];
+
+/// A file, and of a shard the tensors that the index places in other shards.
+type Shard = (TensorFile, BTreeSet<String>);
 
 pub(crate) struct Weights {
     model: String,
@@ -26,50 +30,23 @@ pub(crate) struct Weights {
 impl Weights {
     pub fn open(checkpoint: &Checkpoint, prefix: &'static str) -> Result<Self> {
         bitsandbytes::check_config(&checkpoint.config)?;
-        let model = checkpoint.name.clone();
-        let open = |name: &str| {
-            checkpoint.source.read(name, |path| TensorFile::open(path, ErrorKind::Model))
-        };
-        let mut files = Vec::from_iter(open(WEIGHTS)?);
-        let mut homes = BTreeMap::<String, String>::new();
-        let mut shards = Vec::new();
-        if files.is_empty() {
-            let index = checkpoint.source.json(INDEX)?;
-            let advice =
-                "weights must be in safetensors files, which transformers writes by default";
-            let index = index.ok_or_else(|| {
-                error!(Model, "{}", checkpoint.lacks(&format!("{WEIGHTS} or {INDEX}"), advice))
-            })?;
-            homes = index.require("weight_map")?;
-            shards.extend(homes.values().collect::<BTreeSet<_>>());
-            for shard in &shards {
-                if !Path::new(shard).components().all(|part| matches!(part, Component::Normal(_))) {
-                    return Err(
-                        index.error(format!("the shard `{shard}` lies outside the model's folder"))
-                    );
-                }
-                let missing = || {
-                    error!(
-                        Model,
-                        "{}",
-                        checkpoint.lacks(shard, "a shard that its index lists is missing")
-                    )
-                };
-                files.push(open(shard)?.ok_or_else(missing)?);
+        let shards = FILES.iter().find_map(|name| open_files(checkpoint, name).transpose());
+        let shards = shards.ok_or_else(|| {
+            let advice = "one of them, or its shards with an index, must hold the weights";
+            error!(Model, "{}", checkpoint.lacks(&FILES.join(" or "), advice))
+        })??;
+        let (mut files, mut names) = (Vec::new(), BTreeMap::new());
+        for (file, elsewhere) in shards {
+            for name in file.names().into_iter().filter(|name| !elsewhere.contains(name)) {
+                names.insert(
+                    name.strip_prefix(prefix).unwrap_or(&name).to_owned(),
+                    (files.len(), name),
+                );
             }
+            files.push(file);
         }
-        let mut names = BTreeMap::new();
-        for (at, file) in files.iter().enumerate() {
-            // Where two shards hold a tensor, the index says which one counts.
-            for name in file
-                .names()
-                .into_iter()
-                .filter(|name| homes.get(name).is_none_or(|home| home == shards[at]))
-            {
-                names.insert(name.strip_prefix(prefix).unwrap_or(&name).to_owned(), (at, name));
-            }
-        }
-        Ok(Self { model, prefix, files, unused: names.keys().cloned().collect(), names })
+        let (model, unused) = (checkpoint.name.clone(), names.keys().cloned().collect());
+        Ok(Self { model, prefix, files, names, unused })
     }
 
     fn key<'a>(&self, name: &'a str) -> &'a str {
@@ -179,4 +156,30 @@ impl Weights {
         );
         Ok(())
     }
+}
+
+/// The file `name`, or else the shards that its index lists.
+fn open_files(checkpoint: &Checkpoint, name: &str) -> Result<Option<Vec<Shard>>> {
+    let open =
+        |name: &str| checkpoint.source.read(name, |path| TensorFile::open(path, ErrorKind::Model));
+    if let Some(file) = open(name)? {
+        return Ok(Some(vec![(file, BTreeSet::new())]));
+    }
+    let Some(index) = checkpoint.source.json(&format!("{name}.index.json"))? else {
+        return Ok(None);
+    };
+    let homes: BTreeMap<String, String> = index.require("weight_map")?;
+    let open_shard = |shard: &String| {
+        if !Path::new(shard).components().all(|part| matches!(part, Component::Normal(_))) {
+            return Err(index.error(format!("the shard `{shard}` lies outside the model's folder")));
+        }
+        let missing = || {
+            error!(Model, "{}", checkpoint.lacks(shard, "a shard that its index lists is missing"))
+        };
+        let file = open(shard)?.ok_or_else(missing)?;
+        let is_elsewhere = |name: &String| homes.get(name).is_some_and(|home| home != shard);
+        let elsewhere = file.names().into_iter().filter(is_elsewhere).collect();
+        Ok((file, elsewhere))
+    };
+    BTreeSet::from_iter(homes.values()).into_iter().map(open_shard).collect::<Result<_>>().map(Some)
 }

@@ -12,6 +12,7 @@ mod hub;
 mod injection;
 mod own_model;
 mod peft;
+mod pickled;
 mod quantization;
 #[cfg(feature = "cli")]
 mod quantization_cli;

@@ -1,0 +1,131 @@
+//! Reads a safetensors or PyTorch file tensor by tensor. It is not mapped, so no page is in memory
+//! twice.
+
+mod pickle;
+mod safe;
+mod torch;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use safetensors::Dtype;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::kernels::Values;
+
+#[cfg(target_endian = "big")]
+compile_error!("tensors are read in place, which needs a little-endian target");
+
+pub(crate) struct TensorFile {
+    path: PathBuf,
+    file: File,
+    tensors: BTreeMap<String, Location>,
+    notes: safe::Notes,
+    kind: ErrorKind,
+}
+
+/// A tensor within `len` bytes from `start`, all of which the file has.
+struct Location {
+    dtype: Dtype,
+    shape: Vec<usize>,
+    start: u64,
+    len: usize,
+    /// In elements, unless it is row-major.
+    strides: Option<Vec<usize>>,
+}
+
+impl TensorFile {
+    /// Reads what the file says of its tensors; its first bytes decide the format. Faults are
+    /// errors of `kind`.
+    pub fn open(path: &Path, kind: ErrorKind) -> Result<Self> {
+        let fault = |what: String| Error::new(kind, format!("{} {what}", path.display()));
+        let mut file = File::open(path).map_err(Error::io("read", path))?;
+        let size = file.metadata().map_err(Error::io("read", path))?.len();
+        if size < 8 {
+            return Err(fault(safe::truncated(size, 8)));
+        }
+        let mut start = [0; 8];
+        file.read_exact(&mut start).map_err(Error::io("read", path))?;
+        let (tensors, notes) = if &start == b"version " {
+            Err("is a Git LFS pointer, not the weights; run `git lfs pull`".into())
+        } else if torch::is_start(&start) {
+            torch::index(&file, &start, size).map(|tensors| (tensors, safe::Notes::new()))
+        } else {
+            safe::index(&file, start, size)
+        }
+        .map_err(fault)?;
+        Ok(Self { path: path.into(), file, tensors, notes, kind })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.tensors.keys().cloned().collect()
+    }
+
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        Some(&self.tensors.get(name)?.shape)
+    }
+
+    pub fn dtype(&self, name: &str) -> Option<Dtype> {
+        Some(self.tensors.get(name)?.dtype)
+    }
+
+    /// An entry of the header's free-form part.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        Some(self.notes.get(key)?)
+    }
+
+    pub fn fault(&self, name: &str, what: &str) -> Error {
+        Error::new(self.kind, format!("tensor `{name}` {what}")).at(self.path.display())
+    }
+
+    /// A tensor's bytes, whatever its type, as `u8` or `i8`.
+    pub fn read_bytes<T: bytemuck::Pod>(&self, name: &str) -> Result<Vec<T>> {
+        const { assert!(size_of::<T>() == 1) };
+        self.read_as(self.locate(name)?)
+    }
+
+    /// A tensor's values, which must all be finite.
+    pub fn read(&self, name: &str) -> Result<Values> {
+        let tensor = self.locate(name)?;
+        let values = match tensor.dtype {
+            Dtype::F32 => Values::F32(self.read_as(tensor)?),
+            Dtype::BF16 => Values::Bf16(self.read_as(tensor)?),
+            Dtype::F16 => Values::F16(self.read_as(tensor)?),
+            other => {
+                return Err(
+                    self.fault(name, &format!("is {other}; only F32, F16 and BF16 are supported"))
+                );
+            }
+        };
+        if values.is_finite() { Ok(values) } else { Err(self.fault(name, "holds NaN or infinity")) }
+    }
+
+    fn locate(&self, name: &str) -> Result<&Location> {
+        self.tensors.get(name).ok_or_else(|| self.fault(name, "is missing"))
+    }
+
+    /// In row-major order. An element is one or more `T`.
+    fn read_as<T: bytemuck::Pod>(&self, tensor: &Location) -> Result<Vec<T>> {
+        let mut values = vec![T::zeroed(); tensor.len / size_of::<T>()];
+        let mut file = &self.file;
+        file.seek(SeekFrom::Start(tensor.start))
+            .and_then(|_| file.read_exact(bytemuck::cast_slice_mut(&mut values)))
+            .map_err(Error::io("read", &self.path))?;
+        let Some(strides) = &tensor.strides else { return Ok(values) };
+        let width = tensor.dtype.bitsize() / 8 / size_of::<T>();
+        let elements = (0..tensor.shape.iter().product()).flat_map(|index: usize| {
+            let axes = tensor.shape.iter().zip(strides).rev();
+            let (_, at) = axes.fold((index, 0), |(rest, at), (size, stride)| {
+                (rest / size, at + rest % size * stride)
+            });
+            &values[at * width..][..width]
+        });
+        Ok(elements.copied().collect())
+    }
+}
