@@ -18,6 +18,8 @@ pub enum ErrorKind {
     Model,
     /// An adapter's files are missing, damaged or made for another model.
     Adapter,
+    /// An adapter fits the model's shapes, but was trained on other weights.
+    OtherBase,
     /// The hub refused a request or could not be reached.
     Hub,
     /// A loss, gradient or weight became NaN or infinite.
@@ -112,15 +114,3 @@ macro_rules! ensure {
 }
 
 pub(crate) use {ensure, error};
-
-/// The first few items, and a count of the rest.
-pub(crate) fn some_of(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
-    const SHOWN: usize = 8;
-    let mut items = items.into_iter();
-    let mut shown: Vec<_> = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect();
-    match items.count() {
-        0 => {}
-        rest => shown.push(format!("and {rest} more")),
-    }
-    shown.join(separator)
-}

@@ -31,7 +31,7 @@
 //! # Ok::<(), candle_tune::Error>(())
 //! ```
 //!
-//! For QLoRA, see [`quant`]. To train a model of your own, see [`train::Model`]; to write your own loop, see
+//! To classify texts, see [`Classifier`]. For QLoRA, see [`quant`]. To train a model of your own, see [`train::Model`]; to write your own loop, see
 //! [`train::Trainer::step`]. Build with `--release`: a debug build is many times slower.
 
 pub mod adapter;
@@ -48,12 +48,13 @@ mod ops;
 pub mod quant;
 mod text;
 pub mod train;
+mod wording;
 
 /// The version of candle that this crate's tensors come from.
 pub use candle_core;
 pub use checkpoint::{Checkpoint, Download, HubOptions, Tokenizer};
 pub use error::{Error, ErrorKind, Result};
-pub use models::{CausalLm, LoadOptions};
+pub use models::{CausalLm, Classifier, LoadOptions, Prediction};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -1,57 +1,103 @@
-//! Replaces an adapter's two files as one.
+//! Replaces an adapter's files as one.
 //!
-//! Both are first written in full under pending names, the weights before the config. Renaming
-//! the weights is the moment of change; the config follows. So a pending config without pending
-//! weights beside it belongs to the weights in place, and is the one to read.
+//! All are first written in full under pending names, the weights before the others. Renaming the
+//! weights is the moment of change; the others follow. So a pending file without pending weights
+//! beside it belongs to the weights in place, and is the one to read. If it is empty, these weights
+//! have no such file.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use crate::checkpoint::write_synced;
-use crate::error::{Error, Result};
+use crate::checkpoint::{TOKENIZER_FILES, TensorFile, TokenizerFiles, write_synced};
+use crate::error::{Error, ErrorKind, Result, error};
 
 pub(super) const CONFIG: &str = "adapter_config.json";
-pub(super) const WEIGHTS: &str = "adapter_model.safetensors";
-pub(super) const PICKLED_WEIGHTS: &str = "adapter_model.bin";
-const PENDING_CONFIG: &str = ".adapter_config.pending";
-const PENDING_WEIGHTS: &str = ".adapter_model.pending";
+const WEIGHTS: &str = "adapter_model.safetensors";
+const PICKLED_WEIGHTS: &str = "adapter_model.bin";
 
 /// Whether `folder` holds an adapter, or a part of one.
 pub fn exists(folder: impl AsRef<Path>) -> bool {
     [CONFIG, WEIGHTS, PICKLED_WEIGHTS].iter().any(|name| folder.as_ref().join(name).exists())
 }
 
-/// The config that belongs to the folder's weights.
-pub(super) fn config_path(folder: &Path) -> PathBuf {
-    let interrupted =
-        folder.join(PENDING_CONFIG).exists() && !folder.join(PENDING_WEIGHTS).exists();
-    folder.join(if interrupted { PENDING_CONFIG } else { CONFIG })
+fn pending(folder: &Path, name: &str) -> PathBuf {
+    folder.join(format!(".{name}.pending"))
 }
 
-pub(super) fn write(folder: &Path, config: &[u8], weights: &[u8]) -> Result<()> {
+/// The file of this name that belongs to the folder's weights.
+pub(super) fn find(folder: &Path, name: &str) -> Option<PathBuf> {
+    match fs::metadata(pending(folder, name)) {
+        Ok(file) if !pending(folder, WEIGHTS).exists() => {
+            (file.len() > 0).then(|| pending(folder, name))
+        }
+        _ => Some(folder.join(name)).filter(|path| path.exists()),
+    }
+}
+
+pub(super) fn open_weights(folder: &Path) -> Result<TensorFile> {
+    let path = [WEIGHTS, PICKLED_WEIGHTS]
+        .map(|name| folder.join(name))
+        .into_iter()
+        .find(|path| path.exists());
+    let path = path.ok_or_else(|| {
+        error!(Adapter, "{} has no {WEIGHTS} or {PICKLED_WEIGHTS}", folder.display())
+    })?;
+    TensorFile::open(&path, ErrorKind::Adapter)
+}
+
+/// The folder's own tokenizer, if it has one.
+pub(super) fn tokenizer_files(folder: &Path) -> Result<Option<TokenizerFiles>> {
+    let read = |name| {
+        Some(crate::text::read(&find(folder, name)?, ErrorKind::Adapter).map(|text| (name, text)))
+    };
+    Ok(TokenizerFiles::new(TOKENIZER_FILES.into_iter().filter_map(read).collect::<Result<_>>()?))
+}
+
+/// The files besides the weights that a save may write or remove.
+fn companions() -> impl Iterator<Item = &'static str> {
+    TOKENIZER_FILES.into_iter().chain([CONFIG])
+}
+
+/// Writes the weights and `files`, removes those of `outdated` that are not among them, and
+/// returns the size of the weights.
+pub(super) fn write(
+    folder: &Path,
+    files: &[(&str, &str)],
+    outdated: &[String],
+    weights: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
+) -> Result<u64> {
     let write = || {
         fs::create_dir_all(folder)?;
         settle(folder)?;
-        write_synced(&folder.join(PENDING_WEIGHTS), |out| out.write_all(weights))?;
-        write_synced(&folder.join(PENDING_CONFIG), |out| out.write_all(config))?;
-        fs::rename(folder.join(PENDING_WEIGHTS), folder.join(WEIGHTS))
+        write_synced(&pending(folder, WEIGHTS), weights)?;
+        for name in companions() {
+            let text = files.iter().find(|file| file.0 == name).map(|file| file.1);
+            if let Some(text) = text.or(outdated.iter().any(|old| old == name).then_some("")) {
+                write_synced(&pending(folder, name), |out| out.write_all(text.as_bytes()))?;
+            }
+        }
+        let size = fs::metadata(pending(folder, WEIGHTS))?.len();
+        fs::rename(pending(folder, WEIGHTS), folder.join(WEIGHTS)).map(|()| size)
     };
-    let written = write();
-    written.and(settle(folder)).map_err(Error::io("write the adapter to", folder))
+    let (written, settled) = (write(), settle(folder));
+    written
+        .and_then(|size| settled.map(|()| size))
+        .map_err(Error::io("write the adapter to", folder))
 }
 
 /// Completes a save that is past its moment of change, and takes back one that is not.
 fn settle(folder: &Path) -> io::Result<()> {
-    let config = config_path(folder);
-    if config.ends_with(PENDING_CONFIG) {
-        fs::rename(config, folder.join(CONFIG))?;
-    }
-    for pending in [PENDING_CONFIG, PENDING_WEIGHTS].map(|name| folder.join(name)) {
-        if pending.exists() {
-            fs::remove_file(pending)?;
+    let remove = |path: &Path| if path.exists() { fs::remove_file(path) } else { Ok(()) };
+    for name in companions() {
+        match find(folder, name) {
+            Some(path) if path == pending(folder, name) => fs::rename(path, folder.join(name))?,
+            Some(_) => {}
+            None => remove(&folder.join(name))?,
         }
+        remove(&pending(folder, name))?;
     }
+    remove(&pending(folder, WEIGHTS))?;
     // Makes the renames durable where a folder can be synced at all.
     let _ = File::open(folder).and_then(|folder| folder.sync_all());
     Ok(())
@@ -62,26 +108,40 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_save_interrupted_at_any_point_leaves_a_matching_pair() {
-        let states: [(&[(&str, &str)], &str); 4] = [
-            (&[(PENDING_WEIGHTS, "ne")], "old"),
-            (&[(PENDING_WEIGHTS, "new"), (PENDING_CONFIG, "ne")], "old"),
-            (&[(PENDING_WEIGHTS, "new"), (PENDING_CONFIG, "new")], "old"),
-            (&[(WEIGHTS, "new"), (PENDING_CONFIG, "new")], "new"),
+    fn a_save_interrupted_at_any_point_leaves_matching_files() {
+        const TOKENIZER: &str = "tokenizer.json";
+        // The pending files, and whether the weights have been renamed.
+        let states: [(&[(&str, &str)], bool); 5] = [
+            (&[(WEIGHTS, "ne")], false),
+            (&[(WEIGHTS, "new"), (TOKENIZER, ""), (CONFIG, "ne")], false),
+            (&[(WEIGHTS, "new"), (TOKENIZER, ""), (CONFIG, "new")], false),
+            (&[(TOKENIZER, ""), (CONFIG, "new")], true),
+            (&[(TOKENIZER, "new"), (CONFIG, "new")], true),
         ];
-        for (files, expected) in states {
+        for (files, renamed) in states {
             let folder = tempfile::tempdir().unwrap();
             let folder = folder.path();
-            let pair = || {
-                [config_path(folder), folder.join(WEIGHTS)]
+            write(folder, &[(CONFIG, "old"), (TOKENIZER, "old")], &[], |out| out.write_all(b"old"))
+                .unwrap();
+            files.iter().for_each(|(name, text)| fs::write(pending(folder, name), text).unwrap());
+            let mut expected = vec!["old"; 3];
+            if renamed {
+                fs::write(folder.join(WEIGHTS), "new").unwrap();
+                expected = vec!["new"; if files[0].1.is_empty() { 2 } else { 3 }];
+            }
+            let texts = || {
+                let paths =
+                    [Some(folder.join(WEIGHTS)), find(folder, CONFIG), find(folder, TOKENIZER)];
+                paths
+                    .iter()
+                    .flatten()
                     .map(|path| fs::read_to_string(path).unwrap())
+                    .collect::<Vec<_>>()
             };
-            write(folder, b"old", b"old").unwrap();
-            files.iter().for_each(|(name, text)| fs::write(folder.join(name), text).unwrap());
-            assert_eq!(pair(), [expected; 2]);
+            assert_eq!(texts(), expected);
             settle(folder).unwrap();
-            assert_eq!(pair(), [expected; 2]);
-            assert_eq!(fs::read_dir(folder).unwrap().count(), 2);
+            assert_eq!(texts(), expected);
+            assert_eq!(fs::read_dir(folder).unwrap().count(), expected.len());
         }
     }
 }

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use super::folder::WEIGHTS;
-use super::{read_config, record};
-use crate::checkpoint::TensorFile;
-use crate::error::{ErrorKind, Result};
+use super::record::Record;
+use super::{CLASSIFY, folder, read_config};
+use crate::data::Labels;
+use crate::error::Result;
 use crate::quant::QuantConfig;
+use crate::{Checkpoint, Tokenizer};
 
 /// What an adapter folder says about the model that it was trained on.
 #[derive(Clone, Debug)]
@@ -20,6 +21,13 @@ pub struct Info {
     /// [`LoadOptions::quantize`](crate::LoadOptions::quantize) for the same base again. PEFT's
     /// adapters do not record this.
     pub quantization: Option<QuantConfig>,
+    /// Whether it is for a [`Classifier`](crate::Classifier).
+    pub is_classifier: bool,
+    /// The names of a classifier's labels. PEFT's adapters do not record these.
+    pub labels: Option<Labels>,
+    /// Whether [`load`](super::load) can tell its base from other weights, as it can for all that
+    /// this crate saves.
+    pub has_fingerprint: bool,
 }
 
 impl Info {
@@ -28,15 +36,29 @@ impl Info {
         let json = read_config::open(folder.as_ref())?;
         let text =
             |key| Ok::<_, crate::Error>(json.get::<String>(key)?.filter(|text| !text.is_empty()));
-        let weights = folder.as_ref().join(WEIGHTS);
-        let mut methods = Vec::new();
-        if weights.exists() {
-            methods = record::read(&TensorFile::open(&weights, ErrorKind::Adapter)?)?;
-        }
+        let Record { quantization: mut methods, labels, fingerprint, .. } =
+            Record::read(&folder::open_weights(folder.as_ref())?)?;
+        let class = json
+            .object("auto_mapping")?
+            .map(|mapping| mapping.get::<String>("base_model_class"))
+            .transpose()?;
         Ok(Self {
             base_model: text("base_model_name_or_path")?,
             revision: text("revision")?,
             quantization: methods.pop().filter(|_| methods.is_empty()),
+            is_classifier: labels.is_some()
+                || text("task_type")?.as_deref() == Some(CLASSIFY)
+                || class.flatten().is_some_and(|class| class.ends_with("SequenceClassification")),
+            labels,
+            has_fingerprint: fingerprint.is_some(),
         })
     }
+}
+
+/// The tokenizer to use with the adapter in `folder`: its own if it has one, as it does for new
+/// tokens, and otherwise the base model's.
+pub fn tokenizer(base: &Checkpoint, folder: impl AsRef<Path>) -> Result<Tokenizer> {
+    let folder = folder.as_ref();
+    read_config::open(folder)?;
+    Tokenizer::load(base, folder::tokenizer_files(folder)?.map(|files| (folder, files)))
 }

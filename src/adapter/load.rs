@@ -1,132 +1,192 @@
-//! Loads an adapter, strictly: every tensor must land, and every target must get its tensors.
+//! Loads an adapter, strictly: every tensor must land, and every place must get its tensor.
 
-use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::Arc;
 
 use candle_core::{Device, Tensor};
 
-use super::folder::{PICKLED_WEIGHTS, WEIGHTS};
-use super::{PREFIX, read_config, record};
+use super::fingerprint::Fingerprint;
+use super::fit::{Fit, Keys};
+use super::record::Record;
+use super::{CLASSIFY, PREFIX, folder, read_config};
 use crate::checkpoint::TensorFile;
-use crate::error::{ErrorKind, Result, ensure, error, some_of};
-use crate::kernels::Matrix;
-use crate::lora::{self, Plan, Unmatched};
-use crate::nn::{Kind, ModuleTree, for_each_weight};
+use crate::error::{Result, ensure};
+use crate::json::Json;
+use crate::kernels::{Matrix, Values};
+use crate::lora::{self, Plan, Start};
+use crate::nn::{Kind, ModuleTree, Part, Vocabulary, Weight, for_each_part};
 
-/// Puts the adapter in `folder` on the model, ready to use or to train further, and returns the
-/// layers that it covers.
+/// Puts the adapter in `folder` on the model, ready to use or to train further, and returns its
+/// plan. The model takes on the adapter's vocabulary and labels; [`tokenizer`](super::tokenizer)
+/// gives the tokenizer to go with it.
 ///
 /// # Errors
 ///
 /// Tensors that are missing, left over or of another shape are listed together, and an option of
-/// PEFT's that changes the maths and that this crate lacks is named. The model is then unchanged.
+/// PEFT's that changes the maths and that this crate lacks is named. If the adapter was saved by
+/// this crate on other weights, the error is [`OtherBase`](crate::ErrorKind::OtherBase). The model
+/// is then unchanged.
 pub fn load(model: &mut impl ModuleTree, folder: impl AsRef<Path>) -> Result<Plan> {
-    let folder = folder.as_ref();
+    load_checked(model, folder.as_ref(), true)
+}
+
+/// Like [`load`], but also on weights other than those that the adapter was trained on, such as a
+/// model's instruction-tuned version.
+pub fn load_on_other_base(model: &mut impl ModuleTree, folder: impl AsRef<Path>) -> Result<Plan> {
+    load_checked(model, folder.as_ref(), false)
+}
+
+fn load_checked(model: &mut impl ModuleTree, folder: &Path, same_base: bool) -> Result<Plan> {
     let json = read_config::open(folder)?;
     let config = read_config::lora_config(&json)?;
-    let plan = lora::resolve(model, &config, Unmatched::Ignore)
-        .map_err(|fault| json.error(fault.to_string()))?;
+    let file = folder::open_weights(folder)?;
+    let record = Record::read(&file)?;
+    let fit = Fit::new(lora::bare(model)?, &config, &json, &file, &record)?;
+    check_options(&fit.plan, &json)?;
 
+    let base = json.get::<String>("base_model_name_or_path")?.filter(|name| !name.is_empty());
+    let adapter = format!(
+        "the adapter in {}{}",
+        folder.display(),
+        base.map_or(String::new(), |name| format!(", made for {name},"))
+    );
+    let faults = fit.faults();
+    ensure!(faults.is_empty(), Adapter, "{adapter} does not fit this model{faults}");
+    ensure!(
+        !fit.plan.layers().is_empty(),
+        Adapter,
+        "{adapter} has no factors, and its targets match no layer"
+    );
+    if let Some(recorded) = record.fingerprint.as_ref().filter(|_| same_base) {
+        ensure!(
+            recorded.agrees_with(&Fingerprint::of(model)?),
+            OtherBase,
+            "{adapter} was trained on other weights than this model's, so its results would differ"
+        );
+    }
+
+    let vocabulary =
+        Arc::new(Vocabulary { tokenizer: folder::tokenizer_files(folder)?, labels: fit.labels()? });
+    let plan = Plan { vocabulary, ..fit.plan };
+    let mut reader = Reader { plan: &plan, keys: &fit.keys, file: &file, starts: Vec::new() };
+    for_each_part(model, |_, _, part| {
+        reader.read(if let Part::Matrix(weight) = part { Some(weight) } else { None })
+    })?;
+    let starts = reader.starts;
+    lora::attach(model, &plan, starts)?;
+    lora::current(model)
+}
+
+fn check_options(plan: &Plan, json: &Json) -> Result<()> {
     if json.is_set("ensure_weight_tying")
         && plan.layers().iter().any(|layer| layer.kind == Kind::Embedding)
     {
         return Err(json
             .error("candle-tune does not support `ensure_weight_tying` on an adapted embedding"));
     }
-
-    let path = [WEIGHTS, PICKLED_WEIGHTS]
-        .map(|name| folder.join(name))
-        .into_iter()
-        .find(|path| path.exists());
-    let path = path.ok_or_else(|| {
-        error!(Adapter, "{} has no {WEIGHTS} or {PICKLED_WEIGHTS}", folder.display())
-    })?;
-    let file = TensorFile::open(&path, ErrorKind::Adapter)?;
-    record::read(&file)?; // refuses the files of a later version
-    let keys: Vec<_> = plan
-        .layers()
-        .iter()
-        .map(|layer| {
-            lora::factor_names(&layer.path, layer.kind).map(|name| format!("{PREFIX}{name}"))
-        })
-        .collect();
-
-    let mut surplus = BTreeSet::from_iter(file.names());
-    let (mut missing, mut misshapen) = (Vec::new(), Vec::new());
-    for (key, shape) in
-        keys.iter().flatten().zip(plan.layers().iter().flat_map(|layer| layer.shapes()))
-    {
-        surplus.remove(key);
-        match file.shape(key) {
-            None => missing.push(key.clone()),
-            Some(found) if found != shape => {
-                misshapen.push(format!("{key} is {found:?}, but the model needs {shape:?}"))
-            }
-            Some(_) => {}
+    let own = plan.info.task.or(plan.info.classifier.as_ref().map(|_| CLASSIFY));
+    match own.zip(json.get::<String>("task_type")?) {
+        Some((own, task)) if own != task && (own == CLASSIFY || task.ends_with("_CLS")) => {
+            Err(json.error(format!("`task_type` is {task}, but the model was loaded for {own}")))
         }
+        _ => Ok(()),
     }
-    ignore_copies_of_the_base(model, &file, &mut surplus)?;
-    let faults = [
-        ("of another shape", misshapen),
-        ("missing from the file", missing),
-        ("with no place in the model", Vec::from_iter(surplus)),
-    ];
-    let faults: String = faults
-        .iter()
-        .filter(|(_, keys)| !keys.is_empty())
-        .map(|(what, keys)| format!("\ntensors {what}:\n  {}", some_of(keys, "\n  ")))
-        .collect();
-    let trained_on = json
-        .get::<String>("base_model_name_or_path")?
-        .map_or(String::new(), |name| format!(", made for {name},"));
-    ensure!(
-        faults.is_empty(),
-        Adapter,
-        "the adapter in {}{trained_on} does not fit this model{faults}",
-        folder.display()
-    );
-    ensure!(
-        !keys.is_empty(),
-        Adapter,
-        "the adapter in {} has no tensors, and its targets match no layer",
-        folder.display()
-    );
-
-    let read = |key: &str, shape: [usize; 2]| {
-        Ok::<_, crate::Error>(Tensor::from_vec(file.read(key)?.to_f32(), &shape, &Device::Cpu)?)
-    };
-    let factors = plan
-        .layers()
-        .iter()
-        .zip(&keys)
-        .map(|(layer, [a, b])| Ok([read(a, layer.shapes()[0])?, read(b, layer.shapes()[1])?]));
-    lora::attach(model, &plan, factors.collect::<Result<_>>()?)?;
-    Ok(plan)
 }
 
-/// PEFT stores the base matrix beside an adapted embedding or head. A copy that equals the
-/// model's own, once quantized like it, adds nothing; one that differs is refused.
-fn ignore_copies_of_the_base(
-    model: &impl ModuleTree,
-    file: &TensorFile,
-    surplus: &mut BTreeSet<String>,
-) -> Result<()> {
-    for_each_weight(model, |path, weight| {
-        for key in ["base_layer.weight", "weight"].map(|name| format!("{PREFIX}{path}.{name}")) {
-            if weight.kind != Kind::Conv1D
-                && file.shape(&key) == Some(&[weight.base.rows(), weight.base.cols()])
-            {
-                let copy = Matrix::new(file.read(&key)?, weight.base.rows(), weight.base.cols());
-                let rounded = weight.base.format().and_then(|format| copy.quantized(format));
-                let same = rounded.unwrap_or(copy).to_f32() == weight.base.to_f32();
-                ensure!(
-                    same,
-                    Adapter,
-                    "the adapter's tensor {key} differs from the model's own weights; replacing base weights is not supported"
-                );
-                surplus.remove(&key);
+/// Reads the values for a plan that fits the file, one parameter after another.
+struct Reader<'a> {
+    plan: &'a Plan,
+    keys: &'a [Keys],
+    file: &'a TensorFile,
+    starts: Vec<Start>,
+}
+
+impl Reader<'_> {
+    fn tensor(&self, key: &str, shape: &[usize]) -> Result<Tensor> {
+        Ok(Tensor::from_vec(self.file.read(key)?.to_f32(), shape, &Device::Cpu)?)
+    }
+
+    fn read(&mut self, weight: Option<&Weight>) -> Result<()> {
+        let index = self.starts.len();
+        let (parameter, Keys { whole, rows }) = (&self.plan.parameters[index], &self.keys[index]);
+        let frozen = weight.zip(whole.as_ref().filter(|_| !parameter.is_whole()));
+        let frozen =
+            frozen.map(|(weight, key)| self.matrix(weight, key, &parameter.shape)).transpose()?;
+
+        let (indices, shape) =
+            (parameter.indices().map_or(&[][..], |rows| rows), parameter.trained().1);
+        let key = if parameter.is_whole() { whole } else { rows };
+        let mut trained = key.as_ref().map(|key| self.tensor(key, &shape)).transpose()?;
+        if let Some((training, own)) =
+            parameter.training.as_ref().filter(|_| !self.plan.owns(index)).zip(key.as_ref())
+        {
+            let values = |tensor: &Option<Tensor>| {
+                tensor.as_ref().map(|tensor| tensor.flatten_all()?.to_vec1::<f32>()).transpose()
+            };
+            if values(&trained.take())? != values(&self.starts[training.owner].trained)? {
+                return Err(self.file.fault(own, "differs from the tensor that it is tied to"));
             }
+        } else if let Some(matrix) =
+            frozen.as_ref().filter(|_| self.plan.owns(index) && trained.is_none())
+        {
+            let mut values = vec![0.0; indices.len() * matrix.cols()];
+            values
+                .chunks_mut(matrix.cols())
+                .zip(indices)
+                .for_each(|(out, &row)| matrix.copy_row(row as usize, out));
+            trained = Some(Tensor::from_vec(values, shape, &Device::Cpu)?);
         }
+
+        let replacement = frozen
+            .zip(weight)
+            .filter(|(copy, weight)| !adds_nothing(copy, &weight.base, indices))
+            .map(|(copy, _)| {
+                let earlier = self.starts[parameter.tie..]
+                    .iter()
+                    .take(1)
+                    .flat_map(|start| &start.replacement);
+                earlier
+                    .into_iter()
+                    .find(|earlier| ***earlier == copy)
+                    .cloned()
+                    .unwrap_or_else(|| Arc::new(copy))
+            });
+        let factors = weight.and(self.plan.layer_of(parameter)).map(|layer| -> Result<_> {
+            let [a, b] = layer
+                .factors()
+                .map(|(name, shape)| self.tensor(&format!("{PREFIX}{name}"), &shape));
+            Ok([a?, b?])
+        });
+        self.starts.push(Start { replacement, trained, factors: factors.transpose()? });
         Ok(())
-    })
+    }
+
+    fn matrix(&self, weight: &Weight, key: &str, shape: &[usize]) -> Result<Matrix> {
+        let (values, cols) = (self.file.read(key)?, weight.base.cols());
+        let values = if weight.kind == Kind::Conv1D { values.transposed(shape[1]) } else { values };
+        Ok(Matrix::new(values, shape.iter().product::<usize>() / cols, cols))
+    }
+}
+
+/// Whether `copy` equals `base` in all rows but the `trained` ones, as it is or once it is quantized
+/// alike. PEFT stores such copies beside an adapted embedding or head.
+fn adds_nothing(copy: &Matrix, base: &Matrix, trained: &[u32]) -> bool {
+    let mut is_trained = vec![false; copy.rows()];
+    trained.iter().for_each(|&row| is_trained[row as usize] = true);
+    let equals = |copy: &Matrix| {
+        let [mut ours, mut theirs] = [(); 2].map(|()| vec![0.0; base.cols()]);
+        (0..base.rows()).filter(|&row| !is_trained[row]).all(|row| {
+            base.copy_row(row, &mut ours);
+            copy.copy_row(row, &mut theirs);
+            ours == theirs
+        })
+    };
+    let quantized = || {
+        let format = base.format()?;
+        let mut values = copy.to_f32();
+        values.truncate(base.rows() * base.cols());
+        Matrix::new(Values::F32(values), base.rows(), base.cols()).quantized(format)
+    };
+    is_trained[base.rows()..].iter().all(|&is_trained| is_trained)
+        && (equals(copy) || quantized().is_some_and(|copy| equals(&copy)))
 }

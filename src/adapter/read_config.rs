@@ -5,10 +5,12 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::folder::{CONFIG, config_path};
-use crate::error::{ErrorKind, Result, ensure};
+use super::folder::{self, CONFIG};
+use super::{CLASSIFY, Reason};
+use crate::error::{ErrorKind, Result, ensure, error};
 use crate::json::Json;
-use crate::lora::{LoraConfig, Targets};
+use crate::lora::{Bias, LoraConfig, Targets};
+use crate::nn::matching::has_part;
 
 /// The keys that loading reads.
 const UNDERSTOOD: &[&str] = &[
@@ -27,14 +29,15 @@ const UNDERSTOOD: &[&str] = &[
     "ensure_weight_tying",
     "base_model_name_or_path",
     "revision",
-];
-
-/// The keys that cannot change a trained adapter's output, or only through tensors of their own,
-/// which loading refuses by name. Any other key that is set is a variant that we lack.
-const HARMLESS: &[&str] = &[
     "task_type",
     "bias",
     "modules_to_save",
+    "trainable_token_indices",
+];
+
+/// The keys that cannot change a trained adapter's output. Any other key that is set is a variant
+/// that we lack.
+const HARMLESS: &[&str] = &[
     "fan_in_fan_out",
     "inference_mode",
     "auto_mapping",
@@ -59,13 +62,10 @@ pub(super) fn open(folder: &Path) -> Result<Json> {
         "there is no adapter folder {}; an adapter from the hub has to be downloaded first",
         folder.display()
     );
-    let path = config_path(folder);
-    ensure!(
-        path.exists(),
-        Adapter,
-        "{} has no {CONFIG}, so it is not an adapter",
-        folder.display()
-    );
+    let path = folder::find(folder, CONFIG);
+    let path = path.ok_or_else(|| {
+        error!(Adapter, "{} has no {CONFIG}, so it is not an adapter", folder.display())
+    })?;
     Json::read(&path, ErrorKind::Adapter)
 }
 
@@ -99,7 +99,67 @@ pub(super) fn lora_config(json: &Json) -> Result<LoraConfig> {
     config.layer_lists.retain(|list| !list.is_empty());
     config.rank_patterns = patterns(json, "rank_pattern")?;
     config.alpha_patterns = patterns(json, "alpha_pattern")?;
+    let Declared { modules, bias } = Declared::read(json)?;
+    (config.full, config.bias) = (modules, bias);
+    config.validate().map_err(|fault| json.error(fault.to_string()))?;
     Ok(config)
+}
+
+/// The rows of `trainable_token_indices`, by the name of their layer. No name means the embedding.
+pub(super) fn token_rows(json: &Json) -> Result<Vec<(Option<String>, Vec<u32>)>> {
+    const KEY: &str = "trainable_token_indices";
+    Ok(match json.fields.get(KEY) {
+        Some(Value::Object(_)) => {
+            patterns(json, KEY)?.into_iter().map(|(name, rows)| (Some(name), rows)).collect()
+        }
+        _ => Vec::from_iter(
+            json.get::<Vec<u32>>(KEY)?.filter(|rows| !rows.is_empty()).map(|rows| (None, rows)),
+        ),
+    })
+}
+
+/// What a config says is trained besides the factors.
+pub(super) struct Declared {
+    pub modules: Vec<String>,
+    pub bias: Bias,
+}
+
+impl Declared {
+    pub fn read(json: &Json) -> Result<Self> {
+        let mut modules: Vec<String> = json.list("modules_to_save")?;
+        if json.get::<String>("task_type")?.as_deref() == Some(CLASSIFY) {
+            modules.extend(["classifier", "score"].map(Into::into));
+        }
+        let bias = match json.get::<String>("bias")?.as_deref() {
+            None | Some("none") => Bias::None,
+            Some("all") => Bias::All,
+            Some(only) if only.ends_with("_only") => Bias::LoraOnly,
+            Some(other) => {
+                return Err(json.error(format!("`bias` is `{other}`, not none, all or lora_only")));
+            }
+        };
+        Ok(Self { modules, bias })
+    }
+
+    /// Why PEFT would have stored this tensor.
+    pub fn reason(&self, name: &str, shape: &[usize]) -> Reason {
+        let has = |parts: &[&str]| parts.iter().any(|part| has_part(name, part));
+        if has(&["lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B"]) {
+            Reason::Factors
+        } else if has(&["trainable_tokens_delta"]) {
+            Reason::TokenRows
+        } else if has(&["modules_to_save", "original_module"]) {
+            Reason::Duplicate
+        } else if self.modules.iter().any(|module| has_part(name, module))
+            || (self.bias != Bias::None && name.ends_with(".bias"))
+        {
+            Reason::Trained
+        } else if shape.len() == 2 && name.ends_with(".weight") {
+            Reason::Unchecked
+        } else {
+            Reason::Other
+        }
+    }
 }
 
 fn targets(json: &Json, key: &str) -> Result<Option<Targets>> {

@@ -1,17 +1,21 @@
-//! What an adapter's files record beyond PEFT's config: how the base was quantized.
+//! What an adapter's files record beyond PEFT's config.
 //!
 //! It is JSON under one key of the weights' metadata. PEFT warns of unknown keys in its config,
 //! and ignores them here.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::Reason;
+use super::fingerprint::Fingerprint;
 use crate::checkpoint::TensorFile;
+use crate::data::Labels;
 use crate::error::{ErrorKind, Result};
 use crate::json::Json;
 use crate::kernels::quantized::Format;
-use crate::nn::ModuleTree;
-use crate::quant::{self, QuantConfig, Quantization};
+use crate::quant::{QuantConfig, Quantization};
 
 const KEY: &str = "candle_tune";
 const VERSION: u64 = 1;
@@ -25,41 +29,80 @@ struct Quantized {
     include: Vec<String>,
 }
 
-/// The metadata entry, if there is anything to record.
-pub(super) fn write(model: &impl ModuleTree) -> Result<Option<(&'static str, String)>> {
-    let configs = quant::describe(&quant::matrices(model, |weight| &weight.base)?);
-    let stored = |QuantConfig { format, skip, include }| {
-        let Format { method, block, double } = format;
-        Quantized {
-            method: method.to_string(),
-            block_size: block,
-            double_quant: double,
-            skip,
-            include,
-        }
-    };
-    let quantization: Vec<_> = configs.into_iter().map(stored).collect();
-    let record = json!({ "version": VERSION, "quantization": quantization });
-    Ok((!quantization.is_empty()).then(|| (KEY, record.to_string())))
+/// It is empty for PEFT's adapters.
+#[derive(Default)]
+pub(super) struct Record {
+    /// One config per method that the base used.
+    pub quantization: Vec<QuantConfig>,
+    pub fingerprint: Option<Fingerprint>,
+    pub labels: Option<Labels>,
+    /// Why a tensor is stored, where PEFT's config does not tell.
+    pub reasons: BTreeMap<String, Reason>,
+    /// The trained rows that lie within a layer's whole matrix.
+    pub rows: BTreeMap<String, Vec<u32>>,
+    /// The tokenizer's files that were saved with it.
+    pub files: Vec<String>,
 }
 
-/// One config per method that the base used.
-pub(super) fn read(file: &TensorFile) -> Result<Vec<QuantConfig>> {
-    let Some(text) = file.metadata(KEY) else { return Ok(Vec::new()) };
-    let place = format!("{}, in `{KEY}`", file.path().display());
-    let record = Json::parse(text.as_bytes(), place, ErrorKind::Adapter)?;
-    let version: u64 = record.require("version")?;
-    if version > VERSION {
-        return Err(record.error(format!(
-            "version {version} needs a newer candle-tune; this one reads {VERSION}"
-        )));
+impl Record {
+    /// Its key and its text in the metadata.
+    pub fn entry(&self) -> (&'static str, String) {
+        let stored = |config: &QuantConfig| {
+            let QuantConfig { format: Format { method, block, double }, skip, include } =
+                config.clone();
+            Quantized {
+                method: method.to_string(),
+                block_size: block,
+                double_quant: double,
+                skip,
+                include,
+            }
+        };
+        let record = json!({
+            "version": VERSION,
+            "quantization": self.quantization.iter().map(stored).collect::<Vec<_>>(),
+            "fingerprint": self.fingerprint,
+            "labels": self.labels.as_deref(),
+            "reasons": self.reasons,
+            "rows": self.rows,
+            "files": self.files,
+        });
+        (KEY, record.to_string())
     }
-    let config = |Quantized { method, block_size: block, double_quant, skip, include }| {
-        let known = Quantization::ALL.into_iter().find(|known| known.to_string() == method);
-        let method = known.filter(|_| Format::allows_block(block)).ok_or_else(|| {
-            record.error(format!("there is no quantization `{method}` in blocks of {block}"))
-        })?;
-        Ok(QuantConfig { format: Format { method, block, double: double_quant }, skip, include })
-    };
-    record.list("quantization")?.into_iter().map(config).collect()
+
+    pub fn read(file: &TensorFile) -> Result<Self> {
+        let Some(text) = file.metadata(KEY) else { return Ok(Self::default()) };
+        let place = format!("{}, in `{KEY}`", file.path().display());
+        let record = Json::parse(text.as_bytes(), place, ErrorKind::Adapter)?;
+        let version: u64 = record.require("version")?;
+        if version > VERSION {
+            return Err(record.error(format!(
+                "version {version} needs a newer candle-tune; this one reads {VERSION}"
+            )));
+        }
+        let config = |Quantized { method, block_size: block, double_quant, skip, include }| {
+            let known = Quantization::ALL.into_iter().find(|known| known.to_string() == method);
+            let method = known.filter(|_| Format::allows_block(block)).ok_or_else(|| {
+                record.error(format!("there is no quantization `{method}` in blocks of {block}"))
+            })?;
+            Ok(QuantConfig {
+                format: Format { method, block, double: double_quant },
+                skip,
+                include,
+            })
+        };
+        let labels = record.get::<Vec<String>>("labels")?.map(Labels::new).transpose();
+        Ok(Self {
+            quantization: record
+                .list("quantization")?
+                .into_iter()
+                .map(config)
+                .collect::<Result<_>>()?,
+            fingerprint: record.get("fingerprint")?,
+            labels: labels.map_err(|fault| record.error(fault.to_string()))?,
+            reasons: record.get("reasons")?.unwrap_or_default(),
+            rows: record.get("rows")?.unwrap_or_default(),
+            files: record.list("files")?,
+        })
+    }
 }

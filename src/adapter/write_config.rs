@@ -8,56 +8,108 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 
-use crate::error::{Result, ensure, error};
-use crate::nn::matching::{ends_in, leaf};
-use crate::nn::{Kind, Layer, ModelInfo, ModuleTree, for_each_weight};
+use super::CLASSIFY;
+use super::layout::has_own_rows;
+use super::read_config::Declared;
+use crate::lora::{Bias, Parameter, Plan, PlannedLayer};
+use crate::nn::matching::{ends_in, has_part, leaf};
+use crate::nn::{BIAS, Kind};
 
-struct Adapted {
-    path: String,
-    rank: usize,
-    alpha: f64,
-}
-
-pub(super) fn describe(model: &impl ModuleTree, info: &ModelInfo) -> Result<Value> {
-    let (mut adapted, mut settings, mut transposed) = (Vec::new(), None, false);
-    for_each_weight(model, |path, weight| {
-        if let Some(adapter) = &weight.adapter {
-            let first = *settings.get_or_insert(adapter.settings);
-            let alike = (first.rslora, first.dropout)
-                == (adapter.settings.rslora, adapter.settings.dropout);
-            ensure!(
-                alike,
-                Config,
-                "`{path}` differs from earlier layers in rsLoRA or dropout, which one adapter file cannot express"
-            );
-            transposed |= weight.kind == Kind::Conv1D;
-            adapted.push(Adapted { path: path.into(), rank: adapter.rank(), alpha: adapter.alpha });
-        }
-        Ok(())
-    })?;
-    let settings = settings.ok_or_else(|| error!(Config, "the model has no adapter to save"))?;
-
-    Ok(json!({
-        "alpha_pattern": patterns(&adapted, settings.alpha, |layer| layer.alpha),
+pub(super) fn describe(plan: &Plan) -> (Value, Declared) {
+    let Plan { settings, layers, info, .. } = plan;
+    let modules = modules_to_save(plan);
+    let bias = bias(plan, &modules);
+    // For this task PEFT takes the head from the file, so it must be there.
+    let has_head = info
+        .classifier
+        .as_ref()
+        .is_some_and(|(head, _)| modules.iter().any(|module| module == head));
+    let mut config = json!({
+        "alpha_pattern": patterns(layers, settings.alpha, |layer| layer.alpha),
         "base_model_name_or_path": info.name,
-        "bias": "none",
-        "fan_in_fan_out": transposed,
+        "bias": match bias {
+            Bias::None => "none",
+            Bias::All => "all",
+            Bias::LoraOnly => "lora_only",
+        },
+        "fan_in_fan_out": layers.iter().any(|layer| layer.kind == Kind::Conv1D),
         "inference_mode": true,
         "init_lora_weights": true,
         "layers_pattern": null,
         "layers_to_transform": null,
         "lora_alpha": number(settings.alpha),
         "lora_dropout": settings.dropout,
-        "modules_to_save": null,
+        "modules_to_save": Some(&modules).filter(|modules| !modules.is_empty()),
         "peft_type": "LORA",
         "r": settings.rank,
-        "rank_pattern": patterns(&adapted, settings.rank as f64, |layer| layer.rank as f64),
+        "rank_pattern": patterns(layers, settings.rank as f64, |layer| layer.rank as f64),
         "revision": info.revision,
-        "target_modules": targets(model, &adapted)?,
-        "task_type": info.task,
+        "target_modules": targets(plan),
+        "task_type": info.task.or(has_head.then_some(CLASSIFY)),
         "use_dora": false,
         "use_rslora": settings.rslora,
-    }))
+    });
+    if let Some(rows) = token_rows(plan) {
+        config["trainable_token_indices"] = rows;
+    }
+    (config, Declared { modules, bias })
+}
+
+/// The layers whose tensors are all trained fully. PEFT would untie or store twice a matrix that
+/// tied layers share, so that is left out here; under its plain name it reaches both.
+fn modules_to_save(plan: &Plan) -> Vec<String> {
+    let all = &plan.parameters;
+    let sharers = |index| {
+        all.iter()
+            .flat_map(|other| &other.training)
+            .filter(|training| training.owner == index)
+            .count()
+    };
+    let partial = (0..all.len()).filter(|&index| !all[index].is_whole() || sharers(index) != 1);
+    let partial: BTreeSet<_> = partial.map(|index| all[index].path.as_str()).collect();
+    // Older versions of PEFT match a name in the middle of a part too.
+    let is_exact =
+        |name: &&str| !partial.iter().any(|path| has_part(path, name) || path.ends_with(name));
+    let name = |path: &str| match &plan.info.classifier {
+        Some((head, _)) if plan.info.is_classifier(path) && is_exact(head) => {
+            Some((*head).to_owned())
+        }
+        _ => [leaf(path), path].into_iter().find(is_exact).map(Into::into),
+    };
+    let paths =
+        all.iter().map(|parameter| parameter.path.as_str()).filter(|path| !partial.contains(path));
+    paths.filter_map(name).collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+/// The rule that selects just the trained biases outside `modules`, if there is one.
+fn bias(plan: &Plan, modules: &[String]) -> Bias {
+    let is_outside = |bias: &&Parameter| {
+        bias.part == BIAS && !modules.iter().any(|name| has_part(&bias.path, name))
+    };
+    let biases: Vec<_> = plan.parameters.iter().filter(is_outside).collect();
+    if !biases.iter().any(|bias| bias.is_whole()) {
+        Bias::None
+    } else if biases.iter().all(|bias| bias.is_whole()) {
+        Bias::All
+    } else if biases.iter().all(|bias| bias.is_whole() == plan.layer_of(bias).is_some()) {
+        Bias::LoraOnly
+    } else {
+        Bias::None
+    }
+}
+
+/// A list for the embedding alone, which a tied head follows; otherwise a list per layer.
+fn token_rows(plan: &Plan) -> Option<Value> {
+    let owners = (0..plan.parameters.len())
+        .filter(|&index| plan.owns(index) && has_own_rows(plan, &plan.parameters[index]));
+    let rows = |index: usize| json!(plan.parameters[index].indices().map(|rows| &**rows));
+    match owners.collect::<Vec<_>>()[..] {
+        [] => None,
+        [only] if plan.ends().first() == Some(&only) => Some(rows(only)),
+        ref all => Some(
+            all.iter().map(|&index| (plan.parameters[index].path.clone(), rows(index))).collect(),
+        ),
+    }
 }
 
 /// Whole numbers are written as integers, which typed readers of these files expect.
@@ -67,23 +119,20 @@ fn number(value: f64) -> Value {
 
 /// For each layer its last name, or its whole path where that name would take others too; or a
 /// regular expression, where even a whole path is the end of another.
-fn targets(model: &impl ModuleTree, adapted: &[Adapted]) -> Result<Value> {
+fn targets(plan: &Plan) -> Value {
     // PEFT matches containers and norms as well, and refuses to adapt them.
-    let mut others = BTreeSet::new();
-    model.visit("", &mut |path, _: Layer<'_>| {
-        others.extend(
-            path.match_indices('.').map(|(dot, _)| &path[..dot]).chain([path]).map(str::to_owned),
-        );
-        Ok(())
-    })?;
-    adapted.iter().for_each(|layer| _ = others.remove(&layer.path));
+    let (adapted, mut others) = (plan.layers(), BTreeSet::new());
+    for path in plan.parameters.iter().map(|parameter| parameter.path.as_str()) {
+        others.extend(path.match_indices('.').map(|(dot, _)| &path[..dot]).chain([path]));
+    }
+    adapted.iter().for_each(|layer| _ = others.remove(layer.path.as_str()));
 
     let is_exact = |name: &&str| !others.iter().any(|other| ends_in(other, name));
     let names: Option<BTreeSet<_>> = adapted
         .iter()
         .map(|layer| [leaf(&layer.path), &layer.path].into_iter().find(is_exact))
         .collect();
-    Ok(names.map_or_else(
+    names.map_or_else(
         || {
             json!(
                 adapted
@@ -94,16 +143,16 @@ fn targets(model: &impl ModuleTree, adapted: &[Adapted]) -> Result<Value> {
             )
         },
         |names| json!(names),
-    ))
+    )
 }
 
 /// An entry for each layer whose value is not the usual one; one for all of a name, if they agree.
 fn patterns(
-    adapted: &[Adapted],
+    adapted: &[PlannedLayer],
     usual: f64,
-    value: impl Fn(&Adapted) -> f64,
+    value: impl Fn(&PlannedLayer) -> f64,
 ) -> Map<String, Value> {
-    let entry = |layer: &Adapted| {
+    let entry = |layer: &PlannedLayer| {
         let name = leaf(&layer.path);
         let agree =
             adapted.iter().all(|other| leaf(&other.path) != name || value(other) == value(layer));

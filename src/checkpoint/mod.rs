@@ -19,8 +19,9 @@ use std::sync::Arc;
 
 pub(crate) use save::write_synced;
 pub(crate) use tensor_file::TensorFile;
-pub(crate) use tensor_writer::{Entry, write_tensors};
+pub(crate) use tensor_writer::{Entry, dtype_of, write_tensors};
 pub use tokenizer::Tokenizer;
+pub(crate) use tokenizer::{TOKENIZER_FILES, TokenizerFiles};
 pub(crate) use weights::Weights;
 
 use crate::error::{Error, ErrorKind, Result, ensure, error};
@@ -95,12 +96,40 @@ impl Checkpoint {
     /// The model's tokenizer. A model without one can still train on token ids, so a missing
     /// `tokenizer.json` is an error only once there is text to encode.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::load(self)
+        Tokenizer::load(self, None)
     }
 
     /// The longest sequence that the model was made for, if its config says.
     pub fn context_length(&self) -> Result<Option<usize>> {
-        Ok(self.config.get("n_positions")?.or(self.config.get("max_position_embeddings")?))
+        let positions: Option<usize> =
+            self.config.get("n_positions")?.or(self.config.get("max_position_embeddings")?);
+        // RoBERTa counts positions from after its padding token's id.
+        let unused = if self.model_type().ends_with("roberta") {
+            self.config.get_or("pad_token_id", 1_usize)?.saturating_add(1)
+        } else {
+            0
+        };
+        Ok(positions.map(|positions| positions.saturating_sub(unused)))
+    }
+
+    /// Whether its config describes a classifier, or an encoder, which can serve as nothing else here.
+    pub fn is_for_classification(&self) -> bool {
+        ["bert", "roberta", "xlm-roberta", "deberta-v2"].contains(&self.model_type())
+            || self.has_classifier() == Some(true)
+    }
+
+    /// Whether it was saved from a sequence classifier, if its config says.
+    pub(crate) fn has_classifier(&self) -> Option<bool> {
+        let classes = self
+            .config
+            .list::<String>("architectures")
+            .ok()
+            .filter(|classes| !classes.is_empty())?;
+        Some(classes.iter().any(|class| class.ends_with("SequenceClassification")))
+    }
+
+    pub(crate) fn model_type(&self) -> &str {
+        self.config.fields.get("model_type").and_then(|name| name.as_str()).unwrap_or_default()
     }
 
     /// Whether its config says that the weights are stored quantized.

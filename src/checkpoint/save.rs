@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use super::{CONFIG, Checkpoint, Entry, WEIGHTS, write_tensors};
+use super::{CONFIG, Checkpoint, Entry, TokenizerFiles, WEIGHTS, write_tensors};
 use crate::error::{Error, Result, ensure};
 
 /// The files that are copied as they are, where a checkpoint has them.
@@ -24,11 +24,13 @@ const COMPANIONS: [&str; 9] = [
 
 impl Checkpoint {
     /// `folder` must be new or empty. The config arrives last, so a folder that has one is whole.
+    /// The files of `tokenizer` take the place of the checkpoint's.
     pub(crate) fn save_as(
         &self,
         folder: &Path,
         config: Map<String, Value>,
         tensors: Vec<Entry<'_>>,
+        tokenizer: Option<&TokenizerFiles>,
     ) -> Result<()> {
         ensure!(
             !fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some()),
@@ -41,6 +43,10 @@ impl Checkpoint {
             let bytes =
                 self.source.read(name, |path| fs::read(path).map_err(Error::io("read", path)))?;
             files.extend(bytes.map(|bytes| (name, bytes)));
+        }
+        for (name, text) in tokenizer.iter().flat_map(|files| files.iter()) {
+            files.retain(|file| file.0 != *name);
+            files.push((name, text.clone().into_bytes()));
         }
         files.push((CONFIG, format!("{:#}\n", Value::Object(config)).into_bytes()));
 

@@ -8,7 +8,15 @@ use std::io::{self, Write};
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
-use crate::kernels::Values;
+use crate::kernels::{Precision, Values};
+
+pub(crate) fn dtype_of(precision: Precision) -> Dtype {
+    match precision {
+        Precision::F32 => Dtype::F32,
+        Precision::Bf16 => Dtype::BF16,
+        Precision::F16 => Dtype::F16,
+    }
+}
 
 /// A tensor to write.
 pub(crate) struct Entry<'a> {
@@ -35,12 +43,7 @@ impl<'a> Entry<'a> {
     }
 
     pub fn values(name: String, shape: &[usize], values: &'a Values) -> Self {
-        let dtype = match values {
-            Values::F32(_) => Dtype::F32,
-            Values::Bf16(_) => Dtype::BF16,
-            Values::F16(_) => Dtype::F16,
-        };
-        Self::new(name, dtype, shape, values.as_bytes())
+        Self::new(name, dtype_of(values.precision()), shape, values.as_bytes())
     }
 
     pub fn into_owned(self) -> Entry<'static> {

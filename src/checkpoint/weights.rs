@@ -6,7 +6,8 @@ use std::path::{Component, Path};
 use candle_core::{Device, Tensor};
 
 use super::{Checkpoint, TensorFile, WEIGHTS, bitsandbytes};
-use crate::error::{ErrorKind, Result, ensure, error, some_of};
+use crate::error::{ErrorKind, Result, ensure, error};
+use crate::wording::some_of;
 
 use crate::kernels::{Matrix, Values};
 
@@ -38,10 +39,12 @@ impl Weights {
         let (mut files, mut names) = (Vec::new(), BTreeMap::new());
         for (file, elsewhere) in shards {
             for name in file.names().into_iter().filter(|name| !elsewhere.contains(name)) {
-                names.insert(
-                    name.strip_prefix(prefix).unwrap_or(&name).to_owned(),
-                    (files.len(), name),
-                );
+                // The first BERT checkpoints call a norm's tensors by their letters.
+                let key = name
+                    .strip_prefix(prefix)
+                    .unwrap_or(&name)
+                    .replace("LayerNorm.gamma", "LayerNorm.weight");
+                names.insert(key.replace("LayerNorm.beta", "LayerNorm.bias"), (files.len(), name));
             }
             files.push(file);
         }
@@ -65,6 +68,12 @@ impl Weights {
     /// Whether the layer at `path` has a weight.
     pub fn has_matrix(&self, path: &str) -> bool {
         self.contains(&format!("{path}.weight"))
+    }
+
+    /// The outputs of the dense linear layer at `path`, if there is one.
+    pub fn outputs(&self, path: &str) -> Option<usize> {
+        let (file, stored) = self.names.get(self.key(&format!("{path}.weight")))?;
+        self.files[*file].shape(stored)?.first().copied()
     }
 
     /// The paths of the layers whose weight is a matrix, as if all were in the base model.
@@ -108,7 +117,7 @@ impl Weights {
         Ok((file, stored))
     }
 
-    pub(super) fn take(&mut self, name: &str, shape: &[usize]) -> Result<Values> {
+    pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Values> {
         let (file, stored) = self.claim_shaped(name, shape)?;
         file.read(&stored)
     }

@@ -1,16 +1,18 @@
 //! Recognizes the form of a row by its columns, and reads its cells.
 
-use serde_json::Value;
-
+use super::row::{Row, listed, same};
+use super::table::Schema;
 use super::{Example, Record};
-use crate::error::{Result, ensure, error, some_of};
+use crate::error::{Result, ensure, error};
 
-/// The names of the columns to read, where they are not `text`, `prompt` and `completion`.
+/// The names of the columns to read, where they are not the usual ones.
 /// Letter case and spaces around a name do not matter.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Columns {
-    text: Option<String>,
+    pub(super) text: Option<String>,
+    pub(super) text_pair: Option<String>,
+    pub(super) label: Option<String>,
     prompt: Option<String>,
     completion: Option<String>,
 }
@@ -33,7 +35,7 @@ impl Columns {
         Self::default()
     }
 
-    /// The column of texts that are learned whole.
+    /// The column of texts that are learned whole, or classified.
     pub fn text(mut self, name: impl Into<String>) -> Self {
         self.text = Some(name.into());
         self
@@ -51,13 +53,31 @@ impl Columns {
         self
     }
 
-    fn names_a_pair(&self) -> bool {
+    /// For a classifier, the column of each pair's second text.
+    pub fn text_pair(mut self, name: impl Into<String>) -> Self {
+        self.text_pair = Some(name.into());
+        self
+    }
+
+    /// For a classifier, the column of labels.
+    pub fn label(mut self, name: impl Into<String>) -> Self {
+        self.label = Some(name.into());
+        self
+    }
+
+    pub(super) fn names_a_prompt(&self) -> bool {
         self.prompt.is_some() || self.completion.is_some()
     }
 
+    /// For a language model.
     pub(super) fn validate(&self) -> Result<()> {
         ensure!(
-            self.text.is_none() || !self.names_a_pair(),
+            self.label.is_none() && self.text_pair.is_none(),
+            Config,
+            "labels and pairs of texts are for the task `classify`"
+        );
+        ensure!(
+            self.text.is_none() || !self.names_a_prompt(),
             Config,
             "name a text column or prompt and completion columns, not both"
         );
@@ -69,25 +89,39 @@ impl Columns {
         ensure!(!twice, Config, "the prompt and the completion cannot be the same column");
         Ok(())
     }
+}
 
-    /// The form that columns with these names hold.
-    pub(super) fn form(&self, names: &[&str]) -> Result<Form<'_>> {
+impl<'a> Schema for &'a Columns {
+    type Form = Form<'a>;
+    type Record = Record;
+
+    fn read(&self, row: &Row<'_>, form: &Form<'a>) -> Result<Record> {
+        Ok(match *form {
+            Form::Text(text) => Record::Text(row.text(text)?),
+            Form::Pair(prompt, completion) => {
+                Record::Pair { prompt: row.text(prompt)?, completion: row.text(completion)? }
+            }
+            Form::Tokens(present) => Record::Tokens(row.tokens(present)?),
+        })
+    }
+
+    fn plain(&self, text: &str) -> Result<Record> {
+        ensure!(**self == Columns::new(), Data, "plain text has no columns to choose from");
+        Ok(Record::Document(text.into()))
+    }
+
+    fn form(&self, names: &[&str]) -> Result<Form<'a>> {
         let has = |wanted: &str| names.iter().any(|name| same(name, wanted));
         let text = self.text.as_deref().unwrap_or("text");
         let prompt = self.prompt.as_deref().unwrap_or("prompt");
         let completion = self.completion.as_deref().unwrap_or("completion");
-        let found = || {
-            some_of(
-                names.iter().map(|name| format!("`{}`", name.chars().take(40).collect::<String>())),
-                ", ",
-            )
-        };
+        let found = || listed(names);
 
         let (form, needed) = if self.text.is_some() {
             (Form::Text(text), vec![text])
-        } else if !self.names_a_pair() && has("input_ids") {
+        } else if !self.names_a_prompt() && has("input_ids") {
             (Form::Tokens(BESIDE_IDS.map(has)), vec![])
-        } else if self.names_a_pair() || (has(prompt) && has(completion)) {
+        } else if self.names_a_prompt() || (has(prompt) && has(completion)) {
             (Form::Pair(prompt, completion), vec![prompt, completion])
         } else if has(text) {
             (Form::Text(text), vec![])
@@ -107,60 +141,9 @@ impl Columns {
     }
 }
 
-fn same(a: &str, b: &str) -> bool {
-    a.trim().eq_ignore_ascii_case(b.trim())
-}
-
-/// One row's cells, under their column names.
-pub(super) struct Row<'a> {
-    pub names: &'a [&'a str],
-    pub cells: Vec<Value>,
-}
-
 impl Row<'_> {
-    pub fn read(&self, form: Form<'_>) -> Result<Record> {
-        Ok(match form {
-            Form::Text(text) => Record::Text(self.text(text)?),
-            Form::Pair(prompt, completion) => {
-                Record::Pair { prompt: self.text(prompt)?, completion: self.text(completion)? }
-            }
-            Form::Tokens(present) => Record::Tokens(self.tokens(present)?),
-        })
-    }
-
-    fn cell(&self, wanted: &str) -> Result<&Value> {
-        let mut found = self.names.iter().zip(&self.cells).filter(|(name, _)| same(name, wanted));
-        let cell = found.next().map_or(&Value::Null, |(_, cell)| cell);
-        ensure!(found.next().is_none(), Data, "two columns are named `{wanted}`");
-        Ok(cell)
-    }
-
-    fn text(&self, name: &str) -> Result<String> {
-        match self.cell(name)? {
-            Value::String(text) => Ok(text.clone()),
-            Value::Number(number) if !number.is_f64() => Ok(number.to_string()),
-            Value::Null => Err(error!(Data, "`{name}` is missing or null")),
-            Value::Array(_) | Value::Object(_) => {
-                Err(error!(Data, "`{name}` is a list or an object, not text"))
-            }
-            other => Err(error!(Data, "`{name}` is {other}, not text; put it in quotes")),
-        }
-    }
-
-    /// A list of integers. In a CSV cell it is written as in JSON.
-    fn integers(&self, name: &str) -> Result<Option<Vec<i64>>> {
-        let list = match self.cell(name)? {
-            Value::Null => return Ok(None),
-            Value::String(text) => serde_json::from_str(text),
-            other => serde::Deserialize::deserialize(other),
-        };
-        list.map(Some).map_err(|cause| error!(Data, "`{name}` is not a list of integers: {cause}"))
-    }
-
     fn tokens(&self, present: [bool; BESIDE_IDS.len()]) -> Result<Example> {
-        let ids = self
-            .integers("input_ids")?
-            .ok_or_else(|| error!(Data, "`input_ids` is missing or null"))?;
+        let ids = self.ids()?;
         let packed = self.integers("seq_lengths")?.is_some_and(|lengths| lengths.len() > 1)
             || self
                 .integers("position_ids")?
@@ -172,19 +155,12 @@ impl Row<'_> {
         );
 
         let [labels, completion, assistant, attention] = std::array::from_fn(|i| {
-            let (name, values) = (BESIDE_IDS[i], self.integers(BESIDE_IDS[i])?);
+            let (name, values) = (BESIDE_IDS[i], self.beside_ids(BESIDE_IDS[i], ids.len())?);
             ensure!(values.is_some() || !present[i], Data, "`{name}` is missing or null");
             ensure!(
                 values.is_none() || present[i],
                 Data,
                 "this row has `{name}`, but the first row does not"
-            );
-            let len = values.as_ref().map_or(ids.len(), Vec::len);
-            ensure!(
-                len == ids.len(),
-                Data,
-                "there are {} `input_ids` but {len} `{name}`",
-                ids.len()
             );
             Ok(values)
         });

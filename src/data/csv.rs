@@ -3,8 +3,8 @@
 use csv::{ReaderBuilder, StringRecord};
 use serde_json::Value;
 
-use super::columns::Row;
-use super::{Columns, Record};
+use super::row::Row;
+use super::table::{Records, Schema};
 use crate::error::{Result, ensure};
 
 const SEPARATORS: [u8; 3] = *b",;\t";
@@ -13,9 +13,12 @@ const TITLE_ROWS: usize = 10;
 /// A last row that no text file holds. If it is not read as a row, an open quote swallowed it.
 const END: &str = "\0";
 
-pub(super) fn parse(text: &str, columns: &Columns) -> Result<Vec<(usize, Record)>> {
+pub(super) fn parse<S: Schema>(text: &str, schema: &S) -> Result<Records<S>> {
     let mut text = format!("{text}\n{END}");
-    let (separator, header_at) = find_header(&text, columns);
+    let (separator, header_at) = find_header(&text, schema);
+    if separator == b'\t' && has_bare_quotes(&text) {
+        text = with_every_cell_quoted(&text);
+    }
     // A header typed as `a, b` shows that this space belongs to the separator, not to the text.
     let is_spaced = |(_, header): (_, StringRecord)| {
         header.len() > 1 && header.iter().skip(1).all(|name| name.starts_with(' '))
@@ -26,7 +29,7 @@ pub(super) fn parse(text: &str, columns: &Columns) -> Result<Vec<(usize, Record)
     let mut rows = rows(&text, separator).skip(header_at).peekable();
     let (_, header) = rows.next().unwrap_or_default();
     let names: Vec<_> = header.iter().collect();
-    let form = columns.form(&names)?;
+    let form = schema.form(&names)?;
 
     let mut records = Vec::new();
     while let Some((line, row)) = rows.next() {
@@ -48,11 +51,35 @@ pub(super) fn parse(text: &str, columns: &Columns) -> Result<Vec<(usize, Record)
             let row = Row { names: &names, cells: row.iter().map(Value::from).collect() };
             records.push((
                 line,
-                row.read(form).map_err(|fault| fault.at(format_args!("line {line}")))?,
+                schema.read(&row, &form).map_err(|fault| fault.at(format_args!("line {line}")))?,
             ));
         }
     }
     Ok(records)
+}
+
+/// Whether the quotes in tab-separated text belong to its cells, as in GLUE's files, which have no
+/// quoting. They do if every line is a whole row, and a cell starts with a quote without being a
+/// quoted cell.
+fn has_bare_quotes(text: &str) -> bool {
+    let rows = || {
+        text.lines()
+            .filter(|line| !line.trim().is_empty() && *line != END)
+            .skip_while(|line| !line.contains('\t'))
+    };
+    let tabs = rows().next().map(|header| header.matches('\t').count());
+    let is_quoted = |inner: &str| {
+        inner.strip_suffix('"').is_some_and(|inner| !inner.replace("\"\"", "").contains('"'))
+    };
+    rows().all(|row| Some(row.matches('\t').count()) == tabs)
+        && rows()
+            .flat_map(|row| row.split('\t'))
+            .filter_map(|cell| cell.strip_prefix('"'))
+            .any(|inner| !is_quoted(inner))
+}
+
+fn with_every_cell_quoted(text: &str) -> String {
+    format!("\"{}\"", text.replace('"', "\"\"").replace('\t', "\"\t\"").replace('\n', "\"\n\""))
 }
 
 /// Removes one space after each separator that is not within a quoted cell.
@@ -98,14 +125,14 @@ fn rows(text: &str, separator: u8) -> impl Iterator<Item = (usize, StringRecord)
 
 /// The separator and the row at which the wanted columns first appear. Without them, the first
 /// row under the separator that splits it most, for the error to show.
-fn find_header(text: &str, columns: &Columns) -> (u8, usize) {
+fn find_header(text: &str, schema: &impl Schema) -> (u8, usize) {
     let header_at = |separator| {
         let mut widest = 0;
         rows(text, separator).take(TITLE_ROWS + 1).position(|(_, row)| {
             // A title is narrower than the table. Under a row as wide, `text` is a value.
             let is_first_of_table = used(&row) > widest;
             widest = widest.max(used(&row));
-            is_first_of_table && columns.form(&row.iter().collect::<Vec<_>>()).is_ok()
+            is_first_of_table && schema.form(&row.iter().collect::<Vec<_>>()).is_ok()
         })
     };
     let found =

@@ -2,11 +2,11 @@
 
 use serde_json::{Map, Value};
 
-use super::columns::Row;
-use super::{Columns, Record};
+use super::row::Row;
+use super::table::{Records, Schema};
 use crate::error::{Result, ensure, error};
 
-pub(super) fn parse(text: &str, columns: &Columns) -> Result<Vec<(usize, Record)>> {
+pub(super) fn parse<S: Schema>(text: &str, schema: &S) -> Result<Records<S>> {
     ensure!(
         !text.trim_start().starts_with('['),
         Data,
@@ -20,11 +20,11 @@ pub(super) fn parse(text: &str, columns: &Columns) -> Result<Vec<(usize, Record)
         })?;
         let (names, cells): (Vec<_>, Vec<_>) = object.into_iter().unzip();
         let names: Vec<_> = names.iter().map(String::as_str).collect();
-        let form = match first_form {
+        let form = match &first_form {
             Some(form) => form,
-            None => *first_form.insert(columns.form(&names)?),
+            None => first_form.insert(schema.form(&names)?),
         };
-        Row { names: &names, cells }.read(form)
+        schema.read(&Row { names: &names, cells }, form)
     };
     // Files that were joined end to end have a byte order mark at each seam.
     let lines = (1..).zip(text.lines().map(|line| line.trim_start_matches('\u{feff}')));

@@ -13,17 +13,24 @@ mod columns;
 mod csv;
 mod example;
 mod jsonl;
+mod labels;
+mod row;
+mod table;
+mod text_columns;
+mod texts;
 mod tokenize;
 
 use std::path::Path;
 
 pub use columns::Columns;
 pub use example::Example;
+pub use labels::Labels;
+pub use texts::{TextExample, Texts};
 pub use tokenize::Examples;
 
-use crate::error::{ErrorKind, Result, ensure, error};
+use crate::error::Result;
 
-/// Texts or token ids to learn from.
+/// Texts or token ids for a language model to learn from. A classifier takes [`Texts`].
 #[derive(Clone, Debug)]
 pub struct Dataset {
     name: String,
@@ -44,7 +51,7 @@ enum Record {
 }
 
 impl Dataset {
-    /// Reads a `.jsonl` or `.csv` file with the column `text`, or `prompt` and `completion`, or
+    /// Reads a `.jsonl`, `.csv` or `.tsv` file with the column `text`, or `prompt` and `completion`, or
     /// `input_ids` and optionally `labels`; or a `.txt` file of running text.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         Self::from_file_with(path, &Columns::new())
@@ -53,29 +60,8 @@ impl Dataset {
     /// Like [`from_file`](Self::from_file), for columns with other names.
     pub fn from_file_with(path: impl AsRef<Path>, columns: &Columns) -> Result<Self> {
         let path = path.as_ref();
-        let name = path.display().to_string();
         columns.validate()?;
-        let parse = match path
-            .extension()
-            .map(|extension| extension.to_string_lossy().to_lowercase())
-            .as_deref()
-        {
-            Some("jsonl" | "ndjson" | "json") => jsonl::parse,
-            Some("csv") => csv::parse,
-            Some("txt" | "text" | "md") => document,
-            _ if !path.is_file() => return Err(error!(Data, "there is no data file {name}")),
-            _ => {
-                return Err(error!(
-                    Data,
-                    "cannot tell the format of {name}: its name should end in .jsonl, .csv or .txt"
-                ));
-            }
-        };
-        let text = crate::text::read(path, ErrorKind::Data)?;
-        ensure!(!text.trim().is_empty(), Data, "{name} has nothing to learn from: it is empty");
-        let records = parse(&text, columns).map_err(|fault| fault.at(&name))?;
-        ensure!(!records.is_empty(), Data, "{name} has nothing to learn from: it has no rows");
-        Ok(Self { name, records })
+        Ok(Self { name: path.display().to_string(), records: table::read(path, &columns)? })
     }
 
     /// Texts that are learned whole.
@@ -96,9 +82,4 @@ impl Dataset {
     fn in_memory(records: impl Iterator<Item = Record>) -> Self {
         Self { name: "the data set".into(), records: records.map(|record| (0, record)).collect() }
     }
-}
-
-fn document(text: &str, columns: &Columns) -> Result<Vec<(usize, Record)>> {
-    ensure!(*columns == Columns::new(), Data, "plain text has no columns to choose from");
-    Ok(vec![(0, Record::Document(text.into()))])
 }

@@ -8,15 +8,15 @@ use super::{Dataset, Example, Record};
 use crate::Tokenizer;
 use crate::error::{Result, ensure};
 
-/// A tokenized [`Dataset`]. It dereferences to a slice of [`Example`]s.
-#[derive(Clone, Debug, Default)]
-pub struct Examples {
-    examples: Vec<Example>,
-    truncated: usize,
-    dropped: usize,
+/// A tokenized [`Dataset`], or tokenized [`Texts`](super::Texts). It dereferences to a slice.
+#[derive(Clone, Debug)]
+pub struct Examples<E = Example> {
+    pub(super) examples: Vec<E>,
+    pub(super) truncated: usize,
+    pub(super) dropped: usize,
 }
 
-impl Examples {
+impl<E> Examples<E> {
     /// How many of the examples were cut to the [maximum length](Tokenizer::max_length).
     pub fn truncated(&self) -> usize {
         self.truncated
@@ -28,10 +28,10 @@ impl Examples {
     }
 }
 
-impl Deref for Examples {
-    type Target = [Example];
+impl<E> Deref for Examples<E> {
+    type Target = [E];
 
-    fn deref(&self) -> &[Example] {
+    fn deref(&self) -> &[E] {
         &self.examples
     }
 }
@@ -48,7 +48,7 @@ impl Dataset {
         let encoded: Vec<_> =
             self.records.par_iter().map(|(_, record)| record.encode(tokenizer)).collect();
 
-        let mut result = Examples::default();
+        let mut result = Examples { examples: Vec::new(), truncated: 0, dropped: 0 };
         let mut lost_to_the_cut = false;
         for (examples, &(line, _)) in encoded.into_iter().zip(&self.records) {
             for example in examples? {

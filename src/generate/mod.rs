@@ -110,6 +110,7 @@ pub fn text(
     config: &GenerateConfig,
 ) -> Result<Generated> {
     config.validate()?;
+    model.check_tokenizer(tokenizer)?;
     let mut prompt = tokenizer.encode(prompt)?;
     if prompt.is_empty() {
         prompt.extend(tokenizer.start_token());

@@ -12,6 +12,7 @@ pub(crate) enum Function {
     GeluTanh,
     Relu,
     Silu,
+    Tanh,
 }
 
 /// Runs `$body` with `$f` bound to the function, which returns its value and its slope. Choosing
@@ -23,6 +24,7 @@ macro_rules! with_function {
             Function::GeluTanh => vectorized! { let $f = gelu_tanh; $body },
             Function::Relu => vectorized! { let $f = relu; $body },
             Function::Silu => vectorized! { let $f = silu; $body },
+            Function::Tanh => vectorized! { let $f = tanh; $body },
         }
     };
 }
@@ -63,6 +65,12 @@ fn gelu(x: f32) -> (f32, f32) {
 #[inline(always)]
 fn relu(x: f32) -> (f32, f32) {
     if x <= 0.0 { (0.0, 0.0) } else { (x, 1.0) }
+}
+
+#[inline(always)]
+fn tanh(x: f32) -> (f32, f32) {
+    let y = x.tanh();
+    (y, 1.0 - y * y)
 }
 
 /// `f(x)`, or if `gated`, `f(gate) * up` for rows `[gate | up]`.

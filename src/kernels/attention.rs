@@ -1,13 +1,15 @@
-//! Causal attention over packed sequences.
+//! Attention over packed sequences.
 //!
-//! One task takes one head of one sequence, a few query rows at a time, and only as far as the
-//! diagonal. The scores of those rows are all that ever exists; the backward pass makes them again.
+//! One task takes one head of one sequence, a few query rows at a time, and if it is causal only as
+//! far as the diagonal. The scores of those rows are all that ever exists; the backward pass makes
+//! them again.
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
 use super::packed::{Packed, TILE_ROWS, Write};
+use super::relative::{Relative, TableGradient, Terms};
 use super::view::{Tile, spans};
 use super::{Buffer, View, ViewMut, vector};
 
@@ -22,6 +24,8 @@ pub(crate) struct Heads {
     pub size: usize,
     /// The factor on the scores.
     pub scale: f32,
+    /// Whether a token sees only itself and those before it.
+    pub causal: bool,
 }
 
 /// Applies dropout to the weights of one token (a row of the input) and head.
@@ -32,10 +36,11 @@ struct Head<'a> {
     q: View<'a>,
     k: View<'a>,
     v: View<'a>,
-    scale: f32,
+    heads: Heads,
     first_token: usize,
     index: usize,
     dropout: Dropout<'a>,
+    relative: Option<Relative<'a>>,
 }
 
 #[derive(Default)]
@@ -72,6 +77,7 @@ impl Heads {
         past: Option<View<'a>>,
         tile: &Tile<'_>,
         dropout: Dropout<'a>,
+        relative: Option<Relative<'a>>,
     ) -> Head<'a> {
         let index = tile.cols.start / tile.cols.len();
         let kv = past.unwrap_or_else(|| x.view().block(tile.rows.clone(), self.key_values()));
@@ -81,7 +87,8 @@ impl Heads {
             q: x.view().block(tile.rows.clone(), columns(index)),
             k: kv.columns(columns(shared)),
             v: kv.columns(columns(self.shared + shared)),
-            scale: self.scale,
+            heads: self,
+            relative,
             first_token: tile.rows.start,
             index,
             dropout,
@@ -94,32 +101,46 @@ impl Heads {
         sequences: &[Range<usize>],
         past: Option<View<'_>>,
         dropout: Dropout<'_>,
+        relative: Option<Relative<'_>>,
     ) -> Buffer {
         let mut y = x.with_cols(self.width());
         let tiles = y.view_mut().tiles(sequences.iter().cloned(), self.size);
         tiles.into_par_iter().for_each_init(Scratch::default, |scratch, tile| {
-            self.head(x, past, &tile, dropout).forward(tile.view, scratch);
+            self.head(x, past, &tile, dropout, relative).forward(tile.view, scratch);
         });
         y
     }
 
-    /// Replaces the input `x` of [`forward`](Self::forward) by its gradient.
+    /// Replaces the input `x` of [`forward`](Self::forward) by its gradient, and adds to that of
+    /// the relative table if there is one to add to.
     pub fn backward(
         self,
         x: &mut Buffer,
         sequences: &[Range<usize>],
         dy: &Buffer,
         dropout: Dropout<'_>,
+        relative: Option<Relative<'_>>,
+        table_gradient: Option<&mut Buffer>,
     ) {
         // Each query head writes its own `[dq | dk | dv]`; those that share keys are added below.
         let size = self.size;
         let mut parts = x.with_cols(3 * self.width());
         let tiles = parts.view_mut().tiles(sequences.iter().cloned(), 3 * size);
-        tiles.into_par_iter().for_each_init(Scratch::default, |scratch, tile| {
-            let head = self.head(x, None, &tile, dropout);
+        let wanted = table_gradient.is_some();
+        let blocks = tiles.into_par_iter().map_init(Scratch::default, |scratch, tile| {
+            let head = self.head(x, None, &tile, dropout, relative);
             let dy = dy.view().block(tile.rows, head.index * size..(head.index + 1) * size);
-            head.backward(dy, tile.view, scratch);
+            head.backward(dy, tile.view, wanted, scratch)
         });
+        let blocks: Vec<_> = blocks.flatten_iter().collect();
+        if let Some(table) = table_gradient {
+            let mut table = table.view_mut();
+            for TableGradient { rows, cols, values } in blocks {
+                for (row, values) in rows.zip(values.chunks(size)) {
+                    vector::add_scaled(&mut table.row(row)[cols.clone()], 1.0, values);
+                }
+            }
+        }
         x.for_each_row(|i, dx| {
             dx.fill(0.0);
             for (head, part) in parts.row(i).chunks_exact(3 * size).enumerate() {
@@ -134,17 +155,31 @@ impl Heads {
     }
 }
 
-impl Head<'_> {
+impl<'a> Head<'a> {
+    fn terms(&self, packed: &mut Packed) -> Option<Terms<'a>> {
+        let relative = self.relative?;
+        let columns = relative.distances.columns(self.index, self.heads.size, self.heads.width());
+        Some(Terms::new(relative, columns, [self.q, self.k], packed))
+    }
+
     /// Fills `weights` for the given queries, before dropout. Returns how many keys they span.
-    fn weigh(&self, rows: Range<usize>, keys_t: &Packed, weights: &mut Vec<f32>) -> usize {
+    fn weigh(
+        &self,
+        rows: Range<usize>,
+        keys_t: &Packed,
+        terms: Option<&Terms<'_>>,
+        weights: &mut Vec<f32>,
+    ) -> usize {
         let earlier = self.k.rows() - self.q.rows();
-        let span = earlier + rows.end;
+        let seen = |row: usize| if self.heads.causal { earlier + row + 1 } else { self.k.rows() };
+        let span = seen(rows.end - 1);
         weights.resize(rows.len() * span, 0.0);
         let queries = self.q.block(rows.clone(), 0..self.q.cols());
         keys_t.multiply(ViewMut::new(weights, rows.len(), span), Write::Replace, queries);
         for (row, weights) in rows.zip(weights.chunks_exact_mut(span)) {
-            let (seen, future) = weights.split_at_mut(earlier + row + 1);
-            vector::softmax(seen, self.scale);
+            let (seen, future) = weights.split_at_mut(seen(row));
+            terms.iter().for_each(|terms| terms.add_to(row, seen));
+            vector::softmax(seen, self.heads.scale);
             future.fill(0.0);
         }
         span
@@ -159,26 +194,34 @@ impl Head<'_> {
 
     fn forward(&self, mut out: ViewMut<'_>, scratch: &mut Scratch) {
         let Scratch { keys_t, values, weights, .. } = scratch;
+        let terms = self.terms(values);
         keys_t.pack_all(self.k.t());
         values.pack_all(self.v);
         for rows in spans(self.q.rows(), QUERY_ROWS) {
-            let span = self.weigh(rows.clone(), keys_t, weights);
+            let span = self.weigh(rows.clone(), keys_t, terms.as_ref(), weights);
             self.drop_out(rows.clone(), weights);
             let weights = View::new(weights, rows.len(), span);
             values.multiply(out.block(rows, 0..self.q.cols()), Write::Replace, weights);
         }
     }
 
-    /// Writes `[dq | dk | dv]` to `out`.
-    fn backward(&self, dy: View<'_>, mut out: ViewMut<'_>, scratch: &mut Scratch) {
+    /// Writes `[dq | dk | dv]` to `out`, and returns the relative table's gradients if `wanted`.
+    fn backward(
+        &self,
+        dy: View<'_>,
+        mut out: ViewMut<'_>,
+        wanted: bool,
+        scratch: &mut Scratch,
+    ) -> Vec<TableGradient> {
         let Scratch { keys_t, keys, values: values_t, queries, weights, gradients } = scratch;
         let size = self.q.cols();
+        let mut terms = self.terms(queries);
         keys_t.pack_all(self.k.t());
         keys.pack_all(self.k);
         values_t.pack_all(self.v.t());
         out.fill(0.0);
         for rows in spans(self.q.rows(), QUERY_ROWS) {
-            let span = self.weigh(rows.clone(), keys_t, weights);
+            let span = self.weigh(rows.clone(), keys_t, terms.as_ref(), weights);
             let dy = dy.block(rows.clone(), 0..size);
 
             gradients.resize(weights.len(), 0.0);
@@ -187,9 +230,12 @@ impl Head<'_> {
             for (gradients, weights) in
                 gradients.chunks_exact_mut(span).zip(weights.chunks_exact(span))
             {
-                vector::softmax_backward(gradients, weights, self.scale);
+                vector::softmax_backward(gradients, weights, self.heads.scale);
             }
             let scores = View::new(gradients, rows.len(), span);
+            if let Some(terms) = &mut terms {
+                rows.clone().for_each(|row| terms.collect(row, scores.row(row - rows.start)));
+            }
             keys.multiply(out.block(rows.clone(), 0..size), Write::Replace, scores);
             queries.pack_all(self.q.block(rows.clone(), 0..size));
             queries.multiply(out.block(0..span, size..2 * size), Write::Add, scores.t());
@@ -199,5 +245,6 @@ impl Head<'_> {
             let weights = View::new(weights, rows.len(), span);
             queries.multiply(out.block(0..span, 2 * size..3 * size), Write::Add, weights.t());
         }
+        terms.map_or_else(Vec::new, |terms| terms.backward(&mut out, wanted, queries))
     }
 }

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::Values;
 use super::quantized::{Format, Quantized};
+use super::{Precision, Values};
 
 #[derive(PartialEq)]
 pub(crate) enum Storage {
@@ -21,16 +21,24 @@ pub(crate) struct Matrix {
     cols: usize,
     /// See [`Quantized::is_uneven`].
     pub(super) is_uneven: bool,
+    /// The checksum of the dense matrix that it was quantized from, if that is known.
+    origin: Option<u64>,
 }
 
 impl Matrix {
     pub fn new(values: Values, rows: usize, cols: usize) -> Self {
         assert_eq!(values.len(), rows * cols);
-        Self { storage: Storage::Dense(values), rows, cols, is_uneven: false }
+        Self { storage: Storage::Dense(values), rows, cols, is_uneven: false, origin: None }
     }
 
     pub fn from_codes(codes: Quantized, rows: usize, cols: usize) -> Self {
-        Self { is_uneven: codes.is_uneven(), storage: Storage::Quantized(codes), rows, cols }
+        Self {
+            is_uneven: codes.is_uneven(),
+            storage: Storage::Quantized(codes),
+            rows,
+            cols,
+            origin: None,
+        }
     }
 
     pub fn rows(&self) -> usize {
@@ -65,7 +73,23 @@ impl Matrix {
     pub fn quantized(&self, format: Format) -> Option<Self> {
         let Storage::Dense(values) = &self.storage else { return None };
         let codes = values.is_finite().then(|| Quantized::encode(values, self.cols, format))?;
-        Some(Self::from_codes(codes, self.rows, self.cols))
+        Some(Self { origin: self.checksum(), ..Self::from_codes(codes, self.rows, self.cols) })
+    }
+
+    /// The [checksum](Values::checksum) of its dense values, unless it came quantized.
+    pub fn checksum(&self) -> Option<u64> {
+        match &self.storage {
+            Storage::Dense(values) => Some(values.checksum()),
+            Storage::Quantized(_) => self.origin,
+        }
+    }
+
+    /// The type that holds its values exactly.
+    pub fn precision(&self) -> Precision {
+        match &self.storage {
+            Storage::Dense(values) => values.precision(),
+            Storage::Quantized(_) => Precision::F32,
+        }
     }
 
     pub fn to_f32(&self) -> Vec<f32> {

@@ -12,6 +12,7 @@ pub(crate) mod norm;
 mod packed;
 pub(crate) mod quantized;
 pub(crate) mod random;
+pub(crate) mod relative;
 mod rounding;
 pub(crate) mod simd;
 mod values;
@@ -20,5 +21,5 @@ mod view;
 
 pub(crate) use buffer::{Buffer, Pool};
 pub(crate) use matrix::{Matrix, Storage};
-pub(crate) use values::{Precision, Values};
+pub(crate) use values::{Precision, Values, transpose};
 pub(crate) use view::{View, ViewMut, even_spans};

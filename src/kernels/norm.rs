@@ -36,6 +36,17 @@ impl Normalizer {
         y
     }
 
+    /// Adds to the gradient of the weight.
+    pub fn add_to_weight(self, x: &Buffer, dy: &Buffer, gradient: &mut [f32]) {
+        let mut centered = vec![0.0; x.cols()];
+        for i in 0..x.rows() {
+            let factor = self.center(x.row(i), &mut centered);
+            vectorized! {
+                for ((sum, x), dy) in gradient.iter_mut().zip(&centered).zip(dy.row(i)) { *sum += factor * x * dy; }
+            }
+        }
+    }
+
     /// The gradient of `x`. `dy` is used as scratch.
     pub fn backward(self, x: &Buffer, weight: &[f32], mut dy: Buffer) -> Buffer {
         dy.for_each_row(|_, dy| vectorized! { for (dy, weight) in dy.iter_mut().zip(weight) { *dy *= weight; } });

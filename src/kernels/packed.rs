@@ -73,7 +73,7 @@ impl<'a> Rhs<'a> {
         Self { transposed: !self.transposed, ..self }
     }
 
-    pub(super) fn shape(&self) -> (usize, usize) {
+    pub fn shape(&self) -> (usize, usize) {
         let (rows, cols) = match self.stored {
             Stored::Dense(view) => (view.rows(), view.cols()),
             Stored::Frozen(matrix) => (matrix.rows(), matrix.cols()),

@@ -7,6 +7,7 @@ use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
 use rayon::prelude::*;
 
+use super::random::derive;
 use super::simd::{prefetch_all, vectorized};
 
 /// Numbers in one of the stored precisions.
@@ -88,6 +89,25 @@ impl Values {
         }
     }
 
+    /// A checksum of the values as `bf16`, so that a copy in that type has the same one.
+    pub fn checksum(&self) -> u64 {
+        const CHUNK: usize = 1 << 14;
+        let sum = |scratch: &mut Vec<f32>, chunk: usize| {
+            let values = self.read(chunk * CHUNK..self.len().min((chunk + 1) * CHUNK), scratch);
+            let sum = vectorized! {
+                values.iter().enumerate().fold(0_u32, |sum, (i, value)| {
+                    let bits = value.to_bits();
+                    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16;
+                    let mixed = (rounded | (i as u32) << 16).wrapping_mul(0x9e37_79b1);
+                    sum.wrapping_add(mixed ^ mixed >> 15)
+                })
+            };
+            derive(chunk as u64, sum.into())
+        };
+        let chunks = (0..self.len().div_ceil(CHUNK)).into_par_iter();
+        chunks.map_init(|| vec![0.0; CHUNK], sum).reduce(|| 0, u64::wrapping_add)
+    }
+
     pub fn as_bytes(&self) -> &[u8] {
         match self {
             Self::F32(values) => bytemuck::cast_slice(values),
@@ -115,7 +135,7 @@ impl Values {
 }
 
 /// The transpose of a row-major matrix that is `cols` wide.
-pub(super) fn transpose<T: Copy + Default + Send + Sync>(values: &[T], cols: usize) -> Vec<T> {
+pub(crate) fn transpose<T: Copy + Default + Send + Sync>(values: &[T], cols: usize) -> Vec<T> {
     const STRIP: usize = 8;
     let rows = values.len() / cols;
     let mut out = vec![T::default(); values.len()];

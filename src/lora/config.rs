@@ -1,5 +1,9 @@
 //! The settings of a fresh adapter.
 
+use std::fmt;
+use std::sync::Arc;
+
+use crate::Tokenizer;
 use crate::error::{Result, ensure};
 use crate::nn::Settings;
 
@@ -7,7 +11,8 @@ use crate::nn::Settings;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Targets {
-    /// PEFT's choice for the architecture: `c_attn` for GPT-2, `q_proj` and `v_proj` for Llama.
+    /// PEFT's choice for the architecture: `c_attn` for GPT-2, and elsewhere the projections of
+    /// queries and values.
     Default,
     /// Every linear layer except the model's [head](crate::nn::ModelInfo::head).
     AllLinear,
@@ -36,8 +41,46 @@ pub enum Init {
     Gaussian,
 }
 
+/// Which biases are trained.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Bias {
+    /// Only those of layers that are trained fully.
+    #[default]
+    None,
+    /// All, those of norms too.
+    All,
+    /// Those of the layers that get factors.
+    LoraOnly,
+}
+
+/// What [`LoraConfig::per_parameter`] does with a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Choice {
+    /// It stays as it is, and has no optimizer state.
+    Frozen,
+    /// All its values are trained, and saved in the adapter.
+    Full,
+    /// It gets factors of this rank. It must be a matrix.
+    Rank(usize),
+}
+
+type Choose = dyn Fn(&str, &[usize]) -> Choice + Send + Sync;
+
+#[derive(Clone)]
+pub(crate) struct Chooser(pub Arc<Choose>);
+
+impl fmt::Debug for Chooser {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a closure")
+    }
+}
+
 /// Which layers get an adapter, and of what size. A layer's output gains
 /// `alpha / rank · B·A·dropout(x)`.
+///
+/// A classifier's head, and any layer that the checkpoint lacks, is always trained fully.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct LoraConfig {
@@ -49,6 +92,11 @@ pub struct LoraConfig {
     pub(crate) layer_lists: Vec<String>,
     pub(crate) rank_patterns: Vec<(String, usize)>,
     pub(crate) alpha_patterns: Vec<(String, f64)>,
+    pub(crate) full: Vec<String>,
+    pub(crate) bias: Bias,
+    pub(crate) vectors: bool,
+    pub(crate) chooser: Option<Chooser>,
+    pub(crate) tokenizer: Option<Arc<Tokenizer>>,
     pub(crate) init: Init,
     pub(crate) seed: u64,
 }
@@ -65,6 +113,11 @@ impl LoraConfig {
             layer_lists: Vec::new(),
             rank_patterns: Vec::new(),
             alpha_patterns: Vec::new(),
+            full: Vec::new(),
+            bias: Bias::None,
+            vectors: false,
+            chooser: None,
+            tokenizer: None,
             init: Init::Default,
             seed: 0,
         }
@@ -120,6 +173,56 @@ impl LoraConfig {
         self
     }
 
+    /// Trains all values of these layers or blocks, which then get no factors: PEFT's
+    /// `modules_to_save`. A name matches any run of whole parts of a path. Tied layers stay tied,
+    /// so naming one takes both.
+    pub fn train_fully(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.full.extend(names.into_iter().map(Into::into));
+        self
+    }
+
+    /// Which biases to train.
+    pub fn bias(mut self, bias: Bias) -> Self {
+        self.bias = bias;
+        self
+    }
+
+    /// Trains all norms and biases.
+    pub fn train_vectors(mut self, on: bool) -> Self {
+        self.vectors = on;
+        self
+    }
+
+    /// Decides for each tensor by its name and shape in the checkpoint, in place of the other
+    /// ways to choose layers and ranks. If one of two tied tensors is [`Full`](Choice::Full), both
+    /// are. Alpha is the config's at any rank.
+    ///
+    /// ```
+    /// use candle_tune::lora::{Choice, LoraConfig};
+    ///
+    /// let config = LoraConfig::new(32).per_parameter(|name, shape| match shape {
+    ///     [_] => Choice::Full,
+    ///     _ if name.contains("embed") || name == "lm_head.weight" => Choice::Frozen,
+    ///     _ => Choice::Rank(32),
+    /// });
+    /// ```
+    pub fn per_parameter(
+        mut self,
+        choose: impl Fn(&str, &[usize]) -> Choice + Send + Sync + 'static,
+    ) -> Self {
+        self.chooser = Some(Chooser(Arc::new(choose)));
+        self
+    }
+
+    /// Gives the model's first embedding and its head a row for each token that was
+    /// [added](Tokenizer::add_tokens) to `tokenizer`, and saves the tokenizer with the adapter.
+    /// The rows start near the mean of the others. They are trained alone, unless their matrix is
+    /// [trained fully](Self::train_fully).
+    pub fn new_tokens(mut self, tokenizer: &Tokenizer) -> Self {
+        self.tokenizer = Some(Arc::new(tokenizer.clone()));
+        self
+    }
+
     /// How the factors start.
     pub fn init(mut self, init: Init) -> Self {
         self.init = init;
@@ -132,17 +235,20 @@ impl LoraConfig {
         self
     }
 
-    pub(super) fn validate(&self) -> Result<()> {
-        /// Far above any use, and low enough that a slip of the finger does not exhaust memory.
-        const MAX_RANK: usize = 1 << 14;
+    pub(crate) fn validate(&self) -> Result<()> {
         let Settings { rank, alpha, dropout, .. } = self.settings;
-        for rank in self.rank_patterns.iter().map(|(_, rank)| *rank).chain([rank]) {
-            ensure!(
-                (1..=MAX_RANK).contains(&rank),
-                Config,
-                "the rank must be from 1 to {MAX_RANK}, not {rank}"
-            );
-        }
+        self.rank_patterns.iter().map(|(_, rank)| *rank).chain([rank]).try_for_each(check_rank)?;
+        let chooses = self.targets != Targets::Default
+            || self.exclude.is_some()
+            || self.layers.is_some()
+            || !(self.rank_patterns.is_empty() && self.full.is_empty())
+            || self.bias != Bias::None
+            || self.vectors;
+        ensure!(
+            self.chooser.is_none() || !chooses,
+            Config,
+            "`per_parameter` decides for every tensor, so it cannot be combined with another choice of layers, ranks or biases"
+        );
         for alpha in self.alpha_patterns.iter().map(|(_, alpha)| *alpha).chain([alpha]) {
             ensure!(
                 alpha > 0.0 && (alpha as f32).is_finite(),
@@ -157,4 +263,15 @@ impl LoraConfig {
         );
         Ok(())
     }
+}
+
+pub(super) fn check_rank(rank: usize) -> Result<()> {
+    /// Far above any use, and low enough that a slip of the finger does not exhaust memory.
+    const MAX_RANK: usize = 1 << 14;
+    ensure!(
+        (1..=MAX_RANK).contains(&rank),
+        Config,
+        "the rank must be from 1 to {MAX_RANK}, not {rank}"
+    );
+    Ok(())
 }

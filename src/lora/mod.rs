@@ -13,34 +13,65 @@
 
 mod config;
 mod init;
-
 mod plan;
+mod resolve;
+mod survey;
+mod targets;
+
+use std::sync::Arc;
 
 use candle_core::{Tensor, Var};
 
-pub use config::{Init, LoraConfig, Targets};
-pub use plan::{ParameterCount, Plan, PlannedLayer, count, plan};
-pub(crate) use plan::{Unmatched, resolve};
+pub use config::{Bias, Choice, Init, LoraConfig, Targets};
+pub(crate) use plan::{Parameter, Training};
+pub use plan::{ParameterCount, Plan, PlannedLayer};
+pub use resolve::plan;
+pub(crate) use resolve::train_biases;
+pub(crate) use survey::{bare, current};
+pub(crate) use targets::{Unmatched, select};
 
 use crate::error::{Result, ensure};
-use crate::nn::{Adapter, Kind, ModuleTree, for_each_weight, for_each_weight_mut};
+use crate::kernels::Matrix;
+use crate::nn::{
+    Adapter, Lora, ModuleTree, Part, Trained, for_each_part, for_each_part_mut, for_each_weight,
+    for_each_weight_mut,
+};
 
 /// Puts a fresh adapter on the layers that `config` selects, and returns the [`plan`] it followed.
 /// The model's outputs do not change until it is trained. On an error the model is as it was.
 pub fn inject(model: &mut impl ModuleTree, config: &LoraConfig) -> Result<Plan> {
     let plan = plan(model, config)?;
-    let factors =
-        plan.layers().iter().map(|layer| init::factors(layer, config)).collect::<Result<_>>()?;
-    attach(model, &plan, factors)?;
+    let (ends, mut starts) = (plan.ends(), Vec::new());
+    for_each_part(model, |_, _, part| {
+        let (index, parameter) = (starts.len(), &plan.parameters[starts.len()]);
+        let tokenizer = config.tokenizer.as_ref().filter(|_| ends.contains(&index));
+        let new_tokens = tokenizer.map_or(&[][..], |tokenizer| tokenizer.new_tokens());
+        let layer = parameter.kind.and(plan.layer_of(parameter));
+        starts.push(Start {
+            replacement: None,
+            trained: plan
+                .owns(index)
+                .then(|| init::trained(parameter, part, new_tokens, config.seed))
+                .transpose()?,
+            factors: layer.map(|layer| init::factors(layer, config)).transpose()?,
+        });
+        Ok(())
+    })?;
+    attach(model, &plan, starts)?;
     Ok(plan)
 }
 
-/// Carries out a plan, with `[A, B]` for each of its layers.
-pub(crate) fn attach(
-    model: &mut impl ModuleTree,
-    plan: &Plan,
-    factors: Vec<[Tensor; 2]>,
-) -> Result<()> {
+/// The values for one parameter of a plan.
+pub(crate) struct Start {
+    pub replacement: Option<Arc<Matrix>>,
+    /// For the owner alone.
+    pub trained: Option<Tensor>,
+    /// `[A, B]`
+    pub factors: Option<[Tensor; 2]>,
+}
+
+/// Carries out a plan.
+pub(crate) fn attach(model: &mut impl ModuleTree, plan: &Plan, starts: Vec<Start>) -> Result<()> {
     for_each_weight(model, |path, weight| {
         ensure!(
             weight.adapter.is_none(),
@@ -49,80 +80,130 @@ pub(crate) fn attach(
         );
         Ok(())
     })?;
-    let adapters = plan.layers().iter().zip(factors).map(|(layer, [a, b])| {
-        let (a, b) = (Var::from_tensor(&a)?, Var::from_tensor(&b)?);
-        Ok(Adapter {
-            path: layer.path.clone(),
-            settings: plan.settings,
-            alpha: layer.alpha,
-            a,
-            b,
+    let mut adapters = Vec::<Adapter>::new();
+    for (parameter, Start { replacement, trained, factors }) in plan.parameters.iter().zip(starts) {
+        let trained = match (trained, &parameter.training) {
+            (Some(values), _) => Some(Trained {
+                values: Var::from_tensor(&values)?,
+                indices: parameter.indices().cloned(),
+            }),
+            (None, training) => {
+                training.as_ref().and_then(|training| adapters[training.owner].trained.clone())
+            }
+        };
+        let lora = factors.zip(plan.layer_of(parameter)).map(|([a, b], layer)| -> Result<_> {
+            let (a, b) = (Var::from_tensor(&a)?, Var::from_tensor(&b)?);
+            Ok(Lora { path: layer.path.clone(), settings: plan.settings, alpha: layer.alpha, a, b })
+        });
+        let (lora, vocabulary) = (lora.transpose()?, plan.vocabulary.clone());
+        adapters.push(Adapter {
+            replacement,
+            trained,
+            lora,
+            vocabulary,
             enabled: true,
             merged: None,
-        })
-    });
-    let mut adapters = adapters.collect::<Result<Vec<_>>>()?.into_iter().peekable();
-    for_each_weight_mut(model, |path, weight| {
-        weight.adapter = adapters.next_if(|adapter| adapter.path == path);
-        Ok(())
+        });
+    }
+    let has_effect = |adapter: &Adapter| {
+        adapter.replacement.is_some() || adapter.trained.is_some() || adapter.lora.is_some()
+    };
+    let mut adapters = adapters.into_iter();
+    for_each_part_mut(model, |part| match (part, adapters.next().filter(has_effect)) {
+        (Part::Matrix(weight), adapter) => weight.adapter = adapter,
+        (Part::Vector(vector), adapter) => {
+            vector.trained = adapter.and_then(|adapter| Some(adapter.trained?.values));
+            vector.enabled = true;
+        }
     })
 }
 
 /// Takes the adapter off, merged or not, and leaves the base model.
 pub fn remove(model: &mut impl ModuleTree) -> Result<()> {
-    for_each_weight_mut(model, |_, weight| {
-        weight.adapter = None;
-        Ok(())
+    for_each_part_mut(model, |part| match part {
+        Part::Matrix(weight) => weight.adapter = None,
+        Part::Vector(vector) => vector.trained = None,
     })
 }
 
 /// Switches the adapter off or on, merged or not. While it is off, the model is the base model.
 pub fn set_enabled(model: &mut impl ModuleTree, enabled: bool) -> Result<()> {
-    change(model, |weight| weight.adapter.iter_mut().for_each(|adapter| adapter.enabled = enabled))
+    require_adapter(model)?;
+    for_each_part_mut(model, |part| match part {
+        Part::Matrix(weight) => {
+            weight.adapter.iter_mut().for_each(|adapter| adapter.enabled = enabled)
+        }
+        Part::Vector(vector) => vector.enabled = enabled,
+    })
 }
 
 /// Adds the adapter into the weights, so that a forward pass does no extra work.
 ///
 /// The merged weights are dense `f32` copies, of a quantized base too, and the base stays in memory
-/// for [`unmerge`]. Tied layers are merged apart, so the outputs stay those of the unmerged model.
-/// [`quant::quantize`](crate::quant::quantize) rounds the merged weights again, if you want that.
+/// for [`unmerge`]. Tied layers come apart where one of them has factors, so the outputs stay those
+/// of the unmerged model. [`quant::quantize`](crate::quant::quantize) rounds the merged weights
+/// again, if you want that.
 pub fn merge(model: &mut impl ModuleTree) -> Result<()> {
-    change(model, |weight| weight.merge())
+    require_adapter(model)?;
+    let mut done = Vec::<(_, Arc<Matrix>)>::new();
+    for_each_weight_mut(model, |weight| {
+        let Some(adapter) = &weight.adapter else { return };
+        let sources = (
+            Arc::as_ptr(adapter.replacement.as_ref().unwrap_or(&weight.base)),
+            adapter.trained.as_ref().map(|trained| trained.values.id()),
+            adapter.lora.as_ref().map(|lora| lora.a.id()),
+        );
+        let same = done.iter().find(|(other, _)| *other == sources);
+        let merged = same.map_or_else(|| Arc::new(weight.merged()), |(_, merged)| merged.clone());
+        done.push((sources, merged.clone()));
+        weight.adapter.iter_mut().for_each(|adapter| adapter.merged = Some(merged.clone()));
+    })
 }
 
 /// Undoes [`merge`], bit for bit.
 pub fn unmerge(model: &mut impl ModuleTree) -> Result<()> {
-    change(model, |weight| weight.adapter.iter_mut().for_each(|adapter| adapter.merged = None))
+    require_adapter(model)?;
+    for_each_weight_mut(model, |weight| {
+        weight.adapter.iter_mut().for_each(|adapter| adapter.merged = None)
+    })
 }
 
-fn change(model: &mut impl ModuleTree, change: impl Fn(&mut crate::nn::Weight)) -> Result<()> {
-    let mut found = false;
-    for_each_weight_mut(model, |_, weight| {
-        found |= weight.adapter.is_some();
-        change(weight);
-        Ok(())
-    })?;
-    ensure!(found, Config, "the model has no adapter; inject or load one first");
+fn require_adapter(model: &impl ModuleTree) -> Result<()> {
+    ensure!(
+        !current(model)?.layers.is_empty(),
+        Config,
+        "the model has no adapter; inject or load one first"
+    );
     Ok(())
 }
 
-/// The adapter's tensors under PEFT's names, such as `model.layers.0.mlp.up_proj.lora_A.weight`.
-pub fn parameters(model: &impl ModuleTree) -> Result<Vec<(String, Var)>> {
-    let mut parameters = Vec::new();
-    for_each_weight(model, |path, weight| {
-        if let Some(Adapter { a, b, .. }) = &weight.adapter {
-            parameters
-                .extend(factor_names(path, weight.kind).into_iter().zip([a.clone(), b.clone()]));
-        }
-        Ok(())
-    })?;
-    Ok(parameters)
+/// Counts the model's parameters.
+pub fn count(model: &impl ModuleTree) -> Result<ParameterCount> {
+    Ok(current(model)?.count())
 }
 
-/// PEFT's names for A and B.
-pub(crate) fn factor_names(path: &str, kind: Kind) -> [String; 2] {
-    ["A", "B"].map(|factor| match kind {
-        Kind::Embedding => format!("{path}.lora_embedding_{factor}"),
-        Kind::Linear | Kind::Conv1D => format!("{path}.lora_{factor}.weight"),
-    })
+/// The adapter's trained tensors under PEFT's names, such as
+/// `model.layers.0.mlp.up_proj.lora_A.weight`. One that tied layers share is listed once.
+pub fn parameters(model: &impl ModuleTree) -> Result<Vec<(String, Var)>> {
+    let plan = current(model)?;
+    let (mut found, mut index) = (Vec::new(), 0);
+    for_each_part(model, |_, _, part| {
+        let (parameter, lora) =
+            (&plan.parameters[index], part.adapter().and_then(|adapter| adapter.lora.as_ref()));
+        found.extend(
+            part.trained()
+                .filter(|_| plan.owns(index))
+                .map(|var| (parameter.trained().0, var.clone())),
+        );
+        if let Some((Lora { a, b, .. }, layer)) =
+            lora.and_then(|lora| Some((lora, plan.layer_of(parameter)?)))
+        {
+            found.extend(
+                layer.factors().map(|(name, _)| name).into_iter().zip([a.clone(), b.clone()]),
+            );
+        }
+        index += 1;
+        Ok(())
+    })?;
+    Ok(found)
 }

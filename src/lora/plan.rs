@@ -1,25 +1,100 @@
-//! Resolves a config against a model, without changing it.
+//! An adapter described in full, without its values.
 
 use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{LoraConfig, Targets};
-use crate::error::{Result, ensure};
-use crate::nn::matching::{Pattern, advice, block_index, ends_in};
-use crate::nn::{
-    Embedding, Kind, Layer, Linear, ModelInfo, ModuleTree, Settings, Weight, for_each_weight,
-};
+use crate::kernels::Precision;
+use crate::nn::{Kind, ModelInfo, Settings, Vocabulary};
+use crate::wording::grouped;
 
-/// The layers that a [`LoraConfig`] selects. It prints as a table.
+/// What an adapter does to each layer of a model. It prints as a table.
 #[derive(Clone, Debug)]
 pub struct Plan {
-    pub(super) settings: Settings,
-    layers: Vec<PlannedLayer>,
-    frozen: usize,
+    pub(crate) settings: Settings,
+    pub(crate) layers: Vec<PlannedLayer>,
+    /// Every tensor of the model, in its order.
+    pub(crate) parameters: Vec<Parameter>,
+    pub(crate) info: ModelInfo,
+    pub(crate) vocabulary: Arc<Vocabulary>,
 }
 
-/// One layer of a [`Plan`].
+/// One tensor of the model. Those that share something name the first of them by its index.
+#[derive(Clone, Debug)]
+pub(crate) struct Parameter {
+    /// Its layer.
+    pub path: String,
+    /// `weight` or `bias`
+    pub part: &'static str,
+    /// A vector has none.
+    pub kind: Option<Kind>,
+    /// As in a checkpoint. An adapter may change the first dimension.
+    pub shape: Vec<usize>,
+    /// The first dimension in the base.
+    pub base_rows: usize,
+    /// Of the base, or of its replacement.
+    pub precision: Precision,
+    /// Whether the checkpoint lacks it.
+    pub is_new: bool,
+    /// The first parameter with this base.
+    pub tie: usize,
+    /// The first parameter with this frozen replacement.
+    pub replaced: Option<usize>,
+    pub training: Option<Training>,
+}
+
+/// Values of a parameter itself that are trained.
+#[derive(Clone, Debug)]
+pub(crate) struct Training {
+    pub owner: usize,
+    /// The rows, unless it is all values.
+    pub indices: Option<Arc<[u32]>>,
+}
+
+impl Training {
+    pub fn whole(owner: usize) -> Option<Self> {
+        Some(Self { owner, indices: None })
+    }
+}
+
+impl Parameter {
+    pub fn name(&self) -> String {
+        format!("{}.{}", self.path, self.part)
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.training.as_ref().is_some_and(|training| training.indices.is_none())
+    }
+
+    /// The rows that are trained, if only some are.
+    pub fn indices(&self) -> Option<&Arc<[u32]>> {
+        self.training.as_ref()?.indices.as_ref()
+    }
+
+    /// PEFT's name for the trained values, and their shape.
+    pub fn trained(&self) -> (String, Vec<usize>) {
+        match self.indices() {
+            Some(indices) => (
+                format!("{}.token_adapter.trainable_tokens_delta", self.path),
+                vec![indices.len(), self.shape[1]],
+            ),
+            None => (self.name(), self.shape.clone()),
+        }
+    }
+
+    /// Factors for it, if it is a matrix.
+    pub(super) fn layer(&self, rank: usize, alpha: f64) -> Option<PlannedLayer> {
+        let (kind, first, rest) = (self.kind?, self.shape[0], self.shape[1..].iter().product());
+        let (inputs, outputs) = if matches!(kind, Kind::Embedding | Kind::Conv1D) {
+            (first, rest)
+        } else {
+            (rest, first)
+        };
+        Some(PlannedLayer { path: self.path.clone(), inputs, outputs, rank, alpha, kind })
+    }
+}
+
+/// A layer that has factors.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PlannedLayer {
     /// The layer's path in the model.
@@ -36,23 +111,72 @@ pub struct PlannedLayer {
 }
 
 impl PlannedLayer {
-    /// Of A and B.
-    pub(crate) fn shapes(&self) -> [[usize; 2]; 2] {
-        [[self.rank, self.inputs], [self.outputs, self.rank]]
+    /// PEFT's names for A and B, and their shapes.
+    pub(crate) fn factors(&self) -> [(String, [usize; 2]); 2] {
+        [("A", [self.rank, self.inputs]), ("B", [self.outputs, self.rank])].map(
+            |(factor, shape)| match self.kind {
+                Kind::Embedding => (format!("{}.lora_embedding_{factor}", self.path), shape),
+                _ => (format!("{}.lora_{factor}.weight", self.path), shape),
+            },
+        )
     }
 }
 
 impl Plan {
-    /// The adapted layers, in the model's order.
+    /// The layers that have factors, in the model's order.
     pub fn layers(&self) -> &[PlannedLayer] {
         &self.layers
     }
 
     /// The model's parameters once the plan is carried out.
     pub fn count(&self) -> ParameterCount {
-        let trainable =
+        let factors: usize =
             self.layers.iter().map(|layer| layer.rank * (layer.inputs + layer.outputs)).sum();
-        ParameterCount { trainable, total: self.frozen + trainable }
+        let trained: usize =
+            self.owners().map(|parameter| parameter.trained().1.iter().product::<usize>()).sum();
+        let mut seen = HashSet::new();
+        let distinct = self.parameters.iter().filter(|parameter| {
+            let owner = parameter
+                .training
+                .as_ref()
+                .filter(|_| parameter.is_whole())
+                .map(|training| training.owner);
+            seen.insert((parameter.tie, parameter.replaced, owner))
+        });
+        let own: usize = distinct.map(|parameter| parameter.shape.iter().product::<usize>()).sum();
+        ParameterCount { trainable: factors + trained, total: factors + own }
+    }
+
+    /// The factors on a parameter's layer.
+    pub(crate) fn layer_of(&self, parameter: &Parameter) -> Option<&PlannedLayer> {
+        self.layers.iter().find(|layer| layer.path == parameter.path)
+    }
+
+    /// Whether the parameter has trained values, and is the first to have these.
+    pub(crate) fn owns(&self, index: usize) -> bool {
+        self.parameters[index].training.as_ref().is_some_and(|training| training.owner == index)
+    }
+
+    fn owners(&self) -> impl Iterator<Item = &Parameter> {
+        (0..self.parameters.len())
+            .filter(|&index| self.owns(index))
+            .map(|index| &self.parameters[index])
+    }
+
+    /// The parameters with a row per token: the first embedding, and the head of a language model.
+    pub(crate) fn ends(&self) -> Vec<usize> {
+        let all = &self.parameters;
+        let Some(embedding) =
+            all.iter().position(|parameter| parameter.kind == Some(Kind::Embedding))
+        else {
+            return Vec::new();
+        };
+        let head =
+            all.iter().position(|parameter| Some(&parameter.path) == self.info.head.as_ref());
+        let head = head.filter(|&head| {
+            self.info.classifier.is_none() && all[head].base_rows == all[embedding].base_rows
+        });
+        [embedding].into_iter().chain(head).collect()
     }
 }
 
@@ -67,6 +191,17 @@ impl fmt::Display for Plan {
         for PlannedLayer { path, inputs, outputs, rank, alpha, .. } in &self.layers {
             writeln!(f, "{path:width$}  {inputs:>7}  {outputs:>7}  {rank:>5}  {alpha:>6}")?;
         }
+        for parameter in &self.parameters {
+            match parameter.indices() {
+                Some(rows) => {
+                    writeln!(f, "{}: {} of its rows are trained", parameter.name(), rows.len())?
+                }
+                None if parameter.is_whole() => {
+                    writeln!(f, "{}: {:?} is trained fully", parameter.name(), parameter.shape)?
+                }
+                None => {}
+            }
+        }
         self.count().fmt(f)
     }
 }
@@ -77,15 +212,12 @@ impl fmt::Display for Plan {
 pub struct ParameterCount {
     /// The adapter's values.
     pub trainable: usize,
-    /// The base model's and the adapter's together.
+    /// The model's own values, frozen or trained, and the factors.
     pub total: usize,
 }
 
 impl fmt::Display for ParameterCount {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fn grouped(n: usize) -> String {
-            if n < 1000 { n.to_string() } else { format!("{},{:03}", grouped(n / 1000), n % 1000) }
-        }
         let share = 100.0 * self.trainable as f64 / self.total.max(1) as f64;
         write!(
             f,
@@ -93,239 +225,5 @@ impl fmt::Display for ParameterCount {
             grouped(self.trainable),
             grouped(self.total)
         )
-    }
-}
-
-/// Counts the model's parameters.
-pub fn count(model: &impl ModuleTree) -> Result<ParameterCount> {
-    let (mut frozen, mut trainable) = (0, 0);
-    let mut seen = HashSet::new();
-    let mut matrix = |weight: &Weight| {
-        trainable += weight
-            .adapter
-            .as_ref()
-            .map_or(0, |adapter| adapter.a.elem_count() + adapter.b.elem_count());
-        if seen.insert(Arc::as_ptr(&weight.base)) {
-            weight.base.rows() * weight.base.cols()
-        } else {
-            0
-        }
-    };
-    model.visit("", &mut |_, layer| {
-        frozen += match layer {
-            Layer::Linear(Linear { weight, bias }) => {
-                matrix(weight) + bias.as_ref().map_or(0, |bias| bias.elem_count())
-            }
-            Layer::Embedding(Embedding { weight, .. }) => matrix(weight),
-            Layer::Norm(norm) => {
-                norm.vectors().iter().flatten().map(|vector| vector.elem_count()).sum()
-            }
-        };
-        Ok(())
-    })?;
-    Ok(ParameterCount { trainable, total: frozen + trainable })
-}
-
-/// What [`inject`](super::inject) would do. A target, block index or pattern that has no effect is
-/// an error, since it is most likely a typing mistake; so is an exclusion that names no layer.
-pub fn plan(model: &impl ModuleTree, config: &LoraConfig) -> Result<Plan> {
-    resolve(model, config, Unmatched::Refuse)
-}
-
-/// What to do about a part of a config that matches nothing.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Unmatched {
-    Refuse,
-    /// For configs from PEFT, which writes such parts.
-    Ignore,
-}
-
-pub(crate) fn resolve(
-    model: &impl ModuleTree,
-    config: &LoraConfig,
-    unmatched: Unmatched,
-) -> Result<Plan> {
-    config.validate()?;
-    let settings = config.settings;
-    let mut all = Vec::new();
-    for_each_weight(model, |path, weight| {
-        let (inputs, outputs) = weight.features();
-        all.push(PlannedLayer {
-            path: path.into(),
-            inputs,
-            outputs,
-            rank: settings.rank,
-            alpha: settings.alpha,
-            kind: weight.kind,
-        });
-        Ok(())
-    })?;
-    let info = model.info();
-    if let Some(head) = &info.head {
-        ensure!(
-            paths(&all).any(|path| path == head),
-            Config,
-            "the model's head `{head}` is not the whole path of one of its layers"
-        );
-    }
-    let resolver = Resolver { all, info, lenient: unmatched == Unmatched::Ignore };
-
-    let mut layers = resolver.select(&config.targets, "target")?;
-    if let Some(exclude) = &config.exclude {
-        let excluded = resolver.select(exclude, "exclusion")?;
-        layers.retain(|layer| !excluded.contains(layer));
-    }
-    if let Some(blocks) = &config.layers {
-        layers = resolver.within(layers, blocks, config)?;
-    }
-    ensure!(resolver.lenient || !layers.is_empty(), Config, "no layer is left to adapt");
-    if let Targets::Names(names) = &config.targets {
-        for name in names {
-            let used = layers.iter().any(|layer| ends_in(&layer.path, name));
-            ensure!(
-                resolver.lenient || used,
-                Config,
-                "the target `{name}` is left out everywhere by the exclusions or the choice of blocks"
-            );
-        }
-    }
-    resolver.apply(&config.rank_patterns, "rank", &mut layers, |layer, rank| layer.rank = rank)?;
-    resolver
-        .apply(&config.alpha_patterns, "alpha", &mut layers, |layer, alpha| layer.alpha = alpha)?;
-
-    let count = count(model)?;
-    Ok(Plan { settings, layers, frozen: count.total - count.trainable })
-}
-
-struct Resolver {
-    /// Every layer that can carry an adapter.
-    all: Vec<PlannedLayer>,
-    info: ModelInfo,
-    lenient: bool,
-}
-
-fn paths(layers: &[PlannedLayer]) -> impl Iterator<Item = &str> + Clone {
-    layers.iter().map(|layer| layer.path.as_str())
-}
-
-impl Resolver {
-    fn select(&self, targets: &Targets, role: &str) -> Result<Vec<PlannedLayer>> {
-        let mut layers = self.all.clone();
-        let must_match = |found: bool, name: &str| {
-            ensure!(
-                found || self.lenient,
-                Config,
-                "the {role} `{name}` matches no linear or embedding layer. {}",
-                advice(name, paths(&self.all))
-            );
-            Ok(())
-        };
-        match targets {
-            Targets::Default => {
-                let names = &self.info.default_targets;
-                ensure!(
-                    !names.is_empty(),
-                    Config,
-                    "this model has no default targets; name some, or take all linear layers. {}",
-                    advice("", paths(&layers))
-                );
-                return self.select(&Targets::names(names), role);
-            }
-            Targets::AllLinear => layers.retain(|layer| {
-                layer.kind != Kind::Embedding && Some(&layer.path) != self.info.head.as_ref()
-            }),
-            Targets::Names(names) => {
-                names.iter().try_for_each(|name| {
-                    must_match(paths(&layers).any(|path| ends_in(path, name)), name)
-                })?;
-                layers.retain(|layer| names.iter().any(|name| ends_in(&layer.path, name)));
-            }
-            Targets::Regex(text) => {
-                let pattern = Pattern::whole(text)?;
-                let mut matches = paths(&layers)
-                    .map(|path| pattern.matches(path))
-                    .collect::<Result<Vec<_>>>()?
-                    .into_iter();
-                layers.retain(|_| matches.next() == Some(true));
-                must_match(!layers.is_empty(), text)
-                    .map_err(|fault| fault.at("a regular expression must cover a whole path"))?;
-            }
-        }
-        Ok(layers)
-    }
-
-    /// The layers in the given blocks.
-    fn within(
-        &self,
-        layers: Vec<PlannedLayer>,
-        blocks: &[usize],
-        config: &LoraConfig,
-    ) -> Result<Vec<PlannedLayer>> {
-        let lists = config
-            .layer_lists
-            .iter()
-            .map(|list| Pattern::ending(list))
-            .collect::<Result<Vec<_>>>()?;
-        let (mut kept, mut seen) = (Vec::new(), HashSet::new());
-        for layer in layers {
-            let index = block_index(&layer.path, &lists)?;
-            seen.extend(index);
-            let named_in_full =
-                matches!(&config.targets, Targets::Names(names) if names.contains(&layer.path));
-            if named_in_full || index.is_some_and(|index| blocks.contains(&index)) {
-                kept.push(layer);
-            }
-        }
-        for block in blocks {
-            let range = || {
-                seen.iter()
-                    .min()
-                    .zip(seen.iter().max())
-                    .map_or("no block".into(), |(first, last)| format!("blocks {first} to {last}"))
-            };
-            ensure!(
-                self.lenient || seen.contains(block),
-                Config,
-                "there is no target in block {block}; the targets lie in {}",
-                range()
-            );
-        }
-        Ok(kept)
-    }
-
-    /// Gives each layer the value of the first pattern that matches it.
-    fn apply<T: Copy>(
-        &self,
-        patterns: &[(String, T)],
-        what: &str,
-        layers: &mut [PlannedLayer],
-        set: impl Fn(&mut PlannedLayer, T),
-    ) -> Result<()> {
-        let mut taken = vec![false; layers.len()];
-        for (text, value) in patterns {
-            let pattern = Pattern::ending(text)?;
-            let (mut matched, mut won) = (false, false);
-            for (layer, taken) in layers.iter_mut().zip(&mut taken) {
-                if pattern.matches(&layer.path)? {
-                    matched = true;
-                    if !std::mem::replace(taken, true) {
-                        won = true;
-                        set(layer, *value);
-                    }
-                }
-            }
-            ensure!(
-                self.lenient || matched,
-                Config,
-                "the {what} pattern `{text}` matches no target. {}",
-                advice(text, paths(layers))
-            );
-            ensure!(
-                self.lenient || won,
-                Config,
-                "the {what} pattern `{text}` has no effect, because earlier patterns take all that it matches"
-            );
-        }
-        Ok(())
     }
 }

@@ -3,48 +3,49 @@
 use std::fmt;
 use std::sync::Arc;
 
-use candle_core::{DType, Device, IndexOp, Tensor};
+use candle_core::{Device, IndexOp, Tensor};
 
 use super::LoadOptions;
-use super::decoder::{Decoder, HEAD, Tokens};
-use super::gpt2::Gpt2;
-use super::llama::Llama;
-use crate::checkpoint::Checkpoint;
+use super::decoder::{self, Decoder, HEAD};
+use super::tokens::{self, Tokens, run};
+use crate::checkpoint::{Checkpoint, Tokenizer};
 use crate::data::Example;
 use crate::error::{Result, ensure};
-use crate::nn::{Layer, LayerMut, Linear, ModelInfo, ModuleTree, Pass, Weight};
-use crate::ops::{self, AnyOp, CrossEntropy, KvCache, Rows, chain, checkpointed, residual};
+use crate::module_tree;
+use crate::nn::{Linear, ModelInfo, Pass, Weight};
+use crate::ops::{AnyOp, CrossEntropy, KvCache};
 use crate::quant::{self, QuantConfig};
 
 /// A GPT-2 or Llama model that predicts the next token. Weights stay in the precision of their
 /// file unless they are [quantized](LoadOptions::quantize); activations are `f32`.
 pub struct CausalLm {
     pub(super) decoder: Box<dyn Decoder>,
+    pub(super) lm_head: Linear,
     pub(super) checkpoint: Checkpoint,
     info: ModelInfo,
     stop_tokens: Vec<u32>,
 }
 
+module_tree!(CausalLm { decoder as "", lm_head }, |model| model.info.clone());
+
 impl CausalLm {
     /// Reads the weights, downloading them if need be.
     pub fn load(checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self> {
-        let dropout = options.dropout.unwrap_or(0.0);
+        options.validate()?;
         ensure!(
-            (0.0..1.0).contains(&dropout),
+            options.labels.is_none(),
             Config,
-            "the model's dropout must be at least 0 and below 1, not {dropout}"
+            "labels are for a `Classifier`, not for a language model"
         );
-        let json = checkpoint.config();
-
-        let decoder: Box<dyn Decoder> = match json.require::<String>("model_type")?.as_str() {
-            "gpt2" => Box::new(Gpt2::load(checkpoint, &options)?),
-            "llama" => Box::new(Llama::load(checkpoint, &options)?),
-            other => {
-                return Err(json.error(format!(
-                    "the architecture `{other}` is not supported; gpt2 and llama are"
-                )));
-            }
-        };
+        let (decoder, lm_head) =
+            decoder::load(checkpoint, &options, |weights, ends| weights.ends(ends))?.ok_or_else(
+                || {
+                    checkpoint.config().error(format!(
+                "the architecture `{}` is not supported as a language model; gpt2 and llama are",
+                checkpoint.model_type()
+            ))
+                },
+            )?;
         let info = ModelInfo {
             name: Some(checkpoint.name().into()),
             revision: checkpoint.revision().map(Into::into),
@@ -54,7 +55,7 @@ impl CausalLm {
                 .default_targets(decoder.outline().default_targets.iter().copied())
         };
         let stop_tokens = checkpoint.stop_tokens()?;
-        let model = Self { decoder, checkpoint: checkpoint.clone(), info, stop_tokens };
+        let model = Self { decoder, lm_head, checkpoint: checkpoint.clone(), info, stop_tokens };
         if let Some(config) = &options.quantize {
             config.check(&quant::matrices(&model, |weight| &weight.base)?)?;
         }
@@ -69,28 +70,41 @@ impl CausalLm {
 
     /// The number of token ids.
     pub fn vocab_size(&self) -> usize {
-        self.decoder.outline().embedding.weight.base.rows()
+        self.decoder.outline().embedding.weight.rows()
     }
 
     /// The logits after each token of one sequence, `[tokens, vocabulary]`. Training through
     /// [`Model::loss`](crate::train::Model::loss) never builds this tensor.
     pub fn logits(&self, ids: &[u32], pass: &Pass) -> Result<Tensor> {
         self.check_ids(ids, 0)?;
-        let head = |head: &Linear, pass: &Pass| Linear::op(&[head], pass, ids.len());
-        run(self.stages(&Tokens::new([ids], pass), (0..ids.len() as u32).collect(), head), pass)
+        let head = |pass: &Pass| Linear::op(&[&self.lm_head], pass, ids.len());
+        run(
+            self.decoder.stages(&Tokens::new([ids], pass), (0..ids.len() as u32).collect(), head),
+            pass,
+        )
     }
 
     /// Refuses a sequence that the model cannot read after `earlier` tokens.
     fn check_ids(&self, ids: &[u32], earlier: usize) -> Result<()> {
         let outline = self.decoder.outline();
-        let (len, limit) = (earlier + ids.len(), outline.max_positions.unwrap_or(usize::MAX));
-        ensure!(!ids.is_empty(), Data, "the sequence has no tokens");
+        tokens::check_ids(outline.embedding, outline.max_positions, ids, earlier)
+    }
+
+    /// Refuses the base model's tokenizer where the adapter has one with more tokens.
+    pub(crate) fn check_tokenizer(&self, tokenizer: &Tokenizer) -> Result<()> {
+        let weight = &self.decoder.outline().embedding.weight;
+        let has_own = weight.active().is_some_and(|adapter| adapter.vocabulary.tokenizer.is_some());
+        let first_new = weight.base.rows() as u32;
+        let rows = weight.active().and_then(|adapter| adapter.trained.as_ref()?.indices.as_ref());
         ensure!(
-            len <= limit,
-            Data,
-            "the sequence has {len} tokens, but the model's context holds {limit}"
+            !(has_own
+                && rows
+                    .map_or(weight.rows() > weight.base.rows(), |rows| rows.contains(&first_new)))
+                || tokenizer.knows(first_new),
+            Config,
+            "this tokenizer lacks the adapter's new tokens; take the one from `adapter::tokenizer`"
         );
-        ids.iter().try_for_each(|&id| outline.embedding.check(id.into()).map(drop))
+        Ok(())
     }
 
     pub(crate) fn check_example(&self, example: &Example) -> Result<()> {
@@ -117,7 +131,7 @@ impl CausalLm {
         Ok((scores.i((0, 0))?, count, scores.i((0, 1))?.to_scalar::<f32>()? as usize))
     }
 
-    /// The [`stages`](Self::stages) that end in the scores of [`CrossEntropy`].
+    /// The stages that end in the scores of [`CrossEntropy`].
     pub(super) fn loss_stages(&self, batch: &[&Example], pass: &Pass) -> Result<Vec<AnyOp>> {
         let (mut sequences, mut rows, mut targets) = (Vec::new(), Vec::new(), Vec::new());
         let mut start = 0;
@@ -132,52 +146,15 @@ impl CausalLm {
             }
             start += len;
         }
-        let score = |head: &Linear, pass: &Pass| -> AnyOp {
-            Arc::new(CrossEntropy { head: head.projection(pass, targets.len()), targets })
+        let score = |pass: &Pass| -> AnyOp {
+            Arc::new(CrossEntropy { head: self.lm_head.projection(pass, targets.len()), targets })
         };
-        Ok(self.stages(&Tokens::new(sequences, pass), rows, score))
-    }
-
-    /// The model as ops: the embeddings, each block, and `head` on the wanted `rows` of the output.
-    fn stages(
-        &self,
-        tokens: &Tokens<'_>,
-        rows: Vec<u32>,
-        head: impl FnOnce(&Linear, &Pass) -> AnyOp,
-    ) -> Vec<AnyOp> {
-        let (decoder, pass) = (&self.decoder, &tokens.pass);
-        let outline = decoder.outline();
-        let wanted = pass.with_rows(&rows);
-        let mut ops = vec![decoder.embed(tokens)];
-        for (i, attention) in decoder.attention(tokens).into_iter().enumerate() {
-            // After the last attention no row looks at another, so the rest can be left behind.
-            let rest = if i + 1 < outline.blocks {
-                residual(decoder.feed_forward(i, pass, tokens.len()))
-            } else {
-                chain([
-                    Arc::new(Rows(rows.clone())),
-                    residual(decoder.feed_forward(i, &wanted, rows.len())),
-                ])
-            };
-            let block = chain([residual(attention), rest]);
-            ops.push(if pass.checkpointing() { checkpointed(block) } else { block });
-        }
-        ops.push(chain([outline.final_norm.op(), head(outline.head, &wanted)]));
-        ops
+        Ok(self.decoder.stages(&Tokens::new(sequences, pass), rows, score))
     }
 
     pub(crate) fn stop_tokens(&self) -> &[u32] {
         &self.stop_tokens
     }
-}
-
-pub(super) fn run(stages: Vec<AnyOp>, pass: &Pass) -> Result<Tensor> {
-    Ok(ops::apply(chain(stages), &nothing()?, pass)?)
-}
-
-/// The input of the first stage.
-pub(super) fn nothing() -> Result<Tensor> {
-    Ok(Tensor::zeros((0, 0), DType::F32, &Device::Cpu)?)
 }
 
 /// One sequence that grows a few tokens at a time, with its keys and values cached.
@@ -204,32 +181,11 @@ impl<'a> Session<'a> {
         self.model.check_ids(ids, self.len)?;
         let positions = (self.len as u32..).take(ids.len()).collect();
         let tokens = Tokens { positions, caches: &self.caches, ..Tokens::new([ids], &self.pass) };
-        let head = |head: &Linear, pass: &Pass| Linear::op(&[head], pass, 1);
-        let logits = run(self.model.stages(&tokens, vec![ids.len() as u32 - 1], head), &self.pass)?;
+        let head = |pass: &Pass| Linear::op(&[&self.model.lm_head], pass, 1);
+        let logits =
+            run(self.model.decoder.stages(&tokens, vec![ids.len() as u32 - 1], head), &self.pass)?;
         self.len += ids.len();
         Ok(logits.flatten_all()?.to_vec1()?)
-    }
-}
-
-impl ModuleTree for CausalLm {
-    fn visit(
-        &self,
-        path: &str,
-        visitor: &mut dyn FnMut(&str, Layer<'_>) -> Result<()>,
-    ) -> Result<()> {
-        self.decoder.visit(path, visitor)
-    }
-
-    fn visit_mut(
-        &mut self,
-        path: &str,
-        visitor: &mut dyn FnMut(&str, LayerMut<'_>) -> Result<()>,
-    ) -> Result<()> {
-        self.decoder.visit_mut(path, visitor)
-    }
-
-    fn info(&self) -> ModelInfo {
-        self.info.clone()
     }
 }
 

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use candle_core::{IndexOp, Tensor};
 
 use super::CausalLm;
-use super::causal_lm::{nothing, run};
 use super::decoder::HEAD;
+use super::tokens::{nothing, run};
 use crate::checkpoint::Weights;
 use crate::data::Example;
 use crate::error::{Result, ensure};

@@ -1,6 +1,7 @@
 //! Settings that the architectures' configs spell alike.
 
 use super::LoadOptions;
+use crate::data::Labels;
 use crate::error::Result;
 use crate::json::Json;
 use crate::kernels::activation::Function;
@@ -43,8 +44,9 @@ pub(super) fn activation(config: &Json, key: &str, default: &str) -> Result<Func
         "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Ok(Function::GeluTanh),
         "relu" => Ok(Function::Relu),
         "silu" | "swish" => Ok(Function::Silu),
+        "tanh" => Ok(Function::Tanh),
         other => Err(config.error(format!(
-            "`{key}` is `{other}`; the supported ones are gelu, gelu_new, relu and silu"
+            "`{key}` is `{other}`; the supported ones are gelu, gelu_new, relu, silu and tanh"
         ))),
     }
 }
@@ -57,4 +59,16 @@ pub(super) fn refuse(config: &Json, keys: &[&str]) -> Result<()> {
         }
         None => Ok(()),
     }
+}
+
+/// The names of `count` labels. Those that transformers made up, like `LABEL_0`, are numbers here.
+pub(super) fn labels(config: &Json, count: usize) -> Result<Labels> {
+    let Some(names) = config.object("id2label")? else { return Labels::new(0..count) };
+    let name = |index: usize| {
+        let name = names.require::<serde_json::Value>(&index.to_string())?;
+        let name = name.as_str().map_or_else(|| name.to_string(), Into::into);
+        Ok(if name == format!("LABEL_{index}") { index.to_string() } else { name })
+    };
+    Labels::new((0..count).map(name).collect::<Result<Vec<_>>>()?)
+        .map_err(|fault| names.error(fault.to_string()))
 }

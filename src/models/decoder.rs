@@ -1,11 +1,16 @@
-//! What an architecture supplies to [`CausalLm`](super::CausalLm), and the parts they share.
+//! What GPT-2 and Llama supply to a language model or a classifier, and what they share.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use crate::kernels::attention::Heads;
-use crate::nn::{Embedding, Linear, ModuleTree, Norm, Pass};
-use crate::ops::{AnyOp, Attention, KvCache};
+use super::LoadOptions;
+use super::gpt2::Gpt2;
+use super::llama::Llama;
+use super::loader::Loader;
+use super::tokens::Tokens;
+use crate::checkpoint::Checkpoint;
+use crate::error::Result;
+use crate::nn::{Embedding, ModuleTree, Norm, Pass};
+use crate::ops::{AnyOp, Rows, chain, checkpointed, residual};
 
 pub(super) const HEAD: &str = "lm_head";
 
@@ -30,46 +35,63 @@ pub(super) struct Outline<'a> {
     pub embedding: &'a Embedding,
     pub blocks: usize,
     pub final_norm: &'a Norm,
-    pub head: &'a Linear,
     /// The length of a learned table of positions, which no sequence can exceed.
     pub max_positions: Option<usize>,
     pub default_targets: &'static [&'static str],
 }
 
-/// Sequences laid end to end, without padding.
-pub(super) struct Tokens<'a> {
-    pub ids: Vec<u32>,
-    pub positions: Vec<u32>,
-    pub sequences: Arc<[Range<usize>]>,
-    pub pass: Pass,
-    /// One per block when generating, and otherwise none.
-    pub caches: &'a [KvCache],
+/// The ends of a decoder, as its config describes them.
+pub(super) struct Ends {
+    pub embedding: &'static str,
+    pub tied: bool,
+    pub vocabulary: usize,
+    pub hidden: usize,
 }
 
-impl Tokens<'_> {
-    /// Sequences that are not empty, each from position 0.
-    pub fn new<'s>(sequences: impl IntoIterator<Item = &'s [u32]>, pass: &Pass) -> Self {
-        let (mut ids, mut positions, mut ranges) = (Vec::new(), Vec::new(), Vec::new());
-        for sequence in sequences {
-            ranges.push(ids.len()..ids.len() + sequence.len());
-            ids.extend_from_slice(sequence);
-            positions.extend(0..sequence.len() as u32);
+/// Reads the token embedding, and whatever head the task puts on the decoder.
+pub(super) type ReadEnds<H> = fn(&mut Loader<'_>, Ends) -> Result<(Embedding, H)>;
+
+/// The decoder and its head, or `None` if the checkpoint is of another architecture.
+pub(super) fn load<H>(
+    checkpoint: &Checkpoint,
+    options: &LoadOptions,
+    ends: ReadEnds<H>,
+) -> Result<Option<(Box<dyn Decoder>, H)>> {
+    fn boxed<H>((decoder, head): (impl Decoder + 'static, H)) -> Option<(Box<dyn Decoder>, H)> {
+        Some((Box::new(decoder), head))
+    }
+    match checkpoint.config().require::<String>("model_type")?.as_str() {
+        "gpt2" => Gpt2::load(checkpoint, options, ends).map(boxed),
+        "llama" => Llama::load(checkpoint, options, ends).map(boxed),
+        _ => Ok(None),
+    }
+}
+
+impl dyn Decoder {
+    /// The model as ops: the embeddings, each block, and `head` on the wanted `rows` of the output.
+    pub fn stages(
+        &self,
+        tokens: &Tokens<'_>,
+        rows: Vec<u32>,
+        head: impl FnOnce(&Pass) -> AnyOp,
+    ) -> Vec<AnyOp> {
+        let (outline, pass) = (self.outline(), &tokens.pass);
+        let wanted = pass.with_rows(&rows);
+        let mut ops = vec![self.embed(tokens)];
+        for (i, attention) in self.attention(tokens).into_iter().enumerate() {
+            // After the last attention no row looks at another, so the rest can be left behind.
+            let rest = if i + 1 < outline.blocks {
+                residual(self.feed_forward(i, pass, tokens.len()))
+            } else {
+                chain([
+                    Arc::new(Rows(rows.clone())),
+                    residual(self.feed_forward(i, &wanted, rows.len())),
+                ])
+            };
+            let block = chain([residual(attention), rest]);
+            ops.push(if pass.checkpointing() { checkpointed(block) } else { block });
         }
-        let pass = pass.with_lengths(ranges.iter().map(Range::len));
-        Self { ids, positions, sequences: ranges.into(), pass, caches: &[] }
-    }
-
-    pub fn len(&self) -> usize {
-        self.ids.len()
-    }
-
-    /// Attention from `[q | k | v]` in the given block.
-    pub fn attend(&self, block: usize, heads: Heads, dropout: f64) -> AnyOp {
-        Arc::new(Attention {
-            heads,
-            sequences: self.sequences.clone(),
-            dropout: self.pass.mask(&format!("attention weights {block}"), dropout, self.len()),
-            cache: self.caches.get(block).cloned(),
-        })
+        ops.push(chain([outline.final_norm.op(pass), head(&wanted)]));
+        ops
     }
 }

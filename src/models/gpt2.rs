@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use super::decoder::{Decoder, Outline, Tokens};
+use super::decoder::{Decoder, Ends, Outline, ReadEnds};
 use super::loader::Loader;
+use super::tokens::Tokens;
 use super::{LoadOptions, config};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
@@ -16,7 +17,6 @@ const PREFIX: &str = "transformer.";
 
 pub(super) struct Gpt2 {
     transformer: Transformer,
-    lm_head: Linear,
     activation: Activation,
     embd_pdrop: f64,
     attn_pdrop: f64,
@@ -48,14 +48,18 @@ struct Mlp {
     c_proj: Linear,
 }
 
-module_tree!(Gpt2 { transformer, lm_head });
+module_tree!(Gpt2 { transformer });
 module_tree!(Transformer { wte, wpe, h, ln_f });
 module_tree!(Block { ln_1, attn, ln_2, mlp });
 module_tree!(Attention { c_attn, c_proj });
 module_tree!(Mlp { c_fc, c_proj });
 
 impl Gpt2 {
-    pub fn load(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
+    pub fn load<H>(
+        checkpoint: &Checkpoint,
+        options: &LoadOptions,
+        ends: ReadEnds<H>,
+    ) -> Result<(Self, H)> {
         let json = checkpoint.config();
         config::refuse(json, &["add_cross_attention", "pruned_heads"])?;
         // transformers also accepts the names that other architectures use.
@@ -87,12 +91,9 @@ impl Gpt2 {
         let tied = json.get_or("tie_word_embeddings", true)?;
 
         let mut weights = Loader::open(checkpoint, PREFIX, options)?;
-        let norm = |weights: &mut Loader<'_>, path: &str| {
-            let [weight, bias] =
-                ["weight", "bias"].map(|part| weights.vector(&format!("{path}.{part}"), hidden));
-            Norm::layer(&weight?, Some(&bias?), epsilon)
-        };
-        let (wte, lm_head) = weights.ends("transformer.wte", tied, vocabulary, hidden)?;
+        let norm = |weights: &mut Loader<'_>, path: &str| weights.layer_norm(path, hidden, epsilon);
+        let (wte, head) =
+            ends(&mut weights, Ends { embedding: "transformer.wte", tied, vocabulary, hidden })?;
         let wpe = weights.embedding("transformer.wpe", positions, hidden)?;
         let blocks = (0..layers).map(|i| {
             let path = |name| format!("transformer.h.{i}.{name}");
@@ -102,7 +103,7 @@ impl Gpt2 {
                 attn: Attention {
                     c_attn: weights.conv1d(&path("attn.c_attn"), hidden, 3 * hidden)?,
                     c_proj: weights.conv1d(&path("attn.c_proj"), hidden, hidden)?,
-                    heads: Heads { queries: heads, shared: heads, size, scale },
+                    heads: Heads { queries: heads, shared: heads, size, scale, causal: true },
                 },
                 ln_2: norm(&mut weights, &path("ln_2"))?,
                 mlp: Mlp {
@@ -117,7 +118,7 @@ impl Gpt2 {
 
         let transformer = Transformer { wte, wpe, h, ln_f };
         let activation = Activation { function, gated: false };
-        Ok(Self { transformer, lm_head, activation, embd_pdrop, attn_pdrop, resid_pdrop })
+        Ok((Self { transformer, activation, embd_pdrop, attn_pdrop, resid_pdrop }, head))
     }
 }
 
@@ -129,7 +130,6 @@ impl Decoder for Gpt2 {
             embedding: wte,
             blocks: h.len(),
             final_norm: ln_f,
-            head: &self.lm_head,
             max_positions: Some(wpe.weight.base.rows()),
             default_targets: &["c_attn"],
         }
@@ -149,9 +149,9 @@ impl Decoder for Gpt2 {
         let (pass, rows) = (&tokens.pass, tokens.len());
         let branch = |(i, Block { ln_1, attn, .. }): (usize, &Block)| {
             let branch = chain([
-                ln_1.op(),
+                ln_1.op(pass),
                 Linear::op(&[&attn.c_attn], pass, rows),
-                tokens.attend(i, attn.heads, self.attn_pdrop),
+                tokens.attend(i, attn.heads, self.attn_pdrop, None),
                 Linear::op(&[&attn.c_proj], pass, rows),
             ]);
             Mask::after(branch, pass.mask(&format!("attention {i}"), self.resid_pdrop, rows))
@@ -162,7 +162,7 @@ impl Decoder for Gpt2 {
     fn feed_forward(&self, block: usize, pass: &Pass, rows: usize) -> AnyOp {
         let Block { ln_2, mlp, .. } = &self.transformer.h[block];
         let branch = chain([
-            ln_2.op(),
+            ln_2.op(pass),
             Linear::op(&[&mlp.c_fc], pass, rows),
             Arc::new(self.activation),
             Linear::op(&[&mlp.c_proj], pass, rows),

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use super::decoder::{Decoder, Outline, Tokens};
+use super::decoder::{Decoder, Ends, Outline, ReadEnds};
 use super::loader::Loader;
+use super::tokens::Tokens;
 use super::{LoadOptions, config, rope};
 use crate::checkpoint::{Checkpoint, token_ids};
 use crate::error::Result;
@@ -16,7 +17,6 @@ const PREFIX: &str = "model.";
 
 pub(super) struct Llama {
     model: Body,
-    lm_head: Linear,
     heads: Heads,
     frequencies: Vec<f32>,
     activation: Activation,
@@ -49,14 +49,18 @@ struct Mlp {
     down_proj: Linear,
 }
 
-module_tree!(Llama { model, lm_head });
+module_tree!(Llama { model });
 module_tree!(Body { embed_tokens, layers, norm });
 module_tree!(Block { input_layernorm, self_attn, post_attention_layernorm, mlp });
 module_tree!(Attention { q_proj, k_proj, v_proj, o_proj });
 module_tree!(Mlp { gate_proj, up_proj, down_proj });
 
 impl Llama {
-    pub fn load(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
+    pub fn load<H>(
+        checkpoint: &Checkpoint,
+        options: &LoadOptions,
+        ends: ReadEnds<H>,
+    ) -> Result<(Self, H)> {
         let json = checkpoint.config();
         let vocabulary = config::size(json, "vocab_size", 32_000)?;
         let hidden = config::size(json, "hidden_size", 4096)?;
@@ -68,7 +72,8 @@ impl Llama {
         if !queries.is_multiple_of(shared) {
             return Err(json.error(format!("`num_attention_heads` ({queries}) is no multiple of `num_key_value_heads` ({shared})")));
         }
-        let heads = Heads { queries, shared, size, scale: (size as f32).sqrt().recip() };
+        let heads =
+            Heads { queries, shared, size, scale: (size as f32).sqrt().recip(), causal: true };
         let frequencies = rope::frequencies(json, size)?;
         let epsilon = config::positive(json, "rms_norm_eps", Some(1e-6))?;
         let activation =
@@ -82,8 +87,8 @@ impl Llama {
         let norm = |weights: &mut Loader<'_>, path: &str| {
             Norm::rms(&weights.vector(&format!("{path}.weight"), hidden)?, epsilon)
         };
-        let (mut embed_tokens, lm_head) =
-            weights.ends("model.embed_tokens", tied, vocabulary, hidden)?;
+        let (mut embed_tokens, head) =
+            ends(&mut weights, Ends { embedding: "model.embed_tokens", tied, vocabulary, hidden })?;
         embed_tokens.padding = token_ids(json, "pad_token_id")?.first().copied();
         let blocks = (0..layers).map(|i| {
             let path = |name| format!("model.layers.{i}.{name}");
@@ -118,7 +123,7 @@ impl Llama {
         let layers = blocks.collect::<Result<_>>()?;
         let model = Body { embed_tokens, layers, norm: norm(&mut weights, "model.norm")? };
         weights.finish("model.layers.", &[".rotary_emb.inv_freq"])?;
-        Ok(Self { model, lm_head, heads, frequencies, activation, attention_dropout })
+        Ok((Self { model, heads, frequencies, activation, attention_dropout }, head))
     }
 }
 
@@ -129,7 +134,6 @@ impl Decoder for Llama {
             embedding: &self.model.embed_tokens,
             blocks: self.model.layers.len(),
             final_norm: &self.model.norm,
-            head: &self.lm_head,
             max_positions: None,
             default_targets: &["q_proj", "v_proj"],
         }
@@ -146,10 +150,10 @@ impl Decoder for Llama {
         let branch = |(i, block): (usize, &Block)| {
             let Attention { q_proj, k_proj, v_proj, o_proj } = &block.self_attn;
             chain([
-                block.input_layernorm.op(),
+                block.input_layernorm.op(pass),
                 Linear::op(&[q_proj, k_proj, v_proj], pass, rows),
                 rope.clone(),
-                tokens.attend(i, self.heads, self.attention_dropout),
+                tokens.attend(i, self.heads, self.attention_dropout, None),
                 Linear::op(&[o_proj], pass, rows),
             ])
         };
@@ -159,7 +163,7 @@ impl Decoder for Llama {
     fn feed_forward(&self, block: usize, pass: &Pass, rows: usize) -> AnyOp {
         let Block { post_attention_layernorm, mlp, .. } = &self.model.layers[block];
         chain([
-            post_attention_layernorm.op(),
+            post_attention_layernorm.op(pass),
             Linear::op(&[&mlp.gate_proj, &mlp.up_proj], pass, rows),
             Arc::new(self.activation),
             Linear::op(&[&mlp.down_proj], pass, rows),

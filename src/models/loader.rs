@@ -3,19 +3,25 @@
 
 use std::sync::Arc;
 
-use candle_core::Tensor;
+use candle_core::{DType, Device, Tensor};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use rand_distr::StandardNormal;
 
-use super::LoadOptions;
-use super::decoder::HEAD;
+use super::decoder::{Ends, HEAD};
+use super::{LoadOptions, config};
 use crate::checkpoint::{Checkpoint, Weights};
+use crate::data::Labels;
 use crate::error::{Result, ensure};
-use crate::kernels::Matrix;
-use crate::nn::{Embedding, Kind, Linear, Weight};
-use crate::quant::{QuantConfig, Shared};
+use crate::kernels::random::{derive, key_of};
+use crate::kernels::{Matrix, Values};
+use crate::nn::{Embedding, Kind, Linear, Norm, Vector, Weight};
+use crate::quant::Shared;
 
 pub(super) struct Loader<'a> {
     weights: Weights,
-    quantize: Option<&'a QuantConfig>,
+    checkpoint: &'a Checkpoint,
+    options: &'a LoadOptions,
     /// Such a checkpoint's dense linear layers were skipped on purpose, and stay dense.
     came_quantized: bool,
 }
@@ -23,21 +29,43 @@ pub(super) struct Loader<'a> {
 impl<'a> Loader<'a> {
     /// `prefix` is the base model's place in the task model, such as `transformer.`.
     pub fn open(
-        checkpoint: &Checkpoint,
+        checkpoint: &'a Checkpoint,
         prefix: &'static str,
         options: &'a LoadOptions,
     ) -> Result<Self> {
         let weights = Weights::open(checkpoint, prefix)?;
         let came_quantized = weights.is_quantized();
-        Ok(Self { weights, quantize: options.quantize.as_ref(), came_quantized })
+        if let Some(config) = &options.quantize {
+            // A mistyped name need not wait for a large model to load.
+            let stored: Vec<_> = weights.matrix_paths().collect();
+            let unstored = [
+                HEAD,
+                "transformer.wte",
+                "model.embed_tokens",
+                "score",
+                "classifier.dense",
+                "classifier.out_proj",
+                "pooler.dense",
+            ];
+            config.check_names(stored.iter().map(String::as_str)).or_else(|fault| {
+                config
+                    .check_names(stored.iter().map(String::as_str).chain(unstored))
+                    .map_err(|_| fault)
+            })?;
+        }
+        Ok(Self { weights, checkpoint, options, came_quantized })
     }
 
     /// The matrix of the layers at `paths`, as they are to hold it.
     fn prepare(&self, matrix: Matrix, kind: Kind, paths: &[&str]) -> Result<Arc<Matrix>> {
-        let is_end = kind == Kind::Embedding || paths == [HEAD];
+        let root = paths[0].split('.').next().unwrap_or_default();
+        let is_end = !matches!(kind, Kind::Linear | Kind::Conv1D)
+            || [HEAD, "score", "classifier"].contains(&root);
         let (is_dense, matrix) = (matrix.format().is_none(), Arc::new(matrix));
         let left_dense = self.came_quantized && is_dense && !is_end;
-        let Some(config) = self.quantize.filter(|_| !left_dense) else { return Ok(matrix) };
+        let Some(config) = self.options.quantize.as_ref().filter(|_| !left_dense) else {
+            return Ok(matrix);
+        };
         let shared =
             Shared { matrix, paths: paths.iter().map(|&path| path.into()).collect(), kind, is_end };
         ensure!(
@@ -58,6 +86,16 @@ impl<'a> Loader<'a> {
         self.weights.vector(name, len)
     }
 
+    fn bias(&mut self, path: &str, len: usize) -> Result<Vector> {
+        Vector::new(&self.vector(&format!("{path}.bias"), len)?, len)
+    }
+
+    pub fn layer_norm(&mut self, path: &str, width: usize, epsilon: f64) -> Result<Norm> {
+        let [weight, bias] =
+            ["weight", "bias"].map(|part| self.vector(&format!("{path}.{part}"), width));
+        Norm::layer(&weight?, Some(&bias?), epsilon)
+    }
+
     pub fn linear(
         &mut self,
         path: &str,
@@ -67,7 +105,7 @@ impl<'a> Loader<'a> {
     ) -> Result<Linear> {
         Ok(Linear {
             weight: self.weight(Kind::Linear, path, [outputs, inputs])?,
-            bias: bias.then(|| self.vector(&format!("{path}.bias"), outputs)).transpose()?,
+            bias: bias.then(|| self.bias(path, outputs)).transpose()?,
         })
     }
 
@@ -75,8 +113,80 @@ impl<'a> Loader<'a> {
     pub fn conv1d(&mut self, path: &str, inputs: usize, outputs: usize) -> Result<Linear> {
         Ok(Linear {
             weight: self.weight(Kind::Conv1D, path, [outputs, inputs])?,
-            bias: Some(self.vector(&format!("{path}.bias"), outputs)?),
+            bias: Some(self.bias(path, outputs)?),
         })
+    }
+
+    /// A convolution over `taps` tokens, as a layer for [unfolded](crate::ops::Unfold) inputs.
+    pub fn convolution(&mut self, path: &str, width: usize, taps: usize) -> Result<Linear> {
+        let values = self.weights.take(&format!("{path}.weight"), &[width, width, taps])?;
+        let kind = Kind::Convolution(taps);
+        let matrix = self.prepare(Matrix::new(values, width, width * taps), kind, &[path])?;
+        Ok(Linear { weight: Weight::new(kind, matrix), bias: Some(self.bias(path, width)?) })
+    }
+
+    /// A layer that a pretrained checkpoint may lack, such as a pooler. It is then drawn at random.
+    pub fn linear_or_new(&mut self, path: &str, inputs: usize, outputs: usize) -> Result<Linear> {
+        if self.weights.has_matrix(path) {
+            self.linear(path, inputs, outputs, true)
+        } else {
+            self.new_linear(path, inputs, outputs, true)
+        }
+    }
+
+    /// Normal weights and a zero bias, as in transformers.
+    fn new_linear(&self, path: &str, inputs: usize, outputs: usize, bias: bool) -> Result<Linear> {
+        let deviation =
+            config::positive(self.checkpoint.config(), "initializer_range", Some(0.02))? as f32;
+        let mut rng = ChaCha8Rng::seed_from_u64(derive(
+            derive(self.options.seed, key_of("new layer")),
+            key_of(path),
+        ));
+        let values =
+            (0..inputs * outputs).map(|_| deviation * rng.sample::<f32, _>(StandardNormal));
+        let matrix = Matrix::new(Values::F32(values.collect()), outputs, inputs);
+        let zeros = Tensor::zeros(outputs, DType::F32, &Device::Cpu)?;
+        Ok(Linear {
+            weight: Weight { is_new: true, ..Weight::new(Kind::Linear, matrix) },
+            bias: bias.then(|| Vector::new(&zeros, outputs)).transpose()?,
+        })
+    }
+
+    /// A classifier's last layer, and its labels.
+    pub fn classifier(
+        &mut self,
+        path: &str,
+        inputs: usize,
+        bias: bool,
+    ) -> Result<(Linear, Labels)> {
+        let json = self.checkpoint.config();
+        let is_other = json
+            .get::<String>("problem_type")?
+            .is_some_and(|kind| kind != "single_label_classification");
+        let stored =
+            self.weights.outputs(path).filter(|_| self.checkpoint.has_classifier() != Some(false));
+        let is_usable = !is_other && stored != Some(1);
+        if stored.is_some() && !is_usable && self.options.labels.is_none() {
+            return Err(json.error("its head is for regression or for several labels at once, which candle-tune does not support"));
+        }
+        let own =
+            stored.filter(|_| is_usable).map(|count| config::labels(json, count)).transpose()?;
+        let labels = match (own.as_ref(), self.options.labels.clone()) {
+            (Some(own), Some(given))
+                if !given.iter().all(|label| own.index(label).is_ok())
+                    || own.len() != given.len() =>
+            {
+                given
+            }
+            (Some(own), _) => own.clone(),
+            (None, given) => given.map_or_else(|| Labels::new(0..2), Ok)?,
+        };
+        let head = if own.is_some_and(|own| own.len() == labels.len()) {
+            self.linear(path, inputs, labels.len(), bias)
+        } else {
+            self.new_linear(path, inputs, labels.len(), bias)
+        };
+        Ok((head?, labels))
     }
 
     pub fn embedding(&mut self, path: &str, rows: usize, dim: usize) -> Result<Embedding> {
@@ -87,17 +197,9 @@ impl<'a> Loader<'a> {
     /// holds both and they differ, they stay apart, as in transformers.
     pub fn ends(
         &mut self,
-        embedding: &str,
-        tied: bool,
-        vocabulary: usize,
-        hidden: usize,
+        Ends { embedding, tied, vocabulary, hidden }: Ends,
     ) -> Result<(Embedding, Linear)> {
         let paths = [embedding, HEAD];
-        if let Some(config) = self.quantize {
-            // These come first, so a mistyped name need not wait for a large model to load.
-            let stored: Vec<_> = self.weights.matrix_paths().collect();
-            config.check_names(stored.iter().map(String::as_str).chain(paths))?;
-        }
         let [has_table, has_head] = paths.map(|path| self.weights.has_matrix(path));
         let mut read = |path| self.weights.matrix(path, [vocabulary, hidden], false);
         let table = read(if tied && has_head && !has_table { HEAD } else { embedding })?;

@@ -1,13 +1,17 @@
 //! The settings of loading a model.
 
+use crate::data::Labels;
+use crate::error::{Result, ensure};
 use crate::quant::QuantConfig;
 
-/// How [`CausalLm::load`](super::CausalLm::load) builds a model.
+/// How a [`CausalLm`](super::CausalLm) or a [`Classifier`](super::Classifier) is loaded.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct LoadOptions {
     pub(super) dropout: Option<f64>,
     pub(super) quantize: Option<QuantConfig>,
+    pub(super) labels: Option<Labels>,
+    pub(super) seed: u64,
 }
 
 impl LoadOptions {
@@ -31,5 +35,29 @@ impl LoadOptions {
     pub fn quantize(mut self, config: impl Into<QuantConfig>) -> Self {
         self.quantize = Some(config.into());
         self
+    }
+
+    /// A classifier's labels, in place of those in its config. A head in the checkpoint is kept if
+    /// it has as many outputs, and so are its own names and order if they cover these. Loading an
+    /// adapter sets the labels too.
+    pub fn labels(mut self, labels: Labels) -> Self {
+        self.labels = Some(labels);
+        self
+    }
+
+    /// Seeds the layers that the checkpoint lacks, such as a classifier's head; by default with 0.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = seed;
+        self
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        let dropout = self.dropout.unwrap_or(0.0);
+        ensure!(
+            (0.0..1.0).contains(&dropout),
+            Config,
+            "the model's dropout must be at least 0 and below 1, not {dropout}"
+        );
+        Ok(())
     }
 }

@@ -10,13 +10,13 @@ use super::decoder::HEAD;
 use crate::checkpoint::{Entry, bitsandbytes};
 use crate::error::{Result, ensure};
 use crate::kernels::{Matrix, Precision, Storage, Values};
-use crate::nn::{Adapter, Kind, Layer, ModuleTree, Weight, for_each_weight};
+use crate::nn::{Adapter, Kind, Part, Pass, Weight, for_each_part, for_each_weight};
 use crate::ops::Floats;
 use crate::quant::{self, Shared};
 
 impl CausalLm {
     /// Writes the model into a new or empty folder that [`Checkpoint`](crate::Checkpoint) and
-    /// transformers open, with the tokenizer of its checkpoint. Quantized layers are stored as
+    /// transformers open, with its tokenizer. Quantized layers are stored as
     /// bitsandbytes stores them; but a merge that was not quantized again is saved dense throughout,
     /// so that it needs no bitsandbytes. For just an adapter, see [`adapter::save`](crate::adapter::save).
     ///
@@ -25,8 +25,10 @@ impl CausalLm {
     /// An adapter must be merged or switched off, since it would be lost. Embeddings must be dense,
     /// since transformers has no quantized ones.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let mut merged_dense = false;
+        let (mut merged_dense, mut vocabulary) = (false, None);
         for_each_weight(self, |path, weight| {
+            vocabulary =
+                weight.active().map(|adapter| adapter.vocabulary.clone()).or(vocabulary.take());
             merged_dense |= weight.is_merged() && weight.matrix().format().is_none();
             ensure!(
                 !weight.adapter.as_ref().is_some_and(Adapter::is_live),
@@ -46,16 +48,12 @@ impl CausalLm {
             }
         }
         let mut vectors = Vec::new();
-        self.visit("", &mut |path, layer| {
-            let own = match layer {
-                Layer::Linear(linear) => [None, linear.bias.as_ref()],
-                Layer::Norm(norm) => norm.vectors(),
-                Layer::Embedding(_) => [None; 2],
-            };
-            for (name, vector) in ["weight", "bias"].into_iter().zip(own) {
-                vectors.extend(
-                    vector.map(|vector| (format!("{path}.{name}"), Floats::of(vector).to_vec())),
-                );
+        for_each_part(self, |path, name, part| {
+            if let Part::Vector(vector) = part {
+                vectors.push((
+                    format!("{path}.{name}"),
+                    Floats::of(&vector.resolve(&Pass::eval())).to_vec(),
+                ));
             }
             Ok(())
         })?;
@@ -68,16 +66,23 @@ impl CausalLm {
         entries.extend(vectors.into_iter().map(|(name, values)| {
             Entry::values(name, &[values.len()], &Values::rounded(&values, precision)).into_owned()
         }));
-        self.checkpoint.save_as(folder.as_ref(), self.config_for(&matrices, precision)?, entries)
+        let tokenizer = vocabulary.as_ref().and_then(|vocabulary| vocabulary.tokenizer.as_ref());
+        self.checkpoint.save_as(
+            folder.as_ref(),
+            self.config_for(&matrices, precision)?,
+            entries,
+            tokenizer,
+        )
     }
 
     /// The checkpoint's config, where it is still true of these matrices.
     fn config_for(&self, matrices: &[Shared], precision: Precision) -> Result<Map<String, Value>> {
         let mut config = self.checkpoint.config().fields.clone();
         let outline = self.decoder.outline();
-        let head = outline.head.weight.matrix();
+        let head = self.lm_head.weight.matrix();
         let tied = Arc::ptr_eq(outline.embedding.weight.matrix(), head);
         config.insert("tie_word_embeddings".into(), tied.into());
+        config.insert("vocab_size".into(), self.vocab_size().into());
         let dtype = match precision {
             Precision::F32 => "float32",
             Precision::Bf16 => "bfloat16",

@@ -42,7 +42,7 @@ impl Embedding {
 
     /// The id, if the table has such a row.
     pub(crate) fn check(&self, id: i64) -> Result<u32> {
-        let size = self.weight.base.rows();
+        let size = self.weight.rows();
         let known = u32::try_from(id).ok().filter(|&id| (id as usize) < size);
         known.ok_or_else(|| {
             error!(Data, "token id {id} is outside the model's vocabulary of {size} tokens")

@@ -4,23 +4,22 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::{Kind, Pass, Weight, forward_rows, frozen_vector};
-
+use super::{Kind, Pass, Vector, Weight, forward_rows};
 use crate::error::Result;
 use crate::ops::{AnyOp, Projection, Projections};
 
-/// `x·Wᵀ + bias` with a frozen weight and bias, plus an adapter's update once one is injected.
+/// `x·Wᵀ + bias` with a frozen weight and bias, until an adapter changes them.
 #[derive(Debug)]
 pub struct Linear {
     pub(crate) weight: Weight,
-    pub(crate) bias: Option<Tensor>,
+    pub(crate) bias: Option<Vector>,
 }
 
 impl Linear {
     /// Copies `weight`, `[out, in]`, and `bias`, `[out]`. A 16-bit weight stays in 16 bits.
     pub fn new(weight: &Tensor, bias: Option<&Tensor>) -> Result<Self> {
         let weight = Weight::from_tensor(Kind::Linear, weight)?;
-        let bias = bias.map(|bias| frozen_vector(bias, weight.base.rows())).transpose()?;
+        let bias = bias.map(|bias| Vector::new(bias, weight.base.rows())).transpose()?;
         Ok(Self { weight, bias })
     }
 
@@ -31,7 +30,8 @@ impl Linear {
 
     pub(crate) fn projection(&self, pass: &Pass, rows: usize) -> Projection {
         let (weight, factors) = self.weight.resolve(pass, rows);
-        Projection { weight, bias: self.bias.clone(), factors, probe: pass.probe().cloned() }
+        let bias = self.bias.as_ref().map(|bias| bias.resolve(pass));
+        Projection { weight, bias, factors, probe: pass.probe().cloned() }
     }
 
     /// One op for layers that read the same input; their outputs lie side by side.

@@ -2,7 +2,8 @@
 
 use fancy_regex::Regex;
 
-use crate::error::{Result, error, some_of};
+use crate::error::{Result, error};
+use crate::wording::some_of;
 
 /// Whether `name` is the path, or its end after a dot.
 pub(crate) fn ends_in(path: &str, name: &str) -> bool {

@@ -3,23 +3,31 @@
 //! A model of your own is a struct of these layers that [`module_tree!`](crate::module_tree) has
 //! joined to the walk. [`Model`](crate::train::Model) shows one in full.
 
+mod adapter;
 mod embedding;
 mod linear;
 pub(crate) mod matching;
 mod norm;
+mod parameters;
 mod tree;
+mod vector;
 mod weight;
 
+pub(crate) use adapter::{Adapter, Lora, Settings, Trained, Vocabulary};
 pub use embedding::Embedding;
 pub use linear::Linear;
 pub use norm::Norm;
+pub(crate) use parameters::{
+    BIAS, Part, PartRef, WEIGHT, for_each_part, for_each_part_mut, for_each_weight,
+    for_each_weight_mut,
+};
 pub use tree::{Layer, LayerMut, ModelInfo, ModuleTree, join_path};
-pub(crate) use tree::{for_each_weight, for_each_weight_mut};
-pub(crate) use weight::{Adapter, Kind, Settings, Weight};
+pub(crate) use vector::Vector;
+pub(crate) use weight::{Kind, Weight};
 
 pub use crate::ops::Pass;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 
 use crate::error::{Result, ensure};
 use crate::ops::{self, AnyOp};
@@ -43,15 +51,4 @@ fn forward_rows(
     let y = ops::apply(op(rows), &x.to_dtype(DType::F32)?.reshape((rows, width))?, pass)?;
     dims.push(y.dim(1)?);
     Ok(y.reshape(dims)?.to_dtype(x.dtype())?)
-}
-
-/// A frozen copy of a bias or a norm's weight, in the form that the kernels read.
-fn frozen_vector(tensor: &Tensor, len: usize) -> Result<Tensor> {
-    ensure!(
-        len > 0 && tensor.dims() == [len],
-        Tensor,
-        "expected a vector of length {len}, not the shape {:?}",
-        tensor.dims()
-    );
-    Ok(Tensor::new(tensor.to_dtype(DType::F32)?.to_vec1::<f32>()?, &Device::Cpu)?)
 }

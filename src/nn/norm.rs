@@ -4,14 +4,18 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::{Pass, forward_rows, frozen_vector};
+use super::{Pass, Vector, forward_rows};
 use crate::error::Result;
 use crate::kernels::norm::Normalizer;
 use crate::ops::{AnyOp, Normalize};
 
-/// A frozen norm over the last dimension. Unlike candle's fused norms, it passes gradients on.
+/// A norm over the last dimension. Unlike candle's fused norms, it passes gradients on.
 #[derive(Debug)]
-pub struct Norm(Arc<Normalize>);
+pub struct Norm {
+    normalizer: Normalizer,
+    pub(crate) weight: Vector,
+    pub(crate) bias: Option<Vector>,
+}
 
 impl Norm {
     /// `(x - mean) / sqrt(variance + epsilon) * weight + bias`
@@ -26,24 +30,20 @@ impl Norm {
 
     fn new(centered: bool, weight: &Tensor, bias: Option<&Tensor>, epsilon: f64) -> Result<Self> {
         let width = weight.elem_count();
-        Ok(Self(Arc::new(Normalize {
+        Ok(Self {
             normalizer: Normalizer { centered, epsilon: epsilon as f32 },
-            weight: frozen_vector(weight, width)?,
-            bias: bias.map(|bias| frozen_vector(bias, width)).transpose()?,
-        })))
+            weight: Vector::new(weight, width)?,
+            bias: bias.map(|bias| Vector::new(bias, width)).transpose()?,
+        })
     }
 
     /// Normalizes `[.., width]`.
     pub fn forward(&self, x: &Tensor, pass: &Pass) -> Result<Tensor> {
-        forward_rows(x, self.0.weight.elem_count(), pass, |_| self.op())
+        forward_rows(x, self.weight.base.elem_count(), pass, |_| self.op(pass))
     }
 
-    pub(crate) fn op(&self) -> AnyOp {
-        self.0.clone()
-    }
-
-    /// The weight and the bias.
-    pub(crate) fn vectors(&self) -> [Option<&Tensor>; 2] {
-        [Some(&self.0.weight), self.0.bias.as_ref()]
+    pub(crate) fn op(&self, pass: &Pass) -> AnyOp {
+        let bias = self.bias.as_ref().map(|bias| bias.resolve(pass));
+        Arc::new(Normalize { normalizer: self.normalizer, weight: self.weight.resolve(pass), bias })
     }
 }

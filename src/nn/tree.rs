@@ -1,6 +1,7 @@
 //! The one walk over a model's layers. Injecting, merging, counting and saving are built on it.
 
-use super::{Embedding, Linear, Norm, Weight};
+use super::{Embedding, Linear, Norm};
+use crate::data::Labels;
 use crate::error::Result;
 
 /// A layer met on a walk.
@@ -36,6 +37,10 @@ pub struct ModelInfo {
     pub(crate) task: Option<&'static str>,
     pub(crate) default_targets: Vec<String>,
     pub(crate) head: Option<String>,
+    /// A classifier's module that PEFT always trains and saves. The head is in it.
+    pub(crate) classifier: Option<(&'static str, Labels)>,
+    /// The layers on which PEFT would not apply our factors.
+    pub(crate) unadaptable: &'static [&'static str],
 }
 
 impl ModelInfo {
@@ -49,6 +54,15 @@ impl ModelInfo {
     pub fn head(mut self, path: impl Into<String>) -> Self {
         self.head = Some(path.into());
         self
+    }
+
+    /// Whether the layer is the head, or belongs to a classifier's.
+    pub(crate) fn is_head(&self, path: &str) -> bool {
+        self.head.as_deref() == Some(path) || self.is_classifier(path)
+    }
+
+    pub(crate) fn is_classifier(&self, path: &str) -> bool {
+        self.classifier.as_ref().is_some_and(|(module, _)| path.split('.').next() == Some(module))
     }
 
     /// The names of the layers to adapt when a config names none.
@@ -85,8 +99,8 @@ pub trait ModuleTree {
 /// Joins a struct to the walk over layers: list the fields that hold layers.
 ///
 /// A field may be a layer, another such struct, or a `Vec`, `Option` or `Box` of these. A layer's
-/// path is made of the fields' names, so name them as the checkpoint does. After the fields
-/// may come a function that gives the [`ModelInfo`] of a whole model.
+/// path is made of the fields' names, so name them as the checkpoint does, or write
+/// `norm as "LayerNorm"`. After the fields may come a function that gives the [`ModelInfo`] of a whole model.
 ///
 /// ```
 /// use candle_tune::nn::{Linear, ModelInfo, Norm};
@@ -99,7 +113,7 @@ pub trait ModuleTree {
 /// ```
 #[macro_export]
 macro_rules! module_tree {
-    ($type:ty { $($field:ident),+ $(,)? } $(, $info:expr)?) => {
+    ($type:ty { $($field:ident $(as $name:literal)?),+ $(,)? } $(, $info:expr)?) => {
         impl $crate::nn::ModuleTree for $type {
             $(fn info(&self) -> $crate::nn::ModelInfo {
                 let info: fn(&Self) -> $crate::nn::ModelInfo = $info;
@@ -113,7 +127,7 @@ macro_rules! module_tree {
             ) -> $crate::Result<()> {
                 $($crate::nn::ModuleTree::visit(
                     &self.$field,
-                    &$crate::nn::join_path(path, stringify!($field)),
+                    &$crate::nn::join_path(path, [$($name,)? stringify!($field)][0]),
                     visitor,
                 )?;)+
                 Ok(())
@@ -126,7 +140,7 @@ macro_rules! module_tree {
             ) -> $crate::Result<()> {
                 $($crate::nn::ModuleTree::visit_mut(
                     &mut self.$field,
-                    &$crate::nn::join_path(path, stringify!($field)),
+                    &$crate::nn::join_path(path, [$($name,)? stringify!($field)][0]),
                     visitor,
                 )?;)+
                 Ok(())
@@ -136,9 +150,14 @@ macro_rules! module_tree {
 }
 
 /// The path of the child `name` of the module at `path`, for a [`ModuleTree`] written by hand.
+/// An empty name adds nothing.
 pub fn join_path(path: &str, name: &str) -> String {
     let name = name.trim_start_matches("r#");
-    if path.is_empty() { name.into() } else { format!("{path}.{name}") }
+    if path.is_empty() || name.is_empty() {
+        [path, name].concat()
+    } else {
+        format!("{path}.{name}")
+    }
 }
 
 macro_rules! leaves {
@@ -220,29 +239,4 @@ impl<T: ModuleTree + ?Sized> ModuleTree for Box<T> {
     fn info(&self) -> ModelInfo {
         T::info(self)
     }
-}
-
-/// Visits the weight of each layer that can carry an adapter.
-pub(crate) fn for_each_weight(
-    model: &impl ModuleTree,
-    mut visitor: impl FnMut(&str, &Weight) -> Result<()>,
-) -> Result<()> {
-    model.visit("", &mut |path, layer| match layer {
-        Layer::Linear(Linear { weight, .. }) | Layer::Embedding(Embedding { weight, .. }) => {
-            visitor(path, weight)
-        }
-        Layer::Norm(_) => Ok(()),
-    })
-}
-
-pub(crate) fn for_each_weight_mut(
-    model: &mut impl ModuleTree,
-    mut visitor: impl FnMut(&str, &mut Weight) -> Result<()>,
-) -> Result<()> {
-    model.visit_mut("", &mut |path, layer| match layer {
-        LayerMut::Linear(Linear { weight, .. }) | LayerMut::Embedding(Embedding { weight, .. }) => {
-            visitor(path, weight)
-        }
-        LayerMut::Norm(_) => Ok(()),
-    })
 }

@@ -3,12 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
-use candle_core::{DType, Tensor, Var};
+use candle_core::{DType, Tensor};
 
+use super::{Adapter, Trained};
 use crate::error::{Result, ensure};
 use crate::kernels::gemm::{Write, product};
 use crate::kernels::{Matrix, Values, View, ViewMut};
-use crate::ops::{Factors, Floats, Pass};
+use crate::ops::{Factors, Floats, Operand, Pass};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
@@ -18,58 +19,22 @@ pub(crate) enum Kind {
     Conv1D,
     /// `[vocabulary, dim]`, that is `[in, out]`
     Embedding,
-}
-
-/// The settings of a whole adapter. A layer's own rank and alpha may differ.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Settings {
-    pub rank: usize,
-    pub alpha: f64,
-    pub dropout: f64,
-    pub rslora: bool,
-}
-
-/// One layer's part of an adapter.
-pub(crate) struct Adapter {
-    /// The layer's path, which keys its dropout.
-    pub path: String,
-    pub settings: Settings,
-    pub alpha: f64,
-    /// `[rank, in]`
-    pub a: Var,
-    /// `[out, rank]`
-    pub b: Var,
-    pub enabled: bool,
-    /// The base plus the update. The base stays beside it, so unmerging is exact.
-    pub merged: Option<Arc<Matrix>>,
-}
-
-impl Adapter {
-    pub fn rank(&self) -> usize {
-        self.a.dims()[0]
-    }
-
-    fn scale(&self) -> f32 {
-        let rank = self.rank() as f64;
-        (self.alpha / if self.settings.rslora { rank.sqrt() } else { rank }) as f32
-    }
-
-    /// Whether the factors take part in the forward pass.
-    pub fn is_live(&self) -> bool {
-        self.enabled && self.merged.is_none()
-    }
+    /// A convolution over so many tokens: `[out, in · taps]`, and `[out, in, taps]` in its checkpoint.
+    Convolution(usize),
 }
 
 pub(crate) struct Weight {
     pub kind: Kind,
     /// Tied layers share this, and nothing ever writes to it.
     pub base: Arc<Matrix>,
+    /// Whether the checkpoint lacks this layer, so that its base was drawn at random.
+    pub is_new: bool,
     pub adapter: Option<Adapter>,
 }
 
 impl Weight {
     pub fn new(kind: Kind, base: impl Into<Arc<Matrix>>) -> Self {
-        Self { kind, base: base.into(), adapter: None }
+        Self { kind, base: base.into(), is_new: false, adapter: None }
     }
 
     /// Copies a matrix, in its own precision if that is 16 bits.
@@ -90,15 +55,44 @@ impl Weight {
         Ok(Self::new(kind, Matrix::new(values, rows, cols)))
     }
 
-    /// The widths of the input and the output.
-    pub fn features(&self) -> (usize, usize) {
+    /// The base's shape in a checkpoint.
+    pub fn stored_shape(&self) -> Vec<usize> {
+        let (rows, cols) = (self.base.rows(), self.base.cols());
         match self.kind {
-            Kind::Embedding => (self.base.rows(), self.base.cols()),
-            Kind::Linear | Kind::Conv1D => (self.base.cols(), self.base.rows()),
+            Kind::Linear | Kind::Embedding => vec![rows, cols],
+            Kind::Conv1D => vec![cols, rows],
+            Kind::Convolution(taps) => vec![rows, cols / taps, taps],
         }
     }
 
-    /// The matrix that the layer computes with: the base, unless an adapter is merged and on.
+    /// The adapter, if there is one and it is on.
+    pub fn active(&self) -> Option<&Adapter> {
+        self.adapter.as_ref().filter(|adapter| adapter.enabled)
+    }
+
+    /// The rows that a forward pass has, which an adapter may change.
+    pub fn rows(&self) -> usize {
+        self.operand(self.active(), &Pass::eval()).shape().0
+    }
+
+    /// The matrix under `adapter`, without its factors.
+    pub fn operand(&self, adapter: Option<&Adapter>, pass: &Pass) -> Operand {
+        let base = adapter.and_then(|adapter| adapter.replacement.clone());
+        let base = base.unwrap_or_else(|| {
+            pass.probe().map_or(self.base.clone(), |probe| probe.weight(&self.base))
+        });
+        let Some(Trained { values, indices }) = adapter.and_then(|adapter| adapter.trained.clone())
+        else {
+            return Operand::Frozen(base);
+        };
+        let values = pass.tensor(&values);
+        match indices {
+            Some(indices) => Operand::Patched { base, indices, values },
+            None => Operand::Whole { values, transposed: self.kind == Kind::Conv1D },
+        }
+    }
+
+    /// The base, unless an adapter is merged and on.
     pub fn matrix(&self) -> &Arc<Matrix> {
         match &self.adapter {
             Some(Adapter { enabled: true, merged: Some(merged), .. }) => merged,
@@ -118,45 +112,53 @@ impl Weight {
     }
 
     /// The matrix and the factors that a forward pass over `rows` rows uses.
-    pub(super) fn resolve(&self, pass: &Pass, rows: usize) -> (Arc<Matrix>, Option<Factors>) {
-        if let Some(probe) = pass.probe() {
-            return (probe.weight(&self.base), None);
+    pub(super) fn resolve(&self, pass: &Pass, rows: usize) -> (Operand, Option<Factors>) {
+        if pass.probe().is_some() {
+            // The base has no rows for new tokens, so these come from the adapter even here.
+            return (
+                self.operand(self.active().filter(|_| self.rows() > self.base.rows()), pass),
+                None,
+            );
+        } else if self.is_merged() {
+            return (Operand::Frozen(self.matrix().clone()), None);
         }
-        let factors = self.adapter.as_ref().filter(|adapter| adapter.is_live()).map(|adapter| {
+        let factors = self.active().and_then(|adapter| adapter.lora.as_ref()).map(|lora| {
             let probability =
-                if self.kind == Kind::Embedding { 0.0 } else { adapter.settings.dropout };
+                if self.kind == Kind::Embedding { 0.0 } else { lora.settings.dropout };
             Factors {
-                a: pass.tensor(&adapter.a),
-                b: pass.tensor(&adapter.b),
-                scale: adapter.scale(),
-                dropout: pass.mask(&adapter.path, probability, rows),
+                a: pass.tensor(&lora.a),
+                b: pass.tensor(&lora.b),
+                scale: lora.scale(),
+                dropout: pass.mask(&lora.path, probability, rows),
             }
         });
-        (self.matrix().clone(), factors)
+        (self.operand(self.active(), pass), factors)
     }
 
-    /// Adds the update to a copy of the base, in `f32` because fewer bits would round much of it away.
-    pub fn merge(&mut self) {
-        let Some(adapter) = &mut self.adapter else { return };
-        let (rows, cols) = (self.base.rows(), self.base.cols());
-        let mut values = self.base.to_f32();
-        {
-            let a = Floats::of(&adapter.a);
-            let b: Vec<_> = Floats::of(&adapter.b).iter().map(|b| b * adapter.scale()).collect();
-            let b = View::new(&b, adapter.b.dims()[0], adapter.rank());
+    /// The matrix with all of its adapter, in `f32` because fewer bits would round much of that away.
+    pub fn merged(&self) -> Matrix {
+        let operand = self.operand(self.adapter.as_ref(), &Pass::eval());
+        let ((rows, cols), mut values) = (operand.shape(), operand.to_f32());
+        if let Some(lora) = self.adapter.as_ref().and_then(|adapter| adapter.lora.as_ref()) {
+            let a = Floats::of(&lora.a);
+            let b: Vec<_> = Floats::of(&lora.b).iter().map(|b| b * lora.scale()).collect();
+            let b = View::new(&b, lora.b.dims()[0], lora.rank());
             let (left, right) =
                 if self.kind == Kind::Embedding { (a.view().t(), b.t()) } else { (b, a.view()) };
             product(ViewMut::new(&mut values, rows, cols), Write::Add, left, right);
         }
-        adapter.merged = Some(Arc::new(Matrix::new(Values::F32(values), rows, cols)));
+        Matrix::new(Values::F32(values), rows, cols)
     }
 }
 
 impl fmt::Debug for Weight {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (inputs, outputs) = self.features();
+        let (rows, cols) = (self.rows(), self.base.cols());
+        let (inputs, outputs) =
+            if self.kind == Kind::Embedding { (rows, cols) } else { (cols, rows) };
         write!(f, "{inputs} -> {outputs}")?;
         self.matrix().format().iter().try_for_each(|format| write!(f, " in {}", format.method))?;
-        self.adapter.iter().try_for_each(|adapter| write!(f, " with rank {}", adapter.rank()))
+        let mut factors = self.adapter.iter().flat_map(|adapter| &adapter.lora);
+        factors.try_for_each(|lora| write!(f, " with rank {}", lora.rank()))
     }
 }

@@ -14,7 +14,12 @@ pub(crate) fn chain(ops: impl IntoIterator<Item = AnyOp>) -> AnyOp {
 
 /// `x + branch(x)`
 pub(crate) fn residual(branch: AnyOp) -> AnyOp {
-    Arc::new(Residual(branch))
+    sum(branch, chain([]))
+}
+
+/// `first(x) + second(x)`
+pub(crate) fn sum(first: AnyOp, second: AnyOp) -> AnyOp {
+    Arc::new(Sum(first, second))
 }
 
 /// The same op, whose fused form keeps only its input and runs again in the backward pass.
@@ -52,31 +57,33 @@ impl Op for Chain {
     }
 }
 
-struct Residual(AnyOp);
+struct Sum(AnyOp, AnyOp);
 
-impl Op for Residual {
+impl Op for Sum {
     fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        x + self.0.portable(x)?
+        self.0.portable(x)? + self.1.portable(x)?
     }
 
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
-        let (y, branch) = self.0.clone().fused(x.clone(), needs_dx);
+        let (y, first) = self.0.clone().fused(x.clone(), needs_dx);
+        let (other, second) = self.1.clone().fused(x, needs_dx);
         let mut y = y.into_owned();
-        y.add(&x.data);
-        let backward = branch.map(|branch| -> Backward {
-            Box::new(move |dy, gradients| match branch(dy.clone(), gradients) {
-                Some(mut dx) => {
-                    Arc::make_mut(&mut dx).add(&dy);
-                    Some(dx)
-                }
-                None => needs_dx.then_some(dy),
+        y.add(&other.data);
+        if first.is_none() && second.is_none() {
+            return (y.into(), None);
+        }
+        let backward: Backward = Box::new(move |dy, gradients| {
+            let parts = [first, second].into_iter().filter_map(|step| step?(dy.clone(), gradients));
+            parts.reduce(|mut dx, part| {
+                Arc::make_mut(&mut dx).add(&part);
+                dx
             })
         });
-        (y.into(), backward)
+        (y.into(), Some(backward))
     }
 
     fn trainable(&self) -> Vec<Tensor> {
-        self.0.trainable()
+        [self.0.trainable(), self.1.trainable()].concat()
     }
 }
 

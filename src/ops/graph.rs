@@ -125,9 +125,9 @@ impl<'a> Floats<'a> {
         Self { storage, layout }
     }
 
-    /// The values of a tensor with two dimensions.
+    /// The values as a matrix whose rows are the first dimension.
     pub fn view(&self) -> View<'_> {
-        View::new(self, self.layout.dims()[0], self.layout.dims()[1])
+        View::new(self, self.layout.dims()[0], self.layout.dims()[1..].iter().product())
     }
 }
 

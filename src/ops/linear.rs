@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
-use super::{Backward, Floats, Gradients, Mask, Op, Probe, Value, widened};
-use crate::kernels::gemm::{Rhs, Term, Write, product, sum_of_products};
-use crate::kernels::{Buffer, Matrix, View, ViewMut};
+use super::{Backward, Floats, Gradients, Mask, Op, Operand, Probe, Value, tracked};
+use crate::kernels::gemm::{Term, Write, product, sum_of_products};
+use crate::kernels::{Buffer, View, ViewMut, vector};
 
 /// A low-rank update `scale · B · A`.
 #[derive(Clone)]
@@ -27,7 +27,7 @@ impl Factors {
     }
 
     pub(super) fn trainable(&self) -> Vec<Tensor> {
-        [&self.a, &self.b].into_iter().filter(|factor| factor.track_op()).cloned().collect()
+        tracked([&self.a, &self.b])
     }
 
     fn dropped<'a>(&self, x: &'a Buffer) -> Cow<'a, Buffer> {
@@ -74,7 +74,7 @@ impl Factors {
 #[derive(Clone)]
 pub(crate) struct Projection {
     /// `[out, in]`
-    pub weight: Arc<Matrix>,
+    pub weight: Operand,
     pub bias: Option<Tensor>,
     pub factors: Option<Factors>,
     pub probe: Option<Arc<dyn Probe>>,
@@ -92,7 +92,7 @@ impl Projection {
 
     pub(super) fn portable(&self, x: &Tensor) -> Result<Tensor> {
         let device = x.device();
-        let mut y = x.matmul(&widened(&self.weight, device)?.t()?)?;
+        let mut y = x.matmul(&self.weight.portable(device)?.t()?)?;
         if let Some(bias) = &self.bias {
             y = y.broadcast_add(&bias.to_device(device)?)?;
         }
@@ -105,18 +105,37 @@ impl Projection {
         Ok(y)
     }
 
+    pub(super) fn trainable(&self) -> Vec<Tensor> {
+        let own = tracked(self.weight.trainable().into_iter().chain(&self.bias));
+        own.into_iter().chain(self.factors.iter().flat_map(Factors::trainable)).collect()
+    }
+
     /// Writes the output, and returns the adapter's inner activation.
     fn forward(&self, x: &Buffer, mut y: ViewMut<'_>) -> Option<Buffer> {
-        self.probe.iter().for_each(|probe| probe.input(&self.weight, x));
-        let inner = self.factors.as_ref().map(|factors| (factors.down(x), Floats::of(&factors.b)));
-        let mut terms = vec![(x.view(), Rhs::from(&*self.weight).t())];
-        terms.extend(inner.iter().map(|(u, b)| (u.view(), b.view().t().into())));
-        let mut write = Write::Replace;
-        if let Some(bias) = self.bias.as_ref().map(Floats::of) {
-            (0..y.rows()).for_each(|row| y.row(row).copy_from_slice(&bias));
-            write = Write::Add;
+        if let (Some(probe), Operand::Frozen(weight)) = (&self.probe, &self.weight) {
+            probe.input(weight, x);
         }
-        sum_of_products(y, write, &terms);
+        let weight = self.weight.lend();
+        let inner = self.factors.as_ref().map(|factors| (factors.down(x), Floats::of(&factors.b)));
+        let begun = weight.multiply_patched(x, &mut y);
+        let mut terms = Vec::from_iter((!begun).then(|| (x.view(), weight.rhs().t())));
+        terms.extend(inner.iter().map(|(u, b)| (u.view(), b.view().t().into())));
+        if let Some(bias) = self.bias.as_ref().map(Floats::of) {
+            for row in 0..y.rows() {
+                if begun {
+                    vector::add_scaled(y.row(row), 1.0, &bias)
+                } else {
+                    y.row(row).copy_from_slice(&bias)
+                }
+            }
+        }
+        if !terms.is_empty() {
+            sum_of_products(
+                y,
+                if begun || self.bias.is_some() { Write::Add } else { Write::Replace },
+                &terms,
+            );
+        }
         inner.map(|(u, _)| u)
     }
 }
@@ -128,17 +147,22 @@ impl Projections {
     /// Each layer with its columns of the output.
     fn parts(&self) -> impl Iterator<Item = (&Projection, Range<usize>)> {
         self.0.iter().scan(0, |end, layer| {
-            *end += layer.weight.rows();
-            Some((layer, *end - layer.weight.rows()..*end))
+            let start = *end;
+            *end += layer.weight.shape().0;
+            Some((layer, start..*end))
         })
     }
 
     /// `dx = Σ dy·W + dropout(du·A)`
     fn input_gradient(&self, dy: &Buffer, inner: &[(&Factors, Buffer)]) -> Buffer {
         let a: Vec<_> = inner.iter().map(|(factors, _)| Floats::of(&factors.a)).collect();
-        let mut terms: Vec<Term<'_>> = self
+        let weights: Vec<_> = self
             .parts()
-            .map(|(layer, cols)| (dy.view().columns(cols), (&*layer.weight).into()))
+            .map(|(layer, cols)| (dy.view().columns(cols), layer.weight.lend()))
+            .collect();
+        let mut terms: Vec<Term<'_>> = weights
+            .iter()
+            .map(|(dy, weight)| (dy.columns(0..weight.unpatched_rows()), weight.rhs()))
             .collect();
         let mut masked = Vec::new();
         for ((factors, du), a) in inner.iter().zip(&a) {
@@ -147,8 +171,9 @@ impl Projections {
                 Some(mask) => masked.push((mask, du, a)),
             }
         }
-        let mut dx = dy.with_cols(self.0[0].weight.cols());
+        let mut dx = dy.with_cols(self.0[0].weight.shape().1);
         sum_of_products(dx.view_mut(), Write::Replace, &terms);
+        weights.iter().for_each(|(dy, weight)| weight.add_patch(*dy, &mut dx));
         for (mask, du, a) in masked {
             let mut part = dx.with_cols(dx.cols());
             product(part.view_mut(), Write::Replace, du.view(), a.view());
@@ -164,23 +189,29 @@ impl Op for Projections {
     }
 
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
-        let mut y = x.data.with_cols(self.0.iter().map(|layer| layer.weight.rows()).sum());
+        let mut y = x.data.with_cols(self.0.iter().map(|layer| layer.weight.shape().0).sum());
         let inner: Vec<_> = self
             .parts()
             .map(|(layer, cols)| layer.forward(&x.data, y.view_mut().columns(cols)))
             .collect();
 
-        // Only A's gradient needs the input.
-        let x = (!self.trainable().is_empty()).then(|| x.keep());
-        if !needs_dx && x.is_none() {
+        let needs_x = |layer: &Projection| {
+            layer.weight.trainable().is_some()
+                || layer.factors.as_ref().is_some_and(|factors| factors.a.track_op())
+        };
+        let x = self.0.iter().any(needs_x).then(|| x.keep());
+        if !needs_dx && self.trainable().is_empty() {
             return (y.into(), None);
         }
         let backward: Backward = Box::new(move |dy, gradients| {
             let x = x.map(|kept| kept());
             let mut inner_gradients = Vec::new();
             for ((layer, cols), u) in self.parts().zip(inner) {
+                let dy = dy.view().columns(cols);
+                gradients.add_to_bias(layer.bias.as_ref(), dy);
+                x.iter().for_each(|x| layer.weight.add_gradient(x, dy, gradients));
                 let Some((factors, u)) = layer.factors.as_ref().zip(u) else { continue };
-                let du = factors.back_through_b(&u, dy.view().columns(cols), gradients);
+                let du = factors.back_through_b(&u, dy, gradients);
                 if let Some(x) = x.as_ref().filter(|_| factors.a.track_op()) {
                     factors.add_to_a(&du, x, gradients);
                 }
@@ -193,6 +224,6 @@ impl Op for Projections {
     }
 
     fn trainable(&self) -> Vec<Tensor> {
-        self.0.iter().flat_map(|layer| &layer.factors).flat_map(Factors::trainable).collect()
+        self.0.iter().flat_map(Projection::trainable).collect()
     }
 }

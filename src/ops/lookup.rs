@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
-use super::{Backward, Factors, Floats, Op, Value, widened};
-use crate::kernels::Matrix;
+use super::{Backward, Factors, Floats, Op, Operand, Value};
 use crate::kernels::gemm::{Write, product};
+use crate::kernels::vector;
 
 /// Looks up `ids`, which must be rows of `table`. It ignores its input.
 pub(crate) struct Lookup {
-    pub table: Arc<Matrix>,
+    pub table: Operand,
     pub factors: Option<Factors>,
-    /// This token's column of A gets no gradient, as in PyTorch.
+    /// This token's row and its column of A get no gradient, as in PyTorch.
     pub padding: Option<u32>,
     pub ids: Vec<u32>,
 }
@@ -21,20 +21,25 @@ impl Op for Lookup {
     fn portable(&self, x: &Tensor) -> Result<Tensor> {
         let device = x.device();
         let ids = Tensor::new(self.ids.as_slice(), device)?;
-        let y = widened(&self.table, device)?.index_select(&ids, 0)?;
+        let learns = self.ids.iter().map(|&id| u8::from(Some(id) != self.padding));
+        let learns = Tensor::from_iter(learns, device)?.unsqueeze(1)?;
+        let rows = |table: Tensor| {
+            let rows = table.index_select(&ids, 0)?;
+            learns.broadcast_as(rows.shape())?.where_cond(&rows, &rows.detach())
+        };
+        let y = rows(self.table.portable(device)?)?;
         let Some(Factors { a, b, scale, .. }) = &self.factors else { return Ok(y) };
-        let u = a.to_device(device)?.index_select(&ids, 1)?;
-        let learns: Vec<u8> =
-            self.ids.iter().map(|&id| u8::from(Some(id) != self.padding)).collect();
-        let u =
-            Tensor::new(learns, device)?.broadcast_as(u.shape())?.where_cond(&u, &u.detach())?;
-        y + (b.to_device(device)?.matmul(&u)?.t()? * f64::from(*scale))?
+        let u = rows(a.to_device(device)?.t()?.contiguous()?)?;
+        y + (u.matmul(&b.to_device(device)?.t()?)? * f64::from(*scale))?
     }
 
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
-        let (vocabulary, dim) = (self.table.rows(), self.table.cols());
+        let (vocabulary, dim) = self.table.shape();
+        let places = self.table.places(&self.ids);
         let mut y = x.data.pool().take(self.ids.len(), dim);
-        y.for_each_row(|i, y| self.table.copy_row(self.ids[i] as usize, y));
+        let table = self.table.lend();
+        y.for_each_row(|i, y| table.copy_row(self.ids[i] as usize, places[i], y));
+        drop(table);
 
         let inner = self.factors.clone().map(|factors| {
             let mut u = y.with_cols(factors.rank());
@@ -50,11 +55,18 @@ impl Op for Lookup {
             return (y.into(), None);
         }
         let backward: Backward = Box::new(move |dy, gradients| {
+            let learners =
+                || self.ids.iter().enumerate().filter(|&(_, &id)| Some(id) != self.padding);
+            if let Some(values) = self.table.trainable() {
+                let sums = gradients.of(values);
+                for (i, place) in learners().filter_map(|(i, _)| Some((i, places[i]?))) {
+                    vector::add_scaled(&mut sums[place * dim..][..dim], 1.0, dy.row(i));
+                }
+            }
             let (factors, u) = inner?;
             let du = factors.back_through_b(&u, dy.view(), gradients);
             let da = gradients.of(&factors.a);
-            for (i, &id) in self.ids.iter().enumerate().filter(|&(_, &id)| Some(id) != self.padding)
-            {
+            for (i, &id) in learners() {
                 let column = da[id as usize..].iter_mut().step_by(vocabulary);
                 column.zip(du.row(i)).for_each(|(da, du)| *da += du);
             }
@@ -64,6 +76,11 @@ impl Op for Lookup {
     }
 
     fn trainable(&self) -> Vec<Tensor> {
-        self.factors.iter().flat_map(Factors::trainable).collect()
+        self.table
+            .trainable()
+            .cloned()
+            .into_iter()
+            .chain(self.factors.iter().flat_map(Factors::trainable))
+            .collect()
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Tensor};
 use rayon::prelude::*;
 
-use super::{Backward, Factors, Gradients, Op, Projection, Projections, Value};
+use super::{Backward, Gradients, Op, Projection, Projections, Value};
 use crate::kernels::{Buffer, even_spans, vector};
 
 /// Maps hidden rows to `[[summed loss, right guesses]]`.
@@ -19,7 +19,7 @@ impl CrossEntropy {
     /// The rows that go through the head at once. Each chunk unpacks the whole head again, which
     /// costs about as much as ten rows; a chunk of a very large vocabulary is kept near 64 MiB.
     fn chunk_rows(&self) -> usize {
-        ((16 << 20) / self.head.weight.rows()).clamp(64, 256)
+        ((16 << 20) / self.head.weight.shape().0).clamp(64, 256)
     }
 }
 
@@ -38,12 +38,17 @@ fn score(logits: &mut Buffer, targets: &[u32]) -> Vec<(f32, bool)> {
     .collect()
 }
 
+/// The cross-entropy of each row, `[rows, 1]`, for `targets` of that shape.
+pub(crate) fn row_losses(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
+    let shifted = logits.broadcast_sub(&logits.max_keepdim(1)?.detach())?;
+    shifted.exp()?.sum_keepdim(1)?.log()? - shifted.gather(targets, 1)?
+}
+
 impl Op for CrossEntropy {
     fn portable(&self, x: &Tensor) -> Result<Tensor> {
         let logits = self.head.portable(x)?;
         let targets = Tensor::new(self.targets.as_slice(), x.device())?.unsqueeze(1)?;
-        let shifted = logits.broadcast_sub(&logits.max_keepdim(1)?.detach())?;
-        let losses = (shifted.exp()?.sum_keepdim(1)?.log()? - shifted.gather(&targets, 1)?)?;
+        let losses = row_losses(&logits, &targets)?;
         let right = logits.detach().argmax_keepdim(1)?.eq(&targets)?.to_dtype(DType::F32)?;
         Tensor::cat(&[losses, right], 1)?.sum_keepdim(0)
     }
@@ -78,7 +83,9 @@ impl Op for CrossEntropy {
         }
         let backward: Backward = Box::new(move |dy, gradients| {
             for tensor in &trainable {
-                vector::add_scaled(gradients.of(tensor), dy[0], own.of(tensor));
+                let Some(mut part) = own.0.remove(&tensor.id()) else { continue };
+                vector::scale(&mut part, dy[0]);
+                gradients.add(tensor, part);
             }
             let mut dx = dx?;
             dx.scale(dy[0]);
@@ -88,6 +95,6 @@ impl Op for CrossEntropy {
     }
 
     fn trainable(&self) -> Vec<Tensor> {
-        self.head.factors.iter().flat_map(Factors::trainable).collect()
+        self.head.trainable()
     }
 }

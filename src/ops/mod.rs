@@ -11,31 +11,35 @@ mod graph;
 mod linear;
 mod lookup;
 mod loss;
+mod operand;
 mod pass;
 mod pointwise;
 mod rope;
 #[cfg(test)]
 mod tests;
+mod unfold;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use candle_core::{Device, Result, Tensor, TensorId};
 
-pub(crate) use attention::{Attention, KvCache};
-pub(crate) use compose::{Rows, chain, checkpointed, residual};
+pub(crate) use attention::{Attention, KvCache, Positions};
+pub(crate) use compose::{Rows, chain, checkpointed, residual, sum};
 pub(crate) use dropout::Mask;
 pub(crate) use graph::{Floats, apply};
 pub(crate) use linear::{Factors, Projection, Projections};
 pub(crate) use lookup::Lookup;
-pub(crate) use loss::CrossEntropy;
+pub(crate) use loss::{CrossEntropy, row_losses};
+pub(crate) use operand::Operand;
 pub use pass::Pass;
 pub(crate) use pass::Probe;
 pub(crate) use pointwise::{Activation, Normalize};
 pub(crate) use rope::Angles;
 pub(crate) use rope::Rope;
+pub(crate) use unfold::Unfold;
 
-use crate::kernels::{Buffer, Matrix};
+use crate::kernels::{Buffer, Matrix, View, vector};
 
 /// An op that is ready to run. It holds its weights, so frozen ones never enter a graph.
 pub(crate) type AnyOp = Arc<dyn Op>;
@@ -109,9 +113,29 @@ impl Gradients {
     fn of(&mut self, tensor: &Tensor) -> &mut [f32] {
         self.0.entry(tensor.id()).or_insert_with(|| vec![0.0; tensor.elem_count()])
     }
+
+    fn add(&mut self, tensor: &Tensor, part: Vec<f32>) {
+        match self.0.get_mut(&tensor.id()) {
+            Some(sum) => vector::add_scaled(sum, 1.0, &part),
+            None => _ = self.0.insert(tensor.id(), part),
+        }
+    }
+
+    /// Adds to the gradient of a bias, if there is one that is trained.
+    fn add_to_bias(&mut self, bias: Option<&Tensor>, dy: View<'_>) {
+        if let Some(bias) = bias.filter(|bias| bias.track_op()) {
+            let sum = self.of(bias);
+            (0..dy.rows()).for_each(|row| vector::add_scaled(sum, 1.0, dy.row(row)));
+        }
+    }
 }
 
 /// A frozen matrix in `f32`, for the portable forms.
 fn widened(matrix: &Matrix, device: &Device) -> Result<Tensor> {
     Tensor::from_vec(matrix.to_f32(), (matrix.rows(), matrix.cols()), device)
+}
+
+/// Those of the tensors that need a gradient.
+fn tracked<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Vec<Tensor> {
+    tensors.into_iter().filter(|tensor| tensor.track_op()).cloned().collect()
 }

@@ -80,6 +80,14 @@ impl Pass {
         Self { token_keys, ..self.clone() }
     }
 
+    /// The pass for these rows of a table that all examples of the step share.
+    pub(crate) fn for_table(&self, rows: &[u32]) -> Self {
+        let keys = |key| {
+            rows.iter().map(|&row| derive(derive(key, key_of("table")), row.into())).collect()
+        };
+        Self { token_keys: self.key.map(keys), ..self.clone() }
+    }
+
     /// The pass for one part of an optimizer step's examples.
     pub(crate) fn for_part(self, first_example: usize, checkpointing: bool, pool: &Pool) -> Self {
         Self { first_example, checkpointing, pool: pool.clone(), ..self }

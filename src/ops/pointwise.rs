@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
-use super::{Backward, Floats, Op, Value, through};
+use super::{Backward, Floats, Op, Value, through, tracked};
 use crate::kernels::Buffer;
 use crate::kernels::activation::{self, Function};
 use crate::kernels::norm::Normalizer;
 
-/// A norm with a frozen weight and bias.
+/// A layer norm or an RMS norm.
 #[derive(Clone, Debug)]
 pub(crate) struct Normalize {
     pub normalizer: Normalizer,
@@ -43,10 +43,22 @@ impl Op for Normalize {
         let y = self.forward(&x.data);
         let x = x.keep();
         let (op, input) = (self.clone(), x.clone());
-        let backward = through(needs_dx, move |dy| {
-            self.normalizer.backward(&x(), &Floats::of(&self.weight), Arc::unwrap_or_clone(dy))
+        let is_needed = needs_dx || !self.trainable().is_empty();
+        let backward: Backward = Box::new(move |dy, gradients| {
+            let x = x();
+            gradients.add_to_bias(self.bias.as_ref(), dy.view());
+            if self.weight.track_op() {
+                self.normalizer.add_to_weight(&x, &dy, gradients.of(&self.weight));
+            }
+            let weight = Floats::of(&self.weight);
+            needs_dx
+                .then(|| Arc::new(self.normalizer.backward(&x, &weight, Arc::unwrap_or_clone(dy))))
         });
-        (Value::cheap(y, move || op.forward(&input())), backward)
+        (Value::cheap(y, move || op.forward(&input())), is_needed.then_some(backward))
+    }
+
+    fn trainable(&self) -> Vec<Tensor> {
+        tracked([&self.weight].into_iter().chain(&self.bias))
     }
 }
 
@@ -65,6 +77,7 @@ impl Op for Activation {
             Function::GeluTanh => parts[0].gelu(),
             Function::Relu => parts[0].relu(),
             Function::Silu => parts[0].silu(),
+            Function::Tanh => parts[0].tanh(),
         }?;
         parts[1..].iter().try_fold(y, |y, up| y * up)
     }

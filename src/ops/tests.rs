@@ -42,7 +42,7 @@ fn factors(inputs: usize, outputs: usize, dropout: Option<Mask>) -> Option<Facto
 
 fn projection(inputs: usize, outputs: usize, dropout: Option<Mask>) -> Projection {
     Projection {
-        weight: matrix(outputs, inputs),
+        weight: Operand::Frozen(matrix(outputs, inputs)),
         bias: Some(tensor(&[outputs], 4)),
         factors: factors(inputs, outputs, dropout),
         probe: None,
@@ -90,7 +90,12 @@ fn assert_forms_agree(op: AnyOp, x: Tensor) {
 #[test]
 fn linear_layers() {
     for rows in [1, 2, 53] {
-        let frozen = Projection { weight: matrix(5, 37), bias: None, factors: None, probe: None };
+        let frozen = Projection {
+            weight: Operand::Frozen(matrix(5, 37)),
+            bias: None,
+            factors: None,
+            probe: None,
+        };
         let layers = vec![projection(37, 41, None), frozen, projection(37, 18, mask("v", rows))];
         let op = Arc::new(Projections(layers));
         assert_forms_agree(op.clone(), var(&[rows, 37], 1));
@@ -101,21 +106,79 @@ fn linear_layers() {
 #[test]
 fn embedding_with_repeats_and_padding() {
     let ids = vec![4, 0, 22, 4, 7, 7, 1];
-    let op =
-        Lookup { table: matrix(23, 19), factors: factors(23, 19, None), padding: Some(7), ids };
-    assert_forms_agree(residual(Arc::new(op)), var(&[7, 19], 1));
+    for table in
+        [Operand::Frozen(matrix(23, 19)), whole(&[23, 19], false), patched(&[22, 7, 21, 4], 21, 19)]
+    {
+        for factors in [factors(23, 19, None), None] {
+            let op = Lookup { table: table.clone(), factors, padding: Some(7), ids: ids.clone() };
+            assert_forms_agree(residual(Arc::new(op)), var(&[7, 19], 1));
+        }
+    }
+}
+
+fn whole(dims: &[usize], transposed: bool) -> Operand {
+    Operand::Whole { values: var(dims, 11), transposed }
+}
+
+fn patched(indices: &[u32], rows: usize, cols: usize) -> Operand {
+    Operand::Patched {
+        base: matrix(rows, cols),
+        indices: indices.into(),
+        values: var(&[indices.len(), cols], 12),
+    }
+}
+
+#[test]
+fn trained_weights_rows_and_biases() {
+    let weights = [
+        whole(&[23, 18], false),
+        whole(&[18, 23], true),
+        whole(&[23, 6, 3], false),
+        patched(&[22, 3, 21], 21, 18),
+    ];
+    for (weight, rows) in weights.iter().flat_map(|weight| [(weight, 1), (weight, 300)]) {
+        assert_eq!(weight.to_f32(), values(&weight.portable(&Device::Cpu).unwrap()));
+        let bare = Projection { weight: weight.clone(), bias: None, factors: None, probe: None };
+        let full = Projection {
+            bias: Some(var(&[23], 4)),
+            factors: factors(18, 23, None),
+            ..bare.clone()
+        };
+        let op = Arc::new(Projections(vec![projection(18, 5, None), bare, full.clone()]));
+        assert_forms_agree(op.clone(), var(&[rows, 18], 1));
+        assert_forms_agree(op, tensor(&[rows, 18], 1));
+        let targets = (0..rows as u32).map(|i| (22 + i) % 23).collect();
+        assert_forms_agree(Arc::new(CrossEntropy { head: full, targets }), var(&[rows, 18], 1));
+    }
 }
 
 #[test]
 fn norms() {
     for centered in [false, true] {
         assert_forms_agree(norm(centered, 77), var(&[9, 77], 1));
+        let normalizer = Normalizer { centered, epsilon: 1e-3 };
+        let trained =
+            Arc::new(Normalize { normalizer, weight: var(&[77], 7), bias: Some(var(&[77], 8)) });
+        assert_forms_agree(trained.clone(), var(&[9, 77], 1));
+        assert_forms_agree(trained, tensor(&[9, 77], 1));
+    }
+}
+
+#[test]
+fn unfolding_stays_within_each_sequence() {
+    for taps in [1, 3, 5] {
+        assert_forms_agree(
+            Arc::new(Unfold { taps, sequences: [0..6, 6..7, 7..9].into() }),
+            var(&[9, 4], 1),
+        );
     }
 }
 
 #[test]
 fn activations() {
-    for function in [Function::Gelu, Function::GeluTanh, Function::Relu, Function::Silu] {
+    for function in
+        [Function::Gelu, Function::GeluTanh, Function::Relu, Function::Silu, Function::Tanh]
+    {
         for gated in [false, true] {
             let x = Var::from_tensor(&(tensor(&[5, 74], 1) * 6.0).unwrap()).unwrap();
             assert_forms_agree(Arc::new(Activation { function, gated }), x.into_inner());
@@ -129,16 +192,49 @@ fn rope() {
     assert_forms_agree(Arc::new(Rope { angles, heads: 3 }), var(&[5, 40], 1));
 }
 
-const HEADS: Heads = Heads { queries: 6, shared: 2, size: 10, scale: 0.7 };
+const HEADS: Heads = Heads { queries: 6, shared: 2, size: 10, scale: 0.7, causal: true };
 
 #[test]
 fn attention_over_sequences_longer_and_shorter_than_a_block() {
-    for dropout in [None, mask("attention", 120)] {
+    for (dropout, causal) in
+        [(None, true), (mask("attention", 120), true), (mask("attention", 120), false)]
+    {
         let sequences = [0..103, 103..104, 104..120].into();
         assert_forms_agree(
-            Arc::new(Attention { heads: HEADS, sequences, dropout, cache: None }),
+            Arc::new(Attention {
+                heads: Heads { causal, ..HEADS },
+                sequences,
+                dropout,
+                cache: None,
+                positions: None,
+            }),
             var(&[120, 100], 1),
         );
+    }
+}
+
+#[test]
+fn attention_with_relative_positions() {
+    for (has_queries, has_keys) in [(true, true), (true, false), (false, true)] {
+        let rows = (0..2 * 53 - 1).map(|distance: u32| (distance.max(20) - 20) / 3).collect();
+        let width = 20 * (usize::from(has_queries) + usize::from(has_keys));
+        let table = Lookup {
+            table: whole(&[29, width], false),
+            factors: None,
+            padding: None,
+            ids: (0..29).collect(),
+        };
+        let distances =
+            Arc::new(crate::kernels::relative::Distances { rows, has_queries, has_keys });
+        let op = Arc::new(Attention {
+            heads: Heads { queries: 2, causal: false, ..HEADS },
+            sequences: [0..53, 53..54, 54..61].into(),
+            dropout: mask("attention", 61),
+            cache: None,
+            positions: Some(Positions { table: Arc::new(table), distances }),
+        });
+        assert_forms_agree(op.clone(), var(&[61, 60], 1));
+        assert_forms_agree(op, tensor(&[61, 60], 1));
     }
 }
 
@@ -151,6 +247,7 @@ fn cached_attention_equals_attention_over_the_whole_sequence() {
             sequences: std::iter::once(0..rows).collect(),
             dropout: None,
             cache,
+            positions: None,
         })
     };
     let whole = op(60, None).portable(&x).unwrap();

@@ -3,10 +3,11 @@
 use std::fmt;
 
 use super::{Quantization, Shared};
-use crate::error::{Result, ensure, error, some_of};
+use crate::error::{Result, ensure, error};
 use crate::kernels::Matrix;
 use crate::kernels::quantized::Format;
 use crate::nn::matching::{advice, has_part};
+use crate::wording::some_of;
 
 /// How to quantize a model. A bare [`Quantization`] converts to the defaults: every linear layer
 /// but the head, and in 4 bits with double quantization.

@@ -59,12 +59,11 @@ pub fn quantize(model: &mut impl ModuleTree, config: impl Into<QuantConfig>) -> 
         report.add(&shared.paths[0], dense, quantized.as_ref().unwrap_or(&shared.matrix));
         replacements.extend(quantized.map(|quantized| (shared.matrix, quantized)));
     }
-    for_each_weight_mut(model, |_, weight| {
+    for_each_weight_mut(model, |weight| {
         let matrix = weight.matrix_mut();
         if let Some((_, new)) = replacements.iter().find(|(old, _)| Arc::ptr_eq(old, matrix)) {
             *matrix = new.clone();
         }
-        Ok(())
     })?;
     Ok(report)
 }

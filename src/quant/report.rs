@@ -5,6 +5,7 @@ use std::fmt;
 use super::Quantization;
 use super::distortion::weight_error;
 use crate::kernels::Matrix;
+use crate::wording::size_text;
 
 /// What quantizing saved, and what it cost. Of weights that arrived quantized there is no "before".
 ///
@@ -138,7 +139,7 @@ impl Report {
         )?;
         self.layers.iter().try_for_each(|layer| {
             let [before, after] =
-                [layer.bytes_before, Some(layer.bytes_after)].map(|bytes| bytes.map(size));
+                [layer.bytes_before, Some(layer.bytes_after)].map(|bytes| bytes.map(size_text));
             line(
                 &layer.path,
                 [before, after, layer.weight_error.map(share), layer.output_error.map(share)],
@@ -150,7 +151,11 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(first) = self.layers.first() else {
-            return write!(f, "no layer is quantized; the weights take {}", size(self.bytes_after));
+            return write!(
+                f,
+                "no layer is quantized; the weights take {}",
+                size_text(self.bytes_after)
+            );
         };
         if f.alternate() {
             self.table(f)?;
@@ -162,8 +167,10 @@ impl fmt::Display for Report {
             }
             count => write!(f, "{count} layers are quantized")?,
         }
-        write!(f, "; the weights take {}", size(self.bytes_after))?;
-        self.bytes_before.iter().try_for_each(|&bytes| write!(f, " instead of {}", size(bytes)))?;
+        write!(f, "; the weights take {}", size_text(self.bytes_after))?;
+        self.bytes_before
+            .iter()
+            .try_for_each(|&bytes| write!(f, " instead of {}", size_text(bytes)))?;
         if let Some(loss) = self.loss_after {
             write!(f, "\nthe loss on {} tokens is {loss:.4}", self.tokens)?;
         }
@@ -188,10 +195,4 @@ impl fmt::Display for Figure {
 
 fn share(error: f64) -> String {
     format!("{:.1}%", 100.0 * error)
-}
-
-fn size(bytes: usize) -> String {
-    let power = (bytes.max(1).ilog2() / 10).clamp(1, 3);
-    let unit = ["KiB", "MiB", "GiB"][power as usize - 1];
-    format!("{:.1} {unit}", bytes as f64 / f64::from(1 << (10 * power)))
 }

@@ -13,7 +13,8 @@ pub(crate) struct Shared {
     pub paths: Vec<String>,
     /// The kind of the first.
     pub kind: Kind,
-    /// Whether one of them is an embedding or the head, which are quantized only on request.
+    /// Whether one of them is an embedding, a head or a layer that is trained whole anyway, which
+    /// are quantized only on request.
     pub is_end: bool,
 }
 
@@ -22,10 +23,12 @@ pub(crate) fn matrices(
     model: &impl ModuleTree,
     of: impl Fn(&Weight) -> &Arc<Matrix>,
 ) -> Result<Vec<Shared>> {
-    let (mut all, head) = (Vec::<Shared>::new(), model.info().head);
+    let (mut all, info) = (Vec::<Shared>::new(), model.info());
     for_each_weight(model, |path, weight| {
         let matrix = of(weight);
-        let is_end = weight.kind == Kind::Embedding || head.as_deref() == Some(path);
+        let is_end = !matches!(weight.kind, Kind::Linear | Kind::Conv1D)
+            || weight.is_new
+            || info.is_head(path);
         match all.iter_mut().find(|shared| Arc::ptr_eq(&shared.matrix, matrix)) {
             Some(shared) => {
                 shared.paths.push(path.into());

@@ -63,6 +63,8 @@ impl AdamW {
         .map(|value| value as f32);
 
         self.slots.par_iter_mut().zip(gradients).try_for_each(|(slot, mut values)| {
+            // As in the trainer of transformers, biases and norms do not decay.
+            let keep = if slot.var.rank() == 1 { 1.0 } else { keep };
             slot.previous.clear();
             slot.previous.extend_from_slice(&Floats::of(&slot.var));
             // Each gradient gives its place to the new value.

@@ -78,7 +78,7 @@ impl TrainConfig {
         /// The batches in one optimizer step; one. Trading batch size for this saves memory and
         /// changes the result only by rounding.
         grad_accum: usize,
-        /// AdamW's weight decay; 0.
+        /// AdamW's weight decay, which spares biases and norms; 0.
         weight_decay: f64,
         /// AdamW's decay rates; `(0.9, 0.999)`.
         betas: (f64, f64),

@@ -1,5 +1,7 @@
 //! Measures a model without training it.
 
+use std::collections::BTreeMap;
+
 use super::{Event, Model, Trainer};
 use crate::error::{Result, ensure};
 use crate::nn::Pass;
@@ -8,11 +10,13 @@ use crate::nn::Pass;
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Evaluation {
-    /// The mean over all supervised tokens, not a mean of batches' means.
+    /// The mean over all supervised tokens, or a classifier's examples; not a mean of batches' means.
     pub loss: f64,
-    /// The share of supervised tokens that were the model's first guess, if it counts them.
+    /// The share of them that were the model's first guess, if it counts them.
     pub accuracy: Option<f64>,
-    /// The number of supervised tokens.
+    /// For a classifier, the mean F1 of the classes that occur or were guessed.
+    pub macro_f1: Option<f64>,
+    /// The number of supervised tokens. A classifier has one per example.
     pub tokens: usize,
     /// The number of examples.
     pub examples: usize,
@@ -42,19 +46,40 @@ impl Trainer {
         check_all(model, data, "the evaluation data")?;
         let pass = Pass::eval().for_part(0, false, &self.pool);
         let (mut sum, mut tokens, mut correct, mut done) = (0.0, 0, Some(0), 0);
+        let mut guesses = Vec::new();
         for batch in data.chunks(self.config.batch_size) {
             let loss = model.loss(&batch.iter().collect::<Vec<_>>(), &pass)?;
             sum += loss.value()?;
             ensure!(sum.is_finite(), NonFinite, "the evaluation loss is {sum}");
             tokens += loss.count;
             correct = correct.zip(loss.correct).map(|(so_far, more)| so_far + more);
+            guesses.extend(loss.guesses);
             done += batch.len();
             on_event(Event::Evaluating { done, examples: data.len() })?;
         }
         ensure!(tokens > 0, Data, "the evaluation data has no supervised token");
         let accuracy = correct.map(|correct| correct as f64 / tokens as f64);
-        Ok(Evaluation { loss: sum / tokens as f64, accuracy, tokens, examples: data.len() })
+        Ok(Evaluation {
+            loss: sum / tokens as f64,
+            accuracy,
+            macro_f1: macro_f1(&guesses),
+            tokens,
+            examples: data.len(),
+        })
     }
+}
+
+fn macro_f1(guesses: &[(usize, usize)]) -> Option<f64> {
+    // For each class: twice its right guesses, and its examples plus its guesses.
+    let mut classes = BTreeMap::<usize, (f64, f64)>::new();
+    for &(class, guess) in guesses {
+        for counted in [class, guess] {
+            let (right, all) = classes.entry(counted).or_default();
+            (*right, *all) = (*right + f64::from(class == guess), *all + 1.0);
+        }
+    }
+    let sum: f64 = classes.values().map(|(right, all)| right / all).sum();
+    (!classes.is_empty()).then(|| sum / classes.len() as f64)
 }
 
 pub(super) fn check_all<M: Model>(model: &M, data: &[M::Example], name: &str) -> Result<()> {

@@ -2,10 +2,10 @@
 
 use candle_core::{DType, Tensor};
 
-use crate::CausalLm;
-use crate::data::Example;
+use crate::data::{Example, TextExample};
 use crate::error::{Result, ensure};
 use crate::nn::{ModuleTree, Pass};
+use crate::{CausalLm, Classifier};
 
 /// A model that the [`Trainer`](super::Trainer) can fit.
 ///
@@ -65,12 +65,14 @@ pub struct Loss {
     pub(super) sum: Tensor,
     pub(super) count: usize,
     pub(super) correct: Option<usize>,
+    /// For a classifier: each example's class, and the guess.
+    pub(super) guesses: Vec<(usize, usize)>,
 }
 
 impl Loss {
     /// `sum` is a scalar: the total loss of `count` supervised tokens or examples.
     pub fn new(sum: Tensor, count: usize) -> Self {
-        Self { sum, count, correct: None }
+        Self { sum, count, correct: None, guesses: Vec::new() }
     }
 
     /// Adds how many of them the model got right, for the accuracy.
@@ -78,6 +80,13 @@ impl Loss {
     pub fn with_correct(mut self, correct: usize) -> Self {
         self.correct = Some(correct);
         self
+    }
+
+    /// Adds each example's `(class, guess)`, for the accuracy and the macro F1.
+    #[must_use]
+    pub fn with_guesses(self, guesses: Vec<(usize, usize)>) -> Self {
+        let correct = guesses.iter().filter(|(class, guess)| class == guess).count();
+        Self { guesses, ..self.with_correct(correct) }
     }
 
     /// The total loss, with its graph.
@@ -113,5 +122,18 @@ impl Model for CausalLm {
         self.check_example(example)?;
         ensure!(example.is_supervised(), Data, "it has no supervised token");
         Ok(())
+    }
+}
+
+impl Model for Classifier {
+    type Example = TextExample;
+
+    fn loss(&self, batch: &[&TextExample], pass: &Pass) -> Result<Loss> {
+        let (sum, guesses) = self.cross_entropy(batch, pass)?;
+        Ok(Loss::new(sum, batch.len()).with_guesses(guesses))
+    }
+
+    fn check(&self, example: &TextExample) -> Result<()> {
+        self.check_example(example).and_then(|()| self.class_of(example).map(drop))
     }
 }

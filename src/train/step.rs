@@ -9,11 +9,12 @@ use rayon::prelude::*;
 
 use super::adamw::AdamW;
 use super::{Model, Schedule, TrainConfig};
-use crate::error::{Error, Result, ensure, error, some_of};
+use crate::error::{Error, Result, ensure, error};
 use crate::kernels::{Pool, vector};
 use crate::lora;
 use crate::nn::{ModuleTree, Pass, for_each_weight};
 use crate::ops::Floats;
+use crate::wording::some_of;
 
 /// Trains the adapter of any [`Model`].
 ///

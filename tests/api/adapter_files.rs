@@ -3,7 +3,7 @@
 use std::fs;
 
 use candle_tune::adapter::{self, SaveOptions};
-use candle_tune::candle_core::{DType, Device, safetensors};
+use candle_tune::candle_core::{DType, Device, Tensor, safetensors};
 use candle_tune::lora;
 use serde_json::json;
 
@@ -85,13 +85,128 @@ fn tensors_that_do_not_fit_are_listed_together_and_change_nothing() {
 }
 
 #[test]
-fn a_changed_copy_of_the_embedding_is_not_ignored() {
-    let folder = copy("llama3/adapter");
-    let key = "base_model.model.model.embed_tokens.base_layer.weight";
-    edit_tensors(folder.path().join(WEIGHTS), |tensors| {
-        _ = tensors.insert(key.into(), (&tensors[key] + 1.0).unwrap())
+fn what_is_declared_or_grown_must_be_in_the_file() {
+    let cases: [(&str, &str, &[&str], &[&str]); 5] = [
+        (
+            "gpt2",
+            "modules",
+            &["ln_f.weight", "h.0.ln_1.bias"],
+            &["missing", "ln_f.weight", "h.0.ln_1.bias"],
+        ),
+        ("llama3", "lora-biases", &["v_proj.base_layer.bias"], &["missing", "v_proj.bias"]),
+        (
+            "llama3",
+            "own-rows",
+            &["embed_tokens.token_adapter.base"],
+            &["embed_tokens.weight", "from 283 to 285"],
+        ),
+        ("llama", "tied-rows", &["delta"], &["missing", "trainable_tokens_delta"]),
+        ("llama3", "resized", &[], &["lm_head.weight", "from 283 to 285"]),
+    ];
+    for (case, adapter, removed, words) in cases {
+        let (folder, mut model) = (copy(&format!("trained/{adapter}/adapter")), base(case));
+        edit_tensors(folder.path().join(WEIGHTS), |tensors| {
+            tensors.retain(|key, _| !removed.iter().any(|name| key.contains(name)))
+        });
+        assert_fails(adapter::load(&mut model, &folder), words);
+        assert_eq!(
+            (lora::count(&model).unwrap().trainable, logits(&model)),
+            (0, logits(&base(case)))
+        );
+    }
+}
+
+#[test]
+fn absurd_sizes_are_refused_before_anything_is_allocated() {
+    let changes = [
+        (json!({ "trainable_token_indices": [283, 284, 4_000_000_000_u32] }), "4000000001"),
+        (
+            json!({ "trainable_token_indices": { "q_proj": [4_000_000_000_u32] } }),
+            "no row 4000000000",
+        ),
+        (json!({ "trainable_token_indices": [7, 7, 8] }), "distinct"),
+        (json!({ "trainable_token_indices": [-1] }), "trainable_token_indices"),
+        (json!({ "r": 1_u64 << 40 }), "rank"),
+        (json!({ "bias": "some" }), "`bias`"),
+    ];
+    for (change, words) in changes {
+        let folder = copy("trained/tied-rows/adapter");
+        edit_json(folder.path().join(CONFIG), change);
+        assert_fails(adapter::load(&mut base("llama"), &folder), &[words]);
+    }
+
+    let key = "base_model.model.model.embed_tokens.weight";
+    let tensor = |shape: [u64; 2], end: u64| json!({ key: { "dtype": "F32", "shape": shape, "data_offsets": [0, end] } });
+    let record = |text: &str| json!({ "__metadata__": { "candle_tune": text } });
+    let headers = [
+        (tensor([1 << 40, 18], 72 << 40), "truncated"),
+        (tensor([1 << 40, 18], 0), "damaged"),
+        (tensor([1 << 62, 1 << 62], 0), "damaged"),
+        (tensor([1 << 62, 0], 0), "of another shape"),
+        (record("["), "not a JSON object"),
+        (record(r#"{"version": 2}"#), "newer"),
+        (record(r#"{"version": 1, "labels": ["a", "a"]}"#), "twice"),
+        (record(r#"{"version": 1, "rows": {"lm_head": [4000000000]}}"#), "missing"),
+    ];
+    for (header, words) in headers {
+        let (folder, header) = (copy("llama/adapter"), header.to_string());
+        fs::write(
+            folder.path().join(WEIGHTS),
+            [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat(),
+        )
+        .unwrap();
+        assert_fails(adapter::load(&mut base("llama"), &folder), &[words]);
+        match adapter::inspect(&folder) {
+            Ok(report) => assert_mentions(&format!("{report:#}"), &["0.0 KiB"]),
+            Err(fault) => assert_mentions(&fault.to_string(), &[words]),
+        }
+    }
+
+    // PEFT never shards an adapter, so an index is not followed anywhere.
+    let folder = copy("llama/adapter");
+    fs::remove_file(folder.path().join(WEIGHTS)).unwrap();
+    let index = json!({ "weight_map": { UP_B: fixture("llama/adapter").join(WEIGHTS) } });
+    fs::write(folder.path().join(format!("{WEIGHTS}.index.json")), index.to_string()).unwrap();
+    assert_fails(adapter::load(&mut base("llama"), &folder), &["has no", WEIGHTS]);
+}
+
+#[test]
+fn an_adapter_knows_its_base_in_any_form_and_tells_other_weights_apart() {
+    let folder = tempfile::tempdir().unwrap();
+    adapter::save(&adapted("gpt2"), &folder, SaveOptions::new()).unwrap();
+    let (rounded, stored) = (copy("gpt2/model"), tempfile::tempdir().unwrap());
+    edit_tensors(rounded.path().join("model.safetensors"), |tensors| {
+        tensors.values_mut().for_each(|tensor| *tensor = tensor.to_dtype(DType::BF16).unwrap())
     });
-    assert_fails(adapter::load(&mut base("llama3"), &folder), &[key, "differs"]);
+    let quantized = quantized("gpt2", candle_tune::quant::Quantization::Nf4).unwrap();
+    quantized.save(&stored).unwrap();
+    for mut model in [
+        quantized,
+        load(&rounded).unwrap(),
+        load(&stored).unwrap(),
+        load(fixture("pickled/gpt2")).unwrap(),
+    ] {
+        adapter::load(&mut model, &folder).unwrap();
+    }
+
+    for name in ["transformer.h.1.mlp.c_fc.weight", "transformer.ln_f.bias"] {
+        let changed = copy("gpt2/model");
+        edit_tensors(changed.path().join("model.safetensors"), |tensors| {
+            let mut swapped = values(&tensors[name]);
+            swapped.swap(10, 11);
+            tensors.insert(
+                name.into(),
+                Tensor::from_vec(swapped, tensors[name].shape(), &Device::Cpu).unwrap(),
+            );
+        });
+        let mut model = load(&changed).unwrap();
+        assert_eq!(
+            adapter::load(&mut model, &folder).unwrap_err().kind(),
+            candle_tune::ErrorKind::OtherBase
+        );
+        adapter::load_on_other_base(&mut model, &folder).unwrap();
+        assert_eq!(weights(&model), weights(&adapted("gpt2")));
+    }
 }
 
 #[test]

@@ -197,7 +197,7 @@ fn broken_files_are_refused_with_the_line_and_the_cause() {
         ("a.csv", b"text\na\n\"b\nc\n", &["line 3", "never closed"]),
         ("a.csv", b"text,Text\na,b\n", &["two columns"]),
         ("a.csv", b"text\ncaf\xe9\n", &["line 2", "UTF-8"]),
-        ("a.xlsx", b"PK", &[".jsonl, .csv or .txt"]),
+        ("a.xlsx", b"PK", &[".jsonl, .csv, .tsv or .txt"]),
     ];
     for (name, content, words) in cases {
         assert_fails(read(name, content), &[words, &[name]].concat());

@@ -1,8 +1,12 @@
 //! Tests through the public API and the command line. They share one binary, to link once.
 
 mod adapter_files;
+mod adapter_sizes;
 mod bitsandbytes;
 mod checkpoints;
+#[cfg(feature = "cli")]
+mod classifier_cli;
+mod classifiers;
 #[cfg(feature = "cli")]
 mod cli;
 mod data;
@@ -16,5 +20,8 @@ mod pickled;
 mod quantization;
 #[cfg(feature = "cli")]
 mod quantization_cli;
+mod reloading;
 mod support;
+mod texts;
+mod trained;
 mod training;

@@ -140,7 +140,7 @@ pub fn weights(model: &impl ModuleTree) -> Named {
 }
 
 /// The mean loss and its gradients.
-pub fn gradients(model: &CausalLm, examples: &[Example], pass: &Pass) -> (f32, Named) {
+pub fn gradients<M: Model>(model: &M, examples: &[M::Example], pass: &Pass) -> (f32, Named) {
     let loss = model.loss(&examples.iter().collect::<Vec<_>>(), pass).unwrap();
     let mean = (loss.sum() / loss.count() as f64).unwrap();
     let store = mean.backward().unwrap();

@@ -26,11 +26,16 @@ ROWS = [json.loads(line) for line in ORDERS[:8]] + [
 
 
 def tune(*args, threads=None):
+    (line,) = tune_lines(*args, threads=threads)
+    return line
+
+
+def tune_lines(*args, threads=None):
     command = ["cargo", "run", "--quiet", "--release", "--", *map(str, args), "--json"]
     env = os.environ | ({"RAYON_NUM_THREADS": str(threads)} if threads else {})
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 def write_jsonl(path, rows):
@@ -75,6 +80,7 @@ def load_strictly(load, folder):
     assert not [text for text in complaints if "missing" in text or "Unexpected" in text]
     theirs = get_peft_model_state_dict(model, save_embedding_layers=False)
     ours = load_file(folder / "adapter_model.safetensors")
-    assert ours.keys() == {key for key in theirs if "base_layer" not in key}
-    assert all(torch.equal(ours[key], theirs[key]) for key in ours)
+    assert {key for key in ours if "lora_" in key} == {key for key in theirs if "lora_" in key}
+    landed = model.state_dict() | theirs
+    assert all(torch.equal(ours[key].float(), landed[key]) for key in ours)
     return model

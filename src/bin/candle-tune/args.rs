@@ -1,17 +1,23 @@
-//! The arguments that several commands share.
+//! The flags that choose a model and an adapter, and loading by them.
 
 use std::path::{Path, PathBuf};
 
-use candle_tune::data::{Columns, Dataset, Examples};
+use candle_tune::data::Labels;
 use candle_tune::{
-    CausalLm, Checkpoint, Error, ErrorKind, HubOptions, LoadOptions, Result, Tokenizer, adapter,
+    Checkpoint, Error, ErrorKind, HubOptions, LoadOptions, Result, Tokenizer, adapter, lora,
 };
 
-use crate::console::{Console, counted};
+use crate::console::Console;
 use crate::quant_args::QuantArgs;
+use crate::task::{Task, TaskName};
 
 pub fn usage(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Config, message)
+}
+
+/// One name in a list.
+pub fn name(text: &str) -> Result<String, &'static str> {
+    Some(text.trim().to_owned()).filter(|name| !name.is_empty()).ok_or("a name is empty")
 }
 
 /// `set(target, value)` if there is a value. It leaves the defaults to the library.
@@ -47,17 +53,46 @@ pub struct HardwareArgs {
     device: String,
 }
 
+#[derive(clap::Args, Default)]
+pub struct LabelArgs {
+    /// A classifier's labels, in the order of its outputs [default: the adapter's, the model's or the training data's]
+    #[arg(long, value_name = "A,B", value_delimiter = ',', allow_hyphen_values = true)]
+    labels: Option<Vec<String>>,
+}
+
+impl LabelArgs {
+    pub fn labels(&self) -> Result<Option<Labels>> {
+        self.labels
+            .as_ref()
+            .map(|names| Labels::new(names.iter().map(|name| name.trim())))
+            .transpose()
+    }
+}
+
+/// A checkpoint whose weights have not been read yet, and what its adapter says of it.
+pub struct Base<'a> {
+    args: &'a ModelArgs,
+    pub checkpoint: Checkpoint,
+    info: Option<adapter::Info>,
+    /// Whether the adapter names another model, or none.
+    is_another: bool,
+}
+
 impl ModelArgs {
-    pub fn open(&self, console: &Console) -> Result<Checkpoint> {
+    pub fn open(&self, console: &Console) -> Result<Base<'_>> {
         let info = self.adapter.as_ref().map(adapter::Info::read).transpose()?;
-        let (trained_on, trained_at) =
-            info.map_or((None, None), |info| (info.base_model.map(PathBuf::from), info.revision));
+        let (trained_on, trained_at) = info
+            .clone()
+            .map_or((None, None), |info| (info.base_model.map(PathBuf::from), info.revision));
         let model = self
             .model
             .as_ref()
             .or(trained_on.as_ref())
             .ok_or_else(|| usage("the adapter does not name its base model; give --model"))?;
-        if let Some(other) = trained_on.as_ref().filter(|other| !is_same_model(other, model)) {
+        let is_another = trained_on.as_ref().is_none_or(|other| !is_same_model(other, model));
+        // A fingerprint knows better than a name whether the weights are the same.
+        let by_name = is_another && info.as_ref().is_some_and(|info| !info.has_fingerprint);
+        if let Some(other) = trained_on.as_ref().filter(|_| by_name) {
             console.warn(format_args!(
                 "the adapter was trained on {}, not on {}",
                 other.display(),
@@ -68,45 +103,102 @@ impl ModelArgs {
             .revision
             .clone()
             .or(trained_at.filter(|_| trained_on.as_ref() == Some(model) && !model.is_dir()));
-        open(model, revision, console).map_err(|fault| match self.model {
+        let checkpoint = open(model, revision, console).map_err(|fault| match self.model {
             Some(_) => fault,
             None => Error::new(
                 fault.kind(),
                 format!("cannot open the adapter's base model, so give --model: {fault}"),
             ),
-        })
+        })?;
+        Ok(Base { args: self, checkpoint, info, is_another })
+    }
+}
+
+impl Base<'_> {
+    pub fn task(&self, chosen: Option<TaskName>) -> TaskName {
+        let classifies = self.info.as_ref().is_some_and(|info| info.is_classifier)
+            || self.checkpoint.is_for_classification();
+        chosen.unwrap_or(if classifies { TaskName::Classify } else { TaskName::CausalLm })
     }
 
-    /// The model, with the adapter if one was given.
-    pub fn load(
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        match &self.args.adapter {
+            Some(folder) => adapter::tokenizer(&self.checkpoint, folder),
+            None => self.checkpoint.tokenizer(),
+        }
+    }
+
+    /// The model, with the adapter and its plan if one was given.
+    pub fn load<T: Task>(
         &self,
-        checkpoint: &Checkpoint,
+        labels: &LabelArgs,
         options: LoadOptions,
         console: &Console,
-    ) -> Result<CausalLm> {
-        let info = self.adapter.as_ref().map(adapter::Info::read).transpose()?;
-        let (trained_on, recorded) =
-            info.map_or((None, None), |info| (info.base_model, info.quantization));
-        let is_another = self.model.as_ref().is_some_and(|model| {
-            trained_on.is_none_or(|trained_on| !is_same_model(Path::new(&trained_on), model))
-        });
+    ) -> Result<(T, Option<lora::Plan>)> {
+        let (Self { args, checkpoint, info, .. }, labels) = (self, labels.labels()?);
+        let recorded = info.as_ref().and_then(|info| info.quantization.clone());
         // Another checkpoint that is stored quantized cannot be made to match the record.
-        let inherited = recorded.clone().filter(|_| !(is_another && checkpoint.is_quantized()));
-        let mut model = self.hardware.quantization.load(checkpoint, options, inherited, console)?;
-        if let Some(folder) = &self.adapter {
-            adapter::load(&mut model, folder)?;
+        let inherited =
+            recorded.clone().filter(|_| !(self.is_another && checkpoint.is_quantized()));
+        let options = with(options, labels.clone(), LoadOptions::labels);
+        let mut model: T =
+            args.hardware.quantization.load(checkpoint, options, inherited, console)?;
+        let plan = args
+            .adapter
+            .as_ref()
+            .map(|folder| load_adapter(&mut model, folder, console))
+            .transpose()?;
+        if let Some((given, own)) =
+            labels.as_ref().zip(model.labels()).filter(|(given, own)| given != own)
+        {
+            return Err(usage(format!(
+                "--labels are {:?}, but the trained head has {:?}",
+                &**given, &**own
+            )));
         }
         match (recorded, model.quantization()) {
-            (None, _) => {}
             (Some(then), Some(now)) if then == now => {
                 console.note(format_args!("the base is {now}, as when the adapter was trained"))
             }
-            (Some(then), now) => console.warn(format_args!(
-                "the adapter was trained on a base in {then}, but this one is {}, so results will differ",
-                now.map_or("dense".into(), |now| now.to_string())
-            )),
+            (then, now)
+                if then != now && info.as_ref().is_some_and(|info| info.has_fingerprint) =>
+            {
+                console.warn(format_args!(
+                    "the adapter was trained on {}, but this one is {}, so results will differ",
+                    then.map_or("a dense base".into(), |then| format!("a base in {then}")),
+                    now.map_or("dense".into(), |now| now.to_string())
+                ))
+            }
+            _ => {}
+        }
+        Ok((model, plan))
+    }
+
+    /// For a model that is to be used as it is.
+    pub fn load_trained<T: Task>(
+        &self,
+        labels: &LabelArgs,
+        options: LoadOptions,
+        console: &Console,
+    ) -> Result<T> {
+        let (model, _) = self.load::<T>(labels, options, console)?;
+        if !model.is_trained() {
+            return Err(usage(
+                "the model has no trained head for these labels, so it could only guess; give --adapter",
+            ));
         }
         Ok(model)
+    }
+}
+
+/// Other weights than the adapter was trained on may be meant, so they get a warning.
+pub fn load_adapter(model: &mut impl Task, folder: &Path, console: &Console) -> Result<lora::Plan> {
+    match adapter::load(model, folder) {
+        Err(fault) if fault.kind() == ErrorKind::OtherBase => {
+            console.warn(fault);
+            adapter::load_on_other_base(model, folder)
+        }
+        outcome => outcome,
     }
 }
 
@@ -125,81 +217,4 @@ pub fn open(model: &Path, revision: Option<String>, console: &Console) -> Result
     let console = console.clone();
     let options = HubOptions::new().on_progress(move |download| console.download(download));
     Checkpoint::open_with(model, with(options, revision, HubOptions::revision))
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Data")]
-pub struct DataArgs {
-    /// A .jsonl or .csv file with `text`, or `prompt` and `completion`, or `input_ids`; or a .txt file
-    #[arg(long, value_name = "FILE")]
-    pub data: PathBuf,
-    #[command(flatten)]
-    pub columns: ColumnArgs,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Data")]
-#[group(requires = "data")]
-pub struct ColumnArgs {
-    /// The column of texts to learn whole
-    #[arg(long, value_name = "NAME")]
-    text_column: Option<String>,
-    /// The column of prompts, which are read but not learned
-    #[arg(long, value_name = "NAME")]
-    prompt_column: Option<String>,
-    /// The column of completions, which follow their prompts with nothing in between
-    #[arg(long, value_name = "NAME")]
-    completion_column: Option<String>,
-    /// Keep this many tokens of an example [default: 1024, or the model's context if less]
-    #[arg(long, value_name = "TOKENS")]
-    max_length: Option<usize>,
-}
-
-impl ColumnArgs {
-    pub fn reader(&self, checkpoint: &Checkpoint) -> Result<Reader> {
-        let columns = with(Columns::new(), self.text_column.as_ref(), Columns::text);
-        let columns = with(columns, self.prompt_column.as_ref(), Columns::prompt);
-        Ok(Reader {
-            columns: with(columns, self.completion_column.as_ref(), Columns::completion),
-            tokenizer: with(checkpoint.tokenizer()?, self.max_length, Tokenizer::max_length),
-            context: checkpoint.context_length()?,
-        })
-    }
-}
-
-pub struct Reader {
-    columns: Columns,
-    tokenizer: Tokenizer,
-    context: Option<usize>,
-}
-
-impl Reader {
-    /// Reads and tokenizes a file, and says what came of it.
-    pub fn read(&self, path: &Path, console: &Console) -> Result<Examples> {
-        let examples = Dataset::from_file_with(path, &self.columns)?.tokenize(&self.tokenizer)?;
-        let path = path.display();
-        let lengths = examples.iter().map(|example| example.ids().len());
-        let tokens: usize = lengths.clone().sum();
-        let supervised: usize = examples.iter().map(|example| example.targets().count()).sum();
-        console.note(format_args!(
-            "{path}: {}, {tokens} tokens, {supervised} of them supervised",
-            counted(examples.len(), "example")
-        ));
-
-        let too_long =
-            lengths.filter(|&len| self.context.is_some_and(|context| len > context)).count();
-        let warnings = [
-            (examples.truncated(), "example", "cut to --max-length"),
-            (
-                examples.dropped(),
-                "row",
-                "dropped as empty or without a supervised token within --max-length",
-            ),
-            (too_long, "example", "longer than the context in the model's config"),
-        ];
-        for (count, noun, what) in warnings.into_iter().filter(|&(count, ..)| count > 0) {
-            console.warn(format_args!("{path}: {} {what}", counted(count, noun)));
-        }
-        Ok(examples)
-    }
 }

@@ -51,7 +51,8 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     }
     let checkpoint = args::open(&args.model, None, console)?;
     let options = LoadOptions::new().model_dropout(0.0);
-    let mut model = args.hardware.quantization.load(&checkpoint, options, None, console)?;
+    let mut model: candle_tune::CausalLm =
+        args.hardware.quantization.load(&checkpoint, options, None, console)?;
     let quantize = model.quantization().map_or("none".into(), |config| config.method().to_string());
     let plan = lora::inject(&mut model, &LoraConfig::new(args.rank).targets(Targets::AllLinear))?;
     let config = TrainConfig::new()

@@ -1,10 +1,10 @@
 //! `candle-tune generate`
 
 use candle_tune::generate::{self, GenerateConfig, Stop};
-use candle_tune::{LoadOptions, Result};
+use candle_tune::{CausalLm, LoadOptions, Result};
 use serde_json::json;
 
-use crate::args::{ModelArgs, usage, with};
+use crate::args::{LabelArgs, ModelArgs, usage, with};
 use crate::{Console, Report};
 
 #[derive(clap::Args)]
@@ -43,9 +43,9 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     let config =
         with(with(config, args.top_k, GenerateConfig::top_k), args.top_p, GenerateConfig::top_p);
 
-    let checkpoint = args.model.open(console)?;
-    let model = args.model.load(&checkpoint, LoadOptions::new(), console)?;
-    let tokenizer = checkpoint.tokenizer()?;
+    let base = args.model.open(console)?;
+    let model: CausalLm = base.load_trained(&LabelArgs::default(), LoadOptions::new(), console)?;
+    let (tokenizer, checkpoint) = (base.tokenizer()?, &base.checkpoint);
     let generated = generate::text(&model, &tokenizer, &args.prompt, &config)?;
     let read = tokenizer.encode(&args.prompt)?.len() + generated.ids.len().saturating_sub(1);
     if let Some(context) = checkpoint.context_length()?.filter(|&context| read > context) {

@@ -1,10 +1,11 @@
 //! The flags that make a `QuantConfig`, and loading a model by them.
 
 use candle_tune::quant::{QuantConfig, Quantization};
-use candle_tune::{CausalLm, Checkpoint, LoadOptions, Result};
+use candle_tune::{Checkpoint, LoadOptions, Result};
 
 use crate::Console;
-use crate::args::{usage, with};
+use crate::args::{name, usage, with};
+use crate::task::Task;
 
 #[derive(clap::Args)]
 pub struct QuantArgs {
@@ -30,22 +31,16 @@ enum Method {
     Fp4,
 }
 
-fn name(text: &str) -> Result<String, &'static str> {
-    Some(text.trim().to_owned()).filter(|name| !name.is_empty()).ok_or("a name is empty")
-}
-
 impl QuantArgs {
-    pub fn load(
+    pub fn load<T: Task>(
         &self,
         checkpoint: &Checkpoint,
         options: LoadOptions,
         recorded: Option<QuantConfig>,
         console: &Console,
-    ) -> Result<CausalLm> {
-        let model = CausalLm::load(
-            checkpoint,
-            with(options, self.config(recorded)?, LoadOptions::quantize),
-        )?;
+    ) -> Result<T> {
+        let model =
+            T::load(checkpoint, with(options, self.config(recorded)?, LoadOptions::quantize))?;
         match (model.quantization().filter(|_| checkpoint.is_quantized()), self.quantize) {
             (Some(stored), Some(Method::None)) => console.warn(format_args!(
                 "the checkpoint is stored in {stored}, which --quantize none cannot undo"

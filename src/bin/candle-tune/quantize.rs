@@ -7,8 +7,10 @@ use candle_tune::train::Model;
 use candle_tune::{CausalLm, LoadOptions, Result, quant};
 use serde_json::{Value, json};
 
-use crate::args::{self, ColumnArgs, usage};
+use crate::args::{self, usage};
+use crate::data_args::ColumnArgs;
 use crate::quant_args::QuantArgs;
+use crate::task::Task;
 use crate::{Console, Report};
 
 /// A sample has about this many tokens, and takes from one example a quarter as many to score.
@@ -50,9 +52,12 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     if config.is_none() && !checkpoint.is_quantized() {
         return Err(usage("choose a method with --quantize int8 or --quantize nf4"));
     }
-    let read = |path: &PathBuf| args.columns.reader(&checkpoint)?.read(path, console);
+    let read = |path: &PathBuf| {
+        CausalLm::read(&args.columns.reader(&checkpoint, checkpoint.tokenizer()?)?, path, console)
+            .map(|data| data.examples)
+    };
     let data = args.data.as_ref().map(read).transpose()?;
-    let model = args.quantization.load(&checkpoint, LoadOptions::new(), None, console)?;
+    let model: CausalLm = args.quantization.load(&checkpoint, LoadOptions::new(), None, console)?;
     let sample = sample(&model, data.as_deref().unwrap_or_default())?;
     args.out.iter().try_for_each(|out| model.save(out))?;
     let report = measure(&model, &sample, console)?;

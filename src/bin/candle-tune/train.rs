@@ -2,24 +2,28 @@
 
 use std::path::{Path, PathBuf};
 
-use candle_tune::adapter::{self, SaveOptions};
+use candle_tune::adapter::{self, Embeddings, SaveOptions};
 use candle_tune::train::{Event, Summary, TrainConfig, Trainer};
-use candle_tune::{CausalLm, Error, ErrorKind, LoadOptions, Result, lora};
+use candle_tune::{CausalLm, Classifier, Error, ErrorKind, LoadOptions, Result, lora};
 use serde_json::json;
 
-use crate::args::{DataArgs, ModelArgs, usage, with};
+use crate::args::{Base, LabelArgs, ModelArgs, usage, with};
 use crate::console::counted;
+use crate::data_args::DataArgs;
+use crate::task::{Data, Task, TaskName};
 use crate::train_args::{LoraArgs, RunArgs};
-use crate::{Console, Report, eval, quantize};
+use crate::{Console, Report, eval, inspect, quantize};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
-    /// What the model learns
-    #[arg(long, default_value = "causal-lm", value_parser = ["causal-lm"])]
-    task: String,
+    /// What the model learns [default: what the adapter or the model is for]
+    #[arg(long)]
+    task: Option<TaskName>,
+    #[command(flatten)]
+    labels: LabelArgs,
     #[command(flatten)]
     data: DataArgs,
     /// A file like --data, to measure on before and after
@@ -34,6 +38,9 @@ pub struct Args {
     /// Also write the adapter after every so many steps
     #[arg(long, value_name = "STEPS", help_heading = "Output")]
     save_every: Option<usize>,
+    /// When the adapter holds the token embedding and the head
+    #[arg(long, value_name = "POLICY", default_value = "auto", help_heading = "Output")]
+    save_embeddings: Policy,
     /// Print every layer that gets an adapter
     #[arg(long, conflicts_with = "adapter", help_heading = "Output")]
     show_plan: bool,
@@ -43,9 +50,20 @@ pub struct Args {
     run: RunArgs,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Policy {
+    /// Only what the base model cannot give back
+    Auto,
+    /// Also where PEFT would: when they are targeted, or resized
+    Targeted,
+    /// Both, whole
+    Always,
+    /// None of their values; an error if any are trained
+    Never,
+}
+
 pub fn run(args: &Args, console: &Console) -> Result<Report> {
-    let mut holds_another_run = adapter::exists(&args.out);
-    if holds_another_run && !args.overwrite {
+    if adapter::exists(&args.out) && !args.overwrite {
         return Err(usage(format!(
             "{} already holds an adapter; choose another --out, or pass --overwrite",
             args.out.display()
@@ -54,38 +72,59 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     if args.save_every == Some(0) {
         return Err(usage("--save-every must be at least 1"));
     }
-    let mut trainer = Trainer::new(args.run.config()?);
-    let checkpoint = args.model.open(console)?;
-    let reader = args.data.columns.reader(&checkpoint)?;
-    let data = reader.read(&args.data.data, console)?;
-    let eval_data = args.eval_data.as_ref().map(|path| reader.read(path, console)).transpose()?;
-
-    let mut model = args.model.load(
-        &checkpoint,
-        with(LoadOptions::new(), args.run.model_dropout, LoadOptions::model_dropout),
-        console,
-    )?;
-    let plan = args
-        .model
-        .adapter
-        .is_none()
-        .then(|| lora::inject(&mut model, &args.lora.config(args.run.seed)))
-        .transpose()?;
-    let count = lora::count(&model)?;
-    match plan.filter(|_| args.show_plan) {
-        Some(plan) => console.note(plan),
-        None => console.note(count),
+    let trainer = Trainer::new(args.run.config()?);
+    let base = args.model.open(console)?;
+    match base.task(args.task) {
+        TaskName::CausalLm => train::<CausalLm>(args, &base, trainer, console),
+        TaskName::Classify => train::<Classifier>(args, &base, trainer, console),
     }
+}
 
+fn train<T: Task>(
+    args: &Args,
+    base: &Base<'_>,
+    mut trainer: Trainer,
+    console: &Console,
+) -> Result<Report> {
+    let reader =
+        args.data.columns.reader(&base.checkpoint, args.lora.extend(base.tokenizer()?)?)?;
+    let Data { examples: data, labels } = T::read(&reader, &args.data.data, console)?;
+    let eval_data = args
+        .eval_data
+        .as_ref()
+        .map(|path| T::read(&reader, path, console).map(|data| data.examples))
+        .transpose()?;
+
+    let from_data = args.model.adapter.is_none() && args.labels.labels()?.is_none();
+    let options = with(
+        LoadOptions::new().seed(args.run.seed),
+        args.run.model_dropout,
+        LoadOptions::model_dropout,
+    );
+    let options = with(options, labels.filter(|_| from_data).transpose()?, LoadOptions::labels);
+    let (mut model, loaded) = base.load::<T>(&args.labels, options, console)?;
+    let plan = loaded.map_or_else(
+        || lora::inject(&mut model, &args.lora.config(&reader.tokenizer, args.run.seed)),
+        Ok,
+    )?;
+    let saving = SaveOptions::new().embeddings(match args.save_embeddings {
+        Policy::Auto => Embeddings::Auto,
+        Policy::Targeted => Embeddings::Targeted,
+        Policy::Always => Embeddings::Always,
+        Policy::Never => Embeddings::Never,
+    });
+    adapter::forecast(&plan, &saving)?;
+    console.note(if args.show_plan { plan.to_string() } else { plan.count().to_string() });
+
+    let mut holds_another_run = adapter::exists(&args.out);
     let (mut total, mut quantization) = (0, None);
     let outcome = trainer.fit_with(&mut model, &data, eval_data.as_deref(), |event, model| {
         match event {
             Event::Started { steps, .. } => {
                 ensure_writable(&args.out)?;
-                if model.quantization().is_some() {
-                    let sample = quantize::sample(model, &data)?;
-                    let report = quantization.insert(quantize::measure(model, &sample, console)?);
-                    console.note(&report);
+                quantization = model.measure(&data, console)?;
+                if let Some(report) = &quantization {
+                    console.note(report);
                     quantize::warn(report, console);
                 }
                 total = steps;
@@ -105,7 +144,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
                     && args.save_every.is_some_and(|every| step.step % every == 0);
                 // No step has tried these weights yet, and ruined ones must not replace good ones.
                 if due && Trainer::new(TrainConfig::new()).evaluate(model, &data[..1]).is_ok() {
-                    adapter::save(model, &args.out, SaveOptions::new())?;
+                    adapter::save(model, &args.out, saving.clone())?;
                     holds_another_run = false;
                 }
             }
@@ -118,12 +157,14 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     });
     let summary = match outcome {
         Err(fault) if fault.kind() == ErrorKind::NonFinite => {
-            return Err(rescue(&model, &args.out, holds_another_run, &fault));
+            return Err(rescue(&model, &args.out, holds_another_run, saving, &fault));
         }
         outcome => outcome?,
     };
-    adapter::save(&model, &args.out, SaveOptions::new())?;
-    let mut report = report(&summary, &args.out, count.trainable);
+    let saved = adapter::save(&model, &args.out, saving)?;
+    console.note(&saved);
+    let mut report = report(&summary, &args.out, plan.count().trainable);
+    report.json["saved"] = inspect::summary(&saved);
     if let Some(quantization) = &quantization {
         report.json["quantization"] = quantize::summary(quantization);
     }
@@ -139,10 +180,16 @@ fn ensure_writable(folder: &Path) -> Result<()> {
 }
 
 /// Saves what a diverged run left. It does not take the place of an earlier run's adapter.
-fn rescue(model: &CausalLm, out: &Path, holds_another_run: bool, fault: &Error) -> Error {
+fn rescue(
+    model: &impl Task,
+    out: &Path,
+    holds_another_run: bool,
+    saving: SaveOptions,
+    fault: &Error,
+) -> Error {
     let folder = if holds_another_run { out.join("last-good") } else { out.into() };
-    let saved = match adapter::save(model, &folder, SaveOptions::new()) {
-        Ok(()) => format!(
+    let saved = match adapter::save(model, &folder, saving) {
+        Ok(_) => format!(
             "That adapter is saved in {}, so another try needs --overwrite",
             folder.display()
         ),
@@ -160,6 +207,11 @@ fn report(summary: &Summary, out: &Path, trainable: usize) -> Report {
         text += &format!("; the evaluation loss went from {:.4} to {:.4}", before.loss, after.loss);
         json["eval_loss_before"] = before.loss.into();
         json["eval_loss_after"] = after.loss.into();
+        if let Some((accuracy, score)) = after.accuracy.zip(after.macro_f1) {
+            text += &format!(", and the accuracy is {:.1}%", 100.0 * accuracy);
+            json["eval_accuracy"] = accuracy.into();
+            json["eval_macro_f1"] = score.into();
+        }
     }
     Report { text: format!("{text}. The adapter is in {out}"), json }
 }

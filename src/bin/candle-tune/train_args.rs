@@ -3,11 +3,11 @@
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use candle_tune::Result;
-use candle_tune::lora::{Init, LoraConfig, Targets};
+use candle_tune::lora::{Bias, Init, LoraConfig, Targets};
 use candle_tune::train::{Schedule, TrainConfig};
+use candle_tune::{Result, Tokenizer};
 
-use crate::args::{usage, with};
+use crate::args::{name, usage, with};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "New adapter (not with --adapter)")]
@@ -25,7 +25,7 @@ pub struct LoraArgs {
     /// Scale by alpha / sqrt(rank) instead
     #[arg(long)]
     rslora: bool,
-    /// The layers to adapt [default: c_attn for GPT-2; q_proj,v_proj for Llama]
+    /// The layers to adapt [default: c_attn for GPT-2; elsewhere the projections of queries and values]
     #[arg(long, value_name = "all-linear|A,B|regex:RE", value_parser = targets)]
     targets: Option<Targets>,
     /// Layers to leave out
@@ -43,6 +43,26 @@ pub struct LoraArgs {
     /// How the factors start
     #[arg(long, default_value = "default")]
     init: InitName,
+    /// Layers or blocks to train fully, without factors
+    #[arg(long, visible_alias = "modules-to-save", value_name = "A,B", value_delimiter = ',', value_parser = name)]
+    train_fully: Vec<String>,
+    /// Which biases to train
+    #[arg(long, default_value = "none")]
+    bias: BiasName,
+    /// Train all norms and biases
+    #[arg(long)]
+    train_vectors: bool,
+    /// Add these tokens to the vocabulary, and train their rows
+    #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = name, allow_hyphen_values = true)]
+    add_tokens: Vec<String>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum BiasName {
+    None,
+    All,
+    #[value(alias = "lora_only")]
+    LoraOnly,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -52,7 +72,21 @@ enum InitName {
 }
 
 impl LoraArgs {
-    pub fn config(&self, seed: u64) -> LoraConfig {
+    pub fn extend(&self, tokenizer: Tokenizer) -> Result<Tokenizer> {
+        if self.add_tokens.is_empty() {
+            Ok(tokenizer)
+        } else {
+            tokenizer.add_tokens(&self.add_tokens)
+        }
+    }
+
+    /// `tokenizer` has been [extended](Self::extend).
+    pub fn config(&self, tokenizer: &Tokenizer, seed: u64) -> LoraConfig {
+        let bias = match self.bias {
+            BiasName::None => Bias::None,
+            BiasName::All => Bias::All,
+            BiasName::LoraOnly => Bias::LoraOnly,
+        };
         let init = match self.init {
             InitName::Default => Init::Default,
             InitName::Gaussian => Init::Gaussian,
@@ -60,8 +94,16 @@ impl LoraArgs {
         let mut config = LoraConfig::new(self.rank)
             .dropout(self.dropout)
             .rslora(self.rslora)
+            .train_fully(&self.train_fully)
+            .bias(bias)
+            .train_vectors(self.train_vectors)
             .init(init)
             .seed(seed);
+        config = with(
+            config,
+            (!self.add_tokens.is_empty()).then_some(tokenizer),
+            LoraConfig::new_tokens,
+        );
         config = with(config, self.alpha, LoraConfig::alpha);
         config = with(config, self.targets.clone(), LoraConfig::targets);
         config = with(config, self.exclude.clone(), LoraConfig::exclude);
@@ -136,7 +178,7 @@ pub struct RunArgs {
     /// Batches in one optimizer step [default: 1]
     #[arg(long, value_name = "N")]
     grad_accum: Option<usize>,
-    /// AdamW's weight decay [default: 0]
+    /// AdamW's weight decay, which spares biases and norms [default: 0]
     #[arg(long, value_name = "DECAY")]
     weight_decay: Option<f64>,
     /// Clip gradients to this norm; 0 turns clipping off [default: 1]

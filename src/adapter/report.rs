@@ -1,0 +1,205 @@
+//! What an adapter's file holds, and why.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use safetensors::Dtype;
+use serde::{Deserialize, Serialize};
+
+use super::read_config::{self, Declared};
+use super::record::Record;
+use super::{PREFIX, folder};
+use crate::error::{Error, Result};
+use crate::wording::{grouped, size_text, some_of};
+
+/// Why a tensor is in an adapter. It prints as a phrase, and serializes as a word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Reason {
+    /// It is a factor, A or B.
+    Factors,
+    /// All its values are trained.
+    Trained,
+    /// The base checkpoint lacks its layer.
+    NotInBase,
+    /// It holds the rows of new or trained tokens.
+    TokenRows,
+    /// It is a whole matrix that differs from the base model's.
+    Changed,
+    /// The [policy](super::Embeddings) asked for it, although the adapter would load without it.
+    Policy,
+    /// PEFT stored this whole matrix, and does not say whether it differs from the base model's.
+    Unchecked,
+    /// PEFT stored it beside a trained module, and does not use it.
+    Duplicate,
+    /// It belongs to a method that this crate lacks.
+    Other,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Factors => "LoRA factors",
+            Self::Trained => "trained fully",
+            Self::NotInBase => "not in the base checkpoint, so newly initialized and trained",
+            Self::TokenRows => "rows of new or trained tokens",
+            Self::Changed => "whole matrices that differ from the base model's",
+            Self::Policy => "copies that only the embedding-saving policy asks for",
+            Self::Unchecked => "whole base matrices, which PEFT stores when they are targeted or resized; needless unless they changed",
+            Self::Duplicate => "copies that PEFT stores beside a trained module, and does not use",
+            Self::Other => "not part of plain LoRA",
+        })
+    }
+}
+
+/// One tensor of a [`Report`].
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct StoredTensor {
+    /// Its name, without PEFT's `base_model.model.` in front.
+    pub name: String,
+    /// Its shape.
+    pub shape: Vec<usize>,
+    /// Its type as safetensors names it, such as `F32`.
+    pub dtype: String,
+    /// Its size.
+    pub bytes: usize,
+    /// Why it is stored.
+    pub reason: Reason,
+}
+
+impl StoredTensor {
+    pub(super) fn new(name: &str, shape: &[usize], dtype: Dtype, reason: Reason) -> Self {
+        let mut tensor = Self {
+            name: name.into(),
+            shape: shape.into(),
+            dtype: dtype.to_string(),
+            bytes: 0,
+            reason,
+        };
+        tensor.bytes = tensor.values() * dtype.bitsize() / 8;
+        tensor
+    }
+
+    fn values(&self) -> usize {
+        if self.shape.contains(&0) { 0 } else { self.shape.iter().product() }
+    }
+}
+
+/// The tensors of an adapter. It prints as a table by reason, and with `{:#}` tensor by tensor too.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Report {
+    /// By name.
+    pub tensors: Vec<StoredTensor>,
+    /// The size of the weights' file, its header included. A [`forecast`](super::forecast) has none.
+    pub file_bytes: Option<u64>,
+}
+
+impl Report {
+    pub(super) fn new(mut tensors: Vec<StoredTensor>, file_bytes: Option<u64>) -> Self {
+        tensors.sort_by(|a, b| a.name.cmp(&b.name));
+        Self { tensors, file_bytes }
+    }
+
+    /// The number of values in all tensors.
+    pub fn values(&self) -> usize {
+        self.tensors.iter().map(StoredTensor::values).sum()
+    }
+
+    /// The size of all tensors.
+    pub fn bytes(&self) -> usize {
+        self.tensors.iter().map(|tensor| tensor.bytes).sum()
+    }
+
+    /// The embeddings and heads that have factors, and whose own matrix is not stored.
+    fn left_out(&self) -> Vec<&str> {
+        let names = || self.tensors.iter().map(|tensor| tensor.name.as_str());
+        let adapted = names().filter_map(|name| {
+            name.strip_suffix(".lora_embedding_A")
+                .or(name.strip_suffix(".lora_A.weight").filter(|path| *path == "lm_head"))
+        });
+        let is_stored = |path: &str| {
+            let name = format!("{path}.base_layer.weight");
+            self.tensors.binary_search_by(|tensor| tensor.name.cmp(&name)).is_ok()
+        };
+        // A tied layer may hold the matrix for both.
+        let is_settled = self.tensors.iter().any(|tensor| tensor.reason == Reason::Changed);
+        adapted.filter(|path| !is_settled && !is_stored(path)).collect()
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        self.tensors
+            .iter()
+            .for_each(|tensor| groups.entry(tensor.reason).or_default().push(tensor.clone()));
+        write!(f, "{:>10}  {:>13}  {:>7}  reason", "size", "values", "tensors")?;
+        let row = |f: &mut fmt::Formatter<'_>, part: &Report| {
+            write!(
+                f,
+                "\n{:>10}  {:>13}  {:>7}  ",
+                size_text(part.bytes()),
+                grouped(part.values()),
+                part.tensors.len()
+            )
+        };
+        for (reason, tensors) in groups {
+            let part = Report { tensors, file_bytes: None };
+            row(f, &part)?;
+            write!(f, "{reason}")?;
+            if f.alternate() {
+                for StoredTensor { name, shape, dtype, bytes, .. } in &part.tensors {
+                    write!(
+                        f,
+                        "\n{:>10}  {:24}  {} {shape:?} {dtype}",
+                        size_text(*bytes),
+                        "",
+                        name.escape_debug()
+                    )?;
+                }
+            } else if reason != Reason::Factors {
+                let line = format!("\n{:38}", "");
+                write!(
+                    f,
+                    "{line}{}",
+                    some_of(part.tensors.iter().map(|tensor| tensor.name.escape_debug()), &line)
+                )?;
+            }
+        }
+        row(f, self)?;
+        write!(f, "in all")?;
+        self.file_bytes
+            .iter()
+            .try_for_each(|&bytes| write!(f, ", in a file of {} bytes", grouped(bytes as usize)))?;
+        match &self.left_out()[..] {
+            [] => Ok(()),
+            paths => write!(
+                f,
+                "\nnot stored, as the base model gives them back: the matrices of {}",
+                some_of(paths.iter().map(|path| path.escape_debug()), ", ")
+            ),
+        }
+    }
+}
+
+/// Reports what the adapter in `folder` holds, as [`save`](super::save) does. It reads no values
+/// and needs no model, and it takes PEFT's adapters of any method.
+pub fn inspect(folder: impl AsRef<Path>) -> Result<Report> {
+    let folder = folder.as_ref();
+    let declared = Declared::read(&read_config::open(folder)?)?;
+    let file = folder::open_weights(folder)?;
+    let record = Record::read(&file)?;
+    let keys = file.names();
+    let tensors = keys.iter().filter_map(|key| {
+        let (name, shape) = (key.strip_prefix(PREFIX).unwrap_or(key), file.shape(key)?);
+        let reason =
+            record.reasons.get(name).copied().unwrap_or_else(|| declared.reason(name, shape));
+        Some(StoredTensor::new(name, shape, file.dtype(key)?, reason))
+    });
+    let size = std::fs::metadata(file.path()).map_err(Error::io("read", file.path()))?.len();
+    Ok(Report::new(tensors.collect(), Some(size)))
+}

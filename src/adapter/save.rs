@@ -1,0 +1,147 @@
+//! Writes an adapter.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use super::fingerprint::Fingerprint;
+use super::layout::{self, Embeddings, Item, Source};
+use super::record::Record;
+use super::{PREFIX, Report, StoredTensor, folder, write_config};
+use crate::checkpoint::{Entry, dtype_of, write_tensors};
+use crate::error::{Result, ensure};
+use crate::kernels::Values;
+use crate::lora::{self, Plan};
+use crate::nn::{Kind, ModuleTree, Pass, Weight, for_each_weight};
+use crate::ops::Floats;
+use crate::quant;
+
+/// How [`save`] writes an adapter.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct SaveOptions {
+    base_model: Option<String>,
+    embeddings: Embeddings,
+}
+
+impl SaveOptions {
+    /// Stores only what the base model cannot give back, and records that model under the name
+    /// that it was opened with.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Records another name for the base model, such as the hub id of a local copy.
+    pub fn base_model(mut self, name: impl Into<String>) -> Self {
+        self.base_model = Some(name.into());
+        self
+    }
+
+    /// When to store the token embedding and the head.
+    pub fn embeddings(mut self, policy: Embeddings) -> Self {
+        self.embeddings = policy;
+        self
+    }
+}
+
+/// What [`save`] would store for a model with this plan. It fails as saving would if the options
+/// lose trained values, so ask it before training.
+pub fn forecast(plan: &Plan, options: &SaveOptions) -> Result<Report> {
+    Ok(report(&layout::items(plan, options.embeddings)?, None))
+}
+
+/// Writes the model's adapter into `folder`, which is created if need be, and reports what it
+/// stored. A tokenizer with new tokens is saved too, and so is what [`Info`](super::Info) reads.
+///
+/// An adapter already there is replaced, and other files are left alone. If the write fails or is
+/// interrupted, [`load`](super::load) finds the old adapter or the new one, never a mixture.
+pub fn save(
+    model: &impl ModuleTree,
+    folder: impl AsRef<Path>,
+    options: SaveOptions,
+) -> Result<Report> {
+    let (folder, mut plan) = (folder.as_ref(), lora::current(model)?);
+    ensure!(!plan.layers().is_empty(), Config, "the model has no adapter to save");
+    if options.base_model.is_some() {
+        (plan.info.name, plan.info.revision) = (options.base_model, None);
+    }
+    let items = layout::items(&plan, options.embeddings)?;
+    let parameters = lora::parameters(model)?;
+    let trained: HashMap<_, _> =
+        parameters.iter().map(|(name, var)| (name, Floats::of(var))).collect();
+    for (name, _) in &parameters {
+        ensure!(
+            trained[name].iter().all(|value| value.is_finite()),
+            NonFinite,
+            "`{name}` holds NaN or infinity, so the adapter was not saved"
+        );
+    }
+
+    let mut entries = Vec::new();
+    for Item { name, shape, source, .. } in &items {
+        if let Source::Trained(source) = source {
+            entries.push(Entry::floats(format!("{PREFIX}{name}"), shape, &trained[source]));
+        }
+    }
+    for_each_weight(model, |path, weight| {
+        let mut settings =
+            weight.adapter.iter().flat_map(|adapter| &adapter.lora).map(|lora| lora.settings);
+        ensure!(
+            settings
+                .all(|own| (own.rslora, own.dropout)
+                    == (plan.settings.rslora, plan.settings.dropout)),
+            Config,
+            "`{path}` differs from earlier layers in rsLoRA or dropout, which one adapter file cannot express"
+        );
+        let item = items
+            .iter()
+            .find(|item| matches!(&item.source, Source::Matrix(layer) if layer == path));
+        entries.extend(item.map(|item| whole(weight, item)));
+        Ok(())
+    })?;
+
+    let (config, declared) = write_config::describe(&plan);
+    let tokenizer = plan.vocabulary.tokenizer.iter().flat_map(|files| files.iter());
+    let mut files: Vec<_> = tokenizer.map(|(name, text)| (*name, text.as_str())).collect();
+    let unexplained =
+        items.iter().filter(|item| declared.reason(&item.name, &item.shape) != item.reason);
+    let rows_within =
+        (0..plan.parameters.len()).filter(|&index| plan.owns(index)).filter_map(|index| {
+            let parameter = &plan.parameters[index];
+            let indices =
+                parameter.indices().filter(|_| !layout::has_own_rows(&plan, parameter))?;
+            Some((parameter.path.clone(), indices.to_vec()))
+        });
+    let record = Record {
+        quantization: quant::describe(&quant::matrices(model, |weight| &weight.base)?),
+        fingerprint: Some(Fingerprint::of(model)?),
+        labels: plan.vocabulary.labels.clone(),
+        reasons: unexplained.map(|item| (item.name.clone(), item.reason)).collect(),
+        rows: rows_within.collect(),
+        files: files.iter().map(|(name, _)| (*name).into()).collect(),
+    };
+    let config = format!("{config:#}\n");
+    files.push((folder::CONFIG, &config));
+    // A tokenizer that was saved with the old adapter does not belong to the new one.
+    let outdated =
+        folder::open_weights(folder).and_then(|old| Record::read(&old)).unwrap_or_default().files;
+    let bytes = folder::write(folder, &files, &outdated, |out| {
+        write_tensors(out, entries, [record.entry()])
+    })?;
+    Ok(report(&items, Some(bytes)))
+}
+
+fn whole(weight: &Weight, Item { name, shape, precision, .. }: &Item) -> Entry<'static> {
+    let values = Values::rounded(
+        &weight.operand(weight.adapter.as_ref(), &Pass::eval()).to_f32(),
+        *precision,
+    );
+    let values = if weight.kind == Kind::Conv1D { values.transposed(shape[0]) } else { values };
+    Entry::values(format!("{PREFIX}{name}"), shape, &values).into_owned()
+}
+
+fn report(items: &[Item], file_bytes: Option<u64>) -> Report {
+    let stored = |item: &Item| {
+        StoredTensor::new(&item.name, &item.shape, dtype_of(item.precision), item.reason)
+    };
+    Report::new(items.iter().map(stored).collect(), file_bytes)
+}

@@ -1,0 +1,86 @@
+//! `candle-tune inspect`
+
+use std::path::PathBuf;
+
+use candle_tune::adapter::{self, SaveOptions};
+use candle_tune::{CausalLm, Classifier, LoadOptions, Result, lora};
+use serde_json::{Value, json};
+
+use crate::args;
+use crate::task::Task;
+use crate::{Console, Report};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// An adapter folder, from candle-tune or from PEFT
+    #[arg(value_name = "DIR")]
+    adapter: PathBuf,
+    /// List every tensor
+    #[arg(long)]
+    all: bool,
+    /// Also load the adapter on this model, to check it and to say how much of it is needed
+    #[arg(long, value_name = "ID|DIR")]
+    model: Option<PathBuf>,
+}
+
+pub fn run(args: &Args, console: &Console) -> Result<Report> {
+    let (info, stored) = (adapter::Info::read(&args.adapter)?, adapter::inspect(&args.adapter)?);
+    let quantization = info.quantization.as_ref().map(ToString::to_string);
+    let labels = info.labels.as_deref();
+    let facts = [
+        ("base model", info.base_model.clone()),
+        ("revision", info.revision.clone()),
+        ("base quantized in", quantization.clone()),
+        ("labels", labels.map(|labels| format!("{labels:?}"))),
+    ];
+    let mut text: String = facts
+        .into_iter()
+        .filter_map(|(name, fact)| {
+            Some(format!("{name}: {}\n", fact?.replace(char::is_control, " ")))
+        })
+        .collect();
+    text += &if args.all { format!("{stored:#}") } else { stored.to_string() };
+
+    let mut json = summary(&stored);
+    json["base_model"] = json!(info.base_model);
+    json["quantization"] = json!(quantization);
+    json["labels"] = json!(labels);
+    let tensors = stored.tensors.iter().map(|tensor| {
+        json!({ "name": tensor.name, "shape": tensor.shape, "dtype": tensor.dtype, "bytes": tensor.bytes, "reason": tensor.reason })
+    });
+    json["tensors"] = tensors.collect();
+
+    if let Some(model) = &args.model {
+        let checkpoint = args::open(model, None, console)?;
+        let options = args::with(
+            LoadOptions::new(),
+            info.quantization.filter(|_| !checkpoint.is_quantized()),
+            LoadOptions::quantize,
+        );
+        let plan = if info.is_classifier || checkpoint.is_for_classification() {
+            plan::<Classifier>(&checkpoint, options, args, console)
+        } else {
+            plan::<CausalLm>(&checkpoint, options, args, console)
+        };
+        let needed = adapter::forecast(&plan?, &SaveOptions::new())?;
+        text += &format!(
+            "\n\nIt loads on {}, and this is what that model cannot give back:\n{needed}",
+            model.display()
+        );
+        json["needed"] = summary(&needed);
+    }
+    Ok(Report { text, json })
+}
+
+fn plan<T: Task>(
+    checkpoint: &candle_tune::Checkpoint,
+    options: LoadOptions,
+    args: &Args,
+    console: &Console,
+) -> Result<lora::Plan> {
+    args::load_adapter(&mut T::load(checkpoint, options)?, &args.adapter, console)
+}
+
+pub fn summary(report: &adapter::Report) -> Value {
+    json!({ "values": report.values(), "bytes": report.bytes(), "file_bytes": report.file_bytes })
+}

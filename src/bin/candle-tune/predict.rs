@@ -1,0 +1,86 @@
+//! `candle-tune predict`
+
+use std::path::PathBuf;
+
+use candle_tune::data::Texts;
+use candle_tune::{Classifier, LoadOptions, Prediction, Result};
+use serde_json::{Value, json};
+
+use crate::Console;
+use crate::args::{LabelArgs, ModelArgs};
+use crate::data_args::ColumnArgs;
+use crate::task::Task;
+
+/// Examples between two lines of progress.
+const CHUNK: usize = 64;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The text to classify
+    #[arg(
+        long,
+        allow_hyphen_values = true,
+        required_unless_present = "data",
+        conflicts_with = "data"
+    )]
+    text: Option<String>,
+    /// The second text of a pair
+    #[arg(
+        long,
+        value_name = "TEXT",
+        allow_hyphen_values = true,
+        requires = "text",
+        conflicts_with = "data"
+    )]
+    text_pair: Option<String>,
+    /// A .jsonl, .csv or .tsv file of texts or pairs; any labels in it are ignored
+    #[arg(long, value_name = "FILE")]
+    data: Option<PathBuf>,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    labels: LabelArgs,
+    #[command(flatten)]
+    columns: ColumnArgs,
+}
+
+/// Prints a line per example as it goes.
+pub fn run(args: &Args, as_json: bool, console: &Console) -> Result<()> {
+    let base = args.model.open(console)?;
+    let reader = args.columns.reader(&base.checkpoint, base.tokenizer()?)?;
+    let examples = match (&args.data, &args.text_pair) {
+        (Some(path), _) => Classifier::read(&reader, path, console)?.examples,
+        (None, None) => Texts::from_texts(&args.text).tokenize(&reader.tokenizer)?,
+        (None, Some(second)) => {
+            Texts::from_pairs(args.text.iter().zip([second])).tokenize(&reader.tokenizer)?
+        }
+    };
+    if args.data.is_none() && examples.truncated() > 0 {
+        console.warn("the text is cut to the maximum length");
+    }
+    let model: Classifier = base.load_trained(&args.labels, LoadOptions::new(), console)?;
+
+    let line = |Prediction { label, scores, .. }: &Prediction| {
+        if as_json {
+            json!({ "label": label, "scores": model.labels().iter().zip(scores.iter().copied()).collect::<Value>() }).to_string()
+        } else {
+            format!(
+                "{}\t{:.4}",
+                label.replace(['\n', '\t'], " "),
+                scores.iter().copied().fold(0.0, f32::max)
+            )
+        }
+    };
+    for (chunk, done) in examples.chunks(CHUNK).zip((CHUNK..).step_by(CHUNK)) {
+        console.result(&model.predict(chunk)?.iter().map(line).collect::<Vec<_>>().join("\n"))?;
+        if done < examples.len() {
+            console.progress(
+                "predicting",
+                done as u64,
+                examples.len() as u64,
+                format!("{done}/{} examples", examples.len()),
+            );
+        }
+    }
+    Ok(())
+}

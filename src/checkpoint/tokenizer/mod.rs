@@ -1,0 +1,205 @@
+//! A model's tokenizer, with its end-of-text token and a limit on an example's length.
+
+mod files;
+mod sentencepiece;
+
+use std::fmt;
+use std::path::Path;
+
+use tokenizers::{AddedToken, PostProcessor, TruncationParams};
+
+use files::Origin;
+pub(crate) use files::{TOKENIZER_FILES, TokenizerFiles};
+
+use super::{Checkpoint, token_ids};
+use crate::error::{Result, ensure, error};
+
+const DEFAULT_MAX_LENGTH: usize = 1024;
+
+/// Turns text into token ids and back, as the model's `tokenizer.json` or DeBERTa's `spm.model` defines.
+#[derive(Clone)]
+pub struct Tokenizer {
+    origin: Origin,
+    /// Or why there is none.
+    inner: Result<tokenizers::Tokenizer, String>,
+    start: Option<u32>,
+    end: Option<u32>,
+    /// The ids from [`add_tokens`](Self::add_tokens), which rise by one.
+    new: Vec<u32>,
+    pub(crate) max_length: usize,
+}
+
+impl Tokenizer {
+    /// `own` is an adapter's folder and files, which go before the checkpoint's.
+    pub(crate) fn load(
+        checkpoint: &Checkpoint,
+        own: Option<(&Path, TokenizerFiles)>,
+    ) -> Result<Self> {
+        let origin = Origin {
+            checkpoint: checkpoint.clone(),
+            own: own.map(|(folder, files)| (folder.into(), files)),
+        };
+        let (inner, mut end) = (origin.tokenizer()?, None);
+        if let Some(inner) = &inner {
+            for file in [files::SETTINGS, files::SPECIAL] {
+                let Some(settings) = origin.json(file)? else { continue };
+                let Some(text) = files::token_text(&settings, "eos_token")? else { continue };
+                end = Some(inner.token_to_id(&text).ok_or_else(|| {
+                    settings.error(format!("`eos_token` {text:?} is not in tokenizer.json"))
+                })?);
+                break;
+            }
+        }
+        let config = &checkpoint.config;
+        Ok(Self {
+            origin,
+            new: Vec::new(),
+            inner: inner.ok_or_else(|| {
+                checkpoint.lacks(
+                    "tokenizer.json",
+                    "text needs one, which loading and saving the tokenizer in transformers writes",
+                )
+            }),
+            start: token_ids(config, "bos_token_id")?.first().copied(),
+            end: end.or(token_ids(config, "eos_token_id")?.first().copied()),
+            max_length: checkpoint.context_length()?.unwrap_or(usize::MAX).min(DEFAULT_MAX_LENGTH),
+        })
+    }
+
+    /// How many tokens of an example [`Dataset::tokenize`](crate::data::Dataset::tokenize) keeps,
+    /// and how long the windows of plain text are. The default is 1,024 or the model's context,
+    /// whichever is less.
+    #[must_use]
+    pub fn max_length(mut self, tokens: usize) -> Self {
+        self.max_length = tokens;
+        self
+    }
+
+    /// Adds tokens to the vocabulary. Each is matched exactly as it is written, wherever it occurs.
+    /// [`LoraConfig::new_tokens`](crate::lora::LoraConfig::new_tokens) gives a model rows for them.
+    pub fn add_tokens(
+        mut self,
+        tokens: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<Self> {
+        let mut inner = self.inner.map_err(|reason| error!(Model, "{reason}"))?;
+        let texts: Vec<String> = tokens.into_iter().map(Into::into).collect();
+        let mut seen = std::collections::HashSet::new();
+        for text in &texts {
+            ensure!(!text.trim().is_empty(), Config, "a new token cannot be blank");
+            ensure!(
+                inner.token_to_id(text).is_none() && seen.insert(text),
+                Config,
+                "`{text}` is a token already"
+            );
+        }
+        let added = inner
+            .add_tokens(texts.iter().map(|text| AddedToken::from(text, false).normalized(false)));
+        added.map_err(|cause| error!(Config, "cannot add the tokens: {cause}"))?;
+        self.new.extend(texts.iter().filter_map(|text| inner.token_to_id(text)));
+        Ok(Self { inner: Ok(inner), ..self })
+    }
+
+    pub(crate) fn new_tokens(&self) -> &[u32] {
+        &self.new
+    }
+
+    /// Whether the id stands for a token.
+    pub(crate) fn knows(&self, id: u32) -> bool {
+        self.inner.as_ref().is_ok_and(|inner| inner.id_to_token(id).is_some())
+    }
+
+    pub(crate) fn files(&self) -> Result<TokenizerFiles> {
+        self.origin.files(self.inner()?)
+    }
+
+    /// The ids and types of a text or a pair between its special tokens, and whether it was cut.
+    pub(crate) fn frame(
+        &self,
+        first: &str,
+        second: Option<&str>,
+    ) -> Result<(Vec<u32>, Vec<u32>, bool)> {
+        let inner = self.inner()?;
+        let special =
+            inner.get_post_processor().map_or(0, |frame| frame.added_tokens(second.is_some()));
+        ensure!(
+            self.max_length > special,
+            Config,
+            "the maximum length must be more than the {special} special tokens, not {}",
+            self.max_length
+        );
+        let limit = TruncationParams {
+            max_length: self.max_length - special,
+            ..TruncationParams::default()
+        };
+        let frame = || -> tokenizers::Result<_> {
+            let encode = |text: &str| inner.encode_fast(text, false);
+            let (first, mut second) = (encode(first)?, second.map(encode).transpose()?);
+            second.iter_mut().for_each(|second| second.set_type_ids(vec![1; second.len()]));
+            let cut =
+                first.len() + second.as_ref().map_or(0, |second| second.len()) > limit.max_length;
+            let (mut first, mut second) = tokenizers::truncate_encodings(first, second, &limit)?;
+            // What was cut off would be framed too, in every combination.
+            [&mut first]
+                .into_iter()
+                .chain(&mut second)
+                .for_each(|text| drop(text.take_overflowing()));
+            let framed = inner.post_process(first, second, true)?;
+            Ok((framed.get_ids().into(), framed.get_type_ids().into(), cut))
+        };
+        frame().map_err(|cause| error!(Data, "cannot tokenize the text: {cause}"))
+    }
+
+    /// The ids of `text`, after any token that the model expects in front. No end-of-text token
+    /// is added.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let encoding = self
+            .inner()?
+            .encode_fast(text, true)
+            .map_err(|cause| error!(Data, "cannot tokenize the text: {cause}"))?;
+        let mut ids = encoding.get_ids().to_vec();
+        // The mask marks what the tokenizer added around the text, not special tokens within it.
+        let added = encoding.get_special_tokens_mask();
+        if added.last() == Some(&1)
+            && ids.last().copied() == self.end
+            && (ids.len() > 1 || self.start != self.end)
+        {
+            ids.pop();
+        }
+        Ok(ids)
+    }
+
+    /// The text of `ids`, without special tokens.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.inner()?
+            .decode(ids, true)
+            .map_err(|cause| error!(Data, "cannot decode the tokens: {cause}"))
+    }
+
+    pub(crate) fn start_token(&self) -> Option<u32> {
+        self.start
+    }
+
+    /// The id of the end-of-text token, with which examples end.
+    pub fn end_token(&self) -> Result<u32> {
+        self.end.ok_or_else(|| {
+            error!(
+                Model,
+                "{} names no end-of-text token; set `eos_token` in its tokenizer_config.json",
+                self.origin.checkpoint.name
+            )
+        })
+    }
+
+    fn inner(&self) -> Result<&tokenizers::Tokenizer> {
+        self.inner.as_ref().map_err(|reason| error!(Model, "{reason}"))
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tokenizer")
+            .field("model", &self.origin.checkpoint.name)
+            .field("max_length", &self.max_length)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,55 @@
+//! The classes of a classifier.
+
+use std::collections::HashSet;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use crate::error::{Result, ensure, error};
+use crate::wording::some_of;
+
+/// The names of a classifier's classes, in the order of its outputs. It dereferences to a slice.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Labels(Arc<[String]>);
+
+/// The whole number that a label spells. Tables with gaps turn 1 into `1.0`.
+pub(super) fn integer(label: &str) -> Option<i64> {
+    label.strip_suffix(".0").unwrap_or(label).parse().ok()
+}
+
+impl Labels {
+    /// Two or more distinct names or numbers.
+    pub fn new(names: impl IntoIterator<Item = impl ToString>) -> Result<Self> {
+        let names: Vec<_> = names.into_iter().map(|name| name.to_string()).collect();
+        ensure!(names.len() >= 2, Data, "a classifier needs at least two labels, not {names:?}");
+        let mut seen = HashSet::new();
+        match names.iter().find(|name| !seen.insert(*name)) {
+            Some(name) => Err(error!(Data, "the label `{name}` is listed twice")),
+            None => Ok(Self(names.into())),
+        }
+    }
+
+    /// The output for a label. Where no name is a number, a number stands for the output itself,
+    /// as in the data sets of transformers.
+    pub(crate) fn index(&self, label: &str) -> Result<usize> {
+        let by_number = || {
+            let number = integer(label)?;
+            if self.iter().any(|name| integer(name).is_some()) {
+                self.iter().position(|name| integer(name) == Some(number))
+            } else {
+                usize::try_from(number).ok().filter(|&index| index < self.len())
+            }
+        };
+        self.iter().position(|name| name == label).or_else(by_number).ok_or_else(|| {
+            let names = some_of(self.iter().map(|name| format!("`{name}`")), ", ");
+            error!(Data, "the label `{label}` is not one of the classifier's: {names}")
+        })
+    }
+}
+
+impl Deref for Labels {
+    type Target = [String];
+
+    fn deref(&self) -> &[String] {
+        &self.0
+    }
+}

@@ -1,0 +1,136 @@
+//! Recognizes the columns of texts to classify, and reads their cells.
+
+use serde_json::Value;
+
+use super::Columns;
+use super::row::{Row, listed, same};
+use super::table::Schema;
+use super::texts::{Content, Text};
+use crate::error::{Result, ensure, error};
+
+/// The usual names, pairs before the single texts that they contain.
+const PAIRS: [[&str; 2]; 6] = [
+    ["text", "text_pair"],
+    ["sentence1", "sentence2"],
+    ["premise", "hypothesis"],
+    ["question", "sentence"],
+    ["question1", "question2"],
+    ["text1", "text2"],
+];
+const SINGLES: [&str; 2] = ["text", "sentence"];
+const LABELS: [&str; 2] = ["label", "labels"];
+
+pub(super) struct TextColumns<'a>(&'a Columns);
+
+pub(super) struct Form {
+    /// One or two, or none for `input_ids`.
+    texts: Vec<String>,
+    label: Option<String>,
+}
+
+impl<'a> TextColumns<'a> {
+    pub fn new(columns: &'a Columns) -> Result<Self> {
+        ensure!(
+            !columns.names_a_prompt(),
+            Config,
+            "a classifier has no prompts or completions; name a text column, and for pairs a second one"
+        );
+        let named: Vec<_> =
+            [&columns.text, &columns.text_pair, &columns.label].into_iter().flatten().collect();
+        for (at, name) in named.iter().enumerate() {
+            ensure!(
+                !named[..at].iter().any(|other| same(name, other)),
+                Config,
+                "the column `{name}` is named twice"
+            );
+        }
+        Ok(Self(columns))
+    }
+}
+
+impl Schema for TextColumns<'_> {
+    type Form = Form;
+    type Record = Text;
+
+    fn form(&self, names: &[&str]) -> Result<Form> {
+        let Columns { text, text_pair, label, .. } = self.0;
+        let has = |wanted: &&str| names.iter().any(|name| same(name, wanted));
+        for name in [text, text_pair, label].into_iter().flatten() {
+            ensure!(
+                has(&name.as_str()),
+                Data,
+                "there is no column `{name}`; the columns are {}",
+                listed(names)
+            );
+        }
+        let label = label.as_deref().or(LABELS.into_iter().find(has));
+        let taken = |name: &&str| {
+            label.into_iter().chain(text_pair.as_deref()).any(|other| same(name, other))
+        };
+        let rest: Vec<_> =
+            names.iter().copied().filter(|name| !name.trim().is_empty() && !taken(name)).collect();
+        let single = SINGLES.into_iter().find(|name| has(name) && !taken(name));
+        let single =
+            single.or(rest.first().copied().filter(|_| rest.len() == 1 && label.is_some()));
+
+        let texts = if text.is_some() || text_pair.is_some() {
+            text.as_deref()
+                .or(single)
+                .map(|first| [first].into_iter().chain(text_pair.as_deref()).collect())
+        } else if has(&"input_ids") {
+            Some(Vec::new())
+        } else {
+            PAIRS
+                .iter()
+                .find(|pair| pair.iter().all(has))
+                .map(|pair| pair.to_vec())
+                .or(single.map(|name| vec![name]))
+        };
+        let texts = texts.ok_or_else(|| {
+            error!(Data, "the columns are {}; expected `text` and `label`, or `text`, `text_pair` and `label`, unless you name others", listed(names))
+        })?;
+        Ok(Form {
+            texts: texts.into_iter().map(Into::into).collect(),
+            label: label.map(Into::into),
+        })
+    }
+
+    fn read(&self, row: &Row<'_>, Form { texts, label }: &Form) -> Result<Text> {
+        let content = match texts.split_first() {
+            Some((first, rest)) => Content::Words(
+                row.text(first)?,
+                rest.first().map(|second| row.text(second)).transpose()?,
+            ),
+            None => tokens(row)?,
+        };
+        let label = match label.as_ref().map(|name| row.cell(name)).transpose()? {
+            None | Some(Value::Null) => None,
+            Some(Value::String(text)) => {
+                Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+            }
+            Some(Value::Array(_) | Value::Object(_)) => {
+                return Err(error!(
+                    Data,
+                    "the label is a list or an object; a text has just one label"
+                ));
+            }
+            Some(other) => Some(other.to_string()),
+        };
+        Ok(Text { content, label })
+    }
+}
+
+fn tokens(row: &Row<'_>) -> Result<Content> {
+    let count = row.ids()?.len();
+    let mask = row.beside_ids("attention_mask", count)?;
+    let kept = |name: &str| {
+        let values = row.beside_ids(name, count)?.unwrap_or_default().into_iter().enumerate();
+        let values = values.filter(|&(at, _)| mask.as_ref().is_none_or(|mask| mask[at] != 0));
+        values
+            .map(|(_, value)| {
+                u32::try_from(value).map_err(|_| error!(Data, "{value} in `{name}` is not an id"))
+            })
+            .collect::<Result<_>>()
+    };
+    Ok(Content::Tokens(kept("input_ids")?, kept("token_type_ids")?))
+}

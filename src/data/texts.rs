@@ -1,0 +1,185 @@
+//! Texts and pairs of texts to classify.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use rayon::prelude::*;
+
+use super::labels::integer;
+use super::text_columns::TextColumns;
+use super::{Columns, Examples, Labels, table};
+use crate::Tokenizer;
+use crate::error::{Error, Result, ensure, error};
+
+/// Texts, or pairs of them, for a [`Classifier`](crate::Classifier). Training and evaluating need
+/// their labels; predicting does not.
+#[derive(Clone, Debug)]
+pub struct Texts {
+    name: String,
+    /// Each with its line in the file, or 0.
+    rows: Vec<(usize, Text)>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Text {
+    pub content: Content,
+    pub label: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Content {
+    Words(String, Option<String>),
+    /// Token ids and their types, which are used as given.
+    Tokens(Vec<u32>, Vec<u32>),
+}
+
+/// The token ids of one text or pair, with its label if it has one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TextExample {
+    ids: Box<[u32]>,
+    /// For each id, 0 in a pair's first text and 1 in its second. All are 0 if this is empty.
+    types: Box<[u32]>,
+    label: Option<Box<str>>,
+    /// The line of the file that it came from, or 0.
+    line: usize,
+}
+
+impl TextExample {
+    /// Ids that already hold the model's special tokens, such as `[CLS]`.
+    pub fn new(ids: Vec<u32>) -> Self {
+        Self { ids: ids.into(), types: Box::default(), label: None, line: 0 }
+    }
+
+    /// Adds `token_type_ids`, one per id.
+    #[must_use]
+    pub fn with_types(self, types: Vec<u32>) -> Self {
+        Self { types: types.into(), ..self }
+    }
+
+    /// Adds the label, a name or a number.
+    #[must_use]
+    pub fn with_label(self, label: impl ToString) -> Self {
+        Self { label: Some(label.to_string().into()), ..self }
+    }
+
+    /// The token ids.
+    pub fn ids(&self) -> &[u32] {
+        &self.ids
+    }
+
+    /// The label.
+    pub fn label(&self) -> Option<&str> {
+        self.label.as_deref()
+    }
+
+    pub(crate) fn types(&self) -> &[u32] {
+        &self.types
+    }
+
+    /// Adds the example's line to an error about it.
+    pub(crate) fn locate(&self, fault: Error) -> Error {
+        if self.line == 0 { fault } else { fault.at(format_args!("line {}", self.line)) }
+    }
+}
+
+impl Texts {
+    /// Reads a `.jsonl`, `.csv` or `.tsv` file with the columns `text` and `label`, or with others
+    /// that are usual, such as `sentence`, or `premise` and `hypothesis`.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        Self::from_file_with(path, &Columns::new())
+    }
+
+    /// Like [`from_file`](Self::from_file), for columns with other names.
+    pub fn from_file_with(path: impl AsRef<Path>, columns: &Columns) -> Result<Self> {
+        let path = path.as_ref();
+        Ok(Self {
+            name: path.display().to_string(),
+            rows: table::read(path, &TextColumns::new(columns)?)?,
+        })
+    }
+
+    /// Single texts, without labels.
+    pub fn from_texts(texts: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self::in_memory(texts.into_iter().map(|text| Content::Words(text.into(), None)))
+    }
+
+    /// Pairs of texts, without labels.
+    pub fn from_pairs(
+        pairs: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Self {
+        Self::in_memory(
+            pairs
+                .into_iter()
+                .map(|(first, second)| Content::Words(first.into(), Some(second.into()))),
+        )
+    }
+
+    fn in_memory(contents: impl Iterator<Item = Content>) -> Self {
+        Self {
+            name: "the texts".into(),
+            rows: contents.map(|content| (0, Text { content, label: None })).collect(),
+        }
+    }
+
+    /// Gives each text its label, a name or a number.
+    pub fn with_labels(mut self, labels: impl IntoIterator<Item = impl ToString>) -> Result<Self> {
+        let labels: Vec<_> = labels.into_iter().map(|label| label.to_string()).collect();
+        ensure!(
+            labels.len() == self.rows.len(),
+            Data,
+            "there are {} texts but {} labels",
+            self.rows.len(),
+            labels.len()
+        );
+        self.rows.iter_mut().zip(labels).for_each(|((_, text), label)| text.label = Some(label));
+        Ok(self)
+    }
+
+    /// The labels that occur: in the order of their values if all are whole numbers, and otherwise
+    /// in that of their characters.
+    pub fn labels(&self) -> Result<Labels> {
+        let names: BTreeSet<_> =
+            self.rows.iter().filter_map(|(_, text)| text.label.as_deref()).collect();
+        ensure!(
+            !names.is_empty(),
+            Data,
+            "{} has no labels; expected a column `label`, unless you name another",
+            self.name
+        );
+        let labels = match names.iter().map(|name| integer(name)).collect::<Option<BTreeSet<_>>>() {
+            Some(numbers) => Labels::new(numbers),
+            None if names.iter().all(|name| name.replace(',', ".").parse::<f64>().is_ok()) => {
+                Err(error!(Data, "the labels are fractions, and regression is not supported"))
+            }
+            None => Labels::new(names),
+        };
+        labels.map_err(|fault| fault.at(&self.name))
+    }
+
+    /// Tokenizes on all cores. A text that is too long loses its end, or a pair the end of its
+    /// longer text, and keeps its special tokens.
+    pub fn tokenize(&self, tokenizer: &Tokenizer) -> Result<Examples<TextExample>> {
+        let encode = |(line, Text { content, label }): &(usize, Text)| {
+            let (mut ids, mut types, mut cut) = match content {
+                Content::Words(first, second) => tokenizer.frame(first, second.as_deref())?,
+                Content::Tokens(ids, types) => (ids.clone(), types.clone(), false),
+            };
+            cut |= ids.len() > tokenizer.max_length;
+            [&mut ids, &mut types]
+                .into_iter()
+                .for_each(|values| values.truncate(tokenizer.max_length));
+            if types.iter().all(|&kind| kind == 0) {
+                types.clear();
+            }
+            let label = label.as_deref().map(Into::into);
+            Ok((TextExample { label, line: *line, ..TextExample::new(ids).with_types(types) }, cut))
+        };
+        let encoded = self.rows.par_iter().map(encode).collect::<Result<Vec<_>>>()?;
+        let truncated = encoded.iter().filter(|(_, cut)| *cut).count();
+        Ok(Examples {
+            examples: encoded.into_iter().map(|(example, _)| example).collect(),
+            truncated,
+            dropped: 0,
+        })
+    }
+}

@@ -1,0 +1,86 @@
+//! A batch as a model reads it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Tensor};
+
+use crate::error::{Result, ensure};
+use crate::kernels::attention::Heads;
+use crate::nn::{Embedding, Pass};
+use crate::ops::{self, AnyOp, Attention, KvCache, Positions, chain};
+
+/// Sequences laid end to end, without padding.
+pub(super) struct Tokens<'a> {
+    pub ids: Vec<u32>,
+    pub positions: Vec<u32>,
+    /// Which text of a pair each token belongs to. Only encoders have these.
+    pub types: Vec<u32>,
+    pub sequences: Arc<[Range<usize>]>,
+    pub pass: Pass,
+    /// One per block when generating, and otherwise none.
+    pub caches: &'a [KvCache],
+}
+
+impl Tokens<'_> {
+    /// Sequences that are not empty, each from position 0.
+    pub fn new<'s>(sequences: impl IntoIterator<Item = &'s [u32]>, pass: &Pass) -> Self {
+        let (mut ids, mut positions, mut ranges) = (Vec::new(), Vec::new(), Vec::new());
+        for sequence in sequences {
+            ranges.push(ids.len()..ids.len() + sequence.len());
+            ids.extend_from_slice(sequence);
+            positions.extend(0..sequence.len() as u32);
+        }
+        let pass = pass.with_lengths(ranges.iter().map(Range::len));
+        Self { ids, positions, types: Vec::new(), sequences: ranges.into(), pass, caches: &[] }
+    }
+
+    pub fn len(&self) -> usize {
+        self.ids.len()
+    }
+
+    /// Attention from `[q | k | v]` in the given block.
+    pub fn attend(
+        &self,
+        block: usize,
+        heads: Heads,
+        dropout: f64,
+        positions: Option<Positions>,
+    ) -> AnyOp {
+        Arc::new(Attention {
+            heads,
+            sequences: self.sequences.clone(),
+            dropout: self.pass.mask(&format!("attention weights {block}"), dropout, self.len()),
+            cache: self.caches.get(block).cloned(),
+            positions,
+        })
+    }
+}
+
+/// Refuses a sequence that a model cannot read after `earlier` tokens.
+pub(super) fn check_ids(
+    embedding: &Embedding,
+    limit: Option<usize>,
+    ids: &[u32],
+    earlier: usize,
+) -> Result<()> {
+    let (len, limit) = (earlier + ids.len(), limit.unwrap_or(usize::MAX));
+    let highest = ids.iter().max();
+    ensure!(highest.is_some(), Data, "the sequence has no tokens");
+    ensure!(
+        len <= limit,
+        Data,
+        "the sequence has {len} tokens, but the model's context holds {limit}"
+    );
+    highest.iter().try_for_each(|&&id| embedding.check(id.into()).map(drop))
+}
+
+/// Runs a whole model.
+pub(super) fn run(stages: Vec<AnyOp>, pass: &Pass) -> Result<Tensor> {
+    Ok(ops::apply(chain(stages), &nothing()?, pass)?)
+}
+
+/// The input of the first stage.
+pub(super) fn nothing() -> Result<Tensor> {
+    Ok(Tensor::zeros((0, 0), DType::F32, &Device::Cpu)?)
+}

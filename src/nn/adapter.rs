@@ -1,0 +1,76 @@
+//! What an adapter does to one matrix.
+
+use std::sync::Arc;
+
+use candle_core::Var;
+
+use crate::checkpoint::TokenizerFiles;
+use crate::data::Labels;
+use crate::kernels::Matrix;
+
+/// The settings of a whole adapter. A layer's own rank and alpha may differ.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Settings {
+    pub rank: usize,
+    pub alpha: f64,
+    pub dropout: f64,
+    pub rslora: bool,
+}
+
+/// What the rows of a whole adapter's embedding and head stand for.
+#[derive(Debug, Default)]
+pub(crate) struct Vocabulary {
+    pub tokenizer: Option<TokenizerFiles>,
+    pub labels: Option<Labels>,
+}
+
+/// One matrix's part of an adapter. It applies in the order of its fields.
+pub(crate) struct Adapter {
+    /// A frozen matrix in place of the base, with as many rows or more.
+    pub replacement: Option<Arc<Matrix>>,
+    pub trained: Option<Trained>,
+    pub lora: Option<Lora>,
+    pub vocabulary: Arc<Vocabulary>,
+    pub enabled: bool,
+    /// All of the above in one matrix. The base stays beside it, so unmerging is exact.
+    pub merged: Option<Arc<Matrix>>,
+}
+
+/// Values of the matrix itself that are trained. Tied layers share them.
+#[derive(Clone)]
+pub(crate) struct Trained {
+    /// In the shape that the checkpoint has, or one row per index.
+    pub values: Var,
+    /// The rows that are replaced or added, unless `values` is the whole matrix.
+    pub indices: Option<Arc<[u32]>>,
+}
+
+/// A low-rank update.
+pub(crate) struct Lora {
+    /// The layer's path, which keys its dropout.
+    pub path: String,
+    pub settings: Settings,
+    pub alpha: f64,
+    /// `[rank, in]`
+    pub a: Var,
+    /// `[out, rank]`
+    pub b: Var,
+}
+
+impl Adapter {
+    /// Whether its parts are used as they are, in a forward pass.
+    pub fn is_live(&self) -> bool {
+        self.enabled && self.merged.is_none()
+    }
+}
+
+impl Lora {
+    pub fn rank(&self) -> usize {
+        self.a.dims()[0]
+    }
+
+    pub(super) fn scale(&self) -> f32 {
+        let rank = self.rank() as f64;
+        (self.alpha / if self.settings.rslora { rank.sqrt() } else { rank }) as f32
+    }
+}

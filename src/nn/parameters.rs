@@ -1,0 +1,88 @@
+//! The walk over layers, as a walk over their tensors.
+
+use candle_core::Var;
+
+use super::{Adapter, Embedding, Layer, LayerMut, Linear, ModuleTree, Norm, Vector, Weight};
+use crate::error::Result;
+
+pub(crate) const WEIGHT: &str = "weight";
+pub(crate) const BIAS: &str = "bias";
+
+/// A tensor of a layer.
+#[derive(Clone, Copy)]
+pub(crate) enum Part<M, V> {
+    Matrix(M),
+    Vector(V),
+}
+
+pub(crate) type PartRef<'a> = Part<&'a Weight, &'a Vector>;
+
+impl<'a> PartRef<'a> {
+    /// That of a matrix.
+    pub fn adapter(self) -> Option<&'a Adapter> {
+        let Self::Matrix(weight) = self else { return None };
+        weight.adapter.as_ref()
+    }
+
+    /// Its own values that are trained: all, or some rows.
+    pub fn trained(self) -> Option<&'a Var> {
+        match self {
+            Self::Matrix(_) => Some(&self.adapter()?.trained.as_ref()?.values),
+            Self::Vector(vector) => vector.trained.as_ref(),
+        }
+    }
+}
+
+/// Visits each tensor, with its layer's path and its own name there. A weight precedes its bias.
+pub(crate) fn for_each_part(
+    model: &impl ModuleTree,
+    mut visitor: impl FnMut(&str, &'static str, PartRef<'_>) -> Result<()>,
+) -> Result<()> {
+    model.visit("", &mut |path, layer| {
+        let (weight, bias) = match layer {
+            Layer::Linear(Linear { weight, bias }) => (Part::Matrix(weight), bias.as_ref()),
+            Layer::Embedding(Embedding { weight, .. }) => (Part::Matrix(weight), None),
+            Layer::Norm(Norm { weight, bias, .. }) => (Part::Vector(weight), bias.as_ref()),
+        };
+        visitor(path, WEIGHT, weight)?;
+        bias.map_or(Ok(()), |bias| visitor(path, BIAS, Part::Vector(bias)))
+    })
+}
+
+/// The same tensors in the same order, to change.
+pub(crate) fn for_each_part_mut(
+    model: &mut impl ModuleTree,
+    mut visitor: impl FnMut(Part<&mut Weight, &mut Vector>),
+) -> Result<()> {
+    model.visit_mut("", &mut |_, layer| {
+        let (weight, bias) = match layer {
+            LayerMut::Linear(Linear { weight, bias }) => (Part::Matrix(weight), bias.as_mut()),
+            LayerMut::Embedding(Embedding { weight, .. }) => (Part::Matrix(weight), None),
+            LayerMut::Norm(Norm { weight, bias, .. }) => (Part::Vector(weight), bias.as_mut()),
+        };
+        [weight].into_iter().chain(bias.map(Part::Vector)).for_each(&mut visitor);
+        Ok(())
+    })
+}
+
+/// Visits the matrices alone.
+pub(crate) fn for_each_weight(
+    model: &impl ModuleTree,
+    mut visitor: impl FnMut(&str, &Weight) -> Result<()>,
+) -> Result<()> {
+    for_each_part(model, |path, _, part| match part {
+        Part::Matrix(weight) => visitor(path, weight),
+        Part::Vector(_) => Ok(()),
+    })
+}
+
+pub(crate) fn for_each_weight_mut(
+    model: &mut impl ModuleTree,
+    mut visitor: impl FnMut(&mut Weight),
+) -> Result<()> {
+    for_each_part_mut(model, |part| {
+        if let Part::Matrix(weight) = part {
+            visitor(weight);
+        }
+    })
+}

@@ -1,0 +1,202 @@
+//! The matrix of a linear layer or an embedding, which may be trained in whole or in part.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use candle_core::{Device, Result, Tensor};
+
+use super::{Floats, Gradients, widened};
+use crate::kernels::gemm::{Rhs, Write, product};
+use crate::kernels::{Buffer, Matrix, View, ViewMut, vector};
+
+#[derive(Clone)]
+pub(crate) enum Operand {
+    Frozen(Arc<Matrix>),
+    /// The first dimension is the rows, or if `transposed` the columns.
+    Whole {
+        values: Tensor,
+        transposed: bool,
+    },
+    /// `values` holds the rows at `indices`. Every row beyond those of `base` is among them.
+    Patched {
+        base: Arc<Matrix>,
+        indices: Arc<[u32]>,
+        values: Tensor,
+    },
+}
+
+/// An [`Operand`] whose values can be read.
+pub(super) enum Lent<'a> {
+    Frozen(&'a Matrix),
+    Whole(Floats<'a>, bool),
+    Patched(&'a Matrix, &'a [u32], Floats<'a>),
+}
+
+impl Operand {
+    /// The rows and the columns.
+    pub fn shape(&self) -> (usize, usize) {
+        match self {
+            Self::Frozen(matrix) => (matrix.rows(), matrix.cols()),
+            Self::Whole { values, transposed } => {
+                let (first, rest) = (values.dims()[0], values.elem_count() / values.dims()[0]);
+                if *transposed { (rest, first) } else { (first, rest) }
+            }
+            Self::Patched { base, indices, .. } => (
+                indices.iter().fold(base.rows(), |rows, &at| rows.max(at as usize + 1)),
+                base.cols(),
+            ),
+        }
+    }
+
+    /// All of it, row-major.
+    pub fn to_f32(&self) -> Vec<f32> {
+        let (rows, cols) = self.shape();
+        match self.lend() {
+            Lent::Frozen(matrix) => matrix.to_f32(),
+            Lent::Whole(values, false) => values.to_vec(),
+            Lent::Whole(values, true) => crate::kernels::transpose(&values, rows),
+            Lent::Patched(base, indices, values) => {
+                let mut all = base.to_f32();
+                all.resize(rows * cols, 0.0);
+                for (&at, row) in indices.iter().zip(values.chunks(cols)) {
+                    all[at as usize * cols..][..cols].copy_from_slice(row);
+                }
+                all
+            }
+        }
+    }
+
+    pub(super) fn lend(&self) -> Lent<'_> {
+        match self {
+            Self::Frozen(matrix) => Lent::Frozen(matrix),
+            Self::Whole { values, transposed } => Lent::Whole(Floats::of(values), *transposed),
+            Self::Patched { base, indices, values } => {
+                Lent::Patched(base, indices, Floats::of(values))
+            }
+        }
+    }
+
+    /// The tensor that needs a gradient.
+    pub(super) fn trainable(&self) -> Option<&Tensor> {
+        match self {
+            Self::Frozen(_) => None,
+            Self::Whole { values, .. } | Self::Patched { values, .. } => {
+                Some(values).filter(|values| values.track_op())
+            }
+        }
+    }
+
+    pub(super) fn portable(&self, device: &Device) -> Result<Tensor> {
+        match self {
+            Self::Frozen(matrix) => widened(matrix, device),
+            Self::Whole { values, transposed } => {
+                let values = values.to_device(device)?.flatten_from(1)?;
+                if *transposed { values.t()?.contiguous() } else { Ok(values) }
+            }
+            Self::Patched { base, indices, values } => {
+                let mut order: Vec<_> = (0..self.shape().0 as u32).collect();
+                indices
+                    .iter()
+                    .zip(base.rows() as u32..)
+                    .for_each(|(&at, place)| order[at as usize] = place);
+                let all = Tensor::cat(&[widened(base, device)?, values.to_device(device)?], 0)?;
+                all.index_select(&Tensor::new(order, device)?, 0)
+            }
+        }
+    }
+
+    /// For each of `ids`, its row in the trained values, if it has one.
+    pub(super) fn places(&self, ids: &[u32]) -> Vec<Option<usize>> {
+        match self {
+            Self::Frozen(_) => vec![None; ids.len()],
+            Self::Whole { .. } => ids.iter().map(|&id| Some(id as usize)).collect(),
+            Self::Patched { indices, .. } => {
+                let places: HashMap<_, _> = indices.iter().zip(0..).collect();
+                ids.iter().map(|id| places.get(id).copied()).collect()
+            }
+        }
+    }
+
+    /// Adds to the gradient of the trained values, for `y = x · selfᵀ`.
+    pub(super) fn add_gradient(&self, x: &Buffer, dy: View<'_>, gradients: &mut Gradients) {
+        let Some(values) = self.trainable() else { return };
+        let picked;
+        let (left, right) = match self {
+            Self::Whole { transposed: true, .. } => (x.view(), dy),
+            Self::Patched { indices, .. } => {
+                picked = columns(dy, indices, x);
+                (picked.view(), x.view())
+            }
+            _ => (dy, x.view()),
+        };
+        product(
+            ViewMut::new(gradients.of(values), left.cols(), right.cols()),
+            Write::Add,
+            left.t(),
+            right,
+        );
+    }
+}
+
+impl Lent<'_> {
+    /// The matrix, without any patch.
+    pub fn rhs(&self) -> Rhs<'_> {
+        match self {
+            Self::Frozen(matrix) | Self::Patched(matrix, ..) => (*matrix).into(),
+            Self::Whole(values, false) => values.view().into(),
+            Self::Whole(values, true) => values.view().t().into(),
+        }
+    }
+
+    /// The rows of [`rhs`](Self::rhs).
+    pub fn unpatched_rows(&self) -> usize {
+        self.rhs().shape().0
+    }
+
+    /// `place` is the row's entry in [`Operand::places`].
+    pub fn copy_row(&self, row: usize, place: Option<usize>, out: &mut [f32]) {
+        match (self, place) {
+            (Self::Whole(values, _), _) | (Self::Patched(_, _, values), Some(_)) => {
+                out.copy_from_slice(values.view().row(place.unwrap_or(row)))
+            }
+            (Self::Frozen(matrix) | Self::Patched(matrix, ..), _) => matrix.copy_row(row, out),
+        }
+    }
+
+    /// If there is a patch, writes all of `x · selfᵀ` and says so.
+    pub fn multiply_patched(&self, x: &Buffer, y: &mut ViewMut<'_>) -> bool {
+        let Self::Patched(base, indices, values) = self else { return false };
+        product(y.columns(0..base.rows()), Write::Replace, x.view(), self.rhs().t());
+        let mut own = x.with_cols(indices.len());
+        product(own.view_mut(), Write::Replace, x.view(), values.view().t());
+        for i in 0..y.rows() {
+            let row = y.row(i);
+            indices.iter().zip(own.row(i)).for_each(|(&at, &value)| row[at as usize] = value);
+        }
+        true
+    }
+
+    /// Turns `dx`, which holds `dy · rhs`, into `dy · self`.
+    pub fn add_patch(&self, dy: View<'_>, dx: &mut Buffer) {
+        let Self::Patched(base, indices, values) = self else { return };
+        let mut change = dx.pool().copy(values.view());
+        let mut old = vec![0.0; base.cols()];
+        for (&at, change) in indices.iter().zip(change.chunks_mut(base.cols())) {
+            if (at as usize) < base.rows() {
+                base.copy_row(at as usize, &mut old);
+                vector::add_scaled(change, -1.0, &old);
+            }
+        }
+        let picked = columns(dy, indices, dx);
+        product(dx.view_mut(), Write::Add, picked.view(), change.view());
+    }
+}
+
+/// Some columns of `all`, which has as many rows as `like`.
+fn columns(all: View<'_>, indices: &[u32], like: &Buffer) -> Buffer {
+    let mut picked = like.with_cols(indices.len());
+    picked.for_each_row(|i, row| {
+        row.iter_mut().zip(indices).for_each(|(value, &at)| *value = all.row(i)[at as usize])
+    });
+    picked
+}

@@ -1,0 +1,27 @@
+//! Lists and numbers as messages and reports show them.
+
+use std::fmt::Display;
+
+/// The first few items, and a count of the rest.
+pub(crate) fn some_of(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
+    const SHOWN: usize = 8;
+    let mut items = items.into_iter();
+    let mut shown: Vec<_> = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => {}
+        rest => shown.push(format!("and {rest} more")),
+    }
+    shown.join(separator)
+}
+
+/// With a comma between thousands.
+pub(crate) fn grouped(n: usize) -> String {
+    if n < 1000 { n.to_string() } else { format!("{},{:03}", grouped(n / 1000), n % 1000) }
+}
+
+/// In KiB, MiB or GiB.
+pub(crate) fn size_text(bytes: usize) -> String {
+    let power = (bytes.max(1).ilog2() / 10).clamp(1, 3);
+    let unit = ["KiB", "MiB", "GiB"][power as usize - 1];
+    format!("{:.1} {unit}", bytes as f64 / f64::from(1 << (10 * power)))
+}

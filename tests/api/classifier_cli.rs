@@ -1,0 +1,110 @@
+//! Classifiers, new tokens and `inspect` on the command line.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn workplace() -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let rows = "text\tlabel\nA warm film.\tgood\nA dull story.\tbad\nI loved it!\tgood\nIs it over?\tbad\nThe cat sat.\tneither\n";
+    std::fs::write(folder.path().join("data.tsv"), rows).unwrap();
+    folder
+}
+
+#[test]
+fn a_classifier_trains_evaluates_and_predicts_by_name() {
+    let folder = workplace();
+    let run = |line: &str| Run::new(folder.path(), line, &[]);
+    for model in ["@classifiers/deberta-v3/model --quantize int8", "@llama/model --task classify"] {
+        let flags = "--data data.tsv --eval-data data.tsv --steps 80 --lr 0.02 --model-dropout 0 --targets all-linear --overwrite";
+        let trained = run(&format!("train --model {model} {flags} --out out --json")).json();
+        assert_eq!(
+            (&trained["eval_accuracy"], &trained["eval_macro_f1"]),
+            (&json!(1.0), &json!(1.0)),
+            "{model}"
+        );
+        let evaluated = run("eval --adapter out --data data.tsv --json").json();
+        assert_eq!(
+            (&evaluated["loss"], &evaluated["macro_f1"], &evaluated["examples"]),
+            (&trained["eval_loss_after"], &json!(1.0), &json!(5))
+        );
+
+        let output = run("predict --adapter out --data data.tsv --json").0.stdout;
+        let lines: Vec<Value> =
+            serde_json::Deserializer::from_slice(&output).into_iter().map(Result::unwrap).collect();
+        assert_eq!(
+            lines.iter().map(|line| &line["label"]).collect::<Vec<_>>(),
+            ["good", "bad", "good", "bad", "neither"]
+        );
+        assert!(lines[1]["scores"]["bad"].as_f64().unwrap() > 0.5);
+        let single = run("predict --adapter out --text dull --text-pair film --json").json();
+        assert_eq!(
+            single["scores"].as_object().unwrap().keys().collect::<Vec<_>>(),
+            ["bad", "good", "neither"]
+        );
+
+        let inspected = run("inspect out --json").json();
+        assert_eq!(
+            (&inspected["labels"], &inspected["file_bytes"]),
+            (&json!(["bad", "good", "neither"]), &trained["saved"]["file_bytes"])
+        );
+        run("train --adapter out --data data.tsv --out further --steps 1 --overwrite --json")
+            .json();
+    }
+    run("generate --adapter out --prompt a").assert_fails(&["SEQ_CLS"]);
+    run("eval --adapter out --data data.tsv --labels good,bad,neither")
+        .assert_fails(&["--labels", "\"bad\", \"good\""]);
+    run("predict --model @classifiers/bert/model --text a").assert_fails(&["no trained head"]);
+    run("eval --model @classifiers/bert/model --data data.tsv").assert_fails(&["no trained head"]);
+
+    let from_peft =
+        "eval --model @classifiers/bert/model --adapter @classifiers/bert/adapter --data data.tsv";
+    run(from_peft).assert_fails(&["line 2", "`good`"]);
+    assert_eq!(run(&format!("{from_peft} --labels good,bad,neither --json")).json()["examples"], 5);
+    std::fs::write(folder.path().join("gap.csv"), "text,label\na,good\nb,\nc,bad").unwrap();
+    run("train --model @classifiers/bert/model --data gap.csv --out gap")
+        .assert_fails(&["line 3", "no label"]);
+}
+
+#[test]
+fn new_tokens_and_the_policy_are_flags_of_train() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |line: &str| Run::new(folder.path(), line, &[]);
+    std::fs::write(folder.path().join("data.csv"), "prompt,completion\ncat,<cup><saucer>").unwrap();
+    let train = "train --model @llama/model --data data.csv --add-tokens <cup>,<saucer> --train-vectors --lr 0.03 --steps 60";
+    let refused = run(&format!("{train} --save-embeddings never --out out"));
+    refused.assert_fails(&["never", "embed_tokens"]);
+    assert!(!refused.stderr().contains("step 60"));
+
+    let trained = run(&format!("{train} --save-embeddings always --out out --json"));
+    assert_mentions(&trained.stderr(), &["rows of new or trained tokens", "policy"]);
+    assert_eq!(run("generate --adapter out --prompt cat --json").json()["text"], "<cup><saucer>");
+    let inspected = run("inspect out --model @llama/model --json").json();
+    assert_eq!(
+        inspected["bytes"],
+        inspected["needed"]["bytes"].as_u64().unwrap() + 2 * 4 * 285 * 18
+    );
+
+    let further = run("train --adapter out --data data.csv --steps 1 --out further --json").json();
+    assert_eq!(
+        (&further["trainable"], &further["saved"]["bytes"]),
+        (&trained.json()["trainable"], &inspected["needed"]["bytes"])
+    );
+    assert_eq!(run("eval --adapter further --data data.csv --json").json()["tokens"], 3);
+
+    let (same, other) = (copy("llama/model"), copy("llama/model"));
+    edit_tensors(other.path().join("model.safetensors"), |tensors| {
+        _ = tensors.insert("model.norm.weight".into(), tensors["model.norm.weight"].neg().unwrap())
+    });
+    for (model, warns) in [(same, false), (other, true)] {
+        let evaluated = run(&format!(
+            "eval --adapter out --data data.csv --model {} --json",
+            model.path().display()
+        ));
+        evaluated.json();
+        assert_eq!(
+            [evaluated.stderr().contains("warning"), evaluated.stderr().contains("other weights")],
+            [warns; 2]
+        );
+    }
+}

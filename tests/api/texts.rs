@@ -1,0 +1,107 @@
+//! Files of texts to classify.
+
+use candle_tune::Checkpoint;
+use candle_tune::data::{Columns, Texts};
+
+use crate::support::*;
+
+fn read(name: &str, text: &str, columns: Columns) -> candle_tune::Result<Texts> {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join(name), text).unwrap();
+    Texts::from_file_with(folder.path().join(name), &columns)
+}
+
+/// The ids and labels. This tokenizer loses no character.
+fn contents(texts: &Texts) -> Vec<(Vec<u32>, Option<String>)> {
+    let tokenizer =
+        Checkpoint::open(fixture("classifiers/roberta/model")).unwrap().tokenizer().unwrap();
+    texts
+        .tokenize(&tokenizer)
+        .unwrap()
+        .iter()
+        .map(|example| (example.ids().into(), example.label().map(Into::into)))
+        .collect()
+}
+
+#[test]
+fn the_usual_columns_and_quoting_give_the_same_texts() {
+    let singles = Texts::from_texts(["\"Oh\" no, 007", "NA\""]).with_labels([1, 0]).unwrap();
+    let files = [
+        (
+            "a.jsonl",
+            "{\"text\": \"\\\"Oh\\\" no, 007\", \"label\": 1}\n{\"label\": \"0\", \"text\": \"NA\\\"\"}",
+        ),
+        ("a.csv", "idx,Label,Sentence\r\n0,1,\"\"\"Oh\"\" no, 007\"\r\n1, 0,\"NA\"\"\""),
+        ("quoted.tsv", "\treview\tlabels\n0\t\"\"\"Oh\"\" no, 007\"\t1\n1\t\"NA\"\"\"\t0\n"),
+        ("bare.TSV", "A title\nsentence\tlabel\n\"Oh\" no, 007\t1\n\nNA\"\t0\n"),
+    ];
+    for (name, text) in files {
+        assert_eq!(
+            contents(&read(name, text, Columns::new()).unwrap()),
+            contents(&singles),
+            "{name}"
+        );
+    }
+    // An open quote that swallowed the next row, and a quoted cell that does span lines.
+    for (text, expected) in
+        [("\"a\t1\nb\"\t0", ["\"a", "b\""]), ("\"a\nb\"\t1\nc\t0", ["a\nb", "c"])]
+    {
+        let found = read("a.tsv", &format!("text\tlabel\n{text}"), Columns::new()).unwrap();
+        assert_eq!(
+            contents(&found),
+            contents(&Texts::from_texts(expected).with_labels([1, 0]).unwrap())
+        );
+    }
+
+    let pairs = Texts::from_pairs([("a", "b")]).with_labels(["yes"]).unwrap();
+    let named = Columns::new().text("x").text_pair("y").label("z");
+    for (header, columns) in [
+        ("text,text_pair,label", Columns::new()),
+        ("question,sentence,label", Columns::new()),
+        ("x,y,z", named),
+    ] {
+        assert_eq!(
+            contents(&read("a.csv", &format!("{header}\na,b,yes"), columns).unwrap()),
+            contents(&pairs),
+            "{header}"
+        );
+    }
+    let ids = read(
+        "a.jsonl",
+        r#"{"input_ids": [0, 9, 2, 1], "attention_mask": [1, 1, 1, 0], "labels": true}"#,
+        Columns::new(),
+    );
+    assert_eq!(contents(&ids.unwrap()), [(vec![0, 9, 2], Some("true".into()))]);
+}
+
+#[test]
+fn labels_are_ordered_by_value_or_by_name() {
+    let labels = |labels: &[&str]| {
+        Texts::from_texts(labels.iter().map(|_| "a")).with_labels(labels).unwrap().labels()
+    };
+    assert_eq!(*labels(&["10", "2.0", "-1", "2"]).unwrap(), ["-1", "2", "10"]);
+    assert_eq!(*labels(&["pos", "neg", "1", "pos"]).unwrap(), ["1", "neg", "pos"]);
+    assert_fails(labels(&["pos", "pos"]), &["at least two"]);
+    assert_fails(labels(&["0.5", "1"]), &["regression"]);
+}
+
+#[test]
+fn files_that_cannot_be_classified_are_refused() {
+    let cases = [
+        ("a.csv", "title,body,label\na,b,1", Columns::new(), "`title`, `body`, `label`"),
+        ("a.csv", "text,kind\na,1", Columns::new().label("class"), "no column `class`"),
+        ("a.csv", "text,kind\na,1", Columns::new(), "has no labels"),
+        ("a.csv", "text,label\na,1", Columns::new().text("label").label("Label"), "named twice"),
+        ("a.csv", "text,label\na,1", Columns::new().prompt("text"), "no prompts"),
+        (
+            "a.jsonl",
+            "{\"text\": \"a\", \"label\": 0}\n{\"text\": \"a\", \"label\": [0, 1]}",
+            Columns::new(),
+            "line 2: the label is a list",
+        ),
+        ("a.txt", "some text", Columns::new(), "no columns"),
+    ];
+    for (name, text, columns, words) in cases {
+        assert_fails(read(name, text, columns).and_then(|texts| texts.labels()), &[words]);
+    }
+}
