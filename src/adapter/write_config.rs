@@ -70,11 +70,19 @@ fn modules_to_save(plan: &Plan) -> Vec<String> {
     // Older versions of PEFT match a name in the middle of a part too.
     let is_exact =
         |name: &&str| !partial.iter().any(|path| has_part(path, name) || path.ends_with(name));
+    // PEFT cannot load a module that lies within another.
+    let is_container = |name: &str| {
+        all.iter().any(|other| format!(".{}", other.path).contains(&format!(".{name}.")))
+    };
     let name = |path: &str| match &plan.info.classifier {
         Some((head, _)) if plan.info.is_classifier(path) && is_exact(head) => {
             Some((*head).to_owned())
         }
-        _ => [leaf(path), path].into_iter().find(is_exact).map(Into::into),
+        _ => [leaf(path), path]
+            .into_iter()
+            .filter(|name| !is_container(name))
+            .find(is_exact)
+            .map(Into::into),
     };
     let paths =
         all.iter().map(|parameter| parameter.path.as_str()).filter(|path| !partial.contains(path));
