@@ -13,7 +13,10 @@ pub struct Labels(Arc<[String]>);
 
 /// The whole number that a label spells. Tables with gaps turn 1 into `1.0`.
 pub(super) fn integer(label: &str) -> Option<i64> {
-    label.strip_suffix(".0").unwrap_or(label).parse().ok()
+    let whole = |number: &f64| number.fract() == 0.0 && number.abs() < 1e9;
+    // A code with leading zeros is a name.
+    let is_code = label.len() > 1 && label.starts_with('0') && label.as_bytes()[1].is_ascii_digit();
+    label.parse().ok().filter(|_| !is_code).filter(whole).map(|number| number as i64)
 }
 
 impl Labels {

@@ -70,8 +70,14 @@ impl Schema for TextColumns<'_> {
         let rest: Vec<_> =
             names.iter().copied().filter(|name| !name.trim().is_empty() && !taken(name)).collect();
         let single = SINGLES.into_iter().find(|name| has(name) && !taken(name));
-        let single =
-            single.or(rest.first().copied().filter(|_| rest.len() == 1 && label.is_some()));
+        let is_half = |name: &str| {
+            PAIRS.as_flattened().iter().any(|half| same(half, name) && *half != "question")
+        };
+        let only = rest
+            .first()
+            .copied()
+            .filter(|name| rest.len() == 1 && (text_pair.is_some() || !is_half(name)));
+        let single = single.or(only.filter(|_| label.is_some()));
 
         let texts = if text.is_some() || text_pair.is_some() {
             text.as_deref()
@@ -96,6 +102,17 @@ impl Schema for TextColumns<'_> {
     }
 
     fn read(&self, row: &Row<'_>, Form { texts, label }: &Form) -> Result<Text> {
+        // The rows of JSON Lines need not have the same keys.
+        let own = self.form(row.names).ok();
+        if let Some(more) =
+            own.as_ref().and_then(|own| own.texts.get(texts.len())).filter(|_| !texts.is_empty())
+        {
+            return Err(error!(
+                Data,
+                "this row has a pair with `{more}`, but the first row has a single text"
+            ));
+        }
+        let label = label.as_ref().or(own.as_ref().and_then(|own| own.label.as_ref()));
         let content = match texts.split_first() {
             Some((first, rest)) => Content::Words(
                 row.text(first)?,
@@ -103,7 +120,7 @@ impl Schema for TextColumns<'_> {
             ),
             None => tokens(row)?,
         };
-        let label = match label.as_ref().map(|name| row.cell(name)).transpose()? {
+        let label = match label.map(|name| row.cell(name)).transpose()? {
             None | Some(Value::Null) => None,
             Some(Value::String(text)) => {
                 Some(text.trim().to_owned()).filter(|text| !text.is_empty())

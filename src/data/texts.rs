@@ -92,10 +92,15 @@ impl Texts {
     /// Like [`from_file`](Self::from_file), for columns with other names.
     pub fn from_file_with(path: impl AsRef<Path>, columns: &Columns) -> Result<Self> {
         let path = path.as_ref();
-        Ok(Self {
-            name: path.display().to_string(),
-            rows: table::read(path, &TextColumns::new(columns)?)?,
-        })
+        let (name, rows) =
+            (path.display().to_string(), table::read(path, &TextColumns::new(columns)?)?);
+        let is_blank = |(_, text): &(_, Text)| matches!(&text.content, Content::Words(first, _) if first.trim().is_empty());
+        ensure!(
+            !rows.iter().all(is_blank),
+            Data,
+            "{name} has nothing to classify: every text is empty"
+        );
+        Ok(Self { name, rows })
     }
 
     /// Single texts, without labels.
@@ -146,9 +151,13 @@ impl Texts {
             "{} has no labels; expected a column `label`, unless you name another",
             self.name
         );
+        let numbers: Option<Vec<f64>> =
+            names.iter().map(|name| name.replace(',', ".").parse().ok()).collect();
         let labels = match names.iter().map(|name| integer(name)).collect::<Option<BTreeSet<_>>>() {
             Some(numbers) => Labels::new(numbers),
-            None if names.iter().all(|name| name.replace(',', ".").parse::<f64>().is_ok()) => {
+            None if numbers
+                .is_some_and(|numbers| numbers.iter().any(|number| number.fract().abs() > 0.0)) =>
+            {
                 Err(error!(Data, "the labels are fractions, and regression is not supported"))
             }
             None => Labels::new(names),

@@ -139,15 +139,8 @@ fn each_dropout_has_the_effect_that_it_has_in_peft() {
             let mut model = open(&base, LoadOptions::new()).unwrap();
             adapter::load(&mut model, &folder).unwrap();
 
-            let run = |pass: Pass| values(&model.logits(&[&example; 8], &pass).unwrap());
-            let clean = run(Pass::eval());
-            let squares = (0..DRAWS).flat_map(|step| {
-                run(Pass::train(0, step))
-                    .into_iter()
-                    .zip(&clean)
-                    .map(|(a, b)| f64::from(a - b).powi(2))
-            });
-            let found = squares.sum::<f64>() / (DRAWS * clean.len()) as f64;
+            let found =
+                dropout_noise(DRAWS, |pass| values(&model.logits(&[&example; 8], pass).unwrap()));
             assert!(
                 (found / noise.as_f64().unwrap() - 1.0).abs() < 0.08,
                 "{case}, {setting}: {found} is not {noise}"

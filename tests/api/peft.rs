@@ -130,16 +130,7 @@ fn each_dropout_has_the_effect_that_it_has_in_peft() {
             let mut model = load(&base).unwrap();
             adapter::load(&mut model, &folder).unwrap();
 
-            let run = |pass: Pass| values(&model.logits(&ids, &pass).unwrap());
-            let clean = run(Pass::eval());
-            assert_eq!(clean, run(Pass::eval()));
-            let squares = (0..DRAWS).flat_map(|step| {
-                run(Pass::train(0, step))
-                    .into_iter()
-                    .zip(&clean)
-                    .map(|(a, b)| f64::from(a - b).powi(2))
-            });
-            let found = squares.sum::<f64>() / (DRAWS * clean.len()) as f64;
+            let found = dropout_noise(DRAWS, |pass| values(&model.logits(&ids, pass).unwrap()));
             assert_near(found, noise, 0.05 * found);
         }
     }

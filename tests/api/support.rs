@@ -239,3 +239,12 @@ impl Run {
         assert_mentions(&stderr[stderr.find("error: ").expect("an error line")..], words);
     }
 }
+
+/// The mean squared change that dropout makes in what `run` gives.
+pub fn dropout_noise(draws: usize, run: impl Fn(&Pass) -> Vec<f32>) -> f64 {
+    let clean = run(&Pass::eval());
+    assert_eq!(clean, run(&Pass::eval()));
+    let draws = (0..draws).flat_map(|step| run(&Pass::train(0, step)).into_iter().zip(&clean));
+    let squares: Vec<_> = draws.map(|(a, b)| f64::from(a - b).powi(2)).collect();
+    squares.iter().sum::<f64>() / squares.len() as f64
+}

@@ -81,6 +81,8 @@ fn labels_are_ordered_by_value_or_by_name() {
     };
     assert_eq!(*labels(&["10", "2.0", "-1", "2"]).unwrap(), ["-1", "2", "10"]);
     assert_eq!(*labels(&["pos", "neg", "1", "pos"]).unwrap(), ["1", "neg", "pos"]);
+    assert_eq!(*labels(&["1E+00", "0.00"]).unwrap(), ["0", "1"]);
+    assert_eq!(*labels(&["007", "7"]).unwrap(), ["007", "7"]);
     assert_fails(labels(&["pos", "pos"]), &["at least two"]);
     assert_fails(labels(&["0.5", "1"]), &["regression"]);
 }
@@ -98,6 +100,14 @@ fn files_that_cannot_be_classified_are_refused() {
             "{\"text\": \"a\", \"label\": 0}\n{\"text\": \"a\", \"label\": [0, 1]}",
             Columns::new(),
             "line 2: the label is a list",
+        ),
+        ("a.csv", "hypothesis,label\na,1", Columns::new(), "the columns are `hypothesis`"),
+        ("a.csv", "text,label\n,1\n ,0", Columns::new(), "every text is empty"),
+        (
+            "a.jsonl",
+            "{\"text\": \"a\"}\n{\"text\": \"a\", \"text_pair\": \"b\"}",
+            Columns::new(),
+            "line 2: this row has a pair",
         ),
         ("a.txt", "some text", Columns::new(), "no columns"),
     ];

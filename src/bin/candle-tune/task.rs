@@ -117,6 +117,16 @@ impl Task for Classifier {
         };
         reader.announce(path, &examples, Self::tokens, &detail, console);
 
+        let (numbers, names): (Vec<_>, Vec<_>) = counts
+            .iter()
+            .map(|&(label, _)| label)
+            .partition(|label| label.parse::<f64>().is_ok_and(f64::is_finite));
+        if let Some(name) = names.first().filter(|_| numbers.len() > names.len()) {
+            console.warn(format_args!(
+                "{}: most labels are numbers, but {name:?} counts as one too",
+                path.display()
+            ));
+        }
         let mut spellings = HashMap::new();
         if let Some((one, other)) = counts
             .iter()
