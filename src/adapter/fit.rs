@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::json::Json;
 use crate::lora::{self, LoraConfig, Parameter, Plan, Training, Unmatched};
 use crate::nn::Kind;
-use crate::nn::matching::{ends_in, has_part};
+use crate::nn::matching::{ends_in, has_part, leaf};
 use crate::wording::some_of;
 
 /// The keys in the file that hold one parameter's values.
@@ -44,6 +44,7 @@ impl<'a> Fit<'a> {
         json: &'a Json,
         file: &'a TensorFile,
         record: &'a Record,
+        has_tokenizer: bool,
     ) -> Result<Self> {
         let find = |Parameter { path, part, .. }: &Parameter| {
             let keys = ["", ".base_layer", ".token_adapter.base_layer"]
@@ -65,7 +66,7 @@ impl<'a> Fit<'a> {
         };
         fit.mark_whole(config);
         fit.mark_rows()?;
-        fit.resize();
+        fit.resize(has_tokenizer);
         fit.plan.layers = lora::select(&fit.plan, config, &[], Unmatched::Ignore)
             .map_err(|fault| json.error(fault.to_string()))?;
         lora::train_biases(&mut fit.plan, config.bias);
@@ -80,6 +81,9 @@ impl<'a> Fit<'a> {
     }
 
     fn mark_whole(&mut self, config: &LoraConfig) {
+        // PEFT knows an embedding and a head only by these names.
+        let keeps_tied = self.json.is_set("ensure_weight_tying")
+            && config.full.iter().any(|name| ["embed_tokens", "lm_head"].contains(&leaf(name)));
         for index in 0..self.keys.len() {
             let (parameter, key) = (&self.plan.parameters[index], self.keys[index].whole.as_ref());
             let reason = key.and_then(|key| self.record.reasons.get(&key[PREFIX.len()..]));
@@ -91,10 +95,8 @@ impl<'a> Fit<'a> {
                 continue;
             }
             // A module is a copy of its own, unless PEFT was told to keep it tied.
-            let follows = |&other: &usize| {
-                is_plain
-                    || (self.json.is_set("ensure_weight_tying") && self.keys[other].whole.is_some())
-            };
+            let follows =
+                |&other: &usize| is_plain || (keeps_tied && self.keys[other].whole.is_some());
             let followers: Vec<_> = self
                 .tied_to(index)
                 .into_iter()
@@ -153,8 +155,9 @@ impl<'a> Fit<'a> {
         Ok(())
     }
 
-    /// Gives the embedding and the head the rows that the file has for them.
-    fn resize(&mut self) {
+    /// Gives the embedding and the head the rows that the file has for them. Resizing a model to
+    /// its tokenizer cuts off spare rows, so an adapter with a tokenizer may have fewer.
+    fn resize(&mut self, may_shrink: bool) {
         // Loading into one of two tied layers changes both.
         for index in 0..self.keys.len() {
             let is_frozen = |index: usize| !self.plan.parameters[index].is_whole();
@@ -176,7 +179,8 @@ impl<'a> Fit<'a> {
                 .indices()
                 .and_then(|rows| rows.iter().max())
                 .map_or(0, |&row| row as usize + 1);
-            stored_rows(index).unwrap_or(0).max(highest).max(parameter.base_rows)
+            let least = if may_shrink { 1 } else { parameter.base_rows };
+            stored_rows(index).unwrap_or(parameter.base_rows).max(highest).max(least)
         };
         let tokens = ends.iter().map(rows_of).max().unwrap_or(0);
         let info = &self.plan.info;
@@ -230,6 +234,7 @@ impl<'a> Fit<'a> {
     }
 
     fn claim_all(&mut self) {
+        let ends = self.plan.ends();
         for (name, shape) in
             self.plan.layers().iter().flat_map(|layer| layer.factors()).collect::<Vec<_>>()
         {
@@ -248,6 +253,16 @@ impl<'a> Fit<'a> {
             let added = indices.iter().filter(|&&row| row as usize >= parameter.base_rows).count();
             let why = if let Some(key) = &whole {
                 self.claim(key, &parameter.shape);
+                let is_cut = self.file.shape(key).is_some_and(|found| {
+                    found.len() == 2
+                        && found[0] < parameter.shape[0]
+                        && found[1..] == parameter.shape[1..]
+                });
+                if let Some(fault) =
+                    self.misshapen.last_mut().filter(|_| is_cut && ends.contains(&index))
+                {
+                    *fault += " (if the model was resized to a tokenizer, save that in the adapter's folder)";
+                }
                 continue;
             } else if parameter.is_new {
                 " (the base checkpoint lacks it too, so PEFT draws it at random on each load)"

@@ -9,8 +9,9 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use crate::checkpoint::{TOKENIZER_FILES, TensorFile, TokenizerFiles, write_synced};
-use crate::error::{Error, ErrorKind, Result, error};
+use super::record::Record;
+use crate::checkpoint::{TOKENIZER_FILES, TensorFile, TokenizerFiles, holds_model, write_synced};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 
 pub(super) const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
@@ -19,6 +20,20 @@ const PICKLED_WEIGHTS: &str = "adapter_model.bin";
 /// Whether `folder` holds an adapter, or a part of one.
 pub fn exists(folder: impl AsRef<Path>) -> bool {
     [CONFIG, WEIGHTS, PICKLED_WEIGHTS].iter().any(|name| folder.as_ref().join(name).exists())
+}
+
+/// Creates `folder`, and fails if an adapter cannot be saved there. Call it before training, so
+/// as not to find that out hours later.
+pub fn prepare(folder: impl AsRef<Path>) -> Result<()> {
+    let folder = folder.as_ref();
+    ensure!(
+        !holds_model(folder),
+        Config,
+        "{} holds a model, whose tokenizer an adapter could replace; give the adapter a folder of its own",
+        folder.display()
+    );
+    let probe = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+    probe.map(drop).map_err(Error::io("write to", folder))
 }
 
 fn pending(folder: &Path, name: &str) -> PathBuf {
@@ -47,11 +62,29 @@ pub(super) fn open_weights(folder: &Path) -> Result<TensorFile> {
 }
 
 /// The folder's own tokenizer, if it has one.
-pub(super) fn tokenizer_files(folder: &Path) -> Result<Option<TokenizerFiles>> {
+pub(super) fn tokenizer_files(folder: &Path, record: &Record) -> Result<Option<TokenizerFiles>> {
+    for name in TOKENIZER_FILES {
+        ensure!(
+            !record.has_file(name) || find(folder, name).is_some(),
+            Adapter,
+            "{} has no {name}, but the adapter was saved with it, and needs it for its tokens",
+            folder.display()
+        );
+    }
     let read = |name| {
         Some(crate::text::read(&find(folder, name)?, ErrorKind::Adapter).map(|text| (name, text)))
     };
     Ok(TokenizerFiles::new(TOKENIZER_FILES.into_iter().filter_map(read).collect::<Result<_>>()?))
+}
+
+/// The tokenizer's files that belong to the adapter in `folder`, and go when it is replaced. PEFT
+/// does not say which were saved with it, so there it is all of them.
+pub(super) fn attached(folder: &Path) -> Vec<&'static str> {
+    let Ok(record) = open_weights(folder).and_then(|weights| Record::read(&weights)) else {
+        return Vec::new();
+    };
+    let is_attached = |name: &&str| record.fingerprint.is_none() || record.has_file(name);
+    TOKENIZER_FILES.into_iter().filter(is_attached).collect()
 }
 
 /// The files besides the weights that a save may write or remove.
@@ -64,16 +97,15 @@ fn companions() -> impl Iterator<Item = &'static str> {
 pub(super) fn write(
     folder: &Path,
     files: &[(&str, &str)],
-    outdated: &[String],
+    outdated: &[&str],
     weights: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
 ) -> Result<u64> {
     let write = || {
-        fs::create_dir_all(folder)?;
         settle(folder)?;
         write_synced(&pending(folder, WEIGHTS), weights)?;
         for name in companions() {
             let text = files.iter().find(|file| file.0 == name).map(|file| file.1);
-            if let Some(text) = text.or(outdated.iter().any(|old| old == name).then_some("")) {
+            if let Some(text) = text.or(outdated.contains(&name).then_some("")) {
                 write_synced(&pending(folder, name), |out| out.write_all(text.as_bytes()))?;
             }
         }

@@ -60,5 +60,6 @@ impl Info {
 pub fn tokenizer(base: &Checkpoint, folder: impl AsRef<Path>) -> Result<Tokenizer> {
     let folder = folder.as_ref();
     read_config::open(folder)?;
-    Tokenizer::load(base, folder::tokenizer_files(folder)?.map(|files| (folder, files)))
+    let record = Record::read(&folder::open_weights(folder)?)?;
+    Tokenizer::load(base, folder::tokenizer_files(folder, &record)?.map(|files| (folder, files)))
 }

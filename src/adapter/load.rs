@@ -41,7 +41,8 @@ fn load_checked(model: &mut impl ModuleTree, folder: &Path, same_base: bool) -> 
     let config = read_config::lora_config(&json)?;
     let file = folder::open_weights(folder)?;
     let record = Record::read(&file)?;
-    let fit = Fit::new(lora::bare(model)?, &config, &json, &file, &record)?;
+    let tokenizer = folder::tokenizer_files(folder, &record)?;
+    let fit = Fit::new(lora::bare(model)?, &config, &json, &file, &record, tokenizer.is_some())?;
     check_options(&fit.plan, &json)?;
 
     let base = json.get::<String>("base_model_name_or_path")?.filter(|name| !name.is_empty());
@@ -65,8 +66,7 @@ fn load_checked(model: &mut impl ModuleTree, folder: &Path, same_base: bool) -> 
         );
     }
 
-    let vocabulary =
-        Arc::new(Vocabulary { tokenizer: folder::tokenizer_files(folder)?, labels: fit.labels()? });
+    let vocabulary = Arc::new(Vocabulary { tokenizer, labels: fit.labels()? });
     let plan = Plan { vocabulary, ..fit.plan };
     let mut reader = Reader { plan: &plan, keys: &fit.keys, file: &file, starts: Vec::new() };
     for_each_part(model, |_, _, part| {
@@ -187,6 +187,6 @@ fn adds_nothing(copy: &Matrix, base: &Matrix, trained: &[u32]) -> bool {
         values.truncate(base.rows() * base.cols());
         Matrix::new(Values::F32(values), base.rows(), base.cols()).quantized(format)
     };
-    is_trained[base.rows()..].iter().all(|&is_trained| is_trained)
+    is_trained.get(base.rows()..).is_some_and(|added| added.iter().all(|&is_trained| is_trained))
         && (equals(copy) || quantized().is_some_and(|copy| equals(&copy)))
 }

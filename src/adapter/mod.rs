@@ -25,7 +25,7 @@ mod report;
 mod save;
 mod write_config;
 
-pub use folder::exists;
+pub use folder::{exists, prepare};
 pub use info::{Info, tokenizer};
 pub use layout::Embeddings;
 pub use load::{load, load_on_other_base};

@@ -45,6 +45,10 @@ pub(super) struct Record {
 }
 
 impl Record {
+    pub fn has_file(&self, name: &str) -> bool {
+        self.files.iter().any(|file| file == name)
+    }
+
     /// Its key and its text in the metadata.
     pub fn entry(&self) -> (&'static str, String) {
         let stored = |config: &QuantConfig| {

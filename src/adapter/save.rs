@@ -52,7 +52,8 @@ pub fn forecast(plan: &Plan, options: &SaveOptions) -> Result<Report> {
 /// Writes the model's adapter into `folder`, which is created if need be, and reports what it
 /// stored. A tokenizer with new tokens is saved too, and so is what [`Info`](super::Info) reads.
 ///
-/// An adapter already there is replaced, and other files are left alone. If the write fails or is
+/// An adapter already there is replaced with its tokenizer, and other files are left alone.
+/// If the write fails or is
 /// interrupted, [`load`](super::load) finds the old adapter or the new one, never a mixture.
 pub fn save(
     model: &impl ModuleTree,
@@ -121,10 +122,8 @@ pub fn save(
     };
     let config = format!("{config:#}\n");
     files.push((folder::CONFIG, &config));
-    // A tokenizer that was saved with the old adapter does not belong to the new one.
-    let outdated =
-        folder::open_weights(folder).and_then(|old| Record::read(&old)).unwrap_or_default().files;
-    let bytes = folder::write(folder, &files, &outdated, |out| {
+    folder::prepare(folder)?;
+    let bytes = folder::write(folder, &files, &folder::attached(folder), |out| {
         write_tensors(out, entries, [record.entry()])
     })?;
     Ok(report(&items, Some(bytes)))

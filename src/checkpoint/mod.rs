@@ -22,7 +22,7 @@ pub(crate) use tensor_file::TensorFile;
 pub(crate) use tensor_writer::{Entry, dtype_of, write_tensors};
 pub use tokenizer::Tokenizer;
 pub(crate) use tokenizer::{TOKENIZER_FILES, TokenizerFiles};
-pub(crate) use weights::Weights;
+pub(crate) use weights::{Weights, holds_model};
 
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::json::Json;
@@ -116,6 +116,14 @@ impl Checkpoint {
     pub fn is_for_classification(&self) -> bool {
         ["bert", "roberta", "xlm-roberta", "deberta-v2"].contains(&self.model_type())
             || self.has_classifier() == Some(true)
+    }
+
+    /// What the config of a classifier calls its outputs, in their order. It is empty for other models.
+    pub fn label_names(&self) -> Vec<String> {
+        let names =
+            self.config.fields.get("id2label").filter(|_| self.has_classifier() == Some(true));
+        let name = |index: usize| Some(label_name(index, names?.get(index.to_string())?));
+        (0..).map_while(name).collect()
     }
 
     /// Whether it was saved from a sequence classifier, if its config says.
@@ -255,4 +263,10 @@ pub struct Download<'a> {
     pub done: u64,
     /// The file's size, or 0 if the server did not say.
     pub total: u64,
+}
+
+/// An entry of `id2label`. Those that transformers made up, like `LABEL_0`, are numbers here.
+pub(crate) fn label_name(index: usize, name: &serde_json::Value) -> String {
+    let name = name.as_str().map_or_else(|| name.to_string(), Into::into);
+    if name == format!("LABEL_{index}") { index.to_string() } else { name }
 }

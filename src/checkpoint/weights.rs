@@ -192,3 +192,9 @@ fn open_files(checkpoint: &Checkpoint, name: &str) -> Result<Option<Vec<Shard>>>
     };
     BTreeSet::from_iter(homes.values()).into_iter().map(open_shard).collect::<Result<_>>().map(Some)
 }
+
+/// Whether `folder` has a model's weights, in one file or in shards.
+pub(crate) fn holds_model(folder: &std::path::Path) -> bool {
+    let has = |name: &str| folder.join(name).exists();
+    FILES.iter().any(|name| has(name) || has(&format!("{name}.index.json")))
+}

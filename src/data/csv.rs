@@ -55,7 +55,7 @@ pub(super) fn parse<S: Schema>(text: &str, schema: &S) -> Result<Records<S>> {
             ));
         }
     }
-    Ok(records)
+    Ok((Some(form), records))
 }
 
 /// Whether the quotes in tab-separated text belong to its cells, as in GLUE's files, which have no

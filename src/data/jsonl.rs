@@ -28,10 +28,11 @@ pub(super) fn parse<S: Schema>(text: &str, schema: &S) -> Result<Records<S>> {
     };
     // Files that were joined end to end have a byte order mark at each seam.
     let lines = (1..).zip(text.lines().map(|line| line.trim_start_matches('\u{feff}')));
-    lines
+    let records = lines
         .filter(|(_, line)| !line.trim().is_empty())
         .map(|(number, line)| {
             Ok((number, record(line).map_err(|fault| fault.at(format_args!("line {number}")))?))
         })
-        .collect()
+        .collect::<Result<_>>()?;
+    Ok((first_form, records))
 }

@@ -31,7 +31,13 @@ impl Labels {
         }
     }
 
-    /// The output for a label. Where no name is a number, a number stands for the output itself,
+    /// Whether these are the same classes, in any order.
+    pub(crate) fn has_the_classes_of(&self, other: &Self) -> bool {
+        let outputs: HashSet<_> = other.iter().flat_map(|label| self.index(label)).collect();
+        outputs.len() == self.len() && other.len() == self.len()
+    }
+
+    /// The output for a label, in any letter case. Where no name is a number, a number stands for the output itself,
     /// as in the data sets of transformers.
     pub(crate) fn index(&self, label: &str) -> Result<usize> {
         let by_number = || {
@@ -42,10 +48,19 @@ impl Labels {
                 usize::try_from(number).ok().filter(|&index| index < self.len())
             }
         };
-        self.iter().position(|name| name == label).or_else(by_number).ok_or_else(|| {
-            let names = some_of(self.iter().map(|name| format!("`{name}`")), ", ");
-            error!(Data, "the label `{label}` is not one of the classifier's: {names}")
-        })
+        let in_any_case = || {
+            let label = label.to_lowercase();
+            let mut alike = (0..self.len()).filter(|&index| self[index].to_lowercase() == label);
+            alike.next().filter(|_| alike.next().is_none())
+        };
+        self.iter()
+            .position(|name| name == label)
+            .or_else(in_any_case)
+            .or_else(by_number)
+            .ok_or_else(|| {
+                let names = some_of(self.iter().map(|name| format!("`{name}`")), ", ");
+                error!(Data, "the label `{label}` is not one of the classifier's: {names}")
+            })
     }
 }
 

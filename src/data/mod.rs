@@ -61,7 +61,7 @@ impl Dataset {
     pub fn from_file_with(path: impl AsRef<Path>, columns: &Columns) -> Result<Self> {
         let path = path.as_ref();
         columns.validate()?;
-        Ok(Self { name: path.display().to_string(), records: table::read(path, &columns)? })
+        Ok(Self { name: path.display().to_string(), records: table::read(path, &columns)?.1 })
     }
 
     /// Texts that are learned whole.

@@ -26,8 +26,8 @@ pub(super) trait Schema {
     }
 }
 
-/// Each record with its line in the file, or 0.
-pub(super) type Records<S> = Vec<(usize, <S as Schema>::Record)>;
+/// The form of the rows, unless it is plain text, and each record with its line in the file, or 0.
+pub(super) type Records<S> = (Option<<S as Schema>::Form>, Vec<(usize, <S as Schema>::Record)>);
 
 pub(super) fn read<S: Schema>(path: &Path, schema: &S) -> Result<Records<S>> {
     let name = path.display();
@@ -38,7 +38,7 @@ pub(super) fn read<S: Schema>(path: &Path, schema: &S) -> Result<Records<S>> {
     {
         Some("jsonl" | "ndjson" | "json") => jsonl::parse,
         Some("csv" | "tsv") => csv::parse,
-        Some("txt" | "text" | "md") => |text, schema| Ok(vec![(0, schema.plain(text)?)]),
+        Some("txt" | "text" | "md") => |text, schema| Ok((None, vec![(0, schema.plain(text)?)])),
         _ if !path.is_file() => return Err(error!(Data, "there is no data file {name}")),
         _ => {
             return Err(error!(
@@ -50,6 +50,6 @@ pub(super) fn read<S: Schema>(path: &Path, schema: &S) -> Result<Records<S>> {
     let text = crate::text::read(path, ErrorKind::Data)?;
     ensure!(!text.trim().is_empty(), Data, "{name} has nothing to learn from: it is empty");
     let records = parse(&text, schema).map_err(|fault| fault.at(&name))?;
-    ensure!(!records.is_empty(), Data, "{name} has nothing to learn from: it has no rows");
+    ensure!(!records.1.is_empty(), Data, "{name} has nothing to learn from: it has no rows");
     Ok(records)
 }

@@ -19,6 +19,8 @@ const PAIRS: [[&str; 2]; 6] = [
 ];
 const SINGLES: [&str; 2] = ["text", "sentence"];
 const LABELS: [&str; 2] = ["label", "labels"];
+/// Columns that are not taken for the text, even where there is no other.
+const IDS: [&str; 4] = ["id", "idx", "index", "Unnamed: 0"];
 
 pub(super) struct TextColumns<'a>(&'a Columns);
 
@@ -26,6 +28,13 @@ pub(super) struct Form {
     /// One or two, or none for `input_ids`.
     texts: Vec<String>,
     label: Option<String>,
+}
+
+impl Form {
+    pub fn columns(self) -> Vec<String> {
+        let ids = self.texts.is_empty().then(|| "input_ids".into());
+        ids.into_iter().chain(self.texts).chain(self.label).collect()
+    }
 }
 
 impl<'a> TextColumns<'a> {
@@ -73,10 +82,11 @@ impl Schema for TextColumns<'_> {
         let is_half = |name: &str| {
             PAIRS.as_flattened().iter().any(|half| same(half, name) && *half != "question")
         };
-        let only = rest
-            .first()
-            .copied()
-            .filter(|name| rest.len() == 1 && (text_pair.is_some() || !is_half(name)));
+        let only = rest.first().copied().filter(|name| {
+            rest.len() == 1
+                && !IDS.iter().any(|id| same(id, name))
+                && (text_pair.is_some() || !is_half(name))
+        });
         let single = single.or(only.filter(|_| label.is_some()));
 
         let texts = if text.is_some() || text_pair.is_some() {
@@ -124,12 +134,6 @@ impl Schema for TextColumns<'_> {
             None | Some(Value::Null) => None,
             Some(Value::String(text)) => {
                 Some(text.trim().to_owned()).filter(|text| !text.is_empty())
-            }
-            Some(Value::Array(_) | Value::Object(_)) => {
-                return Err(error!(
-                    Data,
-                    "the label is a list or an object; a text has just one label"
-                ));
             }
             Some(other) => Some(other.to_string()),
         };

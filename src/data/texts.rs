@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use rayon::prelude::*;
+use serde_json::Value;
 
 use super::labels::integer;
-use super::text_columns::TextColumns;
+use super::text_columns::{Form, TextColumns};
 use super::{Columns, Examples, Labels, table};
 use crate::Tokenizer;
 use crate::error::{Error, Result, ensure, error};
@@ -16,6 +17,7 @@ use crate::error::{Error, Result, ensure, error};
 #[derive(Clone, Debug)]
 pub struct Texts {
     name: String,
+    columns: Vec<String>,
     /// Each with its line in the file, or 0.
     rows: Vec<(usize, Text)>,
 }
@@ -72,6 +74,11 @@ impl TextExample {
         self.label.as_deref()
     }
 
+    /// The line of the file that it came from.
+    pub fn line(&self) -> Option<usize> {
+        (self.line > 0).then_some(self.line)
+    }
+
     pub(crate) fn types(&self) -> &[u32] {
         &self.types
     }
@@ -92,7 +99,7 @@ impl Texts {
     /// Like [`from_file`](Self::from_file), for columns with other names.
     pub fn from_file_with(path: impl AsRef<Path>, columns: &Columns) -> Result<Self> {
         let path = path.as_ref();
-        let (name, rows) =
+        let (name, (form, rows)) =
             (path.display().to_string(), table::read(path, &TextColumns::new(columns)?)?);
         let is_blank = |(_, text): &(_, Text)| matches!(&text.content, Content::Words(first, _) if first.trim().is_empty());
         ensure!(
@@ -100,7 +107,12 @@ impl Texts {
             Data,
             "{name} has nothing to classify: every text is empty"
         );
-        Ok(Self { name, rows })
+        Ok(Self { name, columns: form.map(Form::columns).unwrap_or_default(), rows })
+    }
+
+    /// The columns that were read from the file: those of the texts, then any of labels.
+    pub fn columns(&self) -> &[String] {
+        &self.columns
     }
 
     /// Single texts, without labels.
@@ -122,6 +134,7 @@ impl Texts {
     fn in_memory(contents: impl Iterator<Item = Content>) -> Self {
         Self {
             name: "the texts".into(),
+            columns: Vec::new(),
             rows: contents.map(|content| (0, Text { content, label: None })).collect(),
         }
     }
@@ -143,6 +156,19 @@ impl Texts {
     /// The labels that occur: in the order of their values if all are whole numbers, and otherwise
     /// in that of their characters.
     pub fn labels(&self) -> Result<Labels> {
+        for (line, Text { label, .. }) in &self.rows {
+            // A table's cell holds a list as JSON or as Python prints it.
+            let is_list = |label: &str| {
+                let value = serde_json::from_str(&label.replace('\'', "\""));
+                matches!(value, Ok(Value::Array(_) | Value::Object(_)))
+            };
+            ensure!(
+                !label.as_deref().is_some_and(is_list),
+                Data,
+                "{}: line {line}: the label is a list or an object; a text has just one label",
+                self.name
+            );
+        }
         let names: BTreeSet<_> =
             self.rows.iter().filter_map(|(_, text)| text.label.as_deref()).collect();
         ensure!(

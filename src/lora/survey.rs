@@ -76,7 +76,7 @@ pub(crate) fn current(model: &impl ModuleTree) -> Result<Plan> {
                 parameter.precision = matrix.precision();
             }
             let rows = weight.operand(Some(adapter), &Pass::eval()).shape().0;
-            if rows > weight.base.rows() {
+            if rows != weight.base.rows() {
                 parameter.shape[0] = rows;
             }
             if let Some(lora) = &adapter.lora {

@@ -1,6 +1,7 @@
 //! Settings that the architectures' configs spell alike.
 
 use super::LoadOptions;
+use crate::checkpoint::label_name;
 use crate::data::Labels;
 use crate::error::Result;
 use crate::json::Json;
@@ -61,14 +62,10 @@ pub(super) fn refuse(config: &Json, keys: &[&str]) -> Result<()> {
     }
 }
 
-/// The names of `count` labels. Those that transformers made up, like `LABEL_0`, are numbers here.
+/// The names of `count` labels.
 pub(super) fn labels(config: &Json, count: usize) -> Result<Labels> {
     let Some(names) = config.object("id2label")? else { return Labels::new(0..count) };
-    let name = |index: usize| {
-        let name = names.require::<serde_json::Value>(&index.to_string())?;
-        let name = name.as_str().map_or_else(|| name.to_string(), Into::into);
-        Ok(if name == format!("LABEL_{index}") { index.to_string() } else { name })
-    };
+    let name = |index: usize| Ok(label_name(index, &names.require(&index.to_string())?));
     Labels::new((0..count).map(name).collect::<Result<Vec<_>>>()?)
         .map_err(|fault| names.error(fault.to_string()))
 }

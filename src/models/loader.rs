@@ -167,17 +167,12 @@ impl<'a> Loader<'a> {
             self.weights.outputs(path).filter(|_| self.checkpoint.has_classifier() != Some(false));
         let is_usable = !is_other && stored != Some(1);
         if stored.is_some() && !is_usable && self.options.labels.is_none() {
-            return Err(json.error("its head is for regression or for several labels at once, which candle-tune does not support"));
+            return Err(json.error("its head is for regression or for several labels at once, which candle-tune does not support; give labels to get a new head"));
         }
         let own =
             stored.filter(|_| is_usable).map(|count| config::labels(json, count)).transpose()?;
         let labels = match (own.as_ref(), self.options.labels.clone()) {
-            (Some(own), Some(given))
-                if !given.iter().all(|label| own.index(label).is_ok())
-                    || own.len() != given.len() =>
-            {
-                given
-            }
+            (Some(own), Some(given)) if !own.has_the_classes_of(&given) => given,
             (Some(own), _) => own.clone(),
             (None, given) => given.map_or_else(|| Labels::new(0..2), Ok)?,
         };

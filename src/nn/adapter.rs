@@ -26,7 +26,7 @@ pub(crate) struct Vocabulary {
 
 /// One matrix's part of an adapter. It applies in the order of its fields.
 pub(crate) struct Adapter {
-    /// A frozen matrix in place of the base, with as many rows or more.
+    /// A frozen matrix in place of the base. It may have another number of rows.
     pub replacement: Option<Arc<Matrix>>,
     pub trained: Option<Trained>,
     pub lora: Option<Lora>,

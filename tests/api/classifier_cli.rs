@@ -108,3 +108,35 @@ fn new_tokens_and_the_policy_are_flags_of_train() {
         );
     }
 }
+
+#[test]
+fn what_becomes_of_a_checkpoints_head_is_said() {
+    let (folder, model) = (workplace(), copy("classifiers/bert/model"));
+    let run = |line: &str| Run::new(folder.path(), line, &[]);
+    edit_tensors(model.path().join("model.safetensors"), |tensors| {
+        for part in ["weight", "bias"] {
+            let tensor = tensors[&format!("cls.seq_relationship.{part}")].clone();
+            tensors.insert(format!("classifier.{part}"), tensor);
+        }
+    });
+    let config = model.path().join("config.json");
+    let names = json!({ "0": "Pos", "1": "Neg" });
+    edit_json(
+        &config,
+        json!({ "architectures": ["BertForSequenceClassification"], "id2label": names }),
+    );
+    let train = |rows: &str| {
+        std::fs::write(folder.path().join("data.csv"), format!("review,label\n{rows}")).unwrap();
+        let model = model.path().display();
+        run(&format!("train --model {model} --data data.csv --out out --overwrite")).stderr()
+    };
+    let agreeing = train("a,neg\nb,pos");
+    assert!(agreeing.contains(r#"["review", "label"]"#) && !agreeing.contains("checkpoint's head"));
+    assert_mentions(&train("a,bad\nb,good"), &[r#"["Pos", "Neg"] now stand for ["bad", "good"]"#]);
+
+    edit_json(&config, json!({ "problem_type": "multi_label_classification" }));
+    assert_mentions(&train("a,bad\nb,good"), &["replaced by a new one"]);
+    std::fs::write(folder.path().join("new.csv"), "text,label\n\na,\"[0, 1]\"").unwrap();
+    assert_eq!(run("predict --adapter out --data new.csv --json").json()["line"], 3);
+    run(&format!("inspect out --model {} --json", model.path().display())).json();
+}

@@ -302,7 +302,7 @@ fn a_checkpoints_own_head_keeps_its_order_and_is_replaced_for_other_labels() {
         open(&folder, LoadOptions::new().labels(Labels::new(names).unwrap())).unwrap()
     };
     for model in
-        [open(&folder, LoadOptions::new()).unwrap(), with(&["no", "yes"]), with(&["0", "1"])]
+        [open(&folder, LoadOptions::new()).unwrap(), with(&["No", "YES"]), with(&["0", "1"])]
     {
         assert_eq!(**model.labels(), ["yes", "no"]);
         assert!(model.has_trained_head());

@@ -101,6 +101,9 @@ fn files_that_cannot_be_classified_are_refused() {
             Columns::new(),
             "line 2: the label is a list",
         ),
+        ("a.csv", "text,label\na,\"[0, 1]\"\nb,[1]", Columns::new(), "line 2: the label is a list"),
+        ("a.csv", "text,label\na,['x']\nb,['y']", Columns::new(), "line 2: the label is a list"),
+        ("a.csv", "ID,label\n7,1", Columns::new(), "the columns are `ID`"),
         ("a.csv", "hypothesis,label\na,1", Columns::new(), "the columns are `hypothesis`"),
         ("a.csv", "text,label\n,1\n ,0", Columns::new(), "every text is empty"),
         (

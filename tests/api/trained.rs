@@ -12,8 +12,17 @@ use serde_json::json;
 
 use crate::support::*;
 
-const FROM_PEFT: [&str; 7] =
-    ["modules", "lora-biases", "untied-copy", "tied-copy", "resized", "tied-rows", "own-rows"];
+const FROM_PEFT: [&str; 9] = [
+    "modules",
+    "lora-biases",
+    "untied-copy",
+    "tied-copy",
+    "resized",
+    "tied-rows",
+    "own-rows",
+    "not-tied",
+    "shrunk",
+];
 const POLICIES: [Embeddings; 3] = [Embeddings::Auto, Embeddings::Targeted, Embeddings::Always];
 
 fn logits_of(model: &CausalLm, ids: &[u32]) -> Vec<f32> {
@@ -299,4 +308,29 @@ fn a_tokenizer_leaves_with_the_adapter_that_it_came_with() {
         adapter::tokenizer(&checkpoint("llama"), &folder).unwrap().encode("<a><b>").unwrap(),
         [283, 284]
     );
+}
+
+#[test]
+fn a_tokenizer_is_never_stale_lost_or_taken_from_a_model() {
+    let mut model = base("llama");
+    lora::inject(&mut model, &LoraConfig::new(2).new_tokens(&extended("llama"))).unwrap();
+    let own = copy("llama/model");
+    let before = std::fs::read(own.path().join("tokenizer.json")).unwrap();
+    assert_fails(adapter::save(&model, &own, SaveOptions::new()), &["holds a model"]);
+    assert_eq!(std::fs::read(own.path().join("tokenizer.json")).unwrap(), before);
+
+    let from_peft = copy("trained/shrunk/adapter");
+    adapter::save(&adapted("llama"), &from_peft, SaveOptions::new()).unwrap();
+    assert_eq!(std::fs::read_dir(&from_peft).unwrap().count(), 2);
+
+    for (folder, words) in [
+        (copy("trained/shrunk/adapter"), "resized to a tokenizer"),
+        (from_peft, "has no tokenizer.json"),
+    ] {
+        if !folder.path().join("tokenizer.json").exists() {
+            adapter::save(&model, &folder, SaveOptions::new()).unwrap();
+        }
+        std::fs::remove_file(folder.path().join("tokenizer.json")).unwrap();
+        assert_fails(adapter::load(&mut base("llama"), &folder), &[words]);
+    }
 }

@@ -140,7 +140,8 @@ impl Base<'_> {
         // Another checkpoint that is stored quantized cannot be made to match the record.
         let inherited =
             recorded.clone().filter(|_| !(self.is_another && checkpoint.is_quantized()));
-        let options = with(options, labels.clone(), LoadOptions::labels);
+        let wanted = labels.clone().or_else(|| info.as_ref()?.labels.clone());
+        let options = with(options, wanted, LoadOptions::labels);
         let mut model: T =
             args.hardware.quantization.load(checkpoint, options, inherited, console)?;
         let plan = args
@@ -172,6 +173,20 @@ impl Base<'_> {
             _ => {}
         }
         Ok((model, plan))
+    }
+
+    /// Says what became of a head whose outputs the checkpoint names otherwise.
+    pub fn explain_head(&self, labels: &Labels, is_kept: bool, console: &Console) {
+        let (own, labels) = (self.checkpoint.label_names(), &**labels);
+        if own.is_empty() || (is_kept && own == labels) {
+        } else if is_kept {
+            console.warn(format_args!(
+                "the checkpoint's head is kept, and its outputs {own:?} now stand for {labels:?}; --labels sets another order"
+            ));
+        } else {
+            console
+                .note(format_args!("the checkpoint's head for {own:?} is replaced by a new one"));
+        }
     }
 
     /// For a model that is to be used as it is.

@@ -57,6 +57,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
             info.quantization.filter(|_| !checkpoint.is_quantized()),
             LoadOptions::quantize,
         );
+        let options = args::with(options, info.labels, LoadOptions::labels);
         let plan = if info.is_classifier || checkpoint.is_for_classification() {
             plan::<Classifier>(&checkpoint, options, args, console)
         } else {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use candle_tune::data::Texts;
+use candle_tune::data::{TextExample, Texts};
 use candle_tune::{Classifier, LoadOptions, Prediction, Result};
 use serde_json::{Value, json};
 
@@ -60,9 +60,9 @@ pub fn run(args: &Args, as_json: bool, console: &Console) -> Result<()> {
     }
     let model: Classifier = base.load_trained(&args.labels, LoadOptions::new(), console)?;
 
-    let line = |Prediction { label, scores, .. }: &Prediction| {
+    let line = |(Prediction { label, scores, .. }, example): (&Prediction, &TextExample)| {
         if as_json {
-            json!({ "label": label, "scores": model.labels().iter().zip(scores.iter().copied()).collect::<Value>() }).to_string()
+            json!({ "label": label, "scores": model.labels().iter().zip(scores.iter().copied()).collect::<Value>(), "line": example.line() }).to_string()
         } else {
             format!(
                 "{}\t{:.4}",
@@ -72,7 +72,9 @@ pub fn run(args: &Args, as_json: bool, console: &Console) -> Result<()> {
         }
     };
     for (chunk, done) in examples.chunks(CHUNK).zip((CHUNK..).step_by(CHUNK)) {
-        console.result(&model.predict(chunk)?.iter().map(line).collect::<Vec<_>>().join("\n"))?;
+        console.result(
+            &model.predict(chunk)?.iter().zip(chunk).map(line).collect::<Vec<_>>().join("\n"),
+        )?;
         if done < examples.len() {
             console.progress(
                 "predicting",

@@ -110,11 +110,10 @@ impl Task for Classifier {
         let mut shown: Vec<_> =
             counts.iter().take(SHOWN).map(|(label, count)| format!("{label:?} {count}")).collect();
         shown.extend((counts.len() > SHOWN).then(|| "...".into()));
-        let detail = if counts.is_empty() {
-            String::new()
-        } else {
-            format!(", {} ({})", counted(counts.len(), "label"), shown.join(", "))
-        };
+        let mut detail = format!(", from the columns {:?}", texts.columns());
+        if !counts.is_empty() {
+            detail += &format!(", {} ({})", counted(counts.len(), "label"), shown.join(", "));
+        }
         reader.announce(path, &examples, Self::tokens, &detail, console);
 
         let (numbers, names): (Vec<_>, Vec<_>) = counts

@@ -103,6 +103,9 @@ fn train<T: Task>(
     );
     let options = with(options, labels.filter(|_| from_data).transpose()?, LoadOptions::labels);
     let (mut model, loaded) = base.load::<T>(&args.labels, options, console)?;
+    if let Some(labels) = model.labels().filter(|_| loaded.is_none()) {
+        base.explain_head(labels, model.is_trained(), console);
+    }
     let plan = loaded.map_or_else(
         || lora::inject(&mut model, &args.lora.config(&reader.tokenizer, args.run.seed)),
         Ok,
@@ -121,7 +124,7 @@ fn train<T: Task>(
     let outcome = trainer.fit_with(&mut model, &data, eval_data.as_deref(), |event, model| {
         match event {
             Event::Started { steps, .. } => {
-                ensure_writable(&args.out)?;
+                adapter::prepare(&args.out)?;
                 quantization = model.measure(&data, console)?;
                 if let Some(report) = &quantization {
                     console.note(report);
@@ -169,14 +172,6 @@ fn train<T: Task>(
         report.json["quantization"] = quantize::summary(quantization);
     }
     Ok(report)
-}
-
-/// Finds out now, and not after hours of training, whether the adapter can be written.
-fn ensure_writable(folder: &Path) -> Result<()> {
-    let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
-    probe.map(drop).map_err(|cause| {
-        Error::new(ErrorKind::Io, format!("cannot write to {}: {cause}", folder.display()))
-    })
 }
 
 /// Saves what a diverged run left. It does not take the place of an earlier run's adapter.
