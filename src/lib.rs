@@ -31,11 +31,13 @@
 //! # Ok::<(), candle_tune::Error>(())
 //! ```
 //!
-//! To classify texts, see [`Classifier`]. For QLoRA, see [`quant`]. To train a model of your own, see [`train::Model`]; to write your own loop, see
+//! To classify texts, see [`Classifier`]. For QLoRA, see [`quant`]. For a start from the data, see [`corda`].
+//! To train a model of your own, see [`train::Model`]; to write your own loop, see
 //! [`train::Trainer::step`]. Build with `--release`: a debug build is many times slower.
 
 pub mod adapter;
 mod checkpoint;
+pub mod corda;
 pub mod data;
 mod error;
 pub mod generate;

@@ -10,8 +10,8 @@ use crate::data::Labels;
 use crate::error::Result;
 use crate::json::Json;
 use crate::lora::{self, LoraConfig, Parameter, Plan, Training, Unmatched};
-use crate::nn::Kind;
-use crate::nn::matching::{ends_in, has_part, leaf};
+use crate::nn::matching::{ends_in, has_part};
+use crate::nn::{Kind, Settings};
 use crate::wording::some_of;
 
 /// The keys in the file that hold one parameter's values.
@@ -53,7 +53,7 @@ impl<'a> Fit<'a> {
         };
         let (keys, surplus) =
             (plan.parameters.iter().map(find).collect(), file.names().into_iter().collect());
-        let plan = Plan { settings: config.settings, ..plan };
+        let plan = Plan { settings: Settings { origin: record.origin, ..config.settings }, ..plan };
         let mut fit = Self {
             plan,
             keys,
@@ -69,6 +69,10 @@ impl<'a> Fit<'a> {
         fit.resize(has_tokenizer);
         fit.plan.layers = lora::select(&fit.plan, config, &[], Unmatched::Ignore)
             .map_err(|fault| json.error(fault.to_string()))?;
+        if fit.plan.layers.iter().any(|layer| fit.plan.keeps_initial(layer) && layer.rank % 2 == 1)
+        {
+            return Err(json.error("the weights hold initial factors beside the trained ones, so the rank cannot be odd"));
+        }
         lora::train_biases(&mut fit.plan, config.bias);
         fit.claim_all();
         Ok(fit)
@@ -81,9 +85,7 @@ impl<'a> Fit<'a> {
     }
 
     fn mark_whole(&mut self, config: &LoraConfig) {
-        // PEFT knows an embedding and a head only by these names.
-        let keeps_tied = self.json.is_set("ensure_weight_tying")
-            && config.full.iter().any(|name| ["embed_tokens", "lm_head"].contains(&leaf(name)));
+        let keeps_tied = self.json.is_set("ensure_weight_tying");
         for index in 0..self.keys.len() {
             let (parameter, key) = (&self.plan.parameters[index], self.keys[index].whole.as_ref());
             let reason = key.and_then(|key| self.record.reasons.get(&key[PREFIX.len()..]));
@@ -94,9 +96,13 @@ impl<'a> Fit<'a> {
             if parameter.training.is_some() || !(is_module || is_plain || parameter.is_new) {
                 continue;
             }
-            // A module is a copy of its own, unless PEFT was told to keep it tied.
-            let follows =
-                |&other: &usize| is_plain || (keeps_tied && self.keys[other].whole.is_some());
+            // A module is a copy of its own, unless PEFT was told to keep it tied. It does so only
+            // for some names, which its config no longer shows, so the values decide.
+            let values = |at: usize| self.file.read(self.keys[at].whole.as_ref()?).ok();
+            let follows = |&other: &usize| {
+                is_plain
+                    || (keeps_tied && values(other).is_some_and(|own| Some(own) == values(index)))
+            };
             let followers: Vec<_> = self
                 .tied_to(index)
                 .into_iter()
@@ -235,8 +241,12 @@ impl<'a> Fit<'a> {
 
     fn claim_all(&mut self) {
         let ends = self.plan.ends();
-        for (name, shape) in
-            self.plan.layers().iter().flat_map(|layer| layer.factors()).collect::<Vec<_>>()
+        for (name, shape) in self
+            .plan
+            .layers()
+            .iter()
+            .flat_map(|layer| self.plan.tensors_of(layer))
+            .collect::<Vec<_>>()
         {
             self.claim(&format!("{PREFIX}{name}"), &shape);
         }

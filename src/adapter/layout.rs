@@ -48,6 +48,7 @@ pub(super) fn has_own_rows(plan: &Plan, parameter: &Parameter) -> bool {
     parameter.indices().is_some() && sharers.all(|other| plan.layer_of(other).is_none())
 }
 
+/// `plan` is in its [stored](Plan::stored) form.
 pub(super) fn items(plan: &Plan, policy: Embeddings) -> Result<Vec<Item>> {
     let (ends, copies) = (plan.ends(), copies(plan, policy));
     let mut items = Vec::new();
@@ -102,10 +103,13 @@ pub(super) fn items(plan: &Plan, policy: Embeddings) -> Result<Vec<Item>> {
                 Source::Matrix(parameter.path.clone()),
             );
         }
-        for (name, shape) in
-            layer.filter(|_| parameter.part == WEIGHT).into_iter().flat_map(|layer| layer.factors())
+        for (name, shape) in layer
+            .filter(|_| parameter.part == WEIGHT)
+            .into_iter()
+            .flat_map(|layer| plan.tensors_of(layer))
         {
-            add(name.clone(), shape.into(), Precision::F32, Reason::Factors, Source::Trained(name));
+            let reason = if shape.len() == 1 { Reason::Magnitudes } else { Reason::Factors };
+            add(name.clone(), shape, Precision::F32, reason, Source::Trained(name));
         }
     }
     Ok(items)

@@ -14,7 +14,9 @@ use crate::error::{Result, ensure};
 use crate::json::Json;
 use crate::kernels::{Matrix, Values};
 use crate::lora::{self, Plan, Start};
-use crate::nn::{Kind, ModuleTree, Part, Vocabulary, Weight, for_each_part};
+use crate::nn::{Kind, ModuleTree, Origin, Part, Vocabulary, Weight, for_each_part};
+use crate::quant;
+use crate::wording::some_of;
 
 /// Puts the adapter in `folder` on the model, ready to use or to train further, and returns its
 /// plan. The model takes on the adapter's vocabulary and labels; [`tokenizer`](super::tokenizer)
@@ -24,7 +26,8 @@ use crate::nn::{Kind, ModuleTree, Part, Vocabulary, Weight, for_each_part};
 ///
 /// Tensors that are missing, left over or of another shape are listed together, and an option of
 /// PEFT's that changes the maths and that this crate lacks is named. If the adapter was saved by
-/// this crate on other weights, the error is [`OtherBase`](crate::ErrorKind::OtherBase). The model
+/// this crate on other weights, or began as LoftQ for another quantization, the
+/// error is [`OtherBase`](crate::ErrorKind::OtherBase). The model
 /// is then unchanged.
 pub fn load(model: &mut impl ModuleTree, folder: impl AsRef<Path>) -> Result<Plan> {
     load_checked(model, folder.as_ref(), true)
@@ -65,6 +68,14 @@ fn load_checked(model: &mut impl ModuleTree, folder: &Path, same_base: bool) -> 
             "{adapter} was trained on other weights than this model's, so its results would differ"
         );
     }
+    if same_base && record.origin == Origin::Quantization {
+        ensure!(
+            record.quantization == quant::describe(&quant::matrices(model, |weight| &weight.base)?),
+            OtherBase,
+            "{adapter} began by making up for the errors of {} (LoftQ), which this model does not have",
+            some_of(&record.quantization, " and ")
+        );
+    }
 
     let vocabulary = Arc::new(Vocabulary { tokenizer, labels: fit.labels()? });
     let plan = Plan { vocabulary, ..fit.plan };
@@ -73,7 +84,7 @@ fn load_checked(model: &mut impl ModuleTree, folder: &Path, same_base: bool) -> 
         reader.read(if let Part::Matrix(weight) = part { Some(weight) } else { None })
     })?;
     let starts = reader.starts;
-    lora::attach(model, &plan, starts)?;
+    lora::attach(model, &plan.unstored(), starts)?;
     lora::current(model)
 }
 
@@ -151,13 +162,28 @@ impl Reader<'_> {
                     .cloned()
                     .unwrap_or_else(|| Arc::new(copy))
             });
-        let factors = weight.and(self.plan.layer_of(parameter)).map(|layer| -> Result<_> {
-            let [a, b] = layer
-                .factors()
-                .map(|(name, shape)| self.tensor(&format!("{PREFIX}{name}"), &shape));
-            Ok([a?, b?])
-        });
-        self.starts.push(Start { replacement, trained, factors: factors.transpose()? });
+        let mut start =
+            Start { replacement, trained, factors: None, initial: None, magnitude: None };
+        if let Some(layer) = weight.and(self.plan.layer_of(parameter)) {
+            let tensors = self.plan.tensors_of(layer).into_iter();
+            let tensors =
+                tensors.map(|(name, shape)| self.tensor(&format!("{PREFIX}{name}"), &shape));
+            let tensors = tensors.collect::<Result<Vec<_>>>()?;
+            let (a, b, rank) = (&tensors[0], &tensors[1], layer.rank / 2);
+            let half = |first| -> Result<_> {
+                Ok([
+                    a.narrow(0, first, rank)?.force_contiguous()?,
+                    b.narrow(1, first, rank)?.force_contiguous()?,
+                ])
+            };
+            (start.factors, start.magnitude) =
+                (Some([a.clone(), b.clone()]), tensors.get(2).cloned());
+            if self.plan.keeps_initial(layer) {
+                let [a0, negated] = half(rank)?;
+                (start.factors, start.initial) = (Some(half(0)?), Some([a0, negated.neg()?]));
+            }
+        }
+        self.starts.push(start);
         Ok(())
     }
 

@@ -19,6 +19,7 @@ const UNDERSTOOD: &[&str] = &[
     "lora_alpha",
     "lora_dropout",
     "use_rslora",
+    "use_dora",
     "target_modules",
     "exclude_modules",
     "layers_to_transform",
@@ -92,6 +93,7 @@ pub(super) fn lora_config(json: &Json) -> Result<LoraConfig> {
         .alpha(json.get_or("lora_alpha", 8.0)?)
         .dropout(json.get_or("lora_dropout", 0.0)?)
         .rslora(json.get_or("use_rslora", false)?)
+        .dora(json.get_or("use_dora", false)?)
         .targets(targets(json, "target_modules")?.unwrap_or(Targets::Default));
     config.exclude = targets(json, "exclude_modules")?;
     config.layers = Some(json.list("layers_to_transform")?).filter(|layers| !layers.is_empty());
@@ -146,6 +148,8 @@ impl Declared {
         let has = |parts: &[&str]| parts.iter().any(|part| has_part(name, part));
         if has(&["lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B"]) {
             Reason::Factors
+        } else if has(&["lora_magnitude_vector"]) {
+            Reason::Magnitudes
         } else if has(&["trainable_tokens_delta"]) {
             Reason::TokenRows
         } else if has(&["modules_to_save", "original_module"]) {

@@ -15,6 +15,7 @@ use crate::data::Labels;
 use crate::error::{ErrorKind, Result};
 use crate::json::Json;
 use crate::kernels::quantized::Format;
+use crate::nn::Origin;
 use crate::quant::{QuantConfig, Quantization};
 
 const KEY: &str = "candle_tune";
@@ -42,6 +43,7 @@ pub(super) struct Record {
     pub rows: BTreeMap<String, Vec<u32>>,
     /// The tokenizer's files that were saved with it.
     pub files: Vec<String>,
+    pub origin: Origin,
 }
 
 impl Record {
@@ -70,6 +72,7 @@ impl Record {
             "reasons": self.reasons,
             "rows": self.rows,
             "files": self.files,
+            "origin": self.origin,
         });
         (KEY, record.to_string())
     }
@@ -107,6 +110,7 @@ impl Record {
             reasons: record.get("reasons")?.unwrap_or_default(),
             rows: record.get("rows")?.unwrap_or_default(),
             files: record.list("files")?,
+            origin: record.get("origin")?.unwrap_or_default(),
         })
     }
 }

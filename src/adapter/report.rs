@@ -20,6 +20,8 @@ use crate::wording::{grouped, size_text, some_of};
 pub enum Reason {
     /// It is a factor, A or B.
     Factors,
+    /// It holds DoRA's magnitudes.
+    Magnitudes,
     /// All its values are trained.
     Trained,
     /// The base checkpoint lacks its layer.
@@ -42,6 +44,7 @@ impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Factors => "LoRA factors",
+            Self::Magnitudes => "DoRA's magnitudes",
             Self::Trained => "trained fully",
             Self::NotInBase => "not in the base checkpoint, so newly initialized and trained",
             Self::TokenRows => "rows of new or trained tokens",
@@ -161,7 +164,7 @@ impl fmt::Display for Report {
                         name.escape_debug()
                     )?;
                 }
-            } else if reason != Reason::Factors {
+            } else if reason > Reason::Magnitudes {
                 let line = format!("\n{:38}", "");
                 write!(
                     f,

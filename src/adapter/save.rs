@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::path::Path;
 
+use candle_core::Tensor;
+
 use super::fingerprint::Fingerprint;
 use super::layout::{self, Embeddings, Item, Source};
 use super::record::Record;
@@ -11,7 +13,7 @@ use crate::checkpoint::{Entry, dtype_of, write_tensors};
 use crate::error::{Result, ensure};
 use crate::kernels::Values;
 use crate::lora::{self, Plan};
-use crate::nn::{Kind, ModuleTree, Pass, Weight, for_each_weight};
+use crate::nn::{Kind, Lora, ModuleTree, Pass, Settings, Weight, for_each_weight};
 use crate::ops::Floats;
 use crate::quant;
 
@@ -46,7 +48,7 @@ impl SaveOptions {
 /// What [`save`] would store for a model with this plan. It fails as saving would if the options
 /// lose trained values, so ask it before training.
 pub fn forecast(plan: &Plan, options: &SaveOptions) -> Result<Report> {
-    Ok(report(&layout::items(plan, options.embeddings)?, None))
+    Ok(report(&layout::items(&plan.stored(), options.embeddings)?, None))
 }
 
 /// Writes the model's adapter into `folder`, which is created if need be, and reports what it
@@ -60,13 +62,13 @@ pub fn save(
     folder: impl AsRef<Path>,
     options: SaveOptions,
 ) -> Result<Report> {
-    let (folder, mut plan) = (folder.as_ref(), lora::current(model)?);
+    let (folder, mut plan) = (folder.as_ref(), lora::current(model)?.stored());
     ensure!(!plan.layers().is_empty(), Config, "the model has no adapter to save");
     if options.base_model.is_some() {
         (plan.info.name, plan.info.revision) = (options.base_model, None);
     }
     let items = layout::items(&plan, options.embeddings)?;
-    let parameters = lora::parameters(model)?;
+    let parameters = tensors(model, &plan)?;
     let trained: HashMap<_, _> =
         parameters.iter().map(|(name, var)| (name, Floats::of(var))).collect();
     for (name, _) in &parameters {
@@ -83,15 +85,14 @@ pub fn save(
             entries.push(Entry::floats(format!("{PREFIX}{name}"), shape, &trained[source]));
         }
     }
+    let kind = |settings: Settings| Settings { rank: 0, alpha: 0.0, ..settings };
     for_each_weight(model, |path, weight| {
         let mut settings =
             weight.adapter.iter().flat_map(|adapter| &adapter.lora).map(|lora| lora.settings);
         ensure!(
-            settings
-                .all(|own| (own.rslora, own.dropout)
-                    == (plan.settings.rslora, plan.settings.dropout)),
+            settings.all(|own| kind(own) == kind(plan.settings)),
             Config,
-            "`{path}` differs from earlier layers in rsLoRA or dropout, which one adapter file cannot express"
+            "`{path}` differs from earlier layers in rsLoRA, DoRA, dropout or the kind of start, which one adapter file cannot express"
         );
         let item = items
             .iter()
@@ -119,6 +120,7 @@ pub fn save(
         reasons: unexplained.map(|item| (item.name.clone(), item.reason)).collect(),
         rows: rows_within.collect(),
         files: files.iter().map(|(name, _)| (*name).into()).collect(),
+        origin: plan.settings.origin,
     };
     let config = format!("{config:#}\n");
     files.push((folder::CONFIG, &config));
@@ -127,6 +129,26 @@ pub fn save(
         write_tensors(out, entries, [record.entry()])
     })?;
     Ok(report(&items, Some(bytes)))
+}
+
+/// The trained tensors. As in PEFT's converted adapters, A₀ lies below A, and −B₀ beside B.
+fn tensors(model: &impl ModuleTree, plan: &Plan) -> Result<Vec<(String, Tensor)>> {
+    let mut joined = HashMap::new();
+    for_each_weight(model, |path, weight| {
+        let lora = weight.adapter.as_ref().and_then(|adapter| adapter.lora.as_ref());
+        let layer = plan.layers().iter().find(|layer| layer.path == path);
+        if let Some((Lora { a, b, initial: Some([a0, b0]), .. }, layer)) = lora.zip(layer) {
+            let a = Tensor::cat(&[&a.as_detached_tensor(), a0], 0)?;
+            let b = Tensor::cat(&[b.as_detached_tensor(), b0.neg()?], 1)?.contiguous()?;
+            joined.extend(plan.tensors_of(layer).into_iter().map(|(name, _)| name).zip([a, b]));
+        }
+        Ok(())
+    })?;
+    let tensor = |(name, var): (String, candle_core::Var)| {
+        let tensor = joined.remove(&name).unwrap_or_else(|| var.into_inner());
+        (name, tensor)
+    };
+    Ok(lora::parameters(model)?.into_iter().map(tensor).collect())
 }
 
 fn whole(weight: &Weight, Item { name, shape, precision, .. }: &Item) -> Entry<'static> {

@@ -46,7 +46,7 @@ pub(super) fn describe(plan: &Plan) -> (Value, Declared) {
         "revision": info.revision,
         "target_modules": targets(plan),
         "task_type": info.task.or(has_head.then_some(CLASSIFY)),
-        "use_dora": false,
+        "use_dora": settings.dora,
         "use_rslora": settings.rslora,
     });
     if let Some(rows) = token_rows(plan) {

@@ -20,7 +20,7 @@ type Shard = (TensorFile, BTreeSet<String>);
 pub(crate) struct Weights {
     model: String,
     /// The base model's place in the task model, such as `transformer.`. Files may leave it out.
-    prefix: &'static str,
+    prefix: String,
     files: Vec<TensorFile>,
     /// The tensors by their names without the prefix: the file, and the name in it.
     names: BTreeMap<String, (usize, String)>,
@@ -29,7 +29,7 @@ pub(crate) struct Weights {
 }
 
 impl Weights {
-    pub fn open(checkpoint: &Checkpoint, prefix: &'static str) -> Result<Self> {
+    pub fn open(checkpoint: &Checkpoint, prefix: &str) -> Result<Self> {
         bitsandbytes::check_config(&checkpoint.config)?;
         let shards = FILES.iter().find_map(|name| open_files(checkpoint, name).transpose());
         let shards = shards.ok_or_else(|| {
@@ -49,11 +49,11 @@ impl Weights {
             files.push(file);
         }
         let (model, unused) = (checkpoint.name.clone(), names.keys().cloned().collect());
-        Ok(Self { model, prefix, files, names, unused })
+        Ok(Self { model, prefix: prefix.into(), files, names, unused })
     }
 
     fn key<'a>(&self, name: &'a str) -> &'a str {
-        name.strip_prefix(self.prefix).unwrap_or(name)
+        name.strip_prefix(&self.prefix).unwrap_or(name)
     }
 
     pub(super) fn contains(&self, name: &str) -> bool {

@@ -5,6 +5,7 @@
 pub(crate) mod activation;
 pub(crate) mod attention;
 mod buffer;
+pub(crate) mod covariance;
 pub(crate) mod gemm;
 mod integer;
 mod matrix;
@@ -15,6 +16,7 @@ pub(crate) mod random;
 pub(crate) mod relative;
 mod rounding;
 pub(crate) mod simd;
+pub(crate) mod spectrum;
 mod values;
 pub(crate) mod vector;
 mod view;

@@ -48,12 +48,12 @@ pub(crate) fn sum(x: &[f32]) -> f32 {
 }
 
 /// The largest value that is not NaN.
-fn max(x: &[f32]) -> f32 {
+pub(crate) fn max(x: &[f32]) -> f32 {
     vectorized! { reduce(x, x, f32::NEG_INFINITY, |x, _| x, |a, b| if b > a { b } else { a }) }
 }
 
 /// The largest magnitude. Magnitudes are ordered as their bits are, and integers vectorize better.
-pub(super) fn absmax(x: &[f32]) -> f32 {
+pub(crate) fn absmax(x: &[f32]) -> f32 {
     f32::from_bits(vectorized! { x.iter().fold(0, |largest, x| x.abs().to_bits().max(largest)) })
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::Tokenizer;
 use crate::error::{Result, ensure};
-use crate::nn::Settings;
+use crate::nn::{Origin, Settings};
 
 /// A choice of layers.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,8 +29,11 @@ impl Targets {
     }
 }
 
-/// How the factors start. One of the two is zero, so the model starts unchanged. On an embedding,
-/// as in PEFT, A is always zero and B standard normal.
+/// How the factors start. With all but [`LoftQ`](Self::LoftQ) the model starts unchanged. On an
+/// embedding, as in PEFT, A is always zero and B standard normal.
+///
+/// PiSSA, OLoRA and CorDA start at a part of each weight. They keep a copy of these initial factors
+/// and subtract it, so the base stays as it is, and the adapter is saved at twice its rank.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub enum Init {
@@ -39,6 +42,34 @@ pub enum Init {
     Default,
     /// A is normal with a deviation of `1/rank`, and B is zero.
     Gaussian,
+    /// The weight's largest singular components (Meng et al. 2024).
+    Pissa,
+    /// Nearly those, from so many rounds of a seeded, randomized method. Four are usual.
+    PissaRandomized(usize),
+    /// The first components of the weight's QR decomposition (Büyükakyüz 2024).
+    Olora,
+    /// The largest components of the error that quantizing made (Li et al. 2023), so the model
+    /// starts nearer to the dense one. It must have been quantized while it was loaded.
+    LoftQ,
+    /// The components that matter most on some data: CorDA's instruction-previewed mode. It takes
+    /// [`corda::inject`](crate::corda::inject).
+    CordaIpm,
+    /// The components that matter least on it: CorDA's knowledge-preserved mode.
+    CordaKpm,
+}
+
+impl Init {
+    pub(crate) fn needs_data(&self) -> bool {
+        matches!(self, Self::CordaIpm | Self::CordaKpm)
+    }
+
+    fn origin(&self) -> Origin {
+        match self {
+            Self::Default | Self::Gaussian => Origin::Plain,
+            Self::LoftQ => Origin::Quantization,
+            _ => Origin::Decomposition,
+        }
+    }
 }
 
 /// Which biases are trained.
@@ -106,7 +137,7 @@ impl LoraConfig {
     /// the rank and no dropout.
     pub fn new(rank: usize) -> Self {
         Self {
-            settings: Settings { rank, alpha: 2.0 * rank as f64, dropout: 0.0, rslora: false },
+            settings: Settings { rank, alpha: 2.0 * rank as f64, ..Settings::default() },
             targets: Targets::Default,
             exclude: None,
             layers: None,
@@ -138,6 +169,12 @@ impl LoraConfig {
     /// Scales by `alpha / √rank` instead (rank-stabilized LoRA).
     pub fn rslora(mut self, rslora: bool) -> Self {
         self.settings.rslora = rslora;
+        self
+    }
+
+    /// Also trains the length of each output's weights, apart from their direction (DoRA).
+    pub fn dora(mut self, dora: bool) -> Self {
+        self.settings.dora = dora;
         self
     }
 
@@ -225,6 +262,7 @@ impl LoraConfig {
 
     /// How the factors start.
     pub fn init(mut self, init: Init) -> Self {
+        self.settings.origin = init.origin();
         self.init = init;
         self
     }

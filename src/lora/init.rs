@@ -11,7 +11,7 @@ use crate::kernels::random::{derive, key_of};
 use crate::kernels::{Matrix, transpose};
 use crate::nn::{Kind, Part, PartRef};
 
-/// `[A, B]`
+/// `[A, B]`, of which one is zero.
 pub(super) fn factors(layer: &PlannedLayer, config: &LoraConfig) -> Result<[Tensor; 2]> {
     let mut rng = ChaCha8Rng::seed_from_u64(derive(config.seed, key_of(&layer.path)));
     let [a, b] = layer.factors().map(|(_, shape)| shape);
@@ -27,8 +27,8 @@ pub(super) fn factors(layer: &PlannedLayer, config: &LoraConfig) -> Result<[Tens
     let bound = (layer.inputs as f32).sqrt().recip();
     Ok(match (layer.kind, &config.init) {
         (Kind::Embedding, _) => [zeros(a)?, draw(b, &normal)?],
-        (_, Init::Default) => [draw(a, &|rng| rng.random_range(-bound..bound))?, zeros(b)?],
         (_, Init::Gaussian) => [draw(a, &|rng| normal(rng) / layer.rank as f32)?, zeros(b)?],
+        _ => [draw(a, &|rng| rng.random_range(-bound..bound))?, zeros(b)?],
     })
 }
 

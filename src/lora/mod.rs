@@ -12,17 +12,20 @@
 //! ```
 
 mod config;
+mod decompose;
 mod init;
 mod plan;
 mod resolve;
 mod survey;
 mod targets;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use candle_core::{Tensor, Var};
+use candle_core::{DType, Device, Tensor, Var};
 
 pub use config::{Bias, Choice, Init, LoraConfig, Targets};
+pub(crate) use decompose::{Started, Target, targets};
 pub(crate) use plan::{Parameter, Training};
 pub use plan::{ParameterCount, Plan, PlannedLayer};
 pub use resolve::plan;
@@ -33,13 +36,56 @@ pub(crate) use targets::{Unmatched, select};
 use crate::error::{Result, ensure};
 use crate::kernels::Matrix;
 use crate::nn::{
-    Adapter, Lora, ModuleTree, Part, Trained, for_each_part, for_each_part_mut, for_each_weight,
-    for_each_weight_mut,
+    Adapter, Lora, ModuleTree, Origin, Part, Trained, for_each_part, for_each_part_mut,
+    for_each_weight, for_each_weight_mut,
 };
 
 /// Puts a fresh adapter on the layers that `config` selects, and returns the [`plan`] it followed.
-/// The model's outputs do not change until it is trained. On an error the model is as it was.
+/// Except with [`Init::LoftQ`], the model's outputs do not change until it is trained. On an error
+/// the model is as it was.
 pub fn inject(model: &mut impl ModuleTree, config: &LoraConfig) -> Result<Plan> {
+    ensure!(!config.init.needs_data(), Config, "CorDA needs calibration data; use `corda::inject`");
+    let plan = attach_unstarted(model, config)?;
+    if plan.settings.origin != Origin::Plain {
+        or_remove(model, |model| {
+            restart(model, decompose::starts(targets(model, &plan)?, &plan, config)?)
+        })?;
+    }
+    Ok(plan)
+}
+
+/// Takes the adapter off again if `work` fails.
+pub(crate) fn or_remove<M: ModuleTree, T>(
+    model: &mut M,
+    work: impl FnOnce(&mut M) -> Result<T>,
+) -> Result<T> {
+    work(model).or_else(|fault| remove(model).and(Err(fault)))
+}
+
+/// Gives layers other factors to start from, and DoRA's magnitudes the values that change nothing.
+pub(crate) fn restart(model: &mut impl ModuleTree, starts: Vec<Started>) -> Result<()> {
+    let starts = HashMap::<_, _>::from_iter(starts);
+    for_each_weight_mut(model, |weight| {
+        for lora in weight.adapter.iter_mut().flat_map(|adapter| &mut adapter.lora) {
+            lora.initial = starts
+                .get(&lora.path)
+                .filter(|_| lora.settings.origin == Origin::Decomposition)
+                .cloned();
+        }
+    })?;
+    for_each_weight(model, |path, weight| {
+        let Some(lora) = weight.adapter.as_ref().and_then(|adapter| adapter.lora.as_ref()) else {
+            return Ok(());
+        };
+        if let Some([a, b]) = starts.get(path) {
+            lora.a.set(a).and_then(|()| lora.b.set(b))?;
+        }
+        Ok(lora.magnitude.iter().try_for_each(|magnitude| magnitude.set(&weight.lengths(lora)))?)
+    })
+}
+
+/// Puts on an adapter whose update is zero, whatever start the config asks for.
+pub(crate) fn attach_unstarted(model: &mut impl ModuleTree, config: &LoraConfig) -> Result<Plan> {
     let plan = plan(model, config)?;
     let (ends, mut starts) = (plan.ends(), Vec::new());
     for_each_part(model, |_, _, part| {
@@ -54,10 +100,16 @@ pub fn inject(model: &mut impl ModuleTree, config: &LoraConfig) -> Result<Plan> 
                 .then(|| init::trained(parameter, part, new_tokens, config.seed))
                 .transpose()?,
             factors: layer.map(|layer| init::factors(layer, config)).transpose()?,
+            initial: None,
+            magnitude: layer
+                .filter(|_| plan.settings.dora)
+                .map(|layer| Tensor::ones(layer.outputs, DType::F32, &Device::Cpu))
+                .transpose()?,
         });
         Ok(())
     })?;
     attach(model, &plan, starts)?;
+    restart(model, Vec::new())?;
     Ok(plan)
 }
 
@@ -68,6 +120,9 @@ pub(crate) struct Start {
     pub trained: Option<Tensor>,
     /// `[A, B]`
     pub factors: Option<[Tensor; 2]>,
+    /// `[A₀, B₀]`
+    pub initial: Option<[Tensor; 2]>,
+    pub magnitude: Option<Tensor>,
 }
 
 /// Carries out a plan.
@@ -81,7 +136,9 @@ pub(crate) fn attach(model: &mut impl ModuleTree, plan: &Plan, starts: Vec<Start
         Ok(())
     })?;
     let mut adapters = Vec::<Adapter>::new();
-    for (parameter, Start { replacement, trained, factors }) in plan.parameters.iter().zip(starts) {
+    for (parameter, Start { replacement, trained, factors, initial, magnitude }) in
+        plan.parameters.iter().zip(starts)
+    {
         let trained = match (trained, &parameter.training) {
             (Some(values), _) => Some(Trained {
                 values: Var::from_tensor(&values)?,
@@ -93,7 +150,16 @@ pub(crate) fn attach(model: &mut impl ModuleTree, plan: &Plan, starts: Vec<Start
         };
         let lora = factors.zip(plan.layer_of(parameter)).map(|([a, b], layer)| -> Result<_> {
             let (a, b) = (Var::from_tensor(&a)?, Var::from_tensor(&b)?);
-            Ok(Lora { path: layer.path.clone(), settings: plan.settings, alpha: layer.alpha, a, b })
+            let magnitude = magnitude.as_ref().map(Var::from_tensor).transpose()?;
+            Ok(Lora {
+                path: layer.path.clone(),
+                settings: plan.settings,
+                alpha: layer.alpha,
+                a,
+                b,
+                initial,
+                magnitude,
+            })
         });
         let (lora, vocabulary) = (lora.transpose()?, plan.vocabulary.clone());
         adapters.push(Adapter {
@@ -195,12 +261,11 @@ pub fn parameters(model: &impl ModuleTree) -> Result<Vec<(String, Var)>> {
                 .filter(|_| plan.owns(index))
                 .map(|var| (parameter.trained().0, var.clone())),
         );
-        if let Some((Lora { a, b, .. }, layer)) =
+        if let Some((Lora { a, b, magnitude, .. }, layer)) =
             lora.and_then(|lora| Some((lora, plan.layer_of(parameter)?)))
         {
-            found.extend(
-                layer.factors().map(|(name, _)| name).into_iter().zip([a.clone(), b.clone()]),
-            );
+            let names = plan.tensors_of(layer).into_iter().map(|(name, _)| name);
+            found.extend(names.zip([a, b].into_iter().chain(magnitude).cloned()));
         }
         index += 1;
         Ok(())

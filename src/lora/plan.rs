@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::kernels::Precision;
-use crate::nn::{Kind, ModelInfo, Settings, Vocabulary};
+use crate::nn::{Kind, ModelInfo, Origin, Settings, Vocabulary};
 use crate::wording::grouped;
 
 /// What an adapter does to each layer of a model. It prints as a table.
@@ -112,7 +112,7 @@ pub struct PlannedLayer {
 
 impl PlannedLayer {
     /// PEFT's names for A and B, and their shapes.
-    pub(crate) fn factors(&self) -> [(String, [usize; 2]); 2] {
+    pub(super) fn factors(&self) -> [(String, [usize; 2]); 2] {
         [("A", [self.rank, self.inputs]), ("B", [self.outputs, self.rank])].map(
             |(factor, shape)| match self.kind {
                 Kind::Embedding => (format!("{}.lora_embedding_{factor}", self.path), shape),
@@ -130,8 +130,8 @@ impl Plan {
 
     /// The model's parameters once the plan is carried out.
     pub fn count(&self) -> ParameterCount {
-        let factors: usize =
-            self.layers.iter().map(|layer| layer.rank * (layer.inputs + layer.outputs)).sum();
+        let tensors = self.layers.iter().flat_map(|layer| self.tensors_of(layer));
+        let factors: usize = tensors.map(|(_, shape)| shape.iter().product::<usize>()).sum();
         let trained: usize =
             self.owners().map(|parameter| parameter.trained().1.iter().product::<usize>()).sum();
         let mut seen = HashSet::new();
@@ -145,6 +145,51 @@ impl Plan {
         });
         let own: usize = distinct.map(|parameter| parameter.shape.iter().product::<usize>()).sum();
         ParameterCount { trainable: factors + trained, total: factors + own }
+    }
+
+    /// PEFT's names and the shapes for a layer's A and B, and with DoRA for its magnitudes.
+    pub(crate) fn tensors_of(&self, layer: &PlannedLayer) -> Vec<(String, Vec<usize>)> {
+        let magnitudes = self
+            .settings
+            .dora
+            .then(|| (format!("{}.lora_magnitude_vector", layer.path), vec![layer.outputs]));
+        layer
+            .factors()
+            .map(|(name, shape)| (name, shape.into()))
+            .into_iter()
+            .chain(magnitudes)
+            .collect()
+    }
+
+    /// Whether the layer keeps its initial factors.
+    pub(crate) fn keeps_initial(&self, layer: &PlannedLayer) -> bool {
+        self.settings.origin == Origin::Decomposition && layer.kind != Kind::Embedding
+    }
+
+    /// The plan as a file has it. Initial factors lie beside the trained ones there, which doubles
+    /// the rank, and alpha makes up for that.
+    pub(crate) fn stored(&self) -> Self {
+        self.with_ranks_times(2.0)
+    }
+
+    /// The reverse of [`stored`](Self::stored), for even ranks.
+    pub(crate) fn unstored(&self) -> Self {
+        self.with_ranks_times(0.5)
+    }
+
+    fn with_ranks_times(&self, factor: f64) -> Self {
+        let change = |rank: &mut usize, alpha: &mut f64| {
+            *rank = (*rank as f64 * factor) as usize;
+            *alpha *= if self.settings.rslora { factor.sqrt() } else { factor };
+        };
+        let mut plan = self.clone();
+        if self.settings.origin == Origin::Decomposition {
+            change(&mut plan.settings.rank, &mut plan.settings.alpha);
+        }
+        for layer in plan.layers.iter_mut().filter(|layer| self.keeps_initial(layer)) {
+            change(&mut layer.rank, &mut layer.alpha);
+        }
+        plan
     }
 
     /// The factors on a parameter's layer.

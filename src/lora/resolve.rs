@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use super::config::check_rank;
 use super::{Bias, Choice, LoraConfig, Plan, Training, Unmatched, bare, select};
 use crate::Tokenizer;
 use crate::error::{Result, ensure};
 use crate::nn::matching::{advice, has_part};
-use crate::nn::{BIAS, ModuleTree, Vocabulary};
+use crate::nn::{BIAS, Kind, ModuleTree, Origin, Vocabulary};
 
 /// What [`inject`](super::inject) would do. A target, block index, pattern or other choice that has
 /// no effect is an error, since it is most likely a mistake; so is an exclusion that names no layer.
@@ -42,6 +43,9 @@ pub fn plan(model: &impl ModuleTree, config: &LoraConfig) -> Result<Plan> {
     }
     config.tokenizer.iter().try_for_each(|tokenizer| add_rows(&mut plan, tokenizer))?;
     plan.layers = select(&plan, config, &choices, Unmatched::Refuse)?;
+    if plan.settings.origin != Origin::Plain {
+        check_decomposable(&plan)?;
+    }
     ensure!(
         train_biases(&mut plan, config.bias) > 0 || config.bias == Bias::None,
         Config,
@@ -57,6 +61,31 @@ pub fn plan(model: &impl ModuleTree, config: &LoraConfig) -> Result<Plan> {
         labels: plan.info.classifier.as_ref().map(|(_, labels)| labels.clone()),
     });
     Ok(plan)
+}
+
+fn check_decomposable(plan: &Plan) -> Result<()> {
+    let linear = || plan.layers.iter().filter(|layer| layer.kind != Kind::Embedding);
+    ensure!(
+        linear().count() > 0,
+        Config,
+        "this start decomposes linear layers, but all the targets are embeddings"
+    );
+    for parameter in plan.parameters.iter().filter(|parameter| parameter.kind.is_some()) {
+        let Some(layer) = linear().find(|layer| layer.path == parameter.path) else { continue };
+        let components = parameter.base_rows.min(parameter.shape[1]);
+        ensure!(
+            layer.rank <= components,
+            Config,
+            "`{}` has only {components} components to start from, so its rank cannot be {}",
+            layer.path,
+            layer.rank
+        );
+    }
+    let stored = plan.stored();
+    let mut ranks = stored.layers.iter().map(|layer| layer.rank).chain([stored.settings.rank]);
+    ranks
+        .try_for_each(check_rank)
+        .map_err(|fault| fault.at("this start is saved at twice its rank"))
 }
 
 /// Marks the biases that the rule selects, and counts them.

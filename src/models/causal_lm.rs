@@ -13,7 +13,7 @@ use crate::data::Example;
 use crate::error::{Result, ensure};
 use crate::module_tree;
 use crate::nn::{Linear, ModelInfo, Pass, Weight};
-use crate::ops::{AnyOp, CrossEntropy, KvCache};
+use crate::ops::{AnyOp, CrossEntropy, KvCache, Projection, Rows, Show, chain, projections};
 use crate::quant::{self, QuantConfig};
 
 /// A GPT-2 or Llama model that predicts the next token. Weights stay in the precision of their
@@ -47,10 +47,8 @@ impl CausalLm {
                 },
             )?;
         let info = ModelInfo {
-            name: Some(checkpoint.name().into()),
-            revision: checkpoint.revision().map(Into::into),
             task: Some("CAUSAL_LM"),
-            ..ModelInfo::new()
+            ..ModelInfo::of(checkpoint)
                 .head(HEAD)
                 .default_targets(decoder.outline().default_targets.iter().copied())
         };
@@ -82,6 +80,21 @@ impl CausalLm {
             self.decoder.stages(&Tokens::new([ids], pass), (0..ids.len() as u32).collect(), head),
             pass,
         )
+    }
+
+    /// The logits after each example. A probe sees every token at every layer, the head included.
+    pub(crate) fn last_logits(&self, batch: &[&Example], pass: &Pass) -> Result<Tensor> {
+        for example in batch {
+            self.check_ids(example.ids(), 0).map_err(|fault| example.locate(fault))?;
+        }
+        let tokens = Tokens::new(batch.iter().map(|example| example.ids()), pass);
+        let last = tokens.sequences.iter().map(|rows| rows.end as u32 - 1).collect();
+        let head = |pass: &Pass| {
+            let head = self.lm_head.projection(pass, batch.len());
+            let unseen = projections(vec![Projection { probe: None, ..head.clone() }]);
+            chain([Arc::new(Show(head)) as AnyOp, Arc::new(Rows(last)), unseen])
+        };
+        run(self.decoder.stages(&tokens, (0..tokens.len() as u32).collect(), head), pass)
     }
 
     /// Refuses a sequence that the model cannot read after `earlier` tokens.
@@ -168,7 +181,7 @@ pub(crate) struct Session<'a> {
 impl<'a> Session<'a> {
     pub fn new(model: &'a CausalLm) -> Self {
         let caches = (0..model.decoder.outline().blocks).map(|_| KvCache::default()).collect();
-        Self { model, caches, len: 0, pass: Pass::eval() }
+        Self { model, caches, len: 0, pass: Pass::frozen() }
     }
 
     /// Whether the model's context has no room for another token.

@@ -1,6 +1,7 @@
 //! A sequence classifier of any built-in architecture.
 
 use std::fmt;
+use std::sync::Arc;
 
 use candle_core::{Device, Tensor};
 
@@ -16,7 +17,7 @@ use crate::error::{Result, ensure, error};
 use crate::kernels::vector;
 use crate::module_tree;
 use crate::nn::{Embedding, Linear, ModelInfo, ModuleTree, Pass, Weight};
-use crate::ops::AnyOp;
+use crate::ops::{AnyOp, Rows, chain};
 use crate::quant::{self, QuantConfig};
 
 /// Gives a text, or a pair of texts, one of several labels. It is BERT, RoBERTa or DeBERTa v2 or
@@ -100,11 +101,9 @@ impl Classifier {
         };
         let Outline { head: (head, _), default_targets, unadaptable, .. } = network.outline();
         let info = ModelInfo {
-            name: Some(checkpoint.name().into()),
-            revision: checkpoint.revision().map(Into::into),
             classifier: head.split('.').next().map(|module| (module, labels.clone())),
             unadaptable,
-            ..ModelInfo::new().head(head).default_targets(default_targets.iter().copied())
+            ..ModelInfo::of(checkpoint).head(head).default_targets(default_targets.iter().copied())
         };
         let model = Self { network, labels, info };
         if let Some(config) = &options.quantize {
@@ -278,7 +277,14 @@ impl Network for Scored {
             rows.clone().rfind(|&row| Some(tokens.ids[row]) != self.padding).unwrap_or(rows.start)
                 as u32
         };
+        let last: Vec<_> = tokens.sequences.iter().map(last).collect();
         let head = |pass: &Pass| Linear::op(&[&self.score], pass, tokens.sequences.len());
-        self.decoder.stages(tokens, tokens.sequences.iter().map(last).collect(), head)
+        if tokens.pass.probe().is_none() {
+            return self.decoder.stages(tokens, last, head);
+        }
+        // A probe sees every token in the last block too.
+        let head =
+            |pass: &Pass| chain([Arc::new(Rows(last.clone())), head(&pass.with_rows(&last))]);
+        self.decoder.stages(tokens, (0..tokens.len() as u32).collect(), head)
     }
 }

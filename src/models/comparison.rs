@@ -13,7 +13,7 @@ use crate::error::{Result, ensure};
 use crate::kernels::{Buffer, Matrix};
 use crate::nn::matching::block_index;
 use crate::nn::{Kind, Pass, for_each_weight};
-use crate::ops::{self, Probe};
+use crate::ops::{self, Owners, Probe};
 use crate::quant::{self, OutputError, Report, Shared};
 
 /// Examples that go through a block at once.
@@ -122,9 +122,11 @@ impl Probe for Originals {
         original.map_or(base, |original| &original.dense).clone()
     }
 
-    fn input(&self, weight: &Arc<Matrix>, x: &Buffer) {
-        if let Some(original) = self.0.iter().find(|original| Arc::ptr_eq(&original.dense, weight))
-        {
+    fn input(&self, weights: &[&Arc<Matrix>], x: &Buffer, _: &Owners) {
+        let is_read = |original: &&Original| {
+            weights.iter().any(|weight| Arc::ptr_eq(&original.dense, weight))
+        };
+        for original in self.0.iter().filter(is_read) {
             let mut error = original.error.lock().unwrap_or_else(PoisonError::into_inner);
             error.add(&original.dense, &original.quantized, x);
         }

@@ -219,7 +219,8 @@ impl Block {
         })
     }
 
-    /// Block `index`. If only some rows of its output are `wanted`, the others stop after attention.
+    /// Block `index`. If only some rows of its output are `wanted`, the others stop after attention,
+    /// unless a probe is to see them.
     pub fn op(
         &self,
         index: usize,
@@ -228,6 +229,12 @@ impl Block {
         positions: Option<Positions>,
         wanted: Option<&[u32]>,
     ) -> AnyOp {
+        if let Some(rows) = wanted.filter(|_| tokens.pass.probe().is_some()) {
+            return chain([
+                self.op(index, tokens, settings, positions, None),
+                Arc::new(Rows(rows.into())),
+            ]);
+        }
         let Attention { query, key, value, output, .. } = &self.attention;
         let (pass, rows) = (&tokens.pass, tokens.len());
         let attention = chain([

@@ -77,7 +77,11 @@ pub(super) fn check_ids(
 
 /// Runs a whole model.
 pub(super) fn run(stages: Vec<AnyOp>, pass: &Pass) -> Result<Tensor> {
-    Ok(ops::apply(chain(stages), &nothing()?, pass)?)
+    let Some(probe) = pass.probe() else {
+        return Ok(ops::apply(chain(stages), &nothing()?, pass)?);
+    };
+    let mut needed = stages.into_iter().take_while(|_| !probe.is_done());
+    needed.try_fold(nothing()?, |x, stage| Ok(ops::apply(stage, &x, pass)?))
 }
 
 /// The input of the first stage.

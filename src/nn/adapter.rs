@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use candle_core::Var;
+use candle_core::{Tensor, Var};
+use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::TokenizerFiles;
 use crate::data::Labels;
@@ -15,6 +16,26 @@ pub(crate) struct Settings {
     pub alpha: f64,
     pub dropout: f64,
     pub rslora: bool,
+    pub dora: bool,
+    pub origin: Origin,
+}
+
+impl Settings {
+    pub fn scale(&self, alpha: f64, rank: usize) -> f64 {
+        alpha / if self.rslora { (rank as f64).sqrt() } else { rank as f64 }
+    }
+}
+
+/// What an adapter's start still means for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Origin {
+    #[default]
+    Plain,
+    /// The factors of its linear layers began as a part of their weights, and are kept as `initial`.
+    Decomposition,
+    /// It makes up for the errors of one quantization.
+    Quantization,
 }
 
 /// What the rows of a whole adapter's embedding and head stand for.
@@ -55,6 +76,10 @@ pub(crate) struct Lora {
     pub a: Var,
     /// `[out, rank]`
     pub b: Var,
+    /// `[A₀, B₀]`. Their update is taken off again, in place of rewriting the base.
+    pub initial: Option<[Tensor; 2]>,
+    /// DoRA's length for each output.
+    pub magnitude: Option<Var>,
 }
 
 impl Adapter {
@@ -70,7 +95,6 @@ impl Lora {
     }
 
     pub(super) fn scale(&self) -> f32 {
-        let rank = self.rank() as f64;
-        (self.alpha / if self.settings.rslora { rank.sqrt() } else { rank }) as f32
+        self.settings.scale(self.alpha, self.rank()) as f32
     }
 }

@@ -52,6 +52,8 @@ impl Embedding {
     /// The op for ids that have been [checked](Self::check).
     pub(crate) fn op(&self, ids: Vec<u32>, pass: &Pass) -> AnyOp {
         let (table, factors) = self.weight.resolve(pass, ids.len());
-        Arc::new(Lookup { table, factors, padding: self.padding, ids })
+        let magnitude = factors.as_ref().and_then(|factors| factors.magnitude.clone());
+        let lookup: AnyOp = Arc::new(Lookup { table, factors, padding: self.padding, ids });
+        magnitude.into_iter().fold(lookup, |lookup, magnitude| magnitude.after(lookup, None))
     }
 }

@@ -1,12 +1,10 @@
 //! The linear layer.
 
-use std::sync::Arc;
-
 use candle_core::Tensor;
 
 use super::{Kind, Pass, Vector, Weight, forward_rows};
 use crate::error::Result;
-use crate::ops::{AnyOp, Projection, Projections};
+use crate::ops::{AnyOp, Projection, projections};
 
 /// `x·Wᵀ + bias` with a frozen weight and bias, until an adapter changes them.
 #[derive(Debug)]
@@ -31,11 +29,11 @@ impl Linear {
     pub(crate) fn projection(&self, pass: &Pass, rows: usize) -> Projection {
         let (weight, factors) = self.weight.resolve(pass, rows);
         let bias = self.bias.as_ref().map(|bias| bias.resolve(pass));
-        Projection { weight, bias, factors, probe: pass.probe().cloned() }
+        Projection { weight, bias, factors, probe: pass.probing() }
     }
 
     /// One op for layers that read the same input; their outputs lie side by side.
     pub(crate) fn op(layers: &[&Self], pass: &Pass, rows: usize) -> AnyOp {
-        Arc::new(Projections(layers.iter().map(|layer| layer.projection(pass, rows)).collect()))
+        projections(layers.iter().map(|layer| layer.projection(pass, rows)).collect())
     }
 }

@@ -10,10 +10,11 @@ pub(crate) mod matching;
 mod norm;
 mod parameters;
 mod tree;
+mod update;
 mod vector;
 mod weight;
 
-pub(crate) use adapter::{Adapter, Lora, Settings, Trained, Vocabulary};
+pub(crate) use adapter::{Adapter, Lora, Origin, Settings, Trained, Vocabulary};
 pub use embedding::Embedding;
 pub use linear::Linear;
 pub use norm::Norm;

@@ -1,6 +1,7 @@
 //! The one walk over a model's layers. Injecting, merging, counting and saving are built on it.
 
 use super::{Embedding, Linear, Norm};
+use crate::checkpoint::Checkpoint;
 use crate::data::Labels;
 use crate::error::Result;
 
@@ -33,6 +34,8 @@ pub enum LayerMut<'a> {
 pub struct ModelInfo {
     pub(crate) name: Option<String>,
     pub(crate) revision: Option<String>,
+    /// Where its weights came from.
+    pub(crate) checkpoint: Option<Checkpoint>,
     /// PEFT's `task_type`.
     pub(crate) task: Option<&'static str>,
     pub(crate) default_targets: Vec<String>,
@@ -47,6 +50,15 @@ impl ModelInfo {
     /// No head and no default targets.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    pub(crate) fn of(checkpoint: &Checkpoint) -> Self {
+        Self {
+            name: Some(checkpoint.name().into()),
+            revision: checkpoint.revision().map(Into::into),
+            checkpoint: Some(checkpoint.clone()),
+            ..Self::default()
+        }
     }
 
     /// The whole path of the output layer, which [`AllLinear`](crate::lora::Targets::AllLinear) leaves out.

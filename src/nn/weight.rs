@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use candle_core::{DType, Tensor};
 
-use super::{Adapter, Trained};
+use super::update::Update;
+use super::{Adapter, Lora, Trained};
 use crate::error::{Result, ensure};
-use crate::kernels::gemm::{Write, product};
-use crate::kernels::{Matrix, Values, View, ViewMut};
-use crate::ops::{Factors, Floats, Operand, Pass};
+use crate::kernels::{Matrix, Values};
+use crate::ops::{Factors, Magnitude, Operand, Pass};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
@@ -130,9 +130,24 @@ impl Weight {
                 b: pass.tensor(&lora.b),
                 scale: lora.scale(),
                 dropout: pass.mask(&lora.path, probability, rows),
+                initial: lora.initial.clone(),
+                magnitude: self.magnitude(lora, pass),
             }
         });
         (self.operand(self.active(), pass), factors)
+    }
+
+    /// The length of each output's weights, with `lora`, its own factors, added.
+    pub fn lengths(&self, lora: &Lora) -> Tensor {
+        Update::new(lora, self.kind).lengths(&self.operand(self.adapter.as_ref(), &Pass::eval()))
+    }
+
+    fn magnitude(&self, lora: &Lora, pass: &Pass) -> Option<Magnitude> {
+        let values = lora.magnitude.as_ref()?;
+        Some(Magnitude {
+            values: pass.tensor(values),
+            lengths: pass.derived(values, || self.lengths(lora)),
+        })
     }
 
     /// The matrix with all of its adapter, in `f32` because fewer bits would round much of that away.
@@ -140,12 +155,11 @@ impl Weight {
         let operand = self.operand(self.adapter.as_ref(), &Pass::eval());
         let ((rows, cols), mut values) = (operand.shape(), operand.to_f32());
         if let Some(lora) = self.adapter.as_ref().and_then(|adapter| adapter.lora.as_ref()) {
-            let a = Floats::of(&lora.a);
-            let b: Vec<_> = Floats::of(&lora.b).iter().map(|b| b * lora.scale()).collect();
-            let b = View::new(&b, lora.b.dims()[0], lora.rank());
-            let (left, right) =
-                if self.kind == Kind::Embedding { (a.view().t(), b.t()) } else { (b, a.view()) };
-            product(ViewMut::new(&mut values, rows, cols), Write::Add, left, right);
+            let update = Update::new(lora, self.kind);
+            update.add_to(&mut values, 0);
+            if let Some(magnitude) = self.magnitude(lora, &Pass::eval()) {
+                update.rescale(&mut values, &magnitude.gains());
+            }
         }
         Matrix::new(Values::F32(values), rows, cols)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor};
 
 use super::{AnyOp, Backward, Op, Value, through};
-use crate::kernels::vector;
+use crate::kernels::{Buffer, vector};
 
 /// The ops one after another. Those below the first trainable one do no backward work.
 pub(crate) fn chain(ops: impl IntoIterator<Item = AnyOp>) -> AnyOp {
@@ -20,6 +20,12 @@ pub(crate) fn residual(branch: AnyOp) -> AnyOp {
 /// `first(x) + second(x)`
 pub(crate) fn sum(first: AnyOp, second: AnyOp) -> AnyOp {
     Arc::new(Sum(first, second))
+}
+
+/// Ops on one input, with their outputs side by side.
+pub(super) fn beside(ops: impl IntoIterator<Item = AnyOp>) -> AnyOp {
+    let mut ops = Vec::from_iter(ops);
+    if ops.len() == 1 { ops.remove(0) } else { Arc::new(Beside(ops)) }
 }
 
 /// The same op, whose fused form keeps only its input and runs again in the backward pass.
@@ -74,16 +80,54 @@ impl Op for Sum {
         }
         let backward: Backward = Box::new(move |dy, gradients| {
             let parts = [first, second].into_iter().filter_map(|step| step?(dy.clone(), gradients));
-            parts.reduce(|mut dx, part| {
-                Arc::make_mut(&mut dx).add(&part);
-                dx
-            })
+            parts.reduce(added)
         });
         (y.into(), Some(backward))
     }
 
     fn trainable(&self) -> Vec<Tensor> {
         [self.0.trainable(), self.1.trainable()].concat()
+    }
+}
+
+fn added(mut sum: Arc<Buffer>, part: Arc<Buffer>) -> Arc<Buffer> {
+    Arc::make_mut(&mut sum).add(&part);
+    sum
+}
+
+struct Beside(Vec<AnyOp>);
+
+impl Op for Beside {
+    fn portable(&self, x: &Tensor) -> Result<Tensor> {
+        Tensor::cat(&self.0.iter().map(|op| op.portable(x)).collect::<Result<Vec<_>>>()?, 1)
+    }
+
+    fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
+        let (mut parts, mut steps, mut width) = (Vec::new(), Vec::new(), 0);
+        for op in &self.0 {
+            let (part, step) = op.clone().fused(x.clone(), needs_dx);
+            let cols = width..width + part.data.cols();
+            width = cols.end;
+            steps.extend(step.map(|step| (step, cols.clone())));
+            parts.push((part.data, cols));
+        }
+        let mut y = x.data.with_cols(width);
+        y.for_each_row(|i, y| {
+            parts.iter().for_each(|(part, cols)| y[cols.clone()].copy_from_slice(part.row(i)))
+        });
+        let backward = (!steps.is_empty()).then(|| -> Backward {
+            Box::new(|dy, gradients| {
+                let parts = steps.into_iter().filter_map(|(step, cols)| {
+                    step(Arc::new(dy.pool().copy(dy.view().columns(cols))), gradients)
+                });
+                parts.reduce(added)
+            })
+        });
+        (y.into(), backward)
+    }
+
+    fn trainable(&self) -> Vec<Tensor> {
+        self.0.iter().flat_map(|op| op.trainable()).collect()
     }
 }
 

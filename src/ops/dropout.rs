@@ -67,3 +67,24 @@ impl Op for Mask {
         (y.into(), through(needs_dx, move |dy| self.apply(Arc::unwrap_or_clone(dy))))
     }
 }
+
+/// `x − dropout(x)`
+pub(super) struct Complement(pub Mask);
+
+impl Complement {
+    fn apply(&self, x: &Buffer) -> Buffer {
+        let mut y = self.0.apply(x.clone());
+        y.for_each_row(|i, y| y.iter_mut().zip(x.row(i)).for_each(|(y, x)| *y = x - *y));
+        y
+    }
+}
+
+impl Op for Complement {
+    fn portable(&self, x: &Tensor) -> Result<Tensor> {
+        x - self.0.portable(x)?
+    }
+
+    fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
+        (self.apply(&x.data).into(), through(needs_dx, move |dy| self.apply(&dy)))
+    }
+}

@@ -6,7 +6,11 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
-use super::{Backward, Floats, Gradients, Mask, Op, Operand, Probe, Value, tracked};
+use super::compose::beside;
+use super::{
+    AnyOp, Backward, Floats, Gradients, Magnitude, Mask, Op, Operand, Probing, Value, magnitude,
+    probe, tracked,
+};
 use crate::kernels::gemm::{Term, Write, product, sum_of_products};
 use crate::kernels::{Buffer, View, ViewMut, vector};
 
@@ -19,6 +23,9 @@ pub(crate) struct Factors {
     pub b: Tensor,
     pub scale: f32,
     pub dropout: Option<Mask>,
+    /// `[A₀, B₀]`, whose update is taken off again, without dropout. Only linear layers have them.
+    pub initial: Option<[Tensor; 2]>,
+    pub magnitude: Option<Magnitude>,
 }
 
 impl Factors {
@@ -34,17 +41,23 @@ impl Factors {
         self.dropout.as_ref().map_or(Cow::Borrowed(x), |mask| Cow::Owned(mask.apply(x.clone())))
     }
 
-    /// `u = s · dropout(x) · Aᵀ`
-    fn down(&self, x: &Buffer) -> Buffer {
+    /// `u = s · x · Aᵀ`
+    fn down(&self, x: &Buffer, a: &Tensor) -> Buffer {
         let mut u = x.with_cols(self.rank());
-        product(
-            u.view_mut(),
-            Write::Replace,
-            self.dropped(x).view(),
-            Floats::of(&self.a).view().t(),
-        );
+        product(u.view_mut(), Write::Replace, x.view(), Floats::of(a).view().t());
         u.scale(self.scale);
         u
+    }
+
+    /// `u·Bᵀ − u₀·B₀ᵀ` is computed as `(u − u₀)·Bᵀ + u₀·(B − B₀)ᵀ`. That starts at exactly zero,
+    /// and later subtracts no two large outputs. These are `u − u₀`, `u₀` and `B − B₀`.
+    fn changes(&self, x: &Buffer, u: &Buffer) -> Option<[Buffer; 3]> {
+        let [a, b] = self.initial.as_ref()?;
+        let (mut inner, initial) = (u.clone(), self.down(x, a));
+        let mut outer = x.pool().copy(Floats::of(&self.b).view());
+        vector::add_scaled(&mut inner, -1.0, &initial);
+        vector::add_scaled(&mut outer, -1.0, &Floats::of(b));
+        Some([inner, initial, outer])
     }
 
     /// The way back through `u · Bᵀ`: adds to B's gradient, and returns `s · dy · B`.
@@ -77,7 +90,7 @@ pub(crate) struct Projection {
     pub weight: Operand,
     pub bias: Option<Tensor>,
     pub factors: Option<Factors>,
-    pub probe: Option<Arc<dyn Probe>>,
+    pub probe: Option<Probing>,
 }
 
 impl Projection {
@@ -90,36 +103,48 @@ impl Projection {
         part
     }
 
-    pub(super) fn portable(&self, x: &Tensor) -> Result<Tensor> {
+    fn portable(&self, x: &Tensor) -> Result<Tensor> {
         let device = x.device();
         let mut y = x.matmul(&self.weight.portable(device)?.t()?)?;
         if let Some(bias) = &self.bias {
             y = y.broadcast_add(&bias.to_device(device)?)?;
         }
-        if let Some(Factors { a, b, scale, dropout }) = &self.factors {
-            let x = dropout.as_ref().map_or(Ok(x.clone()), |mask| mask.portable(x))?;
-            let update =
-                x.matmul(&a.to_device(device)?.t()?)?.matmul(&b.to_device(device)?.t()?)?;
-            y = (y + (update * f64::from(*scale))?)?;
+        if let Some(Factors { a, b, scale, dropout, initial, .. }) = &self.factors {
+            let update = |x: &Tensor, a: &Tensor, b: &Tensor| {
+                x.matmul(&a.to_device(device)?.t()?)?.matmul(&b.to_device(device)?.t()?)?
+                    * f64::from(*scale)
+            };
+            let dropped = dropout.as_ref().map_or(Ok(x.clone()), |mask| mask.portable(x))?;
+            let change = initial
+                .iter()
+                .try_fold(update(&dropped, a, b)?, |change, [a, b]| change - update(x, a, b)?);
+            y = (y + change?)?;
         }
         Ok(y)
     }
 
-    pub(super) fn trainable(&self) -> Vec<Tensor> {
+    fn trainable(&self) -> Vec<Tensor> {
         let own = tracked(self.weight.trainable().into_iter().chain(&self.bias));
         own.into_iter().chain(self.factors.iter().flat_map(Factors::trainable)).collect()
     }
 
     /// Writes the output, and returns the adapter's inner activation.
     fn forward(&self, x: &Buffer, mut y: ViewMut<'_>) -> Option<Buffer> {
-        if let (Some(probe), Operand::Frozen(weight)) = (&self.probe, &self.weight) {
-            probe.input(weight, x);
-        }
         let weight = self.weight.lend();
-        let inner = self.factors.as_ref().map(|factors| (factors.down(x), Floats::of(&factors.b)));
+        let inner = self.factors.as_ref().map(|factors| {
+            let u = factors.down(&factors.dropped(x), &factors.a);
+            (factors.changes(x, &u), u, Floats::of(&factors.b))
+        });
         let begun = weight.multiply_patched(x, &mut y);
         let mut terms = Vec::from_iter((!begun).then(|| (x.view(), weight.rhs().t())));
-        terms.extend(inner.iter().map(|(u, b)| (u.view(), b.view().t().into())));
+        match &inner {
+            Some((Some([inner, initial, outer]), _, b)) => terms.extend([
+                (inner.view(), b.view().t().into()),
+                (initial.view(), outer.view().t().into()),
+            ]),
+            Some((None, u, b)) => terms.push((u.view(), b.view().t().into())),
+            None => {}
+        }
         if let Some(bias) = self.bias.as_ref().map(Floats::of) {
             for row in 0..y.rows() {
                 if begun {
@@ -136,12 +161,21 @@ impl Projection {
                 &terms,
             );
         }
-        inner.map(|(u, _)| u)
+        inner.map(|(_, u, _)| u)
     }
 }
 
 /// Layers that read one input. Their outputs lie side by side, as in `[q | k | v]`.
-pub(crate) struct Projections(pub Vec<Projection>);
+pub(crate) fn projections(layers: Vec<Projection>) -> AnyOp {
+    if layers.iter().flat_map(|layer| &layer.factors).any(|factors| factors.magnitude.is_some()) {
+        beside(layers.into_iter().map(magnitude::alone))
+    } else {
+        Arc::new(Projections(layers))
+    }
+}
+
+/// The [`projections`] of layers without magnitudes, which share one product in the backward pass.
+pub(super) struct Projections(pub Vec<Projection>);
 
 impl Projections {
     /// Each layer with its columns of the output.
@@ -153,17 +187,27 @@ impl Projections {
         })
     }
 
-    /// `dx = Σ dy·W + dropout(du·A)`
+    /// `dx = Σ dy·W + dropout(du·A) − du₀·A₀`
     fn input_gradient(&self, dy: &Buffer, inner: &[(&Factors, Buffer)]) -> Buffer {
         let a: Vec<_> = inner.iter().map(|(factors, _)| Floats::of(&factors.a)).collect();
         let weights: Vec<_> = self
             .parts()
             .map(|(layer, cols)| (dy.view().columns(cols), layer.weight.lend()))
             .collect();
+        let initial = self.parts().filter_map(|(layer, cols)| {
+            let factors = layer.factors.as_ref()?;
+            let [a, b] = factors.initial.as_ref()?.each_ref().map(Floats::of);
+            let mut du = dy.with_cols(factors.rank());
+            product(du.view_mut(), Write::Replace, dy.view().columns(cols), b.view());
+            du.scale(-factors.scale);
+            Some((du, a))
+        });
+        let initial: Vec<_> = initial.collect();
         let mut terms: Vec<Term<'_>> = weights
             .iter()
             .map(|(dy, weight)| (dy.columns(0..weight.unpatched_rows()), weight.rhs()))
             .collect();
+        terms.extend(initial.iter().map(|(du, a)| (du.view(), a.view().into())));
         let mut masked = Vec::new();
         for ((factors, du), a) in inner.iter().zip(&a) {
             match &factors.dropout {
@@ -189,6 +233,7 @@ impl Op for Projections {
     }
 
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
+        probe::show(&self.0, &x.data);
         let mut y = x.data.with_cols(self.0.iter().map(|layer| layer.weight.shape().0).sum());
         let inner: Vec<_> = self
             .parts()

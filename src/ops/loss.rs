@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Tensor};
 use rayon::prelude::*;
 
-use super::{Backward, Gradients, Op, Projection, Projections, Value};
+use super::{Backward, Gradients, Op, Projection, Value, projections};
 use crate::kernels::{Buffer, even_spans, vector};
 
 /// Maps hidden rows to `[[summed loss, right guesses]]`.
@@ -46,7 +46,7 @@ pub(crate) fn row_losses(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
 
 impl Op for CrossEntropy {
     fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        let logits = self.head.portable(x)?;
+        let logits = projections(vec![self.head.clone()]).portable(x)?;
         let targets = Tensor::new(self.targets.as_slice(), x.device())?.unsqueeze(1)?;
         let losses = row_losses(&logits, &targets)?;
         let right = logits.detach().argmax_keepdim(1)?.eq(&targets)?.to_dtype(DType::F32)?;
@@ -61,7 +61,7 @@ impl Op for CrossEntropy {
         let mut own = Gradients::default();
         let (mut loss, mut right) = (0.0, 0_usize);
         for rows in even_spans(x.rows(), self.chunk_rows()) {
-            let head = Arc::new(Projections(vec![self.head.rows(rows.clone())]));
+            let head = projections(vec![self.head.rows(rows.clone())]);
             let chunk = pool.copy(x.view().block(rows.clone(), 0..x.cols()));
             let (logits, backward) = head.fused(chunk.into(), needs_dx);
             let mut logits = logits.into_owned();
@@ -95,6 +95,6 @@ impl Op for CrossEntropy {
     }
 
     fn trainable(&self) -> Vec<Tensor> {
-        self.head.trainable()
+        projections(vec![self.head.clone()]).trainable()
     }
 }

@@ -66,6 +66,17 @@ impl Operand {
         }
     }
 
+    /// Some rows of one that is not transposed, row-major.
+    pub fn rows(&self, rows: std::ops::Range<usize>) -> Vec<f32> {
+        let (lent, cols) = (self.lend(), self.shape().1);
+        let places = self.places(&Vec::from_iter(rows.start as u32..rows.end as u32));
+        let mut values = vec![0.0; rows.len() * cols];
+        for ((out, row), place) in values.chunks_mut(cols).zip(rows).zip(places) {
+            lent.copy_row(row, place, out);
+        }
+        values
+    }
+
     pub(super) fn lend(&self) -> Lent<'_> {
         match self {
             Self::Frozen(matrix) => Lent::Frozen(matrix),

@@ -1,22 +1,14 @@
 //! What travels with one forward call.
 
+use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use candle_core::{Tensor, Var};
+use candle_core::{Tensor, TensorId, Var};
 
-use super::Mask;
+use super::{Mask, Owners, Probe, Probing};
+use crate::kernels::Pool;
 use crate::kernels::random::{derive, key_of};
-use crate::kernels::{Buffer, Matrix, Pool};
-
-/// Looks into a pass over the base model. No adapter takes part in such a pass.
-pub(crate) trait Probe: Send + Sync {
-    /// The matrix that a layer uses in place of its `base`.
-    fn weight(&self, base: &Arc<Matrix>) -> Arc<Matrix>;
-
-    /// Sees what a linear layer is about to multiply by such a `weight`.
-    fn input(&self, weight: &Arc<Matrix>, x: &Buffer);
-}
 
 /// The mode and the random stream of one forward call. Models keep neither, so they cannot be
 /// left in the wrong mode.
@@ -30,7 +22,9 @@ pub struct Pass {
     token_keys: Option<Arc<[u64]>>,
     checkpointing: bool,
     pool: Pool,
-    probe: Option<Arc<dyn Probe>>,
+    probe: Option<Probing>,
+    /// What was computed from trainable tensors, if these cannot change while the pass is in use.
+    constants: Option<Arc<Mutex<HashMap<TensorId, Tensor>>>>,
 }
 
 impl Pass {
@@ -43,6 +37,7 @@ impl Pass {
             checkpointing: false,
             pool: Pool::default(),
             probe: None,
+            constants: None,
         }
     }
 
@@ -60,15 +55,23 @@ impl Pass {
     /// after another; otherwise each row counts as an example. Dropout then draws the same masks
     /// for an example however its batch is split.
     pub fn with_lengths(&self, lengths: impl IntoIterator<Item = usize>) -> Self {
+        let lengths = Vec::from_iter(lengths);
         let token_keys = self.key.map(|key| {
-            let examples = lengths.into_iter().zip(self.first_example as u64..);
+            let examples = lengths.iter().copied().zip(self.first_example as u64..);
             examples
                 .flat_map(|(len, example)| {
                     (0..len as u64).map(move |at| derive(derive(key, example), at))
                 })
                 .collect()
         });
-        Self { token_keys, ..self.clone() }
+        let owners =
+            lengths.iter().zip(0..).flat_map(|(&len, example)| std::iter::repeat_n(example, len));
+        self.over(token_keys, |_| Owners::Tokens(owners.collect()))
+    }
+
+    fn over(&self, token_keys: Option<Arc<[u64]>>, rows: impl FnOnce(Owners) -> Owners) -> Self {
+        let probe = self.probe.clone().map(|own| Probing { rows: rows(own.rows), ..own });
+        Self { token_keys, probe, ..self.clone() }
     }
 
     /// The pass for some of the tokens given to [`with_lengths`](Self::with_lengths).
@@ -77,7 +80,12 @@ impl Pass {
             .token_keys
             .as_ref()
             .map(|keys| rows.iter().map(|&row| keys[row as usize]).collect());
-        Self { token_keys, ..self.clone() }
+        self.over(token_keys, |owners| match owners {
+            Owners::Tokens(all) => {
+                Owners::Tokens(rows.iter().map(|&row| all[row as usize]).collect())
+            }
+            other => other,
+        })
     }
 
     /// The pass for these rows of a table that all examples of the step share.
@@ -85,7 +93,7 @@ impl Pass {
         let keys = |key| {
             rows.iter().map(|&row| derive(derive(key, key_of("table")), row.into())).collect()
         };
-        Self { token_keys: self.key.map(keys), ..self.clone() }
+        self.over(self.key.map(keys), |_| Owners::Table)
     }
 
     /// The pass for one part of an optimizer step's examples.
@@ -94,11 +102,27 @@ impl Pass {
     }
 
     pub(crate) fn with_probe(&self, probe: Arc<dyn Probe>) -> Self {
-        Self { probe: Some(probe), ..self.clone() }
+        Self { probe: Some(Probing { probe, rows: Owners::Rows }), ..self.clone() }
     }
 
     pub(crate) fn probe(&self) -> Option<&Arc<dyn Probe>> {
-        self.probe.as_ref()
+        Some(&self.probe.as_ref()?.probe)
+    }
+
+    pub(crate) fn probing(&self) -> Option<Probing> {
+        self.probe.clone()
+    }
+
+    /// An evaluation pass for many calls, between which nothing is trained.
+    pub(crate) fn frozen() -> Self {
+        Self { constants: Some(Arc::default()), ..Self::eval() }
+    }
+
+    /// What `compute` derives for `owner`: once if the pass is [frozen](Self::frozen).
+    pub(crate) fn derived(&self, owner: &Var, compute: impl FnOnce() -> Tensor) -> Tensor {
+        let Some(constants) = &self.constants else { return compute() };
+        let mut constants = constants.lock().unwrap_or_else(PoisonError::into_inner);
+        constants.entry(owner.id()).or_insert_with(compute).clone()
     }
 
     pub(crate) fn checkpointing(&self) -> bool {

@@ -37,7 +37,14 @@ fn matrix(rows: usize, cols: usize) -> Arc<Matrix> {
 }
 
 fn factors(inputs: usize, outputs: usize, dropout: Option<Mask>) -> Option<Factors> {
-    Some(Factors { a: var(&[3, inputs], 5), b: var(&[outputs, 3], 6), scale: 0.4, dropout })
+    Some(Factors {
+        a: var(&[3, inputs], 5),
+        b: var(&[outputs, 3], 6),
+        scale: 0.4,
+        dropout,
+        initial: None,
+        magnitude: None,
+    })
 }
 
 fn projection(inputs: usize, outputs: usize, dropout: Option<Mask>) -> Projection {
@@ -100,6 +107,29 @@ fn linear_layers() {
         let op = Arc::new(Projections(layers));
         assert_forms_agree(op.clone(), var(&[rows, 37], 1));
         assert_forms_agree(op, tensor(&[rows, 37], 1));
+    }
+}
+
+#[test]
+fn initial_factors_and_magnitudes() {
+    for (has_initial, has_magnitude) in [(true, false), (false, true), (true, true)] {
+        let layer = |outputs, dropout| {
+            let mut layer =
+                Projection { bias: Some(var(&[outputs], 4)), ..projection(37, outputs, dropout) };
+            let factors = layer.factors.as_mut().unwrap();
+            factors.initial =
+                has_initial.then(|| [tensor(&[3, 37], 20), tensor(&[outputs, 3], 21)]);
+            let lengths = (tensor(&[outputs], 23) + 2.0).unwrap();
+            factors.magnitude =
+                has_magnitude.then(|| Magnitude { values: var(&[outputs], 22), lengths });
+            layer
+        };
+        let op =
+            projections(vec![layer(41, None), projection(37, 5, None), layer(18, mask("v", 53))]);
+        assert_forms_agree(op.clone(), var(&[53, 37], 1));
+        assert_forms_agree(op, tensor(&[53, 37], 1));
+        let (head, targets) = (layer(43, mask("head", 300)), (0..300).map(|i| i % 43).collect());
+        assert_forms_agree(Arc::new(CrossEntropy { head, targets }), var(&[300, 37], 1));
     }
 }
 

@@ -10,6 +10,9 @@ use crate::ops::Floats;
 /// A trainable tensor and its optimizer state.
 struct Slot {
     var: Var,
+    /// As in the trainer of transformers, biases and norms do not decay.
+    decays: bool,
+    is_b: bool,
     mean: Vec<f32>,
     square: Vec<f32>,
     /// The values before the last update.
@@ -24,12 +27,19 @@ pub(super) struct AdamW {
 }
 
 impl AdamW {
-    pub fn new(vars: impl IntoIterator<Item = Var>) -> Self {
-        let slot = |var: Var| {
+    pub fn new(parameters: &[(String, Var)]) -> Self {
+        let slot = |(name, var): &(String, Var)| {
             let zeros = || vec![0.0; var.elem_count()];
-            Slot { mean: zeros(), square: zeros(), previous: Vec::new(), var }
+            Slot {
+                mean: zeros(),
+                square: zeros(),
+                previous: Vec::new(),
+                var: var.clone(),
+                decays: var.rank() > 1 || name.ends_with(".lora_magnitude_vector"),
+                is_b: name.ends_with(".lora_B.weight"),
+            }
         };
-        Self { slots: vars.into_iter().map(slot).collect(), ..Self::default() }
+        Self { slots: parameters.iter().map(slot).collect(), ..Self::default() }
     }
 
     pub fn updates(&self) -> usize {
@@ -51,20 +61,15 @@ impl AdamW {
         self.updates += 1;
         let (beta1, beta2) = config.betas;
         let correction = |beta: f64| 1.0 - beta.powf(self.updates as f64);
-        let [factor, keep, step, root, epsilon, new1, new2] = [
-            factor,
-            1.0 - rate * config.weight_decay,
-            rate / correction(beta1),
-            correction(beta2).sqrt(),
-            config.epsilon,
-            1.0 - beta1,
-            1.0 - beta2,
-        ]
-        .map(|value| value as f32);
+        let [factor, root, epsilon, new1, new2] =
+            [factor, correction(beta2).sqrt(), config.epsilon, 1.0 - beta1, 1.0 - beta2]
+                .map(|value| value as f32);
+        let first = correction(beta1);
 
         self.slots.par_iter_mut().zip(gradients).try_for_each(|(slot, mut values)| {
-            // As in the trainer of transformers, biases and norms do not decay.
-            let keep = if slot.var.rank() == 1 { 1.0 } else { keep };
+            let rate = if slot.is_b { rate * config.lr_ratio } else { rate };
+            let keep = if slot.decays { (1.0 - rate * config.weight_decay) as f32 } else { 1.0 };
+            let step = (rate / first) as f32;
             slot.previous.clear();
             slot.previous.extend_from_slice(&Floats::of(&slot.var));
             // Each gradient gives its place to the new value.

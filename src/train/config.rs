@@ -8,6 +8,7 @@ use crate::error::{Result, ensure};
 #[must_use]
 pub struct TrainConfig {
     pub(super) learning_rate: f64,
+    pub(super) lr_ratio: f64,
     pub(super) schedule: Schedule,
     pub(super) warmup: usize,
     pub(super) epochs: usize,
@@ -28,6 +29,7 @@ impl Default for TrainConfig {
     fn default() -> Self {
         Self {
             learning_rate: 2e-4,
+            lr_ratio: 1.0,
             schedule: Schedule::Linear,
             warmup: 0,
             epochs: 1,
@@ -65,6 +67,8 @@ impl TrainConfig {
     setters! {
         /// The highest learning rate; 2e-4.
         learning_rate: f64,
+        /// The B factors of linear layers learn at this multiple of the rate (LoRA+); 1.
+        lr_ratio: f64,
         /// How the rate moves after the warm-up; linearly to zero.
         schedule: Schedule,
         /// The steps over which the rate rises from zero; none.
@@ -110,6 +114,7 @@ impl TrainConfig {
         }
         let amounts = [
             ("the learning rate", self.learning_rate),
+            ("the ratio of B's learning rate", self.lr_ratio),
             ("the weight decay", self.weight_decay),
             ("the maximum gradient norm", self.max_grad_norm),
         ];

@@ -56,6 +56,18 @@ pub trait Model: ModuleTree {
         let _ = example;
         Ok(())
     }
+
+    /// The rows that an example gives the layers. [CorDA](crate::corda) counts its data in these.
+    fn tokens(&self, example: &Self::Example) -> usize {
+        let _ = example;
+        1
+    }
+
+    /// Runs every token of the batch through the model, and returns something that depends on all
+    /// its layers; by default the loss. CorDA calibrates by this, and checks its start by it.
+    fn outputs(&self, batch: &[&Self::Example], pass: &Pass) -> Result<Tensor> {
+        Ok(self.loss(batch, pass)?.sum)
+    }
 }
 
 /// A batch's loss as a sum and a count. The trainer divides only once it has seen a whole step,
@@ -118,6 +130,15 @@ impl Model for CausalLm {
         Ok(Loss::new(sum, count).with_correct(correct))
     }
 
+    fn tokens(&self, example: &Example) -> usize {
+        example.ids().len()
+    }
+
+    fn outputs(&self, batch: &[&Example], pass: &Pass) -> Result<Tensor> {
+        ensure!(!batch.is_empty(), Data, "the batch has no examples");
+        self.last_logits(batch, pass)
+    }
+
     fn check(&self, example: &Example) -> Result<()> {
         self.check_example(example)?;
         ensure!(example.is_supervised(), Data, "it has no supervised token");
@@ -131,6 +152,14 @@ impl Model for Classifier {
     fn loss(&self, batch: &[&TextExample], pass: &Pass) -> Result<Loss> {
         let (sum, guesses) = self.cross_entropy(batch, pass)?;
         Ok(Loss::new(sum, batch.len()).with_guesses(guesses))
+    }
+
+    fn tokens(&self, example: &TextExample) -> usize {
+        example.ids().len()
+    }
+
+    fn outputs(&self, batch: &[&TextExample], pass: &Pass) -> Result<Tensor> {
+        self.logits(batch, pass)
     }
 
     fn check(&self, example: &TextExample) -> Result<()> {

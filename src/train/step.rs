@@ -114,13 +114,13 @@ impl Trainer {
         let started = Instant::now();
         let parameters = trainable(model)?;
         let vars = parameters.iter().map(|(_, var)| var);
-        if !self.optimizer.is_for(vars.clone()) {
+        if !self.optimizer.is_for(vars) {
             ensure!(
                 self.optimizer.updates() == 0,
                 Config,
                 "this trainer has trained another adapter; make a new one"
             );
-            self.optimizer = AdamW::new(vars.cloned());
+            self.optimizer = AdamW::new(&parameters);
         }
         let done = self.optimizer.updates();
         let Totals { loss, count, gradients } = self.accumulate(model, examples, &parameters)?;

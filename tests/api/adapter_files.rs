@@ -212,7 +212,7 @@ fn an_adapter_knows_its_base_in_any_form_and_tells_other_weights_apart() {
 #[test]
 fn options_that_change_the_maths_are_refused_by_name() {
     let changes = [
-        ("use_dora", json!(true)),
+        ("use_qalora", json!(true)),
         ("ensure_weight_tying", json!(true)),
         ("init_lora_weights", json!("pissa")),
         ("peft_type", json!("IA3")),

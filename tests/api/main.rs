@@ -9,10 +9,12 @@ mod classifier_cli;
 mod classifiers;
 #[cfg(feature = "cli")]
 mod cli;
+mod corda;
 mod data;
 mod generation;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod hub;
+mod inits;
 mod injection;
 mod own_model;
 mod peft;

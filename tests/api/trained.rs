@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::support::*;
 
-const FROM_PEFT: [&str; 9] = [
+const FROM_PEFT: [&str; 12] = [
     "modules",
     "lora-biases",
     "untied-copy",
@@ -22,6 +22,9 @@ const FROM_PEFT: [&str; 9] = [
     "own-rows",
     "not-tied",
     "shrunk",
+    "dora-gpt2",
+    "dora-llama",
+    "dora-ends",
 ];
 const POLICIES: [Embeddings; 3] = [Embeddings::Auto, Embeddings::Targeted, Embeddings::Always];
 
@@ -31,7 +34,7 @@ fn logits_of(model: &CausalLm, ids: &[u32]) -> Vec<f32> {
 
 /// Saving under any policy and merging keep the logits, and what is trained stays so.
 #[track_caller]
-fn assert_survives(model: &mut CausalLm, case: &str, ids: &[u32]) {
+pub fn assert_survives(model: &mut CausalLm, case: &str, ids: &[u32]) {
     let unmerged = logits_of(model, ids);
     for policy in POLICIES {
         let (folder, mut reloaded) = (tempfile::tempdir().unwrap(), base(case));

@@ -140,7 +140,8 @@ impl Base<'_> {
         // Another checkpoint that is stored quantized cannot be made to match the record.
         let inherited =
             recorded.clone().filter(|_| !(self.is_another && checkpoint.is_quantized()));
-        let wanted = labels.clone().or_else(|| info.as_ref()?.labels.clone());
+        let classifier = info.as_ref().filter(|_| T::NAME == TaskName::Classify);
+        let wanted = labels.clone().or_else(|| classifier?.labels.clone());
         let options = with(options, wanted, LoadOptions::labels);
         let mut model: T =
             args.hardware.quantization.load(checkpoint, options, inherited, console)?;

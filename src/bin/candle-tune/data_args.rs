@@ -56,10 +56,11 @@ impl ColumnArgs {
     }
 }
 
+#[derive(Clone)]
 pub struct Reader {
     pub columns: Columns,
     pub tokenizer: Tokenizer,
-    context: Option<usize>,
+    pub context: Option<usize>,
 }
 
 impl Reader {

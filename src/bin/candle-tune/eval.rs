@@ -46,7 +46,7 @@ fn evaluate<T: Task>(args: &Args, base: &Base<'_>, console: &Console) -> Result<
         Ok(())
     })?;
     let Evaluation { loss, accuracy, macro_f1, examples, .. } = evaluation;
-    let tokens = data.iter().map(T::tokens).sum();
+    let tokens = data.iter().map(T::counted_tokens).sum();
     let mut json = json!({
         "loss": loss, "perplexity": evaluation.perplexity(), "accuracy": accuracy, "tokens": tokens, "examples": examples,
     });

@@ -6,6 +6,7 @@ mod console;
 mod data_args;
 mod eval;
 mod generate;
+mod init_args;
 mod inspect;
 mod predict;
 mod quant_args;

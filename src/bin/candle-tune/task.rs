@@ -27,7 +27,9 @@ pub struct Data<T: Task> {
     pub labels: Option<Result<Labels>>,
 }
 
-pub trait Task: Model + Sized {
+pub trait Task: Model<Example: Clone> + Sized {
+    const NAME: TaskName;
+
     fn load(checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self>;
 
     fn quantization(&self) -> Option<QuantConfig>;
@@ -36,7 +38,7 @@ pub trait Task: Model + Sized {
     fn read(reader: &Reader, path: &Path, console: &Console) -> Result<Data<Self>>;
 
     /// The tokens that `eval` counts.
-    fn tokens(example: &Self::Example) -> usize;
+    fn counted_tokens(example: &Self::Example) -> usize;
 
     /// What quantization costs on this data, where that can be measured.
     fn measure(&self, _: &[Self::Example], _: &Console) -> Result<Option<quant::Report>> {
@@ -54,6 +56,8 @@ pub trait Task: Model + Sized {
 }
 
 impl Task for CausalLm {
+    const NAME: TaskName = TaskName::CausalLm;
+
     fn load(checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self> {
         Self::load(checkpoint, options)
     }
@@ -65,7 +69,7 @@ impl Task for CausalLm {
     fn read(reader: &Reader, path: &Path, console: &Console) -> Result<Data<Self>> {
         let examples =
             Dataset::from_file_with(path, &reader.columns)?.tokenize(&reader.tokenizer)?;
-        let supervised: usize = examples.iter().map(Self::tokens).sum();
+        let supervised: usize = examples.iter().map(Self::counted_tokens).sum();
         reader.announce(
             path,
             &examples,
@@ -76,7 +80,7 @@ impl Task for CausalLm {
         Ok(Data { examples, labels: None })
     }
 
-    fn tokens(example: &Self::Example) -> usize {
+    fn counted_tokens(example: &Self::Example) -> usize {
         example.targets().count()
     }
 
@@ -88,6 +92,8 @@ impl Task for CausalLm {
 }
 
 impl Task for Classifier {
+    const NAME: TaskName = TaskName::Classify;
+
     fn load(checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self> {
         Self::load(checkpoint, options)
     }
@@ -114,7 +120,7 @@ impl Task for Classifier {
         if !counts.is_empty() {
             detail += &format!(", {} ({})", counted(counts.len(), "label"), shown.join(", "));
         }
-        reader.announce(path, &examples, Self::tokens, &detail, console);
+        reader.announce(path, &examples, Self::counted_tokens, &detail, console);
 
         let (numbers, names): (Vec<_>, Vec<_>) = counts
             .iter()
@@ -139,7 +145,7 @@ impl Task for Classifier {
         Ok(Data { examples, labels: Some(labels) })
     }
 
-    fn tokens(example: &Self::Example) -> usize {
+    fn counted_tokens(example: &Self::Example) -> usize {
         example.ids().len()
     }
 

@@ -10,6 +10,7 @@ use serde_json::json;
 use crate::args::{Base, LabelArgs, ModelArgs, usage, with};
 use crate::console::counted;
 use crate::data_args::DataArgs;
+use crate::init_args::InitArgs;
 use crate::task::{Data, Task, TaskName};
 use crate::train_args::{LoraArgs, RunArgs};
 use crate::{Console, Report, eval, inspect, quantize};
@@ -41,11 +42,13 @@ pub struct Args {
     /// When the adapter holds the token embedding and the head
     #[arg(long, value_name = "POLICY", default_value = "auto", help_heading = "Output")]
     save_embeddings: Policy,
-    /// Print every layer that gets an adapter
+    /// Print every layer that gets an adapter, and CorDA's figures for each
     #[arg(long, conflicts_with = "adapter", help_heading = "Output")]
     show_plan: bool,
     #[command(flatten)]
     lora: LoraArgs,
+    #[command(flatten)]
+    start: InitArgs,
     #[command(flatten)]
     run: RunArgs,
 }
@@ -86,6 +89,7 @@ fn train<T: Task>(
     mut trainer: Trainer,
     console: &Console,
 ) -> Result<Report> {
+    let init = args.start.init()?;
     let reader =
         args.data.columns.reader(&base.checkpoint, args.lora.extend(base.tokenizer()?)?)?;
     let Data { examples: data, labels } = T::read(&reader, &args.data.data, console)?;
@@ -94,6 +98,8 @@ fn train<T: Task>(
         .as_ref()
         .map(|path| T::read(&reader, path, console).map(|data| data.examples))
         .transpose()?;
+
+    let calibration_data = args.start.read::<T>(&reader, console)?;
 
     let from_data = args.model.adapter.is_none() && args.labels.labels()?.is_none();
     let options = with(
@@ -106,10 +112,8 @@ fn train<T: Task>(
     if let Some(labels) = model.labels().filter(|_| loaded.is_none()) {
         base.explain_head(labels, model.is_trained(), console);
     }
-    let plan = loaded.map_or_else(
-        || lora::inject(&mut model, &args.lora.config(&reader.tokenizer, args.run.seed)),
-        Ok,
-    )?;
+    let config = args.lora.config(&reader.tokenizer, args.run.seed).init(init);
+    let plan = loaded.clone().map_or_else(|| lora::plan(&model, &config), Ok)?;
     let saving = SaveOptions::new().embeddings(match args.save_embeddings {
         Policy::Auto => Embeddings::Auto,
         Policy::Targeted => Embeddings::Targeted,
@@ -117,6 +121,12 @@ fn train<T: Task>(
         Policy::Never => Embeddings::Never,
     });
     adapter::forecast(&plan, &saving)?;
+    let mut calibration = None;
+    if loaded.is_none() {
+        let data = (calibration_data.as_deref().unwrap_or(&data), args.run.batch_size);
+        calibration = args.start.inject(&mut model, &config, data, args.show_plan, console)?;
+    }
+    drop(calibration_data);
     console.note(if args.show_plan { plan.to_string() } else { plan.count().to_string() });
 
     let mut holds_another_run = adapter::exists(&args.out);
@@ -168,6 +178,7 @@ fn train<T: Task>(
     console.note(&saved);
     let mut report = report(&summary, &args.out, plan.count().trainable);
     report.json["saved"] = inspect::summary(&saved);
+    calibration.into_iter().for_each(|figures| report.json["calibration"] = figures);
     if let Some(quantization) = &quantization {
         report.json["quantization"] = quantize::summary(quantization);
     }

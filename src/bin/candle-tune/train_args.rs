@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use candle_tune::lora::{Bias, Init, LoraConfig, Targets};
+use candle_tune::lora::{Bias, LoraConfig, Targets};
 use candle_tune::train::{Schedule, TrainConfig};
 use candle_tune::{Result, Tokenizer};
 
@@ -25,6 +25,9 @@ pub struct LoraArgs {
     /// Scale by alpha / sqrt(rank) instead
     #[arg(long)]
     rslora: bool,
+    /// Also train the length of each output's weights (DoRA)
+    #[arg(long)]
+    dora: bool,
     /// The layers to adapt [default: c_attn for GPT-2; elsewhere the projections of queries and values]
     #[arg(long, value_name = "all-linear|A,B|regex:RE", value_parser = targets)]
     targets: Option<Targets>,
@@ -40,9 +43,6 @@ pub struct LoraArgs {
     /// Another alpha for matching layers; may be repeated
     #[arg(long, value_name = "PATTERN=ALPHA", value_parser = pattern::<f64>)]
     alpha_pattern: Vec<(String, f64)>,
-    /// How the factors start
-    #[arg(long, default_value = "default")]
-    init: InitName,
     /// Layers or blocks to train fully, without factors
     #[arg(long, visible_alias = "modules-to-save", value_name = "A,B", value_delimiter = ',', value_parser = name)]
     train_fully: Vec<String>,
@@ -65,12 +65,6 @@ enum BiasName {
     LoraOnly,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum InitName {
-    Default,
-    Gaussian,
-}
-
 impl LoraArgs {
     pub fn extend(&self, tokenizer: Tokenizer) -> Result<Tokenizer> {
         if self.add_tokens.is_empty() {
@@ -87,17 +81,13 @@ impl LoraArgs {
             BiasName::All => Bias::All,
             BiasName::LoraOnly => Bias::LoraOnly,
         };
-        let init = match self.init {
-            InitName::Default => Init::Default,
-            InitName::Gaussian => Init::Gaussian,
-        };
         let mut config = LoraConfig::new(self.rank)
             .dropout(self.dropout)
             .rslora(self.rslora)
             .train_fully(&self.train_fully)
             .bias(bias)
             .train_vectors(self.train_vectors)
-            .init(init)
+            .dora(self.dora)
             .seed(seed);
         config = with(
             config,
@@ -157,6 +147,9 @@ pub struct RunArgs {
     /// The highest learning rate [default: 2e-4]
     #[arg(long, value_name = "RATE")]
     lr: Option<f64>,
+    /// B learns at this multiple of the rate (LoRA+) [default: 1]
+    #[arg(long, value_name = "RATIO")]
+    lr_ratio: Option<f64>,
     /// How the rate moves after the warm-up
     #[arg(long, default_value = "linear")]
     schedule: ScheduleName,
@@ -174,7 +167,7 @@ pub struct RunArgs {
     steps: Option<usize>,
     /// Examples that go through the model at once [default: 8]
     #[arg(long, value_name = "N")]
-    batch_size: Option<usize>,
+    pub batch_size: Option<usize>,
     /// Batches in one optimizer step [default: 1]
     #[arg(long, value_name = "N")]
     grad_accum: Option<usize>,
@@ -220,6 +213,7 @@ impl RunArgs {
             .gradient_checkpointing(self.gradient_checkpointing)
             .seed(self.seed);
         config = with(config, self.lr, TrainConfig::learning_rate);
+        config = with(config, self.lr_ratio, TrainConfig::lr_ratio);
         config = with(config, self.warmup, TrainConfig::warmup);
         config = with(config, self.epochs, TrainConfig::epochs);
         config = with(config, self.steps, TrainConfig::steps);
