@@ -7,7 +7,6 @@
 """
 
 import argparse
-import csv
 import json
 import statistics
 import subprocess
@@ -45,23 +44,14 @@ def compare(ours: list[str | Path], peer: list[str | Path], keys: list[str], rou
         print(f"  {key}: {own:.5g} against {other:.5g}, ratio {ratio:.3f} ({spread})", flush=True)
 
 
-def with_newlines(source: Path, target: Path, args: argparse.Namespace) -> Path:
-    """trl_sft.py ends each prompt with a newline; candle-tune takes prompts as they are."""
-    with source.open(newline="", encoding="utf-8") as rows, target.open("w") as lines:
-        for row in csv.DictReader(rows):
-            prompt, completion = row[args.prompt_column] + "\n", row[args.completion_column]
-            print(json.dumps({"prompt": prompt, "completion": completion}), file=lines)
-    return target
-
-
 def job(args: argparse.Namespace, model: str, folder: Path) -> None:
     both = ["--model", model, *"--rank 16 --lr 5e-4 --batch-size 8 --steps 40".split()]
     both += ["--quantize", args.quantize]
+    both += ["--data", args.data, "--eval-data", args.eval_data]
+    both += ["--completion-column", args.completion_column]
     ours = ["train", *both, "--targets", "all-linear", "--out", folder / "out", "--overwrite"]
-    ours += ["--data", with_newlines(args.data, folder / "train.jsonl", args)]
-    ours += ["--eval-data", with_newlines(args.eval_data, folder / "eval.jsonl", args)]
-    peer = [*both, "--data", args.data, "--eval-data", args.eval_data]
-    peer += ["--prompt-column", args.prompt_column, "--completion-column", args.completion_column]
+    ours += ["--prompt-template", f"{{{args.prompt_column}}}\n", "--samples", "0"]
+    peer = [*both, "--prompt-column", args.prompt_column]
     keys = ["eval_loss_before", "eval_loss_after", "train_seconds"]
     compare(candle_tune(*ours), python("trl_sft.py", *peer), keys, args.rounds)
 

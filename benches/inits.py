@@ -24,7 +24,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 MODEL = MODELS[0]
-TRAIN = ["train", "--model", MODEL, "--targets", "all-linear", "--overwrite"]
+TRAIN = ["train", "--model", MODEL, "--targets", "all-linear", "--overwrite", "--samples", "0"]
 UNTRAINED = ["--steps", "1", "--lr", "0", "--batch-size", "1"]
 
 
@@ -66,11 +66,10 @@ def cost(data: Path, work: Path) -> None:
         ours = watch(candle_tune(*corda, rows(count, 32)))
         print(
             f"{count} samples: {ours['calibration']['seconds']:.1f} s, {ours['peak']} MiB; "
-            f"{ours['training_peak']} MiB in training"
+            f"{ours['training_peak']} MiB in training; drift {ours['calibration']['drift']:.1e}"
         )
         if count == 256:
-            peft = watch(python("peft_corda.py", MODEL, rows(count, 32)))
-            print(f"  PEFT: {peft['seconds']:.1f} s, {peft['peak']} MiB")
+            print("  PEFT:", figures(python("peft_corda.py", MODEL, rows(count, 32))))
 
 
 def truncation(data: Path, work: Path) -> None:
@@ -84,7 +83,8 @@ def truncation(data: Path, work: Path) -> None:
     with safe_open(hf_hub_download(MODEL, "model.safetensors"), "pt") as weights:
         for name in [name for name in corda if "lora_A" in name]:
             key = name.removeprefix("base_model.model.").replace(".lora_A", "")
-            u, values, v = np.linalg.svd(weights.get_tensor(key).double(), full_matrices=False)
+            weight = weights.get_tensor(key).double().numpy()
+            u, values, v = np.linalg.svd(weight, full_matrices=False)
             smallest = np.tile(np.arange(-1, -1 - ranks[-1], -1), 2)
             svd[name], svd[name.replace("_A", "_B")] = v[smallest], -(u * values)[:, smallest]
 
@@ -109,13 +109,11 @@ def loftq(data: Path, work: Path) -> None:
 
 
 def table(data: Path, work: Path) -> None:
-    for split in ["train", "eval"]:
-        rows = map(json.loads, (data / f"gsm8k-{split}.jsonl").read_text().splitlines())
-        pairs = ({"prompt": row["question"] + "\n", "completion": row["answer"]} for row in rows)
-        (work / f"{split}.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    columns = ["--prompt-template", "{question}\n", "--completion-column", "answer"]
 
     def loss(*model: str | Path) -> float:
-        return figures(candle_tune("eval", *model, "--data", work / "eval.jsonl"))["loss"]
+        held_out = ["--data", data / "gsm8k-eval.jsonl", *columns]
+        return figures(candle_tune("eval", *model, *held_out))["loss"]
 
     starts = {
         "default": [],
@@ -124,7 +122,12 @@ def table(data: Path, work: Path) -> None:
         "CorDA, kpm": ["--init", "corda-kpm", "--calibration-data", data / "wikitext2-train.txt"],
         "DoRA": ["--dora"],
     }
-    run = [*"--rank 16 --steps 24 --batch-size 4".split(), "--data", work / "train.jsonl"]
+    run = [
+        *"--rank 16 --steps 24 --batch-size 4".split(),
+        "--data",
+        data / "gsm8k-train.jsonl",
+        *columns,
+    ]
     before = perplexity(data, "--model", MODEL)
     print(f"untrained: loss {loss('--model', MODEL):.4f}, perplexity {before:.2f}")
     for name, flags in starts.items():

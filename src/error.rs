@@ -24,6 +24,8 @@ pub enum ErrorKind {
     Hub,
     /// A loss, gradient or weight became NaN or infinite.
     NonFinite,
+    /// A run was [asked to stop](crate::train::Trainer::stop_on).
+    Interrupted,
     /// The operating system refused to read or write a file.
     Io,
     /// A candle operation failed.

@@ -47,6 +47,7 @@ pub mod lora;
 mod models;
 pub mod nn;
 mod ops;
+pub mod prompt;
 pub mod quant;
 mod text;
 pub mod train;

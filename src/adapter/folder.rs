@@ -10,7 +10,9 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use super::record::Record;
-use crate::checkpoint::{TOKENIZER_FILES, TensorFile, TokenizerFiles, holds_model, write_synced};
+use crate::checkpoint::{
+    TEMPLATE, TOKENIZER_FILES, TensorFile, TokenizerFiles, holds_model, write_synced,
+};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 
 pub(super) const CONFIG: &str = "adapter_config.json";
@@ -63,7 +65,8 @@ pub(super) fn open_weights(folder: &Path) -> Result<TensorFile> {
 
 /// The folder's own tokenizer, if it has one.
 pub(super) fn tokenizer_files(folder: &Path, record: &Record) -> Result<Option<TokenizerFiles>> {
-    for name in TOKENIZER_FILES {
+    // The record holds the chat template too.
+    for name in TOKENIZER_FILES.into_iter().filter(|&name| name != TEMPLATE) {
         ensure!(
             !record.has_file(name) || find(folder, name).is_some(),
             Adapter,

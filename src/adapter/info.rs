@@ -6,6 +6,7 @@ use super::record::Record;
 use super::{CLASSIFY, folder, read_config};
 use crate::data::Labels;
 use crate::error::Result;
+use crate::prompt::PromptFormat;
 use crate::quant::QuantConfig;
 use crate::{Checkpoint, Tokenizer};
 
@@ -28,6 +29,8 @@ pub struct Info {
     /// Whether [`load`](super::load) can tell its base from other weights, as it can for all that
     /// this crate saves.
     pub has_fingerprint: bool,
+    /// How the prompts were worded in training, if that was recorded.
+    pub prompt_format: Option<PromptFormat>,
 }
 
 impl Info {
@@ -36,7 +39,7 @@ impl Info {
         let json = read_config::open(folder.as_ref())?;
         let text =
             |key| Ok::<_, crate::Error>(json.get::<String>(key)?.filter(|text| !text.is_empty()));
-        let Record { quantization: mut methods, labels, fingerprint, .. } =
+        let Record { quantization: mut methods, labels, fingerprint, prompt_format, .. } =
             Record::read(&folder::open_weights(folder.as_ref())?)?;
         let class = json
             .object("auto_mapping")?
@@ -50,6 +53,7 @@ impl Info {
                 || text("task_type")?.as_deref() == Some(CLASSIFY)
                 || class.flatten().is_some_and(|class| class.ends_with("SequenceClassification")),
             labels,
+            prompt_format,
             has_fingerprint: fingerprint.is_some(),
         })
     }

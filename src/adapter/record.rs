@@ -16,6 +16,7 @@ use crate::error::{ErrorKind, Result};
 use crate::json::Json;
 use crate::kernels::quantized::Format;
 use crate::nn::Origin;
+use crate::prompt::PromptFormat;
 use crate::quant::{QuantConfig, Quantization};
 
 const KEY: &str = "candle_tune";
@@ -44,6 +45,7 @@ pub(super) struct Record {
     /// The tokenizer's files that were saved with it.
     pub files: Vec<String>,
     pub origin: Origin,
+    pub prompt_format: Option<PromptFormat>,
 }
 
 impl Record {
@@ -73,6 +75,7 @@ impl Record {
             "rows": self.rows,
             "files": self.files,
             "origin": self.origin,
+            "prompt_format": self.prompt_format,
         });
         (KEY, record.to_string())
     }
@@ -111,6 +114,7 @@ impl Record {
             rows: record.get("rows")?.unwrap_or_default(),
             files: record.list("files")?,
             origin: record.get("origin")?.unwrap_or_default(),
+            prompt_format: record.get("prompt_format")?,
         })
     }
 }

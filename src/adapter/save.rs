@@ -9,12 +9,13 @@ use super::fingerprint::Fingerprint;
 use super::layout::{self, Embeddings, Item, Source};
 use super::record::Record;
 use super::{PREFIX, Report, StoredTensor, folder, write_config};
-use crate::checkpoint::{Entry, dtype_of, write_tensors};
+use crate::checkpoint::{Entry, TEMPLATE, dtype_of, write_tensors};
 use crate::error::{Result, ensure};
 use crate::kernels::Values;
 use crate::lora::{self, Plan};
 use crate::nn::{Kind, Lora, ModuleTree, Pass, Settings, Weight, for_each_weight};
 use crate::ops::Floats;
+use crate::prompt::PromptFormat;
 use crate::quant;
 
 /// How [`save`] writes an adapter.
@@ -23,6 +24,7 @@ use crate::quant;
 pub struct SaveOptions {
     base_model: Option<String>,
     embeddings: Embeddings,
+    prompt_format: Option<PromptFormat>,
 }
 
 impl SaveOptions {
@@ -35,6 +37,13 @@ impl SaveOptions {
     /// Records another name for the base model, such as the hub id of a local copy.
     pub fn base_model(mut self, name: impl Into<String>) -> Self {
         self.base_model = Some(name.into());
+        self
+    }
+
+    /// Records how the [training data](crate::data::Examples::prompt_format) worded its prompts. A
+    /// chat template is also written as `chat_template.jinja`.
+    pub fn prompt_format(mut self, format: PromptFormat) -> Self {
+        self.prompt_format = Some(format);
         self
     }
 
@@ -104,6 +113,10 @@ pub fn save(
     let (config, declared) = write_config::describe(&plan);
     let tokenizer = plan.vocabulary.tokenizer.iter().flat_map(|files| files.iter());
     let mut files: Vec<_> = tokenizer.map(|(name, text)| (*name, text.as_str())).collect();
+    if let Some(chat) = options.prompt_format.as_ref().and_then(PromptFormat::chat_template) {
+        files.retain(|(name, _)| *name != TEMPLATE);
+        files.push((TEMPLATE, chat.source()));
+    }
     let unexplained =
         items.iter().filter(|item| declared.reason(&item.name, &item.shape) != item.reason);
     let rows_within =
@@ -121,6 +134,7 @@ pub fn save(
         rows: rows_within.collect(),
         files: files.iter().map(|(name, _)| (*name).into()).collect(),
         origin: plan.settings.origin,
+        prompt_format: options.prompt_format.clone(),
     };
     let config = format!("{config:#}\n");
     files.push((folder::CONFIG, &config));

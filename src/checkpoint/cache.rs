@@ -63,8 +63,8 @@ pub(super) fn remove(path: &Path) -> Result<()> {
 
 /// Removes what a transfer that began at `since` left behind, unless another process holds it.
 /// A leftover is never read as the file, so failing to remove it is harmless.
-pub(super) fn remove_partial(cache: &Path, id: &str, since: SystemTime) {
-    let repo = format!("models--{}", id.replace('/', "--"));
+pub(super) fn remove_partial(cache: &Path, repo: &str, since: SystemTime) {
+    let repo = repo.replace('/', "--");
     let since = since - Duration::from_secs(2); // file times are coarse
     for entry in fs::read_dir(cache.join(&repo).join("blobs")).into_iter().flatten().flatten() {
         let name = entry.file_name();

@@ -7,13 +7,20 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, SystemTime};
 
 use hf_hub::progress::{DownloadEvent, FileStatus, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFClientSync, HFError};
+use hf_hub::{HFClient, HFClientSync, HFError, HFRepositorySync, RepoType};
 
 use super::{CONFIG, Download, HubOptions, cache, environment};
 use crate::error::{Error, ErrorKind, Result, error};
 
-/// A model on the hub, pinned to one commit so that its files belong together.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Model,
+    DataSet,
+}
+
+/// A model or a data set on the hub.
 pub(super) struct Repo {
+    kind: Kind,
     id: String,
     revision: String,
     client: HFClientSync,
@@ -45,7 +52,7 @@ enum Fetched {
 }
 
 impl Repo {
-    pub fn open(id: &str, options: HubOptions) -> Result<Self> {
+    fn new(kind: Kind, id: &str, options: HubOptions) -> Result<Self> {
         let cache = environment::cache_folder()?;
         let mut builder = HFClient::builder().cache_dir(&cache).retry_max_attempts(3);
         if let Some(token) = environment::token() {
@@ -56,8 +63,26 @@ impl Repo {
         })?;
         let offline = environment::is_offline();
         let revision = options.revision.clone().unwrap_or_else(|| "main".into());
-        let mut repo = Self { id: id.into(), revision, client, cache, offline, options };
+        Ok(Self { kind, id: id.into(), revision, client, cache, offline, options })
+    }
 
+    /// Where a data set's file lies in the cache.
+    pub fn data_set_file(id: &str, name: &str, options: HubOptions) -> Result<PathBuf> {
+        let repo = Self::new(Kind::DataSet, id, options)?;
+        repo.read(name, |path| Ok(path.into()))?.ok_or_else(|| {
+            let what = format!("{name} of the data set {id} at revision `{}`", repo.revision);
+            if repo.offline {
+                error!(Hub, "the cache has no {what}, and HF_HUB_OFFLINE is set")
+            } else {
+                error!(Hub, "the hub has no {what}")
+            }
+        })
+    }
+
+    /// A model, pinned to one commit so that its files belong together.
+    pub fn open(id: &str, options: HubOptions) -> Result<Self> {
+        let mut repo = Self::new(Kind::Model, id, options)?;
+        let offline = repo.offline;
         // A cached file lies in a folder named after its commit.
         let commit = repo.read(CONFIG, |path| {
             Ok(path.parent().and_then(Path::file_name).map(|name| name.display().to_string()))
@@ -94,7 +119,7 @@ impl Repo {
     }
 
     fn fetch(&self, name: &str) -> Result<Fetched> {
-        let cached = request(&self.client, &self.id, &self.revision, name, None);
+        let cached = request(&self.client, self.kind, &self.id, &self.revision, name, None);
         let pinned =
             self.revision.len() == 40 && self.revision.bytes().all(|b| b.is_ascii_hexdigit());
         match cached {
@@ -111,8 +136,10 @@ impl Repo {
         let (sender, messages) = mpsc::channel();
         let (client, id, revision, file) =
             (self.client.clone(), self.id.clone(), self.revision.clone(), name.to_owned());
+        let kind = self.kind;
         std::thread::spawn(move || {
-            let result = request(&client, &id, &revision, &file, Some(Forward(sender.clone())));
+            let result =
+                request(&client, kind, &id, &revision, &file, Some(Forward(sender.clone())));
             sender.send(Message::Done(result)).ok()
         });
 
@@ -166,7 +193,8 @@ impl Repo {
             },
             (Err(HFError::EntryNotFound { .. }), _) => Ok(Fetched::Absent),
             (Err(cause @ HFError::Request { .. }), Some(_)) => {
-                cache::remove_partial(&self.cache, &self.id, started);
+                let kind = if self.kind == Kind::Model { "models" } else { "datasets" };
+                cache::remove_partial(&self.cache, &format!("{kind}/{}", self.id), started);
                 Ok(Fetched::Damaged(format!("the transfer broke off: {}", root_cause(&cause))))
             }
             (Err(cause), _) => cached.map(Fetched::File).ok_or_else(|| self.explain(name, &cause)),
@@ -181,9 +209,15 @@ impl Repo {
                     .server_message
                     .as_deref()
                     .map_or(String::new(), |message| format!(": {message}"));
+                let refused = match self.kind {
+                    Kind::Model => format!(
+                        "there is no folder `{id}`, and the hub refused {name} of that model"
+                    ),
+                    Kind::DataSet => format!("the hub refused {name} of the data set {id}"),
+                };
                 error!(
                     Hub,
-                    "there is no folder `{id}`, and the hub refused {name} of that model ({}{said}). The model is gated, private or \
+                    "{refused} ({}{said}). It is gated, private or \
                      does not exist: check the name, accept its terms on its page, and set HF_TOKEN to a token that can read it",
                     context.status
                 )
@@ -211,19 +245,30 @@ impl Repo {
 /// The cached file, after a download if there is a `progress` to report to.
 fn request(
     client: &HFClientSync,
+    kind: Kind,
     id: &str,
     revision: &str,
     name: &str,
     progress: Option<Forward>,
 ) -> Result<PathBuf, HFError> {
-    let (owner, model) = hf_hub::split_id(id);
-    let repo = client.model(owner, model);
-    repo.download_file()
-        .filename(name)
-        .revision(revision)
-        .local_files_only(progress.is_none())
-        .maybe_progress(progress)
-        .send()
+    fn of<T: RepoType>(
+        repo: HFRepositorySync<T>,
+        revision: &str,
+        name: &str,
+        progress: Option<Forward>,
+    ) -> Result<PathBuf, HFError> {
+        repo.download_file()
+            .filename(name)
+            .revision(revision)
+            .local_files_only(progress.is_none())
+            .maybe_progress(progress)
+            .send()
+    }
+    let (owner, repo) = hf_hub::split_id(id);
+    match kind {
+        Kind::Model => of(client.model(owner, repo), revision, name, progress),
+        Kind::DataSet => of(client.dataset(owner, repo), revision, name, progress),
+    }
 }
 
 fn root_cause(error: &HFError) -> String {

@@ -21,7 +21,7 @@ pub(crate) use save::write_synced;
 pub(crate) use tensor_file::TensorFile;
 pub(crate) use tensor_writer::{Entry, dtype_of, write_tensors};
 pub use tokenizer::Tokenizer;
-pub(crate) use tokenizer::{TOKENIZER_FILES, TokenizerFiles};
+pub(crate) use tokenizer::{TEMPLATE, TOKENIZER_FILES, TokenizerFiles};
 pub(crate) use weights::{Weights, holds_model};
 
 use crate::error::{Error, ErrorKind, Result, ensure, error};
@@ -182,6 +182,33 @@ pub(crate) fn token_ids(config: &Json, key: &str) -> Result<Vec<u32>> {
     Ok(config.list::<i64>(key)?.into_iter().filter_map(|id| id.try_into().ok()).collect())
 }
 
+/// Fetches `datasets/OWNER/NAME[@REVISION]/FILE`.
+pub(crate) fn data_set_file(address: &str, options: &HubOptions) -> Result<PathBuf> {
+    let misspelt = || {
+        error!(
+            Data,
+            "hf://{address} should be written hf://datasets/OWNER/NAME/FILE, or with NAME@REVISION"
+        )
+    };
+    let ["datasets", owner, name, file] = address.splitn(4, '/').collect::<Vec<_>>()[..] else {
+        return Err(misspelt());
+    };
+    let mut options = options.clone();
+    let (name, revision) = name.split_once('@').map_or((name, None), |(name, at)| (name, Some(at)));
+    options.revision = revision.map(|at| at.replace("%2F", "/")).or(options.revision);
+    let id = format!("{owner}/{name}");
+    let revision = options.revision.clone();
+    let mut parts =
+        revision.iter().map(String::as_str).chain([file]).flat_map(|path| path.split(['/', '\\']));
+    if !is_hub_id(&id) || parts.any(|part| ["", ".", ".."].contains(&part)) {
+        return Err(misspelt());
+    }
+    #[cfg(feature = "hub")]
+    return hub::Repo::data_set_file(&id, file, options);
+    #[cfg(not(feature = "hub"))]
+    Err(error!(Hub, "hf://{address} needs candle-tune's `hub` feature"))
+}
+
 fn is_hub_id(id: &str) -> bool {
     let is_name = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
@@ -257,7 +284,7 @@ impl fmt::Debug for HubOptions {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Download<'a> {
-    /// The file's name within the model.
+    /// The file's name within the model or the data set.
     pub file: &'a str,
     /// The bytes so far.
     pub done: u64,

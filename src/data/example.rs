@@ -1,23 +1,25 @@
 //! One sequence of token ids, and which of them are learned.
 
+use std::fmt;
+use std::sync::Arc;
+
 use crate::error::{Error, Result, ensure, error};
 
 /// Token ids with their labels. The model reads the tokens before a position and learns to
 /// predict that position's label, so the first label is never used.
-#[derive(Clone, Debug, PartialEq)]
+///
+/// A clone shares the tokens.
+#[derive(Clone)]
 pub struct Example {
-    ids: Box<[u32]>,
-    labels: Labels,
+    /// Holds many examples, since an allocation for each would outweigh short ones.
+    store: Arc<Vec<u32>>,
+    start: u32,
+    len: u32,
+    /// How many values follow the ids: the positions at which learning the ids themselves starts
+    /// and stops in turn, or else [`NO_LABEL`] and a label for each later id.
+    extra: u32,
     /// The line of the file that it came from, or 0.
     line: u32,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-enum Labels {
-    /// The ids themselves, from this position on.
-    From(usize),
-    /// One per id, with [`NO_LABEL`] where there is none.
-    Given(Box<[u32]>),
 }
 
 const NO_LABEL: u32 = u32::MAX;
@@ -28,7 +30,7 @@ impl Example {
 
     /// An example in which every token is learned.
     pub fn new(ids: Vec<u32>) -> Self {
-        Self::from_position(ids, 0)
+        Self::learning(ids, |_| true)
     }
 
     /// An example with one label per id, not shifted: a token id, or [`UNSUPERVISED`](Self::UNSUPERVISED).
@@ -45,46 +47,95 @@ impl Example {
             _ if label == Self::UNSUPERVISED => Ok(NO_LABEL),
             _ => Err(error!(Data, "{label} in `labels` is neither a token id nor -100")),
         });
-        Ok(Self { ids: ids.into(), labels: Labels::Given(labels.collect::<Result<_>>()?), line: 0 })
+        let labels: Vec<_> = labels.collect::<Result<_>>()?;
+        Ok(Self::labelled(ids, |_, at| Some(labels[at]).filter(|&label| label != NO_LABEL)))
     }
 
-    pub(super) fn from_position(ids: Vec<u32>, first_learned: usize) -> Self {
-        Self { ids: ids.into(), labels: Labels::From(first_learned), line: 0 }
+    /// Learns the ids at the positions that `is_learned` picks.
+    pub(super) fn learning(ids: Vec<u32>, is_learned: impl Fn(usize) -> bool) -> Self {
+        Self::labelled(ids, |id, at| is_learned(at).then_some(id))
+    }
+
+    fn labelled(mut values: Vec<u32>, label: impl Fn(u32, usize) -> Option<u32>) -> Self {
+        let len = values.len();
+        let label = |at: usize| label(values[at], at).filter(|_| at > 0);
+        let extra: Vec<_> = if (1..len).all(|at| label(at).is_none_or(|id| id == values[at])) {
+            let switches = (1..len).filter(|&at| label(at).is_some() != label(at - 1).is_some());
+            switches.map(|at| at as u32).collect()
+        } else {
+            (0..len).map(|at| label(at).unwrap_or(NO_LABEL)).collect()
+        };
+        values.extend(&extra);
+        Self { store: values.into(), start: 0, len: len as u32, extra: extra.len() as u32, line: 0 }
+    }
+
+    /// The same examples in one allocation.
+    pub(super) fn packed(examples: Vec<Self>) -> impl Iterator<Item = Self> {
+        let store = Arc::new(examples.iter().map(Self::values).collect::<Vec<_>>().concat());
+        examples.into_iter().scan(0, move |end, example| {
+            let start = std::mem::replace(end, *end + example.len + example.extra);
+            Some(Self { store: store.clone(), start, ..example })
+        })
+    }
+
+    /// The ids and what is learned of them, in one form for equal examples.
+    pub(crate) fn values(&self) -> &[u32] {
+        &self.store[self.start as usize..][..self.len as usize + self.extra as usize]
     }
 
     /// The token ids.
     pub fn ids(&self) -> &[u32] {
-        &self.ids
+        &self.values()[..self.len as usize]
+    }
+
+    /// The line of the file that it came from.
+    pub fn line(&self) -> Option<usize> {
+        (self.line > 0).then_some(self.line as usize)
+    }
+
+    fn label(&self, at: usize) -> Option<u32> {
+        let (ids, extra) = self.values().split_at(self.len as usize);
+        match extra {
+            [NO_LABEL, ..] => Some(extra[at]).filter(|&label| label != NO_LABEL),
+            switches => (switches.partition_point(|&switch| switch as usize <= at) % 2 == 1)
+                .then(|| ids[at]),
+        }
     }
 
     /// What is learned: each position whose output is scored, with the token that should follow.
     pub fn targets(&self) -> impl Iterator<Item = (usize, u32)> {
-        let (labels, first) = match &self.labels {
-            Labels::From(first) => (&self.ids, *first),
-            Labels::Given(labels) => (labels, 0),
-        };
-        let labels = labels.iter().copied().enumerate().skip(first.max(1));
-        labels.filter(|&(_, label)| label != NO_LABEL).map(|(at, label)| (at - 1, label))
+        (1..self.len as usize).filter_map(|at| Some((at - 1, self.label(at)?)))
     }
 
     /// Whether there is anything to learn from it.
     pub(crate) fn is_supervised(&self) -> bool {
-        self.targets().next().is_some()
+        self.extra > 0
     }
 
     /// Keeps the first `len` tokens, and notes where the example came from.
     pub(super) fn cut(self, len: usize, line: usize) -> Self {
-        let cut =
-            |values: Box<[u32]>| if values.len() > len { values[..len].into() } else { values };
-        let labels = match self.labels {
-            Labels::Given(labels) => Labels::Given(cut(labels)),
-            from => from,
+        let cut = match self.ids().get(..len) {
+            Some(ids) => Self::labelled(ids.into(), |_, at| self.label(at)),
+            None => self,
         };
-        Self { ids: cut(self.ids), labels, line: line.try_into().unwrap_or(0) }
+        Self { line: line.try_into().unwrap_or(0), ..cut }
     }
 
     /// Adds the example's line to an error about it.
     pub(crate) fn locate(&self, fault: Error) -> Error {
         if self.line == 0 { fault } else { fault.at(format_args!("line {}", self.line)) }
+    }
+}
+
+impl PartialEq for Example {
+    fn eq(&self, other: &Self) -> bool {
+        (self.len, self.line, self.values()) == (other.len, other.line, other.values())
+    }
+}
+
+impl fmt::Debug for Example {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let targets: Vec<_> = self.targets().collect();
+        f.debug_struct("Example").field("ids", &self.ids()).field("targets", &targets).finish()
     }
 }

@@ -2,9 +2,8 @@
 
 use serde_json::Value;
 
-use super::Columns;
-use super::row::{Row, listed, same};
-use super::table::Schema;
+use super::ReadOptions;
+use super::files::{Row, Schema, listed, same};
 use super::texts::{Content, Text};
 use crate::error::{Result, ensure, error};
 
@@ -22,7 +21,7 @@ const LABELS: [&str; 2] = ["label", "labels"];
 /// Columns that are not taken for the text, even where there is no other.
 const IDS: [&str; 4] = ["id", "idx", "index", "Unnamed: 0"];
 
-pub(super) struct TextColumns<'a>(&'a Columns);
+pub(super) struct TextColumns<'a>(&'a ReadOptions);
 
 pub(super) struct Form {
     /// One or two, or none for `input_ids`.
@@ -31,18 +30,18 @@ pub(super) struct Form {
 }
 
 impl Form {
-    pub fn columns(self) -> Vec<String> {
+    pub fn columns(&self) -> Vec<String> {
         let ids = self.texts.is_empty().then(|| "input_ids".into());
-        ids.into_iter().chain(self.texts).chain(self.label).collect()
+        ids.into_iter().chain(self.texts.clone()).chain(self.label.clone()).collect()
     }
 }
 
 impl<'a> TextColumns<'a> {
-    pub fn new(columns: &'a Columns) -> Result<Self> {
+    pub fn new(columns: &'a ReadOptions) -> Result<Self> {
         ensure!(
-            !columns.names_a_prompt(),
+            !columns.is_for_language_models(),
             Config,
-            "a classifier has no prompts or completions; name a text column, and for pairs a second one"
+            "a classifier has no prompts, completions or chats; name a text column, and for pairs a second one"
         );
         let named: Vec<_> =
             [&columns.text, &columns.text_pair, &columns.label].into_iter().flatten().collect();
@@ -59,10 +58,9 @@ impl<'a> TextColumns<'a> {
 
 impl Schema for TextColumns<'_> {
     type Form = Form;
-    type Record = Text;
 
     fn form(&self, names: &[&str]) -> Result<Form> {
-        let Columns { text, text_pair, label, .. } = self.0;
+        let ReadOptions { text, text_pair, label, .. } = self.0;
         let has = |wanted: &&str| names.iter().any(|name| same(name, wanted));
         for name in [text, text_pair, label].into_iter().flatten() {
             ensure!(
@@ -110,8 +108,10 @@ impl Schema for TextColumns<'_> {
             label: label.map(Into::into),
         })
     }
+}
 
-    fn read(&self, row: &Row<'_>, Form { texts, label }: &Form) -> Result<Text> {
+impl TextColumns<'_> {
+    pub fn read(&self, row: &Row<'_>, Form { texts, label }: &Form) -> Result<Text> {
         // The rows of JSON Lines need not have the same keys.
         let own = self.form(row.names).ok();
         if let Some(more) =

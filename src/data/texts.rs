@@ -6,9 +6,10 @@ use std::path::Path;
 use rayon::prelude::*;
 use serde_json::Value;
 
+use super::files::{DataFile, Remarks, listed};
 use super::labels::integer;
-use super::text_columns::{Form, TextColumns};
-use super::{Columns, Examples, Labels, table};
+use super::text_columns::TextColumns;
+use super::{Examples, Labels, ReadOptions};
 use crate::Tokenizer;
 use crate::error::{Error, Result, ensure, error};
 
@@ -18,6 +19,7 @@ use crate::error::{Error, Result, ensure, error};
 pub struct Texts {
     name: String,
     columns: Vec<String>,
+    remarks: Remarks,
     /// Each with its line in the file, or 0.
     rows: Vec<(usize, Text)>,
 }
@@ -90,29 +92,34 @@ impl TextExample {
 }
 
 impl Texts {
-    /// Reads a `.jsonl`, `.csv` or `.tsv` file with the columns `text` and `label`, or with others
+    /// Reads a table with the columns `text` and `label`, or with others
     /// that are usual, such as `sentence`, or `premise` and `hypothesis`.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
-        Self::from_file_with(path, &Columns::new())
+        Self::from_file_with(path, &ReadOptions::new())
     }
 
     /// Like [`from_file`](Self::from_file), for columns with other names.
-    pub fn from_file_with(path: impl AsRef<Path>, columns: &Columns) -> Result<Self> {
-        let path = path.as_ref();
-        let (name, (form, rows)) =
-            (path.display().to_string(), table::read(path, &TextColumns::new(columns)?)?);
+    pub fn from_file_with(path: impl AsRef<Path>, options: &ReadOptions) -> Result<Self> {
+        let (schema, mut rows) = (TextColumns::new(options)?, Vec::new());
+        let file = DataFile::find(path.as_ref(), &options.hub)?;
+        let mut read = || -> Result<_> {
+            let table = file.table(&schema, options.skip_bad_rows)?;
+            let columns = table.form.columns();
+            let remarks = table.read(
+                |row, form, line| Ok((line, schema.read(row, form)?)),
+                |chunk| rows.extend(chunk),
+            )?;
+            Ok((columns, remarks))
+        };
+        let (columns, remarks) = read().map_err(|fault| fault.at(&file.name))?;
+        let name = file.name;
         let is_blank = |(_, text): &(_, Text)| matches!(&text.content, Content::Words(first, _) if first.trim().is_empty());
         ensure!(
             !rows.iter().all(is_blank),
             Data,
             "{name} has nothing to classify: every text is empty"
         );
-        Ok(Self { name, columns: form.map(Form::columns).unwrap_or_default(), rows })
-    }
-
-    /// The columns that were read from the file: those of the texts, then any of labels.
-    pub fn columns(&self) -> &[String] {
-        &self.columns
+        Ok(Self { name, columns, remarks, rows })
     }
 
     /// Single texts, without labels.
@@ -135,6 +142,7 @@ impl Texts {
         Self {
             name: "the texts".into(),
             columns: Vec::new(),
+            remarks: Remarks::default(),
             rows: contents.map(|content| (0, Text { content, label: None })).collect(),
         }
     }
@@ -156,39 +164,9 @@ impl Texts {
     /// The labels that occur: in the order of their values if all are whole numbers, and otherwise
     /// in that of their characters.
     pub fn labels(&self) -> Result<Labels> {
-        for (line, Text { label, .. }) in &self.rows {
-            // A table's cell holds a list as JSON or as Python prints it.
-            let is_list = |label: &str| {
-                let value = serde_json::from_str(&label.replace('\'', "\""));
-                matches!(value, Ok(Value::Array(_) | Value::Object(_)))
-            };
-            ensure!(
-                !label.as_deref().is_some_and(is_list),
-                Data,
-                "{}: line {line}: the label is a list or an object; a text has just one label",
-                self.name
-            );
-        }
-        let names: BTreeSet<_> =
-            self.rows.iter().filter_map(|(_, text)| text.label.as_deref()).collect();
-        ensure!(
-            !names.is_empty(),
-            Data,
-            "{} has no labels; expected a column `label`, unless you name another",
-            self.name
-        );
-        let numbers: Option<Vec<f64>> =
-            names.iter().map(|name| name.replace(',', ".").parse().ok()).collect();
-        let labels = match names.iter().map(|name| integer(name)).collect::<Option<BTreeSet<_>>>() {
-            Some(numbers) => Labels::new(numbers),
-            None if numbers
-                .is_some_and(|numbers| numbers.iter().any(|number| number.fract().abs() > 0.0)) =>
-            {
-                Err(error!(Data, "the labels are fractions, and regression is not supported"))
-            }
-            None => Labels::new(names),
-        };
-        labels.map_err(|fault| fault.at(&self.name))
+        let labels =
+            self.rows.iter().filter_map(|(line, text)| Some((*line, text.label.as_deref()?)));
+        Labels::occurring(labels).map_err(|fault| fault.at(&self.name))
     }
 
     /// Tokenizes on all cores. A text that is too long loses its end, or a pair the end of its
@@ -211,10 +189,44 @@ impl Texts {
         };
         let encoded = self.rows.par_iter().map(encode).collect::<Result<Vec<_>>>()?;
         let truncated = encoded.iter().filter(|(_, cut)| *cut).count();
-        Ok(Examples {
-            examples: encoded.into_iter().map(|(example, _)| example).collect(),
-            truncated,
-            dropped: 0,
-        })
+        let examples = encoded.into_iter().map(|(example, _)| example).collect();
+        let form = format!("texts to classify ({})", listed(&self.columns));
+        Ok(Examples { truncated, remarks: self.remarks.clone(), ..Examples::new(examples, form) })
+    }
+}
+
+impl Labels {
+    /// The labels of some examples, in the order that [`Texts::labels`] gives.
+    pub fn of<'a>(examples: impl IntoIterator<Item = &'a TextExample>) -> Result<Self> {
+        Self::occurring(examples.into_iter().filter_map(|text| Some((text.line, text.label()?))))
+    }
+
+    fn occurring<'a>(labels: impl Iterator<Item = (usize, &'a str)>) -> Result<Self> {
+        let mut names = BTreeSet::new();
+        for (line, label) in labels.filter(|&(_, label)| names.insert(label)) {
+            // A table's cell holds a list as JSON or as Python prints it.
+            let value = serde_json::from_str(&label.replace('\'', "\""));
+            ensure!(
+                !matches!(value, Ok(Value::Array(_) | Value::Object(_))),
+                Data,
+                "line {line}: the label is a list or an object; a text has just one label"
+            );
+        }
+        ensure!(
+            !names.is_empty(),
+            Data,
+            "it has no labels; expected a column `label`, unless you name another"
+        );
+        let numbers: Option<Vec<f64>> =
+            names.iter().map(|name| name.replace(',', ".").parse().ok()).collect();
+        match names.iter().map(|name| integer(name)).collect::<Option<BTreeSet<_>>>() {
+            Some(numbers) => Self::new(numbers),
+            None if numbers
+                .is_some_and(|numbers| numbers.iter().any(|number| number.fract().abs() > 0.0)) =>
+            {
+                Err(error!(Data, "the labels are fractions, and regression is not supported"))
+            }
+            None => Self::new(names),
+        }
     }
 }

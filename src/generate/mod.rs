@@ -7,6 +7,7 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::error::{Result, ensure};
 use crate::models::Session;
+use crate::prompt::{Prompt, PromptFormat};
 use crate::{CausalLm, Tokenizer};
 
 /// How much to generate, and how to choose each token.
@@ -82,7 +83,7 @@ impl GenerateConfig {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Stop {
-    /// The model gave an end-of-text token.
+    /// The model ended its text, or its turn in a chat.
     EndOfText,
     /// [`GenerateConfig::max_tokens`] was reached.
     MaxTokens,
@@ -109,9 +110,22 @@ pub fn text(
     prompt: &str,
     config: &GenerateConfig,
 ) -> Result<Generated> {
+    let prompt = PromptFormat::new().tokenized(tokenizer, tokenizer.encode(prompt)?)?;
+    stream(model, tokenizer, &prompt, config, |_| Ok(()))
+}
+
+/// Answers a [worded](PromptFormat::prompt) prompt, and hands `on_text` the answer piece by piece.
+/// An error from it ends the generation.
+pub fn stream(
+    model: &CausalLm,
+    tokenizer: &Tokenizer,
+    Prompt { ids: prompt, lead, ends: end_texts }: &Prompt,
+    config: &GenerateConfig,
+    mut on_text: impl FnMut(&str) -> Result<()>,
+) -> Result<Generated> {
     config.validate()?;
     model.check_tokenizer(tokenizer)?;
-    let mut prompt = tokenizer.encode(prompt)?;
+    let mut prompt = prompt.clone();
     if prompt.is_empty() {
         prompt.extend(tokenizer.start_token());
     }
@@ -121,12 +135,25 @@ pub fn text(
         "the prompt is empty, and the model has no start token to begin with"
     );
     // Training ends examples with the tokenizer's token, which the model's config may not list.
-    let ends: Vec<_> =
+    let mut ends: Vec<_> =
         model.stop_tokens().iter().copied().chain(tokenizer.end_token().ok()).collect();
+    for text in end_texts {
+        if tokenizer.through_first_marker(text)?.is_some() {
+            ends.extend(tokenizer.locate(text)?.0.last());
+        }
+    }
 
     let mut rng = ChaCha8Rng::seed_from_u64(config.seed);
     let mut session = Session::new(model);
-    let mut ids = Vec::new();
+    let (before, mut ids, mut text, mut shown) =
+        (tokenizer.decode(&prompt)?, Vec::new(), String::new(), 0);
+    let mut show = |settled: &str| match settled.get(shown..) {
+        None | Some("") => Ok(()),
+        Some(piece) => {
+            shown = settled.len();
+            on_text(piece)
+        }
+    };
     let stop = loop {
         if ids.len() == config.max_tokens {
             break Stop::MaxTokens;
@@ -140,13 +167,27 @@ pub fn text(
             id if ends.contains(&id) => break Stop::EndOfText,
             id => ids.push(id),
         }
+        // Some tokenizers drop a leading space, so the new tokens are decoded after the prompt's.
+        let whole = tokenizer.decode(&[prompt.as_slice(), &ids].concat())?;
+        text = whole
+            .strip_prefix(&before)
+            .map_or_else(|| tokenizer.decode(&ids), |new| Ok(new.into()))?;
+        if lead.starts_with(&text) || text.starts_with(lead) {
+            text.drain(..lead.len().min(text.len()));
+        }
+        if let Some(end) = end_texts.iter().filter_map(|end| text.find(end)).min() {
+            text.truncate(end);
+            break Stop::EndOfText;
+        }
+        show(settled(&text, end_texts))?;
     };
-
-    // Some tokenizers drop a leading space, so the new tokens are decoded after the prompt's.
-    let whole = tokenizer.decode(&[prompt.as_slice(), &ids].concat())?;
-    let text = match whole.strip_prefix(&tokenizer.decode(&prompt)?) {
-        Some(text) => text.into(),
-        None => tokenizer.decode(&ids)?,
-    };
+    show(&text)?;
     Ok(Generated { text, ids, stop })
+}
+
+/// Without what later tokens may change: a part of a character, or the start of one of `ends`.
+fn settled<'a>(text: &'a str, ends: &[String]) -> &'a str {
+    let text = text.trim_end_matches(char::REPLACEMENT_CHARACTER);
+    let may_end = |&at: &usize| ends.iter().any(|end| end.starts_with(&text[at..]));
+    &text[..text.char_indices().map(|(at, _)| at).find(may_end).unwrap_or(text.len())]
 }

@@ -1,14 +1,18 @@
-//! AdamW, as PyTorch computes it, with a way back from the last update.
+//! AdamW, as PyTorch computes it, with a way back from the last update and to the best values.
 
 use candle_core::{Tensor, Var};
 use rayon::prelude::*;
 
 use super::TrainConfig;
+use crate::checkpoint::{Entry, TensorFile};
 use crate::error::Result;
 use crate::ops::Floats;
 
+const PARTS: [&str; 3] = ["exp_avg", "exp_avg_sq", "best"];
+
 /// A trainable tensor and its optimizer state.
 struct Slot {
+    name: String,
     var: Var,
     /// As in the trainer of transformers, biases and norms do not decay.
     decays: bool,
@@ -17,12 +21,16 @@ struct Slot {
     square: Vec<f32>,
     /// The values before the last update.
     previous: Vec<f32>,
+    /// The values at the best evaluation.
+    best: Vec<f32>,
 }
 
 #[derive(Default)]
 pub(super) struct AdamW {
     slots: Vec<Slot>,
     updates: usize,
+    /// The updates behind the best values, if any are kept.
+    best: Option<usize>,
     undone: bool,
 }
 
@@ -34,6 +42,8 @@ impl AdamW {
                 mean: zeros(),
                 square: zeros(),
                 previous: Vec::new(),
+                best: Vec::new(),
+                name: name.clone(),
                 var: var.clone(),
                 decays: var.rank() > 1 || name.ends_with(".lora_magnitude_vector"),
                 is_b: name.ends_with(".lora_B.weight"),
@@ -89,7 +99,7 @@ impl AdamW {
     /// them. The moments stay ahead, so no update may follow.
     pub fn undo(&mut self) -> Result<usize> {
         self.undone = true;
-        if self.updates > 0 {
+        if self.slots.iter().any(|slot| !slot.previous.is_empty()) {
             self.slots
                 .iter_mut()
                 .try_for_each(|slot| set(&slot.var, std::mem::take(&mut slot.previous)))?;
@@ -100,6 +110,55 @@ impl AdamW {
 
     pub fn is_undone(&self) -> bool {
         self.undone
+    }
+
+    pub fn mark_best(&mut self) {
+        self.best = Some(self.updates);
+        self.slots.iter_mut().for_each(|slot| slot.best = Floats::of(&slot.var).to_vec());
+    }
+
+    /// Puts back the best values if any are kept, and returns the number of updates behind them.
+    pub fn go_back_to_best(&mut self) -> Result<Option<usize>> {
+        if self.best.is_some() {
+            self.slots
+                .iter_mut()
+                .try_for_each(|slot| set(&slot.var, std::mem::take(&mut slot.best)))?;
+        }
+        Ok(self.best.take())
+    }
+
+    /// What a checkpoint holds of it. The moments have PyTorch's names.
+    pub fn entries(&self) -> Vec<Entry<'_>> {
+        let mut entries = Vec::new();
+        for Slot { name, var, mean, square, best, .. } in &self.slots {
+            for (part, values) in
+                PARTS.into_iter().zip([mean, square, best]).filter(|(_, values)| !values.is_empty())
+            {
+                entries.push(Entry::floats(format!("{name}.{part}"), var.dims(), values));
+            }
+        }
+        entries
+    }
+
+    /// Takes up the [`entries`](Self::entries) from after so many updates.
+    pub fn restore(
+        &mut self,
+        file: &TensorFile,
+        updates: usize,
+        best: Option<usize>,
+    ) -> Result<()> {
+        (self.updates, self.best) = (updates, best);
+        let parts = 2 + usize::from(best.is_some());
+        for Slot { name, var, mean, square, best, .. } in &mut self.slots {
+            for (part, values) in PARTS.into_iter().zip([mean, square, best]).take(parts) {
+                let key = format!("{name}.{part}");
+                if file.shape(&key) != Some(var.dims()) {
+                    return Err(file.fault(&key, "is missing, or does not fit the adapter"));
+                }
+                *values = file.read(&key)?.to_f32();
+            }
+        }
+        Ok(())
     }
 }
 

@@ -21,6 +21,8 @@ pub struct TrainConfig {
     pub(super) max_grad_norm: f64,
     pub(super) gradient_checkpointing: bool,
     pub(super) eval_every: Option<usize>,
+    pub(super) keep_best: bool,
+    pub(super) early_stopping: Option<usize>,
     pub(super) shuffle: bool,
     pub(super) seed: u64,
 }
@@ -42,6 +44,8 @@ impl Default for TrainConfig {
             max_grad_norm: 1.0,
             gradient_checkpointing: false,
             eval_every: None,
+            keep_best: false,
+            early_stopping: None,
             shuffle: true,
             seed: 0,
         }
@@ -95,19 +99,39 @@ impl TrainConfig {
         gradient_checkpointing: bool,
         /// Also evaluates after every so many steps, and not only before and after the run.
         eval_every: usize,
+        /// Whether the run ends with the adapter that had the lowest evaluation loss, rather than
+        /// the last; off. It needs [`eval_every`](Self::eval_every).
+        keep_best: bool,
+        /// Ends the run after so many evaluations in a row that bring no new lowest loss, and keeps
+        /// the best adapter.
+        early_stopping: usize,
         /// Whether each epoch has an order of its own; on.
         shuffle: bool,
         /// Seeds the order of the data and the dropout; 0.
         seed: u64,
     }
 
+    pub(super) fn examples_per_step(&self) -> usize {
+        self.batch_size.saturating_mul(self.grad_accum)
+    }
+
+    pub(super) fn keeps_best(&self) -> bool {
+        self.keep_best || self.early_stopping.is_some()
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
+        ensure!(
+            self.eval_every.is_some() || !self.keeps_best(),
+            Config,
+            "keeping the best adapter and stopping early need evaluations during the run; say after how many steps"
+        );
         let counts = [
             ("the number of epochs", Some(self.epochs)),
             ("the number of steps", self.steps),
             ("the batch size", Some(self.batch_size)),
             ("the number of batches to accumulate", Some(self.grad_accum)),
             ("the number of steps between evaluations", self.eval_every),
+            ("the number of evaluations before stopping early", self.early_stopping),
         ];
         for (name, count) in counts {
             ensure!(count != Some(0), Config, "{name} must be at least 1");

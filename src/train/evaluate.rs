@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Event, Model, Trainer};
 use crate::error::{Result, ensure};
 use crate::nn::Pass;
 
 /// How well a model does on some data.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Evaluation {
     /// The mean over all supervised tokens, or a classifier's examples; not a mean of batches' means.
@@ -48,6 +50,7 @@ impl Trainer {
         let (mut sum, mut tokens, mut correct, mut done) = (0.0, 0, Some(0), 0);
         let mut guesses = Vec::new();
         for batch in data.chunks(self.config.batch_size) {
+            self.check_stop()?;
             let loss = model.loss(&batch.iter().collect::<Vec<_>>(), &pass)?;
             sum += loss.value()?;
             ensure!(sum.is_finite(), NonFinite, "the evaluation loss is {sum}");

@@ -1,64 +1,18 @@
 //! The loop over steps.
 
-use std::time::Duration;
-
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 
 use super::adamw::AdamW;
 use super::evaluate::check_all;
+use super::folder::pins;
+use super::progress::Progress;
 use super::step::trainable;
-use super::{Evaluation, Model, Step, TrainConfig, Trainer};
-use crate::error::{ErrorKind, Result, ensure};
+use super::{Event, Model, RunFolder, Summary, TrainConfig, Trainer};
+use crate::error::{ErrorKind, Result, ensure, error};
 use crate::kernels::random::{derive, key_of};
 use crate::nn::Pass;
-
-/// Something that happened during a run.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Event {
-    /// The settings and the data have passed their checks.
-    #[non_exhaustive]
-    Started {
-        /// The length of the run.
-        steps: usize,
-    },
-    /// An optimizer step was taken.
-    Stepped(Step),
-    /// An evaluation is under way.
-    #[non_exhaustive]
-    Evaluating {
-        /// The examples so far.
-        done: usize,
-        /// All its examples.
-        examples: usize,
-    },
-    /// An evaluation is complete.
-    #[non_exhaustive]
-    Evaluated {
-        /// The steps taken before it.
-        step: usize,
-        /// Its result.
-        evaluation: Evaluation,
-    },
-}
-
-/// The outcome of a run.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Summary {
-    /// The optimizer steps taken.
-    pub steps: usize,
-    /// The mean training loss over the run's supervised tokens.
-    pub loss: f64,
-    /// The time spent in steps, without evaluations and event handlers.
-    pub duration: Duration,
-    /// The evaluation before the first step, if there was data for one.
-    pub before: Option<Evaluation>,
-    /// The evaluation after the last step.
-    pub after: Option<Evaluation>,
-}
 
 impl Trainer {
     /// Trains the model's adapter on `data`, with a fresh optimizer and schedule.
@@ -77,11 +31,49 @@ impl Trainer {
         model: &mut M,
         data: &[M::Example],
         eval_data: Option<&[M::Example]>,
-        mut on_event: impl FnMut(Event, &M) -> Result<()>,
+        on_event: impl FnMut(Event, &M) -> Result<()>,
     ) -> Result<Summary> {
-        let (model, config) = (&*model, self.config.clone());
+        let steps = self.prepare(model, data, eval_data)?;
+        let (folder, progress) = (None, Progress::default());
+        Run { trainer: self, model, data, eval_data, steps, folder, progress, on_event }.complete()
+    }
+
+    /// Like [`fit_with`](Self::fit_with), but keeps checkpoints and metrics in `folder`, and leaves
+    /// the adapter there. A run that is resumed gets its adapter from the folder, so the model need
+    /// not have one. It ends as the unbroken run would have, bit for bit.
+    ///
+    /// # Errors
+    ///
+    /// Resuming with other settings, other data or another base model is an error that names them.
+    pub fn fit_in<M: Model>(
+        &mut self,
+        folder: &mut RunFolder,
+        model: &mut M,
+        data: &[M::Example],
+        eval_data: Option<&[M::Example]>,
+        on_event: impl FnMut(Event, &M) -> Result<()>,
+    ) -> Result<Summary> {
+        self.config.validate()?;
+        folder.restore_adapter(pins::of(&self.config, model, data, eval_data)?, model)?;
+        let steps = self.prepare(model, data, eval_data)?;
+        if folder.is_finished() {
+            return Ok(folder.progress().summary(steps));
+        }
+        folder.begin(&mut self.optimizer)?;
+        let (progress, folder) = (folder.progress(), Some(folder));
+        Run { trainer: self, model, data, eval_data, steps, folder, progress, on_event }.complete()
+    }
+
+    /// Checks everything, makes a fresh optimizer, and returns the length of the run.
+    fn prepare<M: Model>(
+        &mut self,
+        model: &M,
+        data: &[M::Example],
+        eval_data: Option<&[M::Example]>,
+    ) -> Result<usize> {
+        let config = &self.config;
         config.validate()?;
-        trainable(model)?;
+        let parameters = trainable(model)?;
         check_all(model, data, "the training data")?;
         eval_data.map(|data| check_all(model, data, "the evaluation data")).transpose()?;
         ensure!(
@@ -89,79 +81,140 @@ impl Trainer {
             Config,
             "evaluating during the run needs evaluation data"
         );
-        let per_step = config.batch_size.saturating_mul(config.grad_accum);
-        let steps =
-            config.steps.unwrap_or(data.len().div_ceil(per_step).saturating_mul(config.epochs));
+        let per_epoch = data.len().div_ceil(config.examples_per_step());
+        let steps = config.steps.unwrap_or(per_epoch.saturating_mul(config.epochs));
         ensure!(
             config.warmup <= steps,
             Config,
             "the warm-up of {} steps is longer than the run of {steps}",
             config.warmup
         );
-
         ensure!(
             config.warmup == 0 || steps > 1,
             Config,
             "a warm-up starts at a rate of 0, so a run of one step would learn nothing"
         );
-
-        self.optimizer = AdamW::default();
-        on_event(Event::Started { steps }, model)?;
-        let before = self.evaluate_during(model, eval_data, &mut on_event)?;
-        let mut summary = Summary { steps, before, ..Summary::default() };
-        let (mut tokens, mut last) = (0, &data[0]);
-        for indices in order(data.len(), per_step, &config).take(steps) {
-            let examples: Vec<_> = indices.into_iter().map(|index| &data[index]).collect();
-            let step = self.take_step(model, &examples, steps)?;
-            summary.loss += step.loss * step.tokens as f64;
-            summary.duration += step.duration;
-            (tokens, last) = (tokens + step.tokens, examples[0]);
-            on_event(Event::Stepped(step), model)?;
-            if step.step == steps || config.eval_every.is_some_and(|every| step.step % every == 0) {
-                summary.after = self.evaluate_during(model, eval_data, &mut on_event)?;
-            }
-        }
-        // No step follows the last to find out that its update was ruinous.
-        if eval_data.is_none() && !model.loss(&[last], &Pass::eval())?.value()?.is_finite() {
-            return Err(self.diverged("the loss is not finite after the last step"));
-        }
-        summary.loss /= tokens as f64;
-        Ok(summary)
-    }
-
-    fn evaluate_during<M: Model>(
-        &mut self,
-        model: &M,
-        data: Option<&[M::Example]>,
-        on_event: &mut impl FnMut(Event, &M) -> Result<()>,
-    ) -> Result<Option<Evaluation>> {
-        let Some(data) = data else { return Ok(None) };
-        let step = self.optimizer.updates();
-        match self.evaluate_with(model, data, |event| on_event(event, model)) {
-            Ok(evaluation) => {
-                on_event(Event::Evaluated { step, evaluation }, model).map(|()| Some(evaluation))
-            }
-            Err(fault) if fault.kind() == ErrorKind::NonFinite => {
-                Err(self.diverged(&format!("{fault} after step {step}")))
-            }
-            Err(fault) => Err(fault),
-        }
+        self.optimizer = AdamW::new(&parameters);
+        Ok(steps)
     }
 }
 
-/// The examples of each step, epoch after epoch. An epoch's order depends only on the seed and
-/// its number, and its last step may be short.
-fn order(len: usize, per_step: usize, config: &TrainConfig) -> impl Iterator<Item = Vec<usize>> {
-    (0..).flat_map(move |epoch| {
+struct Run<'a, M: Model, F> {
+    trainer: &'a mut Trainer,
+    model: &'a M,
+    data: &'a [M::Example],
+    eval_data: Option<&'a [M::Example]>,
+    steps: usize,
+    folder: Option<&'a mut RunFolder>,
+    progress: Progress,
+    on_event: F,
+}
+
+impl<M: Model, F: FnMut(Event, &M) -> Result<()>> Run<'_, M, F> {
+    fn complete(mut self) -> Result<Summary> {
+        self.emit(Event::Started { steps: self.steps, done: self.progress.step })?;
+        match self.take_steps() {
+            Err(fault) if fault.kind() == ErrorKind::Interrupted => {
+                self.save()?;
+                let done = self.progress.step;
+                return Err(error!(
+                    Interrupted,
+                    "the run was stopped after step {done} of {}", self.steps
+                ));
+            }
+            outcome => outcome?,
+        }
+        if self.eval_data.is_none() {
+            self.try_weights("the last step")?;
+        }
+        self.trainer.optimizer.go_back_to_best()?;
+        if let Some(folder) = self.folder {
+            folder.finish(self.model, &self.progress)?;
+        }
+        Ok(self.progress.summary(self.steps))
+    }
+
+    fn take_steps(&mut self) -> Result<()> {
+        let config = self.trainer.config.clone();
+        let mut order = order(self.data.len(), self.progress.step, &config);
+        loop {
+            let done = self.progress.step;
+            let is_due = done == 0
+                || done == self.steps
+                || config.eval_every.is_some_and(|every| done.is_multiple_of(every));
+            if let Some(data) = self.eval_data.filter(|_| is_due && !self.progress.is_evaluated()) {
+                self.evaluate(data)?;
+            }
+            if done == self.steps
+                || config.early_stopping.is_some_and(|patience| self.progress.stale >= patience)
+            {
+                return Ok(());
+            } else if self.folder.as_ref().is_some_and(|folder| folder.is_due(done)) {
+                self.save()?;
+            }
+            let indices = order.next().unwrap_or_default();
+            let examples: Vec<_> = indices.into_iter().map(|index| &self.data[index]).collect();
+            let step = self.trainer.take_step(self.model, &examples, self.steps)?;
+            self.progress.add_step(&step);
+            self.emit(Event::Stepped(step))?;
+        }
+    }
+
+    fn evaluate(&mut self, data: &[M::Example]) -> Result<()> {
+        let step = self.progress.step;
+        let evaluation = match self
+            .trainer
+            .evaluate_with(self.model, data, |event| (self.on_event)(event, self.model))
+        {
+            Err(fault) if fault.kind() == ErrorKind::NonFinite => {
+                return Err(self.trainer.diverged(&format!("{fault} after step {step}")));
+            }
+            outcome => outcome?,
+        };
+        if self.progress.add_evaluation(evaluation, self.trainer.config.keeps_best()) {
+            self.trainer.optimizer.mark_best();
+        }
+        self.emit(Event::Evaluated { step, evaluation })
+    }
+
+    fn save(&mut self) -> Result<()> {
+        let step = self.progress.step;
+        if self.folder.is_some() {
+            self.try_weights(&format!("step {step}"))?;
+        }
+        let Some(folder) = &mut self.folder else { return Ok(()) };
+        folder.save(self.model, &self.trainer.optimizer, &self.progress)?;
+        self.emit(Event::Saved { step })
+    }
+
+    /// Until another step follows, nothing else shows that an update was ruinous.
+    fn try_weights(&mut self, after: &str) -> Result<()> {
+        if self.model.loss(&[&self.data[0]], &Pass::eval())?.value()?.is_finite() {
+            Ok(())
+        } else {
+            Err(self.trainer.diverged(&format!("the loss is not finite after {after}")))
+        }
+    }
+
+    fn emit(&mut self, event: Event) -> Result<()> {
+        self.folder.iter_mut().try_for_each(|folder| folder.record(&event))?;
+        (self.on_event)(event, self.model)
+    }
+}
+
+/// The examples of each step after the first `done`, epoch after epoch. An epoch's order depends
+/// only on the seed and its number, and its last step may be short.
+fn order(len: usize, done: usize, config: &TrainConfig) -> impl Iterator<Item = Vec<usize>> {
+    let (per_step, key) = (config.examples_per_step(), derive(config.seed, key_of("order")));
+    let per_epoch = len.div_ceil(per_step);
+    let epoch = move |number: usize| {
         let mut indices: Vec<_> = (0..len).collect();
         if config.shuffle {
-            indices.shuffle(&mut ChaCha8Rng::seed_from_u64(derive(
-                derive(config.seed, key_of("order")),
-                epoch,
-            )));
+            indices.shuffle(&mut ChaCha8Rng::seed_from_u64(derive(key, number as u64)));
         }
         (0..len)
             .step_by(per_step)
             .map(move |start| indices[start..].iter().take(per_step).copied().collect())
-    })
+    };
+    (done / per_epoch..).flat_map(epoch).skip(done % per_epoch)
 }

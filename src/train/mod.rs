@@ -1,16 +1,21 @@
-//! One trainer for every model: AdamW, schedules, accumulation, evaluation and events.
+//! One trainer for every model: AdamW, schedules, accumulation, evaluation, events, and runs that
+//! can be [resumed](RunFolder).
 
 mod adamw;
 mod config;
 mod evaluate;
+mod events;
 mod fit;
+mod folder;
 mod model;
+mod progress;
 mod schedule;
 mod step;
 
 pub use config::TrainConfig;
 pub use evaluate::Evaluation;
-pub use fit::{Event, Summary};
+pub use events::{Event, Summary};
+pub use folder::RunFolder;
 pub use model::{Loss, Model};
 pub use schedule::Schedule;
 pub use step::{Step, Trainer};

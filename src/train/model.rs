@@ -4,6 +4,7 @@ use candle_core::{DType, Tensor};
 
 use crate::data::{Example, TextExample};
 use crate::error::{Result, ensure};
+use crate::kernels::random::{derive, key_of};
 use crate::nn::{ModuleTree, Pass};
 use crate::{CausalLm, Classifier};
 
@@ -55,6 +56,13 @@ pub trait Model: ModuleTree {
     fn check(&self, example: &Self::Example) -> Result<()> {
         let _ = example;
         Ok(())
+    }
+
+    /// A checksum of an example, the same in every process, by which a [resumed](super::RunFolder)
+    /// run knows its data. Without one, only the number of examples is compared.
+    fn checksum(&self, example: &Self::Example) -> u64 {
+        let _ = example;
+        0
     }
 
     /// The rows that an example gives the layers. [CorDA](crate::corda) counts its data in these.
@@ -122,12 +130,20 @@ impl Loss {
     }
 }
 
+fn checksum(key: u64, values: &[u32]) -> u64 {
+    values.iter().fold(key, |key, &value| derive(key, value.into()))
+}
+
 impl Model for CausalLm {
     type Example = Example;
 
     fn loss(&self, batch: &[&Example], pass: &Pass) -> Result<Loss> {
         let (sum, count, correct) = self.cross_entropy(batch, pass)?;
         Ok(Loss::new(sum, count).with_correct(correct))
+    }
+
+    fn checksum(&self, example: &Example) -> u64 {
+        checksum(example.ids().len() as u64, example.values())
     }
 
     fn tokens(&self, example: &Example) -> usize {
@@ -152,6 +168,12 @@ impl Model for Classifier {
     fn loss(&self, batch: &[&TextExample], pass: &Pass) -> Result<Loss> {
         let (sum, guesses) = self.cross_entropy(batch, pass)?;
         Ok(Loss::new(sum, batch.len()).with_guesses(guesses))
+    }
+
+    fn checksum(&self, example: &TextExample) -> u64 {
+        [example.ids(), example.types()]
+            .into_iter()
+            .fold(key_of(example.label().unwrap_or_default()), checksum)
     }
 
     fn tokens(&self, example: &TextExample) -> usize {

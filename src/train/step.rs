@@ -2,6 +2,8 @@
 
 use std::borrow::Borrow;
 use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use candle_core::Var;
@@ -24,6 +26,7 @@ pub struct Trainer {
     pub(super) config: TrainConfig,
     pub(super) optimizer: AdamW,
     pub(super) pool: Pool,
+    stop: Arc<AtomicBool>,
 }
 
 /// What one optimizer step did.
@@ -54,7 +57,20 @@ struct Totals {
 impl Trainer {
     /// A trainer that has taken no step. The settings are checked when it is first used.
     pub fn new(config: TrainConfig) -> Self {
-        Self { config, optimizer: AdamW::default(), pool: Pool::default() }
+        Self { config, optimizer: AdamW::default(), pool: Pool::default(), stop: Arc::default() }
+    }
+
+    /// Once `flag` is set, as by a signal handler, training and evaluating end before their next
+    /// batch with [`Interrupted`](crate::ErrorKind::Interrupted). A step that is cut short changes
+    /// nothing, and [`fit_in`](Self::fit_in) first writes a checkpoint.
+    #[must_use]
+    pub fn stop_on(self, flag: Arc<AtomicBool>) -> Self {
+        Self { stop: flag, ..self }
+    }
+
+    pub(super) fn check_stop(&self) -> Result<()> {
+        ensure!(!self.stop.load(Ordering::Relaxed), Interrupted, "the trainer was asked to stop");
+        Ok(())
     }
 
     /// Takes one optimizer step on all of `examples`, [`batch_size`](TrainConfig::batch_size) at a
@@ -175,6 +191,7 @@ impl Trainer {
         let mut totals =
             Totals { loss: 0.0, count: 0, gradients: vec![Vec::new(); parameters.len()] };
         for (index, batch) in examples.chunks(batch_size).enumerate() {
+            self.check_stop()?;
             let pass = Pass::train(seed, self.optimizer.updates()).for_part(
                 index * batch_size,
                 gradient_checkpointing,
@@ -214,19 +231,15 @@ impl Trainer {
         Ok(totals)
     }
 
-    /// Goes back to the last good adapter, and says so.
+    /// Goes back to the best adapter or the last good one, and says so.
     pub(super) fn diverged(&mut self, what: &str) -> Error {
-        match self.optimizer.undo() {
-            Ok(0) => error!(
-                NonFinite,
-                "{what}. The model keeps the adapter that it started with; check the data, or try a lower learning rate"
-            ),
-            Ok(good) => error!(
-                NonFinite,
-                "{what}. The model keeps the last good adapter, from step {good}; try a lower learning rate"
-            ),
-            Err(fault) => fault,
-        }
+        let kept = match (self.optimizer.undo(), self.optimizer.go_back_to_best()) {
+            (Err(fault), _) | (_, Err(fault)) => return fault,
+            (_, Ok(Some(best))) => format!("the best adapter, from step {best}; try"),
+            (Ok(0), _) => "the adapter that it started with; check the data, or try".into(),
+            (Ok(good), _) => format!("the last good adapter, from step {good}; try"),
+        };
+        error!(NonFinite, "{what}. The model keeps {kept} a lower learning rate")
     }
 }
 

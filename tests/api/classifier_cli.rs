@@ -131,7 +131,7 @@ fn what_becomes_of_a_checkpoints_head_is_said() {
         run(&format!("train --model {model} --data data.csv --out out --overwrite")).stderr()
     };
     let agreeing = train("a,neg\nb,pos");
-    assert!(agreeing.contains(r#"["review", "label"]"#) && !agreeing.contains("checkpoint's head"));
+    assert!(agreeing.contains("(`review`, `label`)") && !agreeing.contains("checkpoint's head"));
     assert_mentions(&train("a,bad\nb,good"), &[r#"["Pos", "Neg"] now stand for ["bad", "good"]"#]);
 
     edit_json(&config, json!({ "problem_type": "multi_label_classification" }));

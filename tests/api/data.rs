@@ -1,6 +1,6 @@
 //! Data files, and which tokens are learned.
 
-use candle_tune::data::{Columns, Dataset, Example, Examples};
+use candle_tune::data::{Dataset, Example, Examples, ReadOptions};
 use candle_tune::{Checkpoint, Result, Tokenizer};
 use serde_json::json;
 
@@ -8,30 +8,30 @@ use crate::support::*;
 
 const END: u32 = 0;
 
-fn tokenizer() -> Tokenizer {
+pub fn tokenizer() -> Tokenizer {
     checkpoint("llama").tokenizer().unwrap()
 }
 
-fn read_with(
+pub fn read_with(
     name: &str,
     content: impl AsRef<[u8]>,
-    columns: &Columns,
+    options: &ReadOptions,
     tokenizer: &Tokenizer,
 ) -> Result<Examples> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join(name), content).unwrap();
-    Dataset::from_file_with(folder.path().join(name), columns)?.tokenize(tokenizer)
+    Dataset::from_file_with(folder.path().join(name), options)?.tokenize(tokenizer)
 }
 
-fn read(name: &str, content: impl AsRef<[u8]>) -> Result<Examples> {
-    read_with(name, content, &Columns::new(), &tokenizer())
+pub fn read(name: &str, content: impl AsRef<[u8]>) -> Result<Examples> {
+    read_with(name, content, &ReadOptions::new(), &tokenizer())
 }
 
-fn learned(example: &Example) -> Vec<u32> {
+pub fn learned(example: &Example) -> Vec<u32> {
     example.targets().map(|(_, id)| id).collect()
 }
 
-fn contents(examples: &[Example]) -> Vec<(Vec<u32>, Vec<u32>)> {
+pub fn contents(examples: &[Example]) -> Vec<(Vec<u32>, Vec<u32>)> {
     examples.iter().map(|example| (example.ids().to_vec(), learned(example))).collect()
 }
 
@@ -94,7 +94,8 @@ fn the_maximum_length_keeps_the_start_and_appends_nothing() {
     let rows = r#"{"input_ids": [1, 2, 3, 4], "labels": [1, 2, 3, 4]}
         {"input_ids": [1, 2, 3, 4], "labels": [-100, -100, -100, 4]}
         {"input_ids": [1, 2, 3], "labels": [1, 2, 3]}"#;
-    let examples = read_with("a.jsonl", rows, &Columns::new(), &tokenizer().max_length(3)).unwrap();
+    let examples =
+        read_with("a.jsonl", rows, &ReadOptions::new(), &tokenizer().max_length(3)).unwrap();
     assert_eq!(contents(&examples), vec![(vec![1, 2, 3], vec![2, 3]); 2]);
     assert_eq!((examples.truncated(), examples.dropped()), (1, 1));
 }
@@ -147,7 +148,7 @@ fn ordinary_variants_read_like_the_clean_file() {
     let renamed = read_with(
         "a.csv",
         csv.replace("prompt,completion", "q,a"),
-        &Columns::new().prompt("q").completion("a"),
+        &ReadOptions::new().prompt_column("q").completion_column("a"),
         &tokenizer(),
     );
     assert_eq!(contents(&renamed.unwrap()), clean);
@@ -184,11 +185,7 @@ fn broken_files_are_refused_with_the_line_and_the_cause() {
         ),
         ("a.jsonl", b"{\"text\": \"a\"}\n\n{\"text\": \"b\"", &["line 3", "not a JSON object"]),
         ("a.jsonl", b"{\"text\": \"a\"}\n{\"txt\": \"b\"}", &["line 2", "`text` is missing"]),
-        (
-            "a.jsonl",
-            br#"{"prompt": [{"role": "user"}], "completion": "a"}"#,
-            &["line 1", "not text"],
-        ),
+        ("a.jsonl", br#"{"prompt": {"role": "user"}, "completion": "a"}"#, &["line 1", "not text"]),
         ("a.jsonl", br#"{"input_ids": [1, 2], "labels": [1]}"#, &["2 `input_ids` but 1 `labels`"]),
         ("a.jsonl", br#"{"input_ids": [1, -2], "labels": [1, 2]}"#, &["-2", "not a token id"]),
         ("a.jsonl", br#"{"input_ids": [1, 2], "labels": [1, -1]}"#, &["-1", "-100"]),
@@ -196,12 +193,121 @@ fn broken_files_are_refused_with_the_line_and_the_cause() {
         ("a.csv", b"text\n\"a\nb\"\n\nc,d\n", &["line 5", "2 cells"]),
         ("a.csv", b"text\na\n\"b\nc\n", &["line 3", "never closed"]),
         ("a.csv", b"text,Text\na,b\n", &["two columns"]),
-        ("a.csv", b"text\ncaf\xe9\n", &["line 2", "UTF-8"]),
-        ("a.xlsx", b"PK", &[".jsonl, .csv, .tsv or .txt"]),
+        ("a.csv", b"text\ncaf\xc3\xa9\ncaf\xe9\n", &["line 3", "UTF-8"]),
+        ("a.xlsx", b"PK", &[".csv, .tsv, .parquet or .txt"]),
     ];
     for (name, content, words) in cases {
         assert_fails(read(name, content), &[words, &[name]].concat());
     }
     let cut = Dataset::from_pairs([("the cat sat on", " it")]).tokenize(&tokenizer().max_length(2));
     assert_fails(cut, &["nothing to learn", "maximum length of 2"]);
+}
+
+#[test]
+fn a_prompt_template_and_alpacas_rows_become_pairs() {
+    let pairs = |pairs: &[(&str, &str)]| {
+        contents(&Dataset::from_pairs(pairs.to_vec()).tokenize(&tokenizer()).unwrap())
+    };
+    let templated = |template: &str| {
+        let options = ReadOptions::new().prompt_template(template).completion_column("ref");
+        read_with("a.csv", "MR,id,ref\n{id},007,yes", &options, &tokenizer())
+    };
+    assert_eq!(contents(&templated("{{{id}}} {mr}\n").unwrap()), pairs(&[("{007} {id}\n", "yes")]));
+    assert_fails(templated("{name}"), &["no column `name`"]);
+    assert_fails(templated("{mr"), &["stray brace"]);
+    assert_fails(templated("{mr} {ref}"), &["same column"]);
+
+    let rows = json!([{ "instruction": "Add.", "input": "1 2", "output": 3 }, { "instruction": "Hi", "input": "", "output": "Ho" }]);
+    let alpaca =
+        read_with("a.json", format!("{rows:#}"), &ReadOptions::new(), &tokenizer().max_length(999))
+            .unwrap();
+    let ending = "Write a response that appropriately completes the request.\n\n### Instruction:\n";
+    let expected = [
+        format!(
+            "Below is an instruction that describes a task, paired with an input that provides further context. {ending}Add.\n\n### Input:\n1 2\n\n### Response:\n"
+        ),
+        format!("Below is an instruction that describes a task. {ending}Hi\n\n### Response:\n"),
+    ];
+    let spelled = |example: &Example| {
+        [example.ids(), &learned(example)].map(|ids| tokenizer().decode(ids).unwrap())
+    };
+    for ((example, prompt), output) in alpaca.iter().zip(expected).zip(["3", "Ho"]) {
+        assert_eq!(spelled(example), [prompt + output, output.into()]);
+    }
+    assert_mentions(alpaca.form(), &["Alpaca"]);
+}
+
+#[test]
+fn bad_rows_are_skipped_only_on_request_and_counted() {
+    let skipping =
+        |name, text| read_with(name, text, &ReadOptions::new().skip_bad_rows(true), &tokenizer());
+    let clean = contents(&read("a.csv", "text\na\nb").unwrap());
+    for (name, text) in [
+        ("a.jsonl", "{\"tex\n{\"text\": \"a\"}\n{\"text\": null}\n{\"text\": \"b\"}"),
+        ("a.csv", "id,text\n1\n2,a\n3,c,d\n4,b"),
+    ] {
+        assert_fails(read(name, text), &["line"]);
+        let examples = skipping(name, text).unwrap();
+        assert_eq!((contents(&examples), examples.skipped()), (clean.clone(), 2));
+        assert_mentions(&examples.warnings()[0], &["first bad row is at line"]);
+    }
+    assert_fails(skipping("a.csv", "id,text\n1\n2"), &["every row is bad"]);
+    assert_fails(skipping("a.csv", "text\na\n\"b\nc"), &["line 3", "never closed"]);
+}
+
+#[test]
+fn rows_beyond_the_limits_are_refused() {
+    let nested = format!("{{\"text\": \"a\", \"x\": {}}}", "[".repeat(100_000));
+    assert_fails(read("a.jsonl", nested), &["line 1", "limit of 127 levels"]);
+    assert_fails(
+        read("a.jsonl", format!("\n{{\"text\": \"{}", "a".repeat(64 << 20))),
+        &["line 2", "limit of 64 MiB"],
+    );
+}
+
+#[test]
+fn a_split_and_a_mixture_follow_their_seeds_and_lose_nothing() {
+    let numbered = |range: std::ops::Range<u32>| {
+        read(
+            "a.jsonl",
+            range.map(|id| format!("{}\n", json!({ "input_ids": [1, id] }))).collect::<String>(),
+        )
+        .unwrap()
+    };
+    let ids =
+        |examples: &[Example]| examples.iter().map(|example| example.ids()[1]).collect::<Vec<_>>();
+    let split = |seed| {
+        let mut rest = numbered(0..40);
+        [ids(&rest.split_off(10, seed).unwrap()), ids(&rest)]
+    };
+    let mut all = split(1).concat();
+    all.sort();
+    assert_eq!((split(1)[0].len(), all), (10, Vec::from_iter(0..40)));
+    assert_eq!(split(1), split(1));
+    assert_ne!(split(1), split(2));
+    assert_fails(numbered(0..3).split_off(3, 0), &["none to train on"]);
+
+    let mixed =
+        ids(&Examples::mix([(numbered(0..30), 3.0), (numbered(100..104), 1.0)], 0).unwrap());
+    let times = |id| mixed.iter().filter(|&&other| other == id).count();
+    assert!(
+        mixed.len() == 40
+            && (0..30).all(|id| times(id) == 1)
+            && (100..104).all(|id| [2, 3].contains(&times(id)))
+    );
+    assert_fails(Examples::mix([(numbered(0..3), 0.0)], 0), &["weight"]);
+}
+
+#[cfg(feature = "parquet")]
+#[test]
+fn parquet_from_pyarrow_reads_like_json() {
+    let tokenizer = crate::chats::tokenizer("qwen");
+    let from = |name: &str| {
+        contents(
+            &Dataset::from_file(fixture("chats").join(name)).unwrap().tokenize(&tokenizer).unwrap(),
+        )
+    };
+    assert_eq!(from("conversations.parquet"), from("conversations.jsonl"));
+    let bytes = std::fs::read(fixture("chats/conversations.parquet")).unwrap();
+    assert_fails(read("a.parquet", &bytes[..bytes.len() / 2]), &["a.parquet", "Parquet"]);
 }

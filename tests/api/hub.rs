@@ -46,7 +46,10 @@ fn answer(mut stream: TcpStream, state: &mut State) {
     if state.down {
         return;
     }
-    let parts: Vec<_> = request.iter().take(1).flat_map(|line| line.split([' ', '/'])).collect();
+    let mut parts: Vec<_> =
+        request.iter().take(1).flat_map(|line| line.split([' ', '/'])).collect();
+    let is_data = parts.get(2) == Some(&"datasets");
+    parts.retain(|part| !["datasets", "splits"].contains(part));
     let [method, "", "me", repo, "resolve", revision, file, ..] = parts[..] else { return };
     let (case, commit) = if revision == "v2" || revision.starts_with('b') {
         ("llama3", "b".repeat(40))
@@ -55,6 +58,11 @@ fn answer(mut stream: TcpStream, state: &mut State) {
     };
     let content =
         fs::read(fixture(case).join("model").join(file)).ok().filter(|_| repo != "absent");
+    let content = if is_data {
+        (file == "train.csv").then(|| b"text\nthe cat sat".to_vec())
+    } else {
+        content
+    };
     let has_token =
         request.iter().any(|line| line.eq_ignore_ascii_case("authorization: Bearer secret"));
     let (status, mut body) = match content {
@@ -201,4 +209,20 @@ fn a_silent_server_is_an_error_and_no_hang() {
     let hub = Hub::new(&[Fault::Silence]);
     hub.run("eval --model me/tiny", &[("HF_HUB_DOWNLOAD_TIMEOUT", "2")])
         .assert_fails(&["no answer for 2 seconds"]);
+}
+
+#[test]
+fn a_data_sets_file_is_downloaded_once() {
+    let hub = Hub::new(&[]);
+    let line = "preview --model @llama/model --data hf://datasets/me/rows/splits/train.csv";
+    for offline in ["0", "0", "1"] {
+        assert_eq!(
+            hub.run(line, &[("HF_HUB_OFFLINE", offline)]).json()["shown"][0]["text"],
+            "the cat sat<|endoftext|>"
+        );
+    }
+    assert_eq!(hub.downloads("train.csv"), 1);
+    assert!(hub.home.path().join("hf/hub/datasets--me--rows/refs/main").exists());
+    hub.run(&line.replace("train", "test"), &[]).assert_fails(&["me/rows", "splits/test.csv"]);
+    hub.run(&line.replace("splits", ".."), &[]).assert_fails(&["hf://datasets/OWNER/NAME/FILE"]);
 }

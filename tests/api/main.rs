@@ -3,6 +3,7 @@
 mod adapter_files;
 mod adapter_sizes;
 mod bitsandbytes;
+mod chats;
 mod checkpoints;
 #[cfg(feature = "cli")]
 mod classifier_cli;
@@ -22,7 +23,11 @@ mod pickled;
 mod quantization;
 #[cfg(feature = "cli")]
 mod quantization_cli;
+mod readers;
 mod reloading;
+mod runs;
+#[cfg(feature = "cli")]
+mod runs_cli;
 mod support;
 mod texts;
 mod trained;

@@ -193,6 +193,10 @@ impl Run {
     /// Runs `candle-tune` in `folder`, offline unless `env` says otherwise. Spaces separate the
     /// arguments, and `@` starts the path of a fixture.
     pub fn new(folder: &Path, line: &str, env: &[(&str, &str)]) -> Self {
+        Self(Self::command(folder, line, env).output().unwrap())
+    }
+
+    pub fn command(folder: &Path, line: &str, env: &[(&str, &str)]) -> std::process::Command {
         let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_candle-tune"));
         command.args(
             line.split_whitespace().map(|arg| arg.strip_prefix('@').map_or(arg.into(), fixture)),
@@ -206,14 +210,8 @@ impl Run {
             .env("HF_HOME", folder.join("hf"))
             .env("HF_HUB_OFFLINE", "1")
             .env("NO_PROXY", "127.0.0.1");
-        Self(
-            command
-                .env("RUST_BACKTRACE", "1")
-                .envs(env.iter().copied())
-                .current_dir(folder)
-                .output()
-                .unwrap(),
-        )
+        command.env("RUST_BACKTRACE", "1").envs(env.iter().copied()).current_dir(folder);
+        command
     }
 
     pub fn stderr(&self) -> String {

@@ -1,14 +1,14 @@
 //! Files of texts to classify.
 
 use candle_tune::Checkpoint;
-use candle_tune::data::{Columns, Texts};
+use candle_tune::data::{ReadOptions, Texts};
 
 use crate::support::*;
 
-fn read(name: &str, text: &str, columns: Columns) -> candle_tune::Result<Texts> {
+fn read(name: &str, text: &str, options: ReadOptions) -> candle_tune::Result<Texts> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join(name), text).unwrap();
-    Texts::from_file_with(folder.path().join(name), &columns)
+    Texts::from_file_with(folder.path().join(name), &options)
 }
 
 /// The ids and labels. This tokenizer loses no character.
@@ -37,7 +37,7 @@ fn the_usual_columns_and_quoting_give_the_same_texts() {
     ];
     for (name, text) in files {
         assert_eq!(
-            contents(&read(name, text, Columns::new()).unwrap()),
+            contents(&read(name, text, ReadOptions::new()).unwrap()),
             contents(&singles),
             "{name}"
         );
@@ -46,7 +46,7 @@ fn the_usual_columns_and_quoting_give_the_same_texts() {
     for (text, expected) in
         [("\"a\t1\nb\"\t0", ["\"a", "b\""]), ("\"a\nb\"\t1\nc\t0", ["a\nb", "c"])]
     {
-        let found = read("a.tsv", &format!("text\tlabel\n{text}"), Columns::new()).unwrap();
+        let found = read("a.tsv", &format!("text\tlabel\n{text}"), ReadOptions::new()).unwrap();
         assert_eq!(
             contents(&found),
             contents(&Texts::from_texts(expected).with_labels([1, 0]).unwrap())
@@ -54,14 +54,14 @@ fn the_usual_columns_and_quoting_give_the_same_texts() {
     }
 
     let pairs = Texts::from_pairs([("a", "b")]).with_labels(["yes"]).unwrap();
-    let named = Columns::new().text("x").text_pair("y").label("z");
-    for (header, columns) in [
-        ("text,text_pair,label", Columns::new()),
-        ("question,sentence,label", Columns::new()),
+    let named = ReadOptions::new().text_column("x").text_pair_column("y").label_column("z");
+    for (header, options) in [
+        ("text,text_pair,label", ReadOptions::new()),
+        ("question,sentence,label", ReadOptions::new()),
         ("x,y,z", named),
     ] {
         assert_eq!(
-            contents(&read("a.csv", &format!("{header}\na,b,yes"), columns).unwrap()),
+            contents(&read("a.csv", &format!("{header}\na,b,yes"), options).unwrap()),
             contents(&pairs),
             "{header}"
         );
@@ -69,7 +69,7 @@ fn the_usual_columns_and_quoting_give_the_same_texts() {
     let ids = read(
         "a.jsonl",
         r#"{"input_ids": [0, 9, 2, 1], "attention_mask": [1, 1, 1, 0], "labels": true}"#,
-        Columns::new(),
+        ReadOptions::new(),
     );
     assert_eq!(contents(&ids.unwrap()), [(vec![0, 9, 2], Some("true".into()))]);
 }
@@ -90,31 +90,46 @@ fn labels_are_ordered_by_value_or_by_name() {
 #[test]
 fn files_that_cannot_be_classified_are_refused() {
     let cases = [
-        ("a.csv", "title,body,label\na,b,1", Columns::new(), "`title`, `body`, `label`"),
-        ("a.csv", "text,kind\na,1", Columns::new().label("class"), "no column `class`"),
-        ("a.csv", "text,kind\na,1", Columns::new(), "has no labels"),
-        ("a.csv", "text,label\na,1", Columns::new().text("label").label("Label"), "named twice"),
-        ("a.csv", "text,label\na,1", Columns::new().prompt("text"), "no prompts"),
+        ("a.csv", "title,body,label\na,b,1", ReadOptions::new(), "`title`, `body`, `label`"),
+        ("a.csv", "text,kind\na,1", ReadOptions::new().label_column("class"), "no column `class`"),
+        ("a.csv", "text,kind\na,1", ReadOptions::new(), "has no labels"),
+        (
+            "a.csv",
+            "text,label\na,1",
+            ReadOptions::new().text_column("label").label_column("Label"),
+            "named twice",
+        ),
+        ("a.csv", "text,label\na,1", ReadOptions::new().prompt_column("text"), "no prompts"),
         (
             "a.jsonl",
             "{\"text\": \"a\", \"label\": 0}\n{\"text\": \"a\", \"label\": [0, 1]}",
-            Columns::new(),
+            ReadOptions::new(),
             "line 2: the label is a list",
         ),
-        ("a.csv", "text,label\na,\"[0, 1]\"\nb,[1]", Columns::new(), "line 2: the label is a list"),
-        ("a.csv", "text,label\na,['x']\nb,['y']", Columns::new(), "line 2: the label is a list"),
-        ("a.csv", "ID,label\n7,1", Columns::new(), "the columns are `ID`"),
-        ("a.csv", "hypothesis,label\na,1", Columns::new(), "the columns are `hypothesis`"),
-        ("a.csv", "text,label\n,1\n ,0", Columns::new(), "every text is empty"),
+        (
+            "a.csv",
+            "text,label\na,\"[0, 1]\"\nb,[1]",
+            ReadOptions::new(),
+            "line 2: the label is a list",
+        ),
+        (
+            "a.csv",
+            "text,label\na,['x']\nb,['y']",
+            ReadOptions::new(),
+            "line 2: the label is a list",
+        ),
+        ("a.csv", "ID,label\n7,1", ReadOptions::new(), "the columns are `ID`"),
+        ("a.csv", "hypothesis,label\na,1", ReadOptions::new(), "the columns are `hypothesis`"),
+        ("a.csv", "text,label\n,1\n ,0", ReadOptions::new(), "every text is empty"),
         (
             "a.jsonl",
             "{\"text\": \"a\"}\n{\"text\": \"a\", \"text_pair\": \"b\"}",
-            Columns::new(),
+            ReadOptions::new(),
             "line 2: this row has a pair",
         ),
-        ("a.txt", "some text", Columns::new(), "no columns"),
+        ("a.txt", "some text", ReadOptions::new(), "no columns"),
     ];
-    for (name, text, columns, words) in cases {
-        assert_fails(read(name, text, columns).and_then(|texts| texts.labels()), &[words]);
+    for (name, text, options, words) in cases {
+        assert_fails(read(name, text, options).and_then(|texts| texts.labels()), &[words]);
     }
 }

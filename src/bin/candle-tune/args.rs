@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use candle_tune::data::Labels;
+use candle_tune::prompt::PromptFormat;
 use candle_tune::{
     Checkpoint, Error, ErrorKind, HubOptions, LoadOptions, Result, Tokenizer, adapter, lora,
 };
@@ -121,6 +122,11 @@ impl Base<'_> {
         chosen.unwrap_or(if classifies { TaskName::Classify } else { TaskName::CausalLm })
     }
 
+    /// How the adapter's training data worded its prompts.
+    pub fn prompt_format(&self) -> Option<&PromptFormat> {
+        self.info.as_ref()?.prompt_format.as_ref()
+    }
+
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         match &self.args.adapter {
             Some(folder) => adapter::tokenizer(&self.checkpoint, folder),
@@ -230,7 +236,10 @@ pub fn open(model: &Path, revision: Option<String>, console: &Console) -> Result
             model.display()
         )));
     }
+    Checkpoint::open_with(model, with(hub_options(console), revision, HubOptions::revision))
+}
+
+pub fn hub_options(console: &Console) -> HubOptions {
     let console = console.clone();
-    let options = HubOptions::new().on_progress(move |download| console.download(download));
-    Checkpoint::open_with(model, with(options, revision, HubOptions::revision))
+    HubOptions::new().on_progress(move |download| console.download(download))
 }

@@ -46,8 +46,13 @@ impl Console {
     }
 
     pub fn result(&self, text: &str) -> Result<()> {
+        self.print(&format!("{text}\n"))
+    }
+
+    /// A part of the result, at once.
+    pub fn print(&self, text: &str) -> Result<()> {
         self.clear();
-        match writeln!(io::stdout(), "{text}") {
+        match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
             Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
                 Err(Error::new(ErrorKind::Io, format!("cannot print the result: {cause}")))
             }

@@ -1,21 +1,43 @@
-//! The flags that say how a data file is read.
+//! The flags that say which data files are read, and how.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use candle_tune::data::{Columns, Examples};
+use candle_tune::data::ReadOptions;
+use candle_tune::prompt::{ChatTemplate, PromptFormat};
 use candle_tune::{Checkpoint, Result, Tokenizer};
 
-use crate::args::with;
-use crate::console::{Console, counted};
+use crate::args::{hub_options, usage, with};
+use crate::console::Console;
+use crate::data::{Reader, Split};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Data")]
 pub struct DataArgs {
-    /// A .jsonl, .csv or .tsv file with `text`, or `prompt` and `completion`, or `input_ids`; or a .txt file. To classify: `text` and `label`
-    #[arg(long, value_name = "FILE")]
-    pub data: PathBuf,
+    /// JSON, JSON Lines, CSV, TSV, Parquet or text files, perhaps in gzip, or hf://datasets/OWNER/NAME/FILE. Their columns decide their form
+    #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
+    pub data: Vec<PathBuf>,
     #[command(flatten)]
     pub columns: ColumnArgs,
+}
+
+/// How the files become the training data.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Data")]
+pub struct MixArgs {
+    /// Each file's share of the examples; small files repeat [default: every example once]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    pub weights: Vec<f64>,
+    /// Hold out this share or this number of the examples to evaluate on, chosen by --seed
+    #[arg(long, value_name = "SHARE|N", value_parser = split)]
+    pub eval_split: Option<Split>,
+}
+
+fn split(text: &str) -> Result<Split, &'static str> {
+    match (text.parse(), text.parse::<f64>()) {
+        (Ok(count), _) if count > 0 => Ok(Split::Count(count)),
+        (_, Ok(share)) if share > 0.0 && share < 1.0 => Ok(Split::Share(share)),
+        _ => Err("expected a share such as 0.1, or a number of examples"),
+    }
 }
 
 #[derive(clap::Args)]
@@ -28,71 +50,95 @@ pub struct ColumnArgs {
     /// The column of prompts, which are read but not learned
     #[arg(long, value_name = "NAME")]
     prompt_column: Option<String>,
+    /// Make each prompt from columns instead, as in "Q: {question}\n"
+    #[arg(long, value_name = "TEXT", value_parser = unescaped, allow_hyphen_values = true)]
+    prompt_template: Option<String>,
     /// The column of completions, which follow their prompts with nothing in between
     #[arg(long, value_name = "NAME")]
     completion_column: Option<String>,
+    /// The column of conversations, in OpenAI's or ShareGPT's form
+    #[arg(long, value_name = "NAME")]
+    messages_column: Option<String>,
     /// For a classifier, the column of each pair's second text
     #[arg(long, value_name = "NAME")]
     text_pair_column: Option<String>,
     /// For a classifier, the column of labels
     #[arg(long, value_name = "NAME")]
     label_column: Option<String>,
+    /// Make each prompt a user's message, and its completion the reply [default: only for Alpaca's rows]
+    #[arg(long)]
+    chat: bool,
+    /// Use no chat template, even for Alpaca's rows
+    #[arg(long, conflicts_with_all = ["chat", "chat_template"])]
+    no_chat: bool,
+    /// A chat template in place of the model's; it implies --chat
+    #[arg(long, value_name = "FILE|chatml|plain")]
+    chat_template: Option<PathBuf>,
+    /// The day for a chat template that prints the date [default: today]
+    #[arg(long, value_name = "YYYY-MM-DD")]
+    template_date: Option<String>,
     /// Keep this many tokens of an example [default: 1024, or the model's context if less]
     #[arg(long, value_name = "TOKENS")]
     max_length: Option<usize>,
+    /// Leave out and count the rows that cannot be read, rather than stop at the first
+    #[arg(long)]
+    skip_bad_rows: bool,
 }
 
-impl ColumnArgs {
-    pub fn reader(&self, checkpoint: &Checkpoint, tokenizer: Tokenizer) -> Result<Reader> {
-        let columns = with(Columns::new(), self.text_column.as_ref(), Columns::text);
-        let columns = with(columns, self.prompt_column.as_ref(), Columns::prompt);
-        let columns = with(columns, self.text_pair_column.as_ref(), Columns::text_pair);
-        let columns = with(columns, self.label_column.as_ref(), Columns::label);
-        Ok(Reader {
-            columns: with(columns, self.completion_column.as_ref(), Columns::completion),
-            tokenizer: with(tokenizer, self.max_length, Tokenizer::max_length),
-            context: checkpoint.context_length()?,
-        })
+/// Shells pass `\n` on as two characters. Other backslashes stay.
+fn unescaped(text: &str) -> Result<String, std::convert::Infallible> {
+    let parts: Vec<_> =
+        text.split("\\\\").map(|part| part.replace("\\n", "\n").replace("\\t", "\t")).collect();
+    Ok(parts.join("\\"))
+}
+
+pub fn chat_template(name: &std::path::Path) -> Result<ChatTemplate> {
+    match name.to_str() {
+        Some("chatml") => Ok(ChatTemplate::chatml()),
+        Some("plain") => Ok(ChatTemplate::plain()),
+        _ if name.exists() => ChatTemplate::from_file(name),
+        _ => Err(usage(format!(
+            "there is no chat template {}; give a Jinja file, `chatml` or `plain`",
+            name.display()
+        ))),
     }
 }
 
-#[derive(Clone)]
-pub struct Reader {
-    pub columns: Columns,
-    pub tokenizer: Tokenizer,
-    pub context: Option<usize>,
-}
-
-impl Reader {
-    /// Says what came of reading a file.
-    pub fn announce<E>(
+impl ColumnArgs {
+    /// `earlier` is the adapter's format, and `date` the day of a run that is resumed.
+    pub fn reader(
         &self,
-        path: &Path,
-        examples: &Examples<E>,
-        len: fn(&E) -> usize,
-        detail: &str,
+        checkpoint: &Checkpoint,
+        tokenizer: Tokenizer,
+        earlier: Option<&PromptFormat>,
+        date: Option<&str>,
         console: &Console,
-    ) {
-        let (path, lengths) = (path.display(), examples.iter().map(len));
-        let tokens: usize = lengths.clone().sum();
-        console.note(format_args!(
-            "{path}: {}, {tokens} tokens{detail}",
-            counted(examples.len(), "example")
-        ));
-
-        let too_long =
-            lengths.filter(|&len| self.context.is_some_and(|context| len > context)).count();
-        let warnings = [
-            (examples.truncated(), "example", "cut to --max-length"),
-            (
-                examples.dropped(),
-                "row",
-                "dropped as empty or without a supervised token within --max-length",
-            ),
-            (too_long, "example", "longer than the context in the model's config"),
-        ];
-        for (count, noun, what) in warnings.into_iter().filter(|&(count, ..)| count > 0) {
-            console.warn(format_args!("{path}: {} {what}", counted(count, noun)));
+    ) -> Result<Reader> {
+        let mut template = self.chat_template.as_deref().map(chat_template).transpose()?;
+        if let Some(date) = self.template_date.as_deref().or(date) {
+            template = template.or_else(|| earlier?.chat_template().cloned());
+            template =
+                template.map_or_else(|| ChatTemplate::of(&tokenizer), |given| Ok(Some(given)))?;
+            template = template.map(|template| template.on_date(date)).transpose()?;
         }
+        let usual = ReadOptions::new().skip_bad_rows(self.skip_bad_rows).hub(hub_options(console));
+        let usual = with(usual, template, ReadOptions::chat_template);
+        let chat = self.chat || self.chat_template.is_some();
+
+        let mut options = with(usual.clone(), earlier.cloned(), ReadOptions::like);
+        options = with(options, (chat || self.no_chat).then_some(chat), ReadOptions::chat);
+        options = with(options, self.text_column.as_ref(), ReadOptions::text_column);
+        options = with(options, self.prompt_column.as_ref(), ReadOptions::prompt_column);
+        options = with(options, self.prompt_template.as_ref(), ReadOptions::prompt_template);
+        options = with(options, self.completion_column.as_ref(), ReadOptions::completion_column);
+        options = with(options, self.messages_column.as_ref(), ReadOptions::messages_column);
+        options = with(options, self.text_pair_column.as_ref(), ReadOptions::text_pair_column);
+        Ok(Reader {
+            options: with(options, self.label_column.as_ref(), ReadOptions::label_column),
+            usual,
+            earlier: earlier.cloned(),
+            tokenizer: with(tokenizer, self.max_length, Tokenizer::max_length),
+            context: checkpoint.context_length()?,
+        })
     }
 }

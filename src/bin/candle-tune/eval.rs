@@ -6,6 +6,7 @@ use serde_json::json;
 
 use crate::args::{Base, LabelArgs, ModelArgs, with};
 use crate::console::counted;
+use crate::data::Counts;
 use crate::data_args::DataArgs;
 use crate::task::{Task, TaskName};
 use crate::{Console, Report};
@@ -35,8 +36,14 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
 }
 
 fn evaluate<T: Task>(args: &Args, base: &Base<'_>, console: &Console) -> Result<Report> {
-    let reader = args.data.columns.reader(&base.checkpoint, base.tokenizer()?)?;
-    let data = T::read(&reader, &args.data.data, console)?.examples;
+    let reader = args.data.columns.reader(
+        &base.checkpoint,
+        base.tokenizer()?,
+        base.prompt_format(),
+        None,
+        console,
+    )?;
+    let data = reader.read_all::<T>(&args.data.data, console)?;
     let model: T = base.load_trained(&args.labels, LoadOptions::new(), console)?;
     let trainer = Trainer::new(with(TrainConfig::new(), args.batch_size, TrainConfig::batch_size));
     let evaluation = trainer.evaluate_with(&model, &data, |event| {
@@ -46,7 +53,7 @@ fn evaluate<T: Task>(args: &Args, base: &Base<'_>, console: &Console) -> Result<
         Ok(())
     })?;
     let Evaluation { loss, accuracy, macro_f1, examples, .. } = evaluation;
-    let tokens = data.iter().map(T::counted_tokens).sum();
+    let tokens = Counts::of::<T>(&data).scored();
     let mut json = json!({
         "loss": loss, "perplexity": evaluation.perplexity(), "accuracy": accuracy, "tokens": tokens, "examples": examples,
     });

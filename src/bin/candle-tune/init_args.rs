@@ -4,13 +4,12 @@ use std::path::PathBuf;
 
 use candle_tune::Result;
 use candle_tune::corda::{self, Calibration, Progress};
-use candle_tune::data::Columns;
 use candle_tune::lora::{self, Init, LoraConfig};
 use serde_json::{Value, json};
 
 use crate::Console;
 use crate::args::{usage, with};
-use crate::data_args::Reader;
+use crate::data::Reader;
 use crate::task::Task;
 
 #[derive(clap::Args)]
@@ -102,10 +101,11 @@ impl InitArgs {
             }
             return Ok(None);
         };
-        let usual = Reader { columns: Columns::new(), ..reader.clone() };
-        let data = T::read(reader, path, console)
-            .or_else(|fault| T::read(&usual, path, console).map_err(|_| fault))?;
-        Ok(Some(data.examples.to_vec()))
+        let usual = Reader { options: reader.usual.clone(), ..reader.clone() };
+        let data = reader
+            .read::<T>(path, console)
+            .or_else(|fault| usual.read::<T>(path, console).map_err(|_| fault))?;
+        Ok(Some(data.to_vec()))
     }
 
     /// Returns CorDA's figures. `in_full` prints them layer by layer.
@@ -113,7 +113,7 @@ impl InitArgs {
         &self,
         model: &mut T,
         config: &LoraConfig,
-        (data, batch_size): (&[T::Example], Option<usize>),
+        (data, batch_size): (&[T::Example], usize),
         in_full: bool,
         console: &Console,
     ) -> Result<Option<Value>> {
@@ -133,7 +133,7 @@ impl InitArgs {
             shown.progress(name, done as u64, total as u64, format!("{done}/{total} {noun}"));
         });
         let calibration = with(calibration, self.calibration_tokens, Calibration::tokens);
-        let calibration = with(calibration, batch_size, Calibration::batch_size);
+        let calibration = calibration.batch_size(batch_size);
         let memory = self.calibration_memory.map(|mib| mib.saturating_mul(1 << 20));
         let report =
             corda::inject(model, config, data, with(calibration, memory, Calibration::memory))?;

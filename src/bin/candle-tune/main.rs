@@ -3,23 +3,30 @@
 mod args;
 mod bench;
 mod console;
+mod data;
 mod data_args;
 mod eval;
 mod generate;
 mod init_args;
 mod inspect;
 mod predict;
+mod preview;
 mod quant_args;
 mod quantize;
+mod run_files;
+mod settings;
+mod signals;
 mod task;
 mod train;
 mod train_args;
 
 use std::process::ExitCode;
 
+use candle_tune::ErrorKind;
 use clap::{Parser, Subcommand};
 
 use console::Console;
+use settings::Settings;
 
 /// LoRA and QLoRA fine-tuning of language models and classifiers, into adapters that Hugging Face PEFT loads.
 #[derive(Parser)]
@@ -36,9 +43,11 @@ struct Cli {
 enum Command {
     /// Fine-tune a model on a data file, and save the adapter
     Train(Box<train::Args>),
+    /// Show examples as the model will see them, and count them
+    Preview(preview::Args),
     /// Measure loss and accuracy on a data file
     Eval(eval::Args),
-    /// Continue a prompt
+    /// Answer or continue a prompt
     Generate(generate::Args),
     /// Classify a text, or the texts in a file
     Predict(predict::Args),
@@ -57,13 +66,13 @@ struct Report {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
     let console = Console::new();
-    if cfg!(debug_assertions) && matches!(cli.command, Command::Train(_) | Command::Bench(_)) {
-        console.warn("this is a debug build, so training will be slow; build with --release");
-    }
-    match run(&cli, &console) {
+    match settings::parse::<Cli>().and_then(|(cli, settings)| run(&cli, settings, &console)) {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.kind() == ErrorKind::Interrupted => {
+            console.note(error);
+            signals::exit_code()
+        }
         Err(error) => {
             console.note(format_args!("error: {error}"));
             ExitCode::FAILURE
@@ -71,11 +80,15 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(cli: &Cli, console: &Console) -> candle_tune::Result<()> {
+fn run(cli: &Cli, settings: Settings, console: &Console) -> candle_tune::Result<()> {
+    if cfg!(debug_assertions) && matches!(cli.command, Command::Train(_) | Command::Bench(_)) {
+        console.warn("this is a debug build, so training will be slow; build with --release");
+    }
     let report = match &cli.command {
-        Command::Train(args) => train::run(args, console),
+        Command::Train(args) => train::run(args, settings, console),
+        Command::Preview(args) => preview::run(args, console),
         Command::Eval(args) => eval::run(args, console),
-        Command::Generate(args) => generate::run(args, console),
+        Command::Generate(args) => return generate::run(args, cli.json, console),
         Command::Predict(args) => return predict::run(args, cli.json, console),
         Command::Inspect(args) => inspect::run(args, console),
         Command::Quantize(args) => quantize::run(args, console),

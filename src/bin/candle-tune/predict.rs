@@ -9,7 +9,6 @@ use serde_json::{Value, json};
 use crate::Console;
 use crate::args::{LabelArgs, ModelArgs};
 use crate::data_args::ColumnArgs;
-use crate::task::Task;
 
 /// Examples between two lines of progress.
 const CHUNK: usize = 64;
@@ -33,7 +32,7 @@ pub struct Args {
         conflicts_with = "data"
     )]
     text_pair: Option<String>,
-    /// A .jsonl, .csv or .tsv file of texts or pairs; any labels in it are ignored
+    /// A file of texts or pairs; any labels in it are ignored
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
     #[command(flatten)]
@@ -47,9 +46,9 @@ pub struct Args {
 /// Prints a line per example as it goes.
 pub fn run(args: &Args, as_json: bool, console: &Console) -> Result<()> {
     let base = args.model.open(console)?;
-    let reader = args.columns.reader(&base.checkpoint, base.tokenizer()?)?;
+    let reader = args.columns.reader(&base.checkpoint, base.tokenizer()?, None, None, console)?;
     let examples = match (&args.data, &args.text_pair) {
-        (Some(path), _) => Classifier::read(&reader, path, console)?.examples,
+        (Some(path), _) => reader.read::<Classifier>(path, console)?,
         (None, None) => Texts::from_texts(&args.text).tokenize(&reader.tokenizer)?,
         (None, Some(second)) => {
             Texts::from_pairs(args.text.iter().zip([second])).tokenize(&reader.tokenizer)?

@@ -10,7 +10,6 @@ use serde_json::{Value, json};
 use crate::args::{self, usage};
 use crate::data_args::ColumnArgs;
 use crate::quant_args::QuantArgs;
-use crate::task::Task;
 use crate::{Console, Report};
 
 /// A sample has about this many tokens, and takes from one example a quarter as many to score.
@@ -53,8 +52,9 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
         return Err(usage("choose a method with --quantize int8 or --quantize nf4"));
     }
     let read = |path: &PathBuf| {
-        CausalLm::read(&args.columns.reader(&checkpoint, checkpoint.tokenizer()?)?, path, console)
-            .map(|data| data.examples)
+        args.columns
+            .reader(&checkpoint, checkpoint.tokenizer()?, None, None, console)?
+            .read::<CausalLm>(path, console)
     };
     let data = args.data.as_ref().map(read).transpose()?;
     let model: CausalLm = args.quantization.load(&checkpoint, LoadOptions::new(), None, console)?;

@@ -3,14 +3,16 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use candle_tune::data::{Dataset, Examples, Labels, Texts};
+use candle_tune::data::{Dataset, Example, Examples, Labels, ReadOptions, TextExample, Texts};
+use candle_tune::prompt::PromptFormat;
 use candle_tune::quant::{self, QuantConfig};
 use candle_tune::train::Model;
-use candle_tune::{CausalLm, Checkpoint, Classifier, LoadOptions, Result};
+use candle_tune::{CausalLm, Checkpoint, Classifier, LoadOptions, Result, Tokenizer};
 
 use crate::console::{Console, counted};
-use crate::data_args::Reader;
+use crate::preview::{self, Shown};
 use crate::quantize;
+use crate::run_files::samples::{self, Sample};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum TaskName {
@@ -20,13 +22,6 @@ pub enum TaskName {
     Classify,
 }
 
-/// A data file as a task reads it.
-pub struct Data<T: Task> {
-    pub examples: Examples<T::Example>,
-    /// Those that occur in it, or why a classifier cannot be made from them.
-    pub labels: Option<Result<Labels>>,
-}
-
 pub trait Task: Model<Example: Clone> + Sized {
     const NAME: TaskName;
 
@@ -34,11 +29,38 @@ pub trait Task: Model<Example: Clone> + Sized {
 
     fn quantization(&self) -> Option<QuantConfig>;
 
-    /// Reads and tokenizes a file, and says what came of it.
-    fn read(reader: &Reader, path: &Path, console: &Console) -> Result<Data<Self>>;
+    fn read(
+        path: &Path,
+        options: &ReadOptions,
+        tokenizer: &Tokenizer,
+    ) -> Result<Examples<Self::Example>>;
 
-    /// The tokens that `eval` counts.
-    fn counted_tokens(example: &Self::Example) -> usize;
+    fn ids(example: &Self::Example) -> &[u32];
+
+    /// How many of its tokens are learned, where it is tokens that are.
+    fn supervised(_: &Self::Example) -> Option<usize> {
+        None
+    }
+
+    /// More to say of a file than its counts, and warnings.
+    fn review(_: &[Self::Example]) -> (Option<String>, Vec<String>) {
+        (None, Vec::new())
+    }
+
+    fn labels_in(_: &[Examples<Self::Example>]) -> Option<Result<Labels>> {
+        None
+    }
+
+    /// An example as `preview` shows it.
+    fn show(example: &Self::Example, tokenizer: &Tokenizer) -> Shown;
+
+    /// What the model makes of an example's question.
+    fn sample(
+        &self,
+        example: &Self::Example,
+        tokenizer: &Tokenizer,
+        format: &PromptFormat,
+    ) -> Result<Sample>;
 
     /// What quantization costs on this data, where that can be measured.
     fn measure(&self, _: &[Self::Example], _: &Console) -> Result<Option<quant::Report>> {
@@ -66,25 +88,32 @@ impl Task for CausalLm {
         self.quantization()
     }
 
-    fn read(reader: &Reader, path: &Path, console: &Console) -> Result<Data<Self>> {
-        let examples =
-            Dataset::from_file_with(path, &reader.columns)?.tokenize(&reader.tokenizer)?;
-        let supervised: usize = examples.iter().map(Self::counted_tokens).sum();
-        reader.announce(
-            path,
-            &examples,
-            |example| example.ids().len(),
-            &format!(", {supervised} of them supervised"),
-            console,
-        );
-        Ok(Data { examples, labels: None })
+    fn read(path: &Path, options: &ReadOptions, tokenizer: &Tokenizer) -> Result<Examples> {
+        Dataset::from_file_with(path, options)?.tokenize(tokenizer)
     }
 
-    fn counted_tokens(example: &Self::Example) -> usize {
-        example.targets().count()
+    fn ids(example: &Example) -> &[u32] {
+        example.ids()
     }
 
-    fn measure(&self, data: &[Self::Example], console: &Console) -> Result<Option<quant::Report>> {
+    fn supervised(example: &Example) -> Option<usize> {
+        Some(example.targets().count())
+    }
+
+    fn show(example: &Example, tokenizer: &Tokenizer) -> Shown {
+        preview::sequence(example, tokenizer)
+    }
+
+    fn sample(
+        &self,
+        example: &Example,
+        tokenizer: &Tokenizer,
+        format: &PromptFormat,
+    ) -> Result<Sample> {
+        samples::answer(self, example, tokenizer, format)
+    }
+
+    fn measure(&self, data: &[Example], console: &Console) -> Result<Option<quant::Report>> {
         self.quantization()
             .map(|_| quantize::measure(self, &quantize::sample(self, data)?, console))
             .transpose()
@@ -102,51 +131,64 @@ impl Task for Classifier {
         self.quantization()
     }
 
-    fn read(reader: &Reader, path: &Path, console: &Console) -> Result<Data<Self>> {
+    fn read(
+        path: &Path,
+        options: &ReadOptions,
+        tokenizer: &Tokenizer,
+    ) -> Result<Examples<TextExample>> {
+        Texts::from_file_with(path, options)?.tokenize(tokenizer)
+    }
+
+    fn ids(example: &TextExample) -> &[u32] {
+        example.ids()
+    }
+
+    fn review(examples: &[TextExample]) -> (Option<String>, Vec<String>) {
         const SHOWN: usize = 8;
-        let texts = Texts::from_file_with(path, &reader.columns)?;
-        let (examples, labels) = (texts.tokenize(&reader.tokenizer)?, texts.labels());
         let mut counts = HashMap::<_, usize>::new();
         examples
             .iter()
-            .filter_map(|example| example.label())
+            .filter_map(TextExample::label)
             .for_each(|label| *counts.entry(label).or_default() += 1);
         let mut counts = Vec::from_iter(counts);
         counts.sort_by_key(|&(label, count)| (std::cmp::Reverse(count), label));
         let mut shown: Vec<_> =
             counts.iter().take(SHOWN).map(|(label, count)| format!("{label:?} {count}")).collect();
         shown.extend((counts.len() > SHOWN).then(|| "...".into()));
-        let mut detail = format!(", from the columns {:?}", texts.columns());
-        if !counts.is_empty() {
-            detail += &format!(", {} ({})", counted(counts.len(), "label"), shown.join(", "));
-        }
-        reader.announce(path, &examples, Self::counted_tokens, &detail, console);
+        let detail = format!("{} ({})", counted(counts.len(), "label"), shown.join(", "));
 
-        let (numbers, names): (Vec<_>, Vec<_>) = counts
-            .iter()
-            .map(|&(label, _)| label)
-            .partition(|label| label.parse::<f64>().is_ok_and(f64::is_finite));
-        if let Some(name) = names.first().filter(|_| numbers.len() > names.len()) {
-            console.warn(format_args!(
-                "{}: most labels are numbers, but {name:?} counts as one too",
-                path.display()
-            ));
-        }
+        let labels = counts.iter().map(|&(label, _)| label);
+        let (numbers, names): (Vec<_>, Vec<_>) =
+            labels.clone().partition(|label| label.parse::<f64>().is_ok_and(f64::is_finite));
+        let stray = names.first().filter(|_| numbers.len() > names.len());
         let mut spellings = HashMap::new();
-        if let Some((one, other)) = counts
-            .iter()
-            .find_map(|&(label, _)| Some((spellings.insert(label.to_lowercase(), label)?, label)))
-        {
-            console.warn(format_args!(
-                "{}: {one:?} and {other:?} differ only in letter case, and count as two labels",
-                path.display()
-            ));
-        }
-        Ok(Data { examples, labels: Some(labels) })
+        let twins = labels
+            .clone()
+            .find_map(|label| Some((spellings.insert(label.to_lowercase(), label)?, label)));
+        let warnings = [
+            stray.map(|name| format!("most labels are numbers, but {name:?} counts as one too")),
+            twins.map(|(one, other)| {
+                format!("{one:?} and {other:?} differ only in letter case, and count as two labels")
+            }),
+        ];
+        (Some(detail).filter(|_| !counts.is_empty()), warnings.into_iter().flatten().collect())
     }
 
-    fn counted_tokens(example: &Self::Example) -> usize {
-        example.ids().len()
+    fn labels_in(parts: &[Examples<TextExample>]) -> Option<Result<Labels>> {
+        Some(Labels::of(parts.iter().flat_map(|part| part.iter())))
+    }
+
+    fn show(example: &TextExample, tokenizer: &Tokenizer) -> Shown {
+        preview::labelled(example, tokenizer)
+    }
+
+    fn sample(
+        &self,
+        example: &TextExample,
+        tokenizer: &Tokenizer,
+        _: &PromptFormat,
+    ) -> Result<Sample> {
+        samples::guess(self, example, tokenizer)
     }
 
     fn is_trained(&self) -> bool {

@@ -65,13 +65,17 @@ enum BiasName {
     LoraOnly,
 }
 
+pub fn extended(tokenizer: Tokenizer, tokens: &[String]) -> Result<Tokenizer> {
+    if tokens.is_empty() { Ok(tokenizer) } else { tokenizer.add_tokens(tokens) }
+}
+
 impl LoraArgs {
     pub fn extend(&self, tokenizer: Tokenizer) -> Result<Tokenizer> {
-        if self.add_tokens.is_empty() {
-            Ok(tokenizer)
-        } else {
-            tokenizer.add_tokens(&self.add_tokens)
-        }
+        extended(tokenizer, &self.add_tokens)
+    }
+
+    pub fn alpha(&self) -> f64 {
+        self.alpha.unwrap_or(2.0 * self.rank as f64)
     }
 
     /// `tokenizer` has been [extended](Self::extend).
@@ -144,39 +148,39 @@ fn pattern<T: FromStr>(text: &str) -> Result<(String, T), &'static str> {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Training")]
 pub struct RunArgs {
-    /// The highest learning rate [default: 2e-4]
-    #[arg(long, value_name = "RATE")]
-    lr: Option<f64>,
-    /// B learns at this multiple of the rate (LoRA+) [default: 1]
-    #[arg(long, value_name = "RATIO")]
-    lr_ratio: Option<f64>,
+    /// The highest learning rate
+    #[arg(long, value_name = "RATE", default_value = "2e-4")]
+    lr: f64,
+    /// B learns at this multiple of the rate (LoRA+)
+    #[arg(long, value_name = "RATIO", default_value = "1")]
+    lr_ratio: f64,
     /// How the rate moves after the warm-up
     #[arg(long, default_value = "linear")]
     schedule: ScheduleName,
     /// The power of the polynomial schedule [default: 1]
     #[arg(long)]
     power: Option<f64>,
-    /// Steps over which the rate rises from zero [default: 0]
-    #[arg(long, value_name = "STEPS", value_parser = warmup)]
-    warmup: Option<usize>,
-    /// Passes over the data [default: 1]
-    #[arg(long, value_name = "N")]
-    epochs: Option<usize>,
+    /// Steps over which the rate rises from zero
+    #[arg(long, value_name = "STEPS", value_parser = warmup, default_value = "0")]
+    warmup: usize,
+    /// Passes over the data
+    #[arg(long, value_name = "N", default_value = "1")]
+    epochs: usize,
     /// Optimizer steps; overrides --epochs, and repeats the data as needed
     #[arg(long, value_name = "N")]
     steps: Option<usize>,
-    /// Examples that go through the model at once [default: 8]
-    #[arg(long, value_name = "N")]
-    pub batch_size: Option<usize>,
-    /// Batches in one optimizer step [default: 1]
-    #[arg(long, value_name = "N")]
-    grad_accum: Option<usize>,
-    /// AdamW's weight decay, which spares biases and norms [default: 0]
-    #[arg(long, value_name = "DECAY")]
-    weight_decay: Option<f64>,
-    /// Clip gradients to this norm; 0 turns clipping off [default: 1]
-    #[arg(long, value_name = "NORM")]
-    max_grad_norm: Option<f64>,
+    /// Examples that go through the model at once
+    #[arg(long, value_name = "N", default_value = "8")]
+    pub batch_size: usize,
+    /// Batches in one optimizer step
+    #[arg(long, value_name = "N", default_value = "1")]
+    grad_accum: usize,
+    /// AdamW's weight decay, which spares biases and norms
+    #[arg(long, value_name = "DECAY", default_value = "0")]
+    weight_decay: f64,
+    /// Clip gradients to this norm; 0 turns clipping off
+    #[arg(long, value_name = "NORM", default_value = "1")]
+    max_grad_norm: f64,
     /// Replace the model's own dropout, such as GPT-2's 0.1
     #[arg(long, value_name = "P")]
     pub model_dropout: Option<f64>,
@@ -184,9 +188,15 @@ pub struct RunArgs {
     #[arg(long)]
     gradient_checkpointing: bool,
     /// Also evaluate after every so many steps
-    #[arg(long, value_name = "STEPS", requires = "eval_data")]
+    #[arg(long, value_name = "STEPS", requires = "evaluation")]
     eval_every: Option<usize>,
-    /// Seed of the adapter's start, the order of the data and the dropout
+    /// End with the adapter that had the lowest evaluation loss, not the last
+    #[arg(long, requires = "eval_every")]
+    keep_best: bool,
+    /// Stop after so many evaluations in a row without a new lowest loss; it implies --keep-best
+    #[arg(long, value_name = "N", requires = "eval_every")]
+    early_stopping: Option<usize>,
+    /// Seed of the adapter's start, the split and order of the data, and the dropout
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
 }
@@ -208,19 +218,21 @@ impl RunArgs {
             (ScheduleName::Cosine, _) => Schedule::Cosine,
             (ScheduleName::Constant, _) => Schedule::Constant,
         };
-        let mut config = TrainConfig::new()
+        let config = TrainConfig::new()
+            .learning_rate(self.lr)
+            .lr_ratio(self.lr_ratio)
             .schedule(schedule)
+            .warmup(self.warmup)
+            .epochs(self.epochs)
+            .batch_size(self.batch_size)
+            .grad_accum(self.grad_accum)
+            .weight_decay(self.weight_decay)
+            .max_grad_norm(self.max_grad_norm)
             .gradient_checkpointing(self.gradient_checkpointing)
+            .keep_best(self.keep_best)
             .seed(self.seed);
-        config = with(config, self.lr, TrainConfig::learning_rate);
-        config = with(config, self.lr_ratio, TrainConfig::lr_ratio);
-        config = with(config, self.warmup, TrainConfig::warmup);
-        config = with(config, self.epochs, TrainConfig::epochs);
-        config = with(config, self.steps, TrainConfig::steps);
-        config = with(config, self.batch_size, TrainConfig::batch_size);
-        config = with(config, self.grad_accum, TrainConfig::grad_accum);
-        config = with(config, self.weight_decay, TrainConfig::weight_decay);
-        config = with(config, self.max_grad_norm, TrainConfig::max_grad_norm);
+        let config = with(config, self.steps, TrainConfig::steps);
+        let config = with(config, self.early_stopping, TrainConfig::early_stopping);
         Ok(with(config, self.eval_every, TrainConfig::eval_every))
     }
 }

@@ -15,7 +15,7 @@ const TOKENIZER: &str = "tokenizer.json";
 pub(super) const SETTINGS: &str = "tokenizer_config.json";
 pub(super) const SPECIAL: &str = "special_tokens_map.json";
 const ADDED: &str = "added_tokens.json";
-const TEMPLATE: &str = "chat_template.jinja";
+pub(crate) const TEMPLATE: &str = "chat_template.jinja";
 
 /// The files of a tokenizer that travel with an adapter.
 pub(crate) const TOKENIZER_FILES: [&str; 5] = [TOKENIZER, SETTINGS, SPECIAL, ADDED, TEMPLATE];
@@ -62,7 +62,11 @@ impl Origin {
         files.iter().find(|file| file.0 == name).map(|(_, text)| (folder.join(name), text.as_str()))
     }
 
-    fn read<T>(&self, name: &str, parse: impl Fn(&Path, &str) -> Result<T>) -> Result<Option<T>> {
+    pub fn read<T>(
+        &self,
+        name: &str,
+        parse: impl Fn(&Path, &str) -> Result<T>,
+    ) -> Result<Option<T>> {
         match self.own(name) {
             Some((path, text)) => parse(&path, text).map(Some),
             None => self
@@ -78,7 +82,7 @@ impl Origin {
         })
     }
 
-    fn settings(&self) -> Result<Json> {
+    pub fn settings(&self) -> Result<Json> {
         self.json(SETTINGS)?
             .map_or_else(|| Json::parse(b"{}", SETTINGS.into(), ErrorKind::Model), Ok)
     }

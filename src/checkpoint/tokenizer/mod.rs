@@ -1,5 +1,6 @@
 //! A model's tokenizer, with its end-of-text token and a limit on an example's length.
 
+mod chat;
 mod files;
 mod sentencepiece;
 
@@ -9,12 +10,14 @@ use std::path::Path;
 use tokenizers::{AddedToken, PostProcessor, TruncationParams};
 
 use files::Origin;
-pub(crate) use files::{TOKENIZER_FILES, TokenizerFiles};
+pub(crate) use files::{TEMPLATE, TOKENIZER_FILES, TokenizerFiles};
 
 use super::{Checkpoint, token_ids};
 use crate::error::{Result, ensure, error};
 
 const DEFAULT_MAX_LENGTH: usize = 1024;
+
+type Located = (Vec<u32>, Vec<(usize, usize)>);
 
 /// Turns text into token ids and back, as the model's `tokenizer.json` or DeBERTa's `spm.model` defines.
 #[derive(Clone)]
@@ -73,6 +76,11 @@ impl Tokenizer {
     pub fn max_length(mut self, tokens: usize) -> Self {
         self.max_length = tokens;
         self
+    }
+
+    /// The [maximum length](Self::max_length).
+    pub fn length_limit(&self) -> usize {
+        self.max_length
     }
 
     /// Adds tokens to the vocabulary. Each is matched exactly as it is written, wherever it occurs.
@@ -149,8 +157,8 @@ impl Tokenizer {
         frame().map_err(|cause| error!(Data, "cannot tokenize the text: {cause}"))
     }
 
-    /// The ids of `text`, after any token that the model expects in front. No end-of-text token
-    /// is added.
+    /// The ids of `text`, after any token that the model expects in front and that the text does
+    /// not spell out itself. No end-of-text token is added.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         let encoding = self
             .inner()?
@@ -165,14 +173,67 @@ impl Tokenizer {
         {
             ids.pop();
         }
+        if added.starts_with(&[1, 0]) && ids.get(1) == ids.first() {
+            ids.remove(0);
+        }
         Ok(ids)
+    }
+
+    /// The ids of `text` alone, and the bytes that each stands for.
+    pub(crate) fn locate(&self, text: &str) -> Result<Located> {
+        let encoding = self
+            .inner()?
+            .encode(text, false)
+            .map_err(|cause| error!(Data, "cannot tokenize the text: {cause}"))?;
+        Ok((encoding.get_ids().into(), encoding.get_offsets().into()))
+    }
+
+    /// Like [`encode`](Self::encode), but may stop well beyond the maximum length.
+    pub(crate) fn encode_start(&self, text: &str) -> Result<Vec<u32>> {
+        self.start_of(text, |text| self.encode(text), Vec::len)
+    }
+
+    /// The same for [`locate`](Self::locate).
+    pub(crate) fn locate_start(&self, text: &str) -> Result<Located> {
+        self.start_of(text, |text| self.locate(text), |(ids, _)| ids.len())
+    }
+
+    /// Tokenizing takes about a hundred bytes for each of the text's, so what would be cut is spared.
+    fn start_of<T>(
+        &self,
+        text: &str,
+        encode: impl Fn(&str) -> Result<T>,
+        len: fn(&T) -> usize,
+    ) -> Result<T> {
+        let enough = self.max_length.saturating_add(256);
+        let mut bytes = enough.saturating_mul(16);
+        loop {
+            let encoded = encode(&text[..text.floor_char_boundary(bytes)])?;
+            if bytes >= text.len() || len(&encoded) > enough {
+                return Ok(encoded);
+            }
+            bytes *= 4;
+        }
     }
 
     /// The text of `ids`, without special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.text_of(ids, true)
+    }
+
+    /// The text of `ids`, special tokens and all.
+    pub fn spell(&self, ids: &[u32]) -> Result<String> {
+        self.text_of(ids, false)
+    }
+
+    fn text_of(&self, ids: &[u32], skip_special: bool) -> Result<String> {
         self.inner()?
-            .decode(ids, true)
+            .decode(ids, skip_special)
             .map_err(|cause| error!(Data, "cannot decode the tokens: {cause}"))
+    }
+
+    pub(crate) fn model_name(&self) -> &str {
+        &self.origin.checkpoint.name
     }
 
     pub(crate) fn start_token(&self) -> Option<u32> {

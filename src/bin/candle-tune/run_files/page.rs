@@ -1,0 +1,81 @@
+//! `report.html`. It runs no script and loads nothing, and tells the browser to allow neither.
+
+use candle_tune::train::RunFolder;
+
+use super::{Outcome, chart};
+
+const CURVES: [(&str, &str); 6] = [
+    ("loss", "Training loss"),
+    ("eval_loss", "Evaluation loss"),
+    ("learning_rate", "Learning rate"),
+    ("grad_norm", "Gradient norm, before clipping"),
+    ("eval_accuracy", "Evaluation accuracy"),
+    ("eval_macro_f1", "Evaluation macro F1"),
+];
+
+pub fn render(outcome: &Outcome<'_>, folder: &RunFolder) -> String {
+    let curves = CURVES
+        .into_iter()
+        .map(|(key, title)| (title, folder.curve(key)))
+        .filter(|(_, curve)| !curve.is_empty());
+    let charts: String =
+        curves.map(|(title, curve)| chart::render(title, &curve, outcome.summary.steps)).collect();
+    let mut samples = String::new();
+    if !outcome.samples.is_empty() {
+        let source = if outcome.samples_are_held_out {
+            "the evaluation data"
+        } else {
+            "the training data, which the model has seen"
+        };
+        samples += &format!("<h2>Samples</h2>\n<p>From {source}.</p>\n");
+    }
+    for (before, after) in &outcome.samples {
+        let rows = [
+            ("Given", &before.prompt),
+            ("In the data", &before.expected),
+            ("Before training", &before.answer),
+            ("After training", &after.answer),
+        ];
+        samples += &table("sample", &rows);
+    }
+    format!(
+        "<!doctype html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n\
+         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
+         <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
+         <title>Training report</title>\n<style>\n{style}</style>\n</head>\n<body>\n<h1>Training report</h1>\n{facts}\
+         <h2>Curves</h2>\n<div class=\"charts\">\n{charts}</div>\n{samples}<h2>Settings</h2>\n{settings}</body>\n</html>\n",
+        style = include_str!("page.css"),
+        facts = table("facts", &outcome.facts()),
+        settings = table("settings", &outcome.settings()),
+    )
+}
+
+/// All of the user's text comes onto the page through here.
+fn table(class: &str, rows: &[(impl AsRef<str>, impl AsRef<str>)]) -> String {
+    let rows: String = rows
+        .iter()
+        .map(|(name, value)| {
+            format!(
+                "<tr><th scope=\"row\">{}</th><td>{}</td></tr>\n",
+                escaped(name.as_ref()),
+                escaped(value.as_ref())
+            )
+        })
+        .collect();
+    format!("<table class=\"{class}\">\n{rows}</table>\n")
+}
+
+fn escaped(text: &str) -> String {
+    let mut result = String::new();
+    for c in text.chars() {
+        match c {
+            '&' => result += "&amp;",
+            '<' => result += "&lt;",
+            '>' => result += "&gt;",
+            '"' => result += "&quot;",
+            _ if c.is_control() && !"\n\t".contains(c) => result.extend(c.escape_default()),
+            _ => result.push(c),
+        }
+    }
+    result
+}

@@ -1,0 +1,38 @@
+//! Ctrl-C and SIGTERM during training: the first asks the run to save and stop, and another ends
+//! the process at once.
+
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
+
+use candle_tune::{Error, ErrorKind, Result};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
+
+static STOP: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+static CODE: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+
+pub fn stop_flag() -> Arc<AtomicBool> {
+    STOP.clone()
+}
+
+pub fn catch() -> Result<()> {
+    for signal in [SIGINT, SIGTERM] {
+        // As shells report a process that a signal ended.
+        let code = 128 + signal;
+        flag::register_conditional_shutdown(signal, code, stop_flag())
+            .and_then(|_| flag::register_usize(signal, CODE.clone(), code as usize))
+            .and_then(|_| flag::register(signal, stop_flag()))
+            .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot catch signals: {cause}")))?;
+    }
+    Ok(())
+}
+
+/// Lets the next signal end the process, and returns whether there has been one.
+pub fn release() -> bool {
+    STOP.swap(true, Ordering::SeqCst)
+}
+
+pub fn exit_code() -> ExitCode {
+    ExitCode::from(CODE.load(Ordering::SeqCst) as u8)
+}

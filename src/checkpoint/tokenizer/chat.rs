@@ -1,0 +1,66 @@
+//! What a tokenizer's files say about chats.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::Tokenizer;
+use super::files::{SETTINGS, SPECIAL, TEMPLATE, token_text};
+use crate::error::Result;
+
+const FOR_TOOLS: &str = "tool_use";
+
+impl Tokenizer {
+    /// The Jinja source of the chat template, and of the one for conversations with tools.
+    pub(crate) fn chat_templates(&self) -> Result<Option<(String, Option<String>)>> {
+        #[derive(Deserialize)]
+        struct Named {
+            name: String,
+            template: String,
+        }
+        let file = |name: &str| self.origin.read(name, |_, text| Ok(text.to_owned()));
+        if let Some(usual) = file(TEMPLATE)? {
+            return Ok(Some((
+                usual,
+                file(&format!("additional_chat_templates/{FOR_TOOLS}.jinja"))?,
+            )));
+        }
+        let settings = self.origin.settings()?;
+        if !settings.fields.get("chat_template").is_some_and(|value| value.is_array()) {
+            return Ok(settings.get("chat_template")?.map(|usual| (usual, None)));
+        }
+        let all: Vec<Named> = settings.require("chat_template")?;
+        let named = |name| all.iter().find(|one| one.name == name).map(|one| one.template.clone());
+        let usual = named("default")
+            .ok_or_else(|| settings.error("no chat template is named `default`"))?;
+        Ok(Some((usual, named(FOR_TOOLS))))
+    }
+
+    /// `bos_token` and its like, which templates use.
+    pub(crate) fn named_tokens(&self) -> Result<BTreeMap<String, String>> {
+        let (inner, mut tokens) = (self.inner()?, BTreeMap::new());
+        for (name, id) in [("bos_token", self.start), ("eos_token", self.end)] {
+            tokens.extend(id.and_then(|id| inner.id_to_token(id)).map(|text| (name.into(), text)));
+        }
+        for file in [SPECIAL, SETTINGS] {
+            let Some(settings) = self.origin.json(file)? else { continue };
+            for name in settings.fields.keys().filter(|name| name.ends_with("_token")) {
+                match token_text(&settings, name)?.filter(|text| !text.is_empty()) {
+                    Some(text) => tokens.insert(name.clone(), text),
+                    None if name == "bos_token" => tokens.remove(name),
+                    None => None,
+                };
+            }
+        }
+        Ok(tokens)
+    }
+
+    /// `text` up to the end of its first token that is never split, such as `<|im_end|>`.
+    pub(crate) fn through_first_marker<'a>(&self, text: &'a str) -> Result<Option<&'a str>> {
+        let added = self.inner()?.get_added_vocabulary().get_vocab().keys();
+        let found = added
+            .filter(|token| !token.trim().is_empty())
+            .filter_map(|token| Some((text.find(token)?, token.len())));
+        Ok(found.min_by_key(|&(at, len)| (at, usize::MAX - len)).map(|(at, len)| &text[..at + len]))
+    }
+}

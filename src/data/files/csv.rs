@@ -1,0 +1,203 @@
+//! CSV with a header, separated by commas, semicolons or tabs.
+//!
+//! The `csv` crate never reports a broken quote: it drops it, or reads on into the next rows.
+
+use super::decode::{self, TextFile};
+use super::{Entries, Entry, Raw, Schema};
+use crate::error::{Result, ensure, error};
+
+/// The header may come after a title of up to this many rows.
+const TITLE_ROWS: usize = 10;
+
+#[derive(Clone, Copy)]
+struct Dialect {
+    separator: u8,
+    /// Whether one space after a separator belongs to it.
+    spaced: bool,
+    /// Whether quotes are text like any other.
+    bare_quotes: bool,
+}
+
+/// A row that is not blank.
+struct Cells {
+    line: usize,
+    cells: Result<Vec<String>>,
+    /// Whether every separator had a space after it.
+    spaced: bool,
+}
+
+/// The header and the rows under it. `usual` is the separator that the file's name suggests.
+pub(super) fn open(
+    file: &TextFile,
+    usual: u8,
+    schema: &impl Schema,
+) -> Result<(Vec<String>, Entries)> {
+    let Some((mut dialect, header)) = find_header(file, usual, schema)? else {
+        return Ok((Vec::new(), Box::new(std::iter::empty())));
+    };
+    let (first, names) = (header.line, header.cells);
+    let names = names.map_err(|fault| fault.at(format_args!("line {first}")))?;
+    // A header typed as `a, b` shows that this space belongs to the separator, not to the text.
+    dialect.spaced = header.spaced && names.len() > 1;
+    dialect.bare_quotes = dialect.separator == b'\t' && has_bare_quotes(file, first)?;
+
+    let (header, separator) = (names.clone(), char::from(dialect.separator).escape_default());
+    let entry = move |Cells { line, cells, .. }| {
+        // Joined exports repeat the header.
+        if header.len() > 1 && cells.as_ref().is_ok_and(|cells| *cells == header) {
+            return None;
+        }
+        let raw = cells.and_then(|cells| {
+            // Spreadsheets leave empty cells at the ends of rows.
+            ensure!(
+                cells.len() >= used(&header) && used(&cells) <= header.len(),
+                Data,
+                "{} cells under a header of {}; put a cell in quotes if it holds `{separator}` or a line break",
+                cells.len(),
+                header.len()
+            );
+            Ok(Raw::Cells(cells.into_iter().map(Into::into).collect()))
+        });
+        Some(Entry { line, raw })
+    };
+    let rows = rows(file, dialect, first)?.skip(1);
+    Ok((names, Box::new(rows.filter_map(move |row| row.map(&entry).transpose()))))
+}
+
+/// The rows from line `first` on.
+fn rows(
+    file: &TextFile,
+    dialect: Dialect,
+    first: usize,
+) -> Result<impl Iterator<Item = Result<Cells>> + Send + use<>> {
+    let mut lines = file.lines()?.skip(first - 1);
+    let rows = std::iter::from_fn(move || {
+        Some(lines.next()?.and_then(|(number, line)| split(number, line, &mut lines, dialect)))
+    });
+    let is_blank = |row: &Cells| row.cells.as_ref().is_ok_and(|cells| used(cells) == 0);
+    Ok(rows.filter(move |row| !row.as_ref().is_ok_and(is_blank)))
+}
+
+/// The row that starts with `text`. A quoted cell may go on in `more`.
+fn split(
+    line: usize,
+    mut text: Vec<u8>,
+    more: &mut impl Iterator<Item = Result<(usize, Vec<u8>)>>,
+    dialect: Dialect,
+) -> Result<Cells> {
+    let (mut cells, mut at, mut last, mut spaced) = (Vec::new(), 0, line, true);
+    loop {
+        let is_quoted = !dialect.bare_quotes && text.get(at) == Some(&b'"');
+        let mut cell = Vec::new();
+        if is_quoted {
+            at += 1;
+            loop {
+                match text[at..] {
+                    [b'"', b'"', ..] => at += 1,
+                    [b'"', ..] => break,
+                    [] => {
+                        let open =
+                            || error!(Data, "line {line}: a quote is opened and never closed");
+                        let (number, next) = more.next().ok_or_else(open)??;
+                        last = number;
+                        text.push(b'\n');
+                        text.extend(next);
+                        decode::check_size(text.len(), line)?;
+                    }
+                    _ => {}
+                }
+                cell.push(text[at]);
+                at += 1;
+            }
+            at += 1;
+        }
+        let rest = text[at..].split(|&byte| byte == dialect.separator).next().unwrap_or_default();
+        at += rest.len() + 1;
+        if !is_quoted {
+            cell.extend(rest);
+        } else if !rest.trim_ascii().is_empty() {
+            // Over several lines there is no telling where the next row starts.
+            ensure!(
+                last == line,
+                Data,
+                "line {line}: a quote is opened and never closed, or one within the cell in line {last} is not doubled"
+            );
+            let fault = error!(
+                Data,
+                "text follows the closing quote of a cell; put the whole cell in quotes, and double those within it"
+            );
+            return Ok(Cells { line, cells: Err(fault), spaced });
+        }
+        cells.push(decode::text(cell));
+        if at > text.len() {
+            return Ok(Cells { line, cells: cells.into_iter().collect(), spaced });
+        }
+        let has_space = text.get(at) == Some(&b' ');
+        spaced &= has_space;
+        at += usize::from(has_space && dialect.spaced);
+    }
+}
+
+/// Whether the quotes in tab-separated text belong to its cells, as in GLUE's files, which have no
+/// quoting. They do if every line is a whole row, and a cell starts with a quote without being a
+/// quoted cell.
+fn has_bare_quotes(file: &TextFile, first: usize) -> Result<bool> {
+    let is_quoted = |inner: &str| {
+        inner.strip_suffix('"').is_some_and(|inner| !inner.replace("\"\"", "").contains('"'))
+    };
+    let (mut width, mut found) = (None, false);
+    for line in file.lines()?.skip(first - 1) {
+        let (_, line) = line?;
+        let line = String::from_utf8_lossy(&line);
+        let cells = line.split('\t');
+        if !line.trim().is_empty()
+            && *width.get_or_insert(cells.clone().count()) != cells.clone().count()
+        {
+            return Ok(false);
+        }
+        found |= cells.filter_map(|cell| cell.strip_prefix('"')).any(|inner| !is_quoted(inner));
+    }
+    // With one column, every line of a quoted cell looks like a whole row.
+    if found && width == Some(1) {
+        let quoting = Dialect { separator: b'\t', spaced: false, bare_quotes: false };
+        return Ok(!rows(file, quoting, first)?.all(|row| row.is_ok_and(|row| row.cells.is_ok())));
+    }
+    Ok(found)
+}
+
+/// The cells up to the last that is not blank.
+fn used(row: &[String]) -> usize {
+    row.len() - row.iter().rev().take_while(|cell| cell.trim().is_empty()).count()
+}
+
+/// The first row that has the wanted columns. Without one, the widest of the first rows, for the
+/// error to show.
+fn find_header(
+    file: &TextFile,
+    usual: u8,
+    schema: &impl Schema,
+) -> Result<Option<(Dialect, Cells)>> {
+    let (mut candidates, mut fault) = (Vec::new(), None);
+    for separator in [usual].into_iter().chain(b",;\t".iter().copied().filter(|&s| s != usual)) {
+        let (dialect, mut widest) = (Dialect { separator, spaced: true, bare_quotes: false }, 0);
+        for (index, row) in rows(file, dialect, 1)?.take(TITLE_ROWS + 1).enumerate() {
+            let Ok(row) = row.map_err(|cause| fault.get_or_insert(cause)) else { break };
+            let names = row.cells.as_deref().unwrap_or_default();
+            let width = used(names);
+            // A title is narrower than the table. Under a row as wide, `text` is a value.
+            let fits = width > widest
+                && schema.form(&names.iter().map(String::as_str).collect::<Vec<_>>()).is_ok();
+            widest = widest.max(width);
+            if fits || index == 0 {
+                candidates.push(((!fits, std::cmp::Reverse(width), row.line), dialect, row));
+            }
+            if fits {
+                break;
+            }
+        }
+    }
+    match candidates.into_iter().min_by_key(|candidate| candidate.0) {
+        Some((_, dialect, row)) => Ok(Some((dialect, row))),
+        None => fault.map_or(Ok(None), Err),
+    }
+}

@@ -1,0 +1,45 @@
+//! Rows that are tokenized already.
+
+use super::Example;
+use super::files::Row;
+use crate::error::{Result, ensure, error};
+
+/// The columns that say what TRL and transformers would learn of `input_ids`, and attend to.
+pub(super) const BESIDE_IDS: [&str; 4] =
+    ["labels", "completion_mask", "assistant_masks", "attention_mask"];
+
+pub(super) fn read(row: &Row<'_>, present: [bool; BESIDE_IDS.len()]) -> Result<Example> {
+    let ids = row.ids()?;
+    let packed = row.integers("seq_lengths")?.is_some_and(|lengths| lengths.len() > 1)
+        || row
+            .integers("position_ids")?
+            .is_some_and(|at| !at.iter().copied().eq(0..at.len() as i64));
+    ensure!(
+        !packed,
+        Data,
+        "`seq_lengths` or `position_ids` say that the row is packed; give each example a row of its own"
+    );
+
+    let [labels, completion, assistant, attention] = std::array::from_fn(|i| {
+        let (name, values) = (BESIDE_IDS[i], row.beside_ids(BESIDE_IDS[i], ids.len())?);
+        ensure!(values.is_some() || !present[i], Data, "`{name}` is missing or null");
+        ensure!(
+            values.is_none() || present[i],
+            Data,
+            "this row has `{name}`, but the first row does not"
+        );
+        Ok(values)
+    });
+    let (labels, completion, assistant, attention) = (labels?, completion?, assistant?, attention?);
+    let allows =
+        |mask: &Option<Vec<i64>>, at: usize| mask.as_ref().is_none_or(|mask| mask[at] != 0);
+    let token = |at: usize| {
+        let id = u32::try_from(ids[at])
+            .map_err(|_| error!(Data, "{} in `input_ids` is not a token id", ids[at]))?;
+        let learned = allows(&completion, at) && allows(&assistant, at);
+        Ok((id, if learned { labels.as_ref().unwrap_or(&ids)[at] } else { Example::UNSUPERVISED }))
+    };
+    let (ids, labels): (_, Vec<_>) =
+        (0..ids.len()).filter(|&at| allows(&attention, at)).map(token).collect::<Result<_>>()?;
+    Example::with_labels(ids, &labels)
+}

@@ -1,0 +1,33 @@
+//! How prompts are worded: chat templates, and the format that an adapter was trained with.
+//!
+//! # Ask an adapter as it was trained
+//!
+//! ```no_run
+//! use candle_tune::generate::{self, GenerateConfig};
+//! use candle_tune::prompt::Request;
+//! use candle_tune::{CausalLm, Checkpoint, LoadOptions, adapter};
+//!
+//! let base = Checkpoint::open("HuggingFaceTB/SmolLM2-135M-Instruct")?;
+//! let mut model = CausalLm::load(&base, LoadOptions::new())?;
+//! adapter::load(&mut model, "out")?;
+//! let tokenizer = adapter::tokenizer(&base, "out")?;
+//! let format = adapter::Info::read("out")?.prompt_format.unwrap_or_default();
+//! let prompt = format.prompt(&tokenizer, &Request::new().text("Two lattes, please."))?;
+//! generate::stream(&model, &tokenizer, &prompt, &GenerateConfig::new(), |text| Ok(print!("{text}")))?;
+//! # Ok::<(), candle_tune::Error>(())
+//! ```
+
+pub(crate) mod alpaca;
+mod chat;
+mod conversation;
+mod format;
+mod jinja;
+mod render;
+mod template;
+
+pub use chat::ChatTemplate;
+pub(crate) use conversation::Conversation;
+pub(crate) use format::Wording;
+pub use format::{Prompt, PromptFormat, Request};
+pub(crate) use render::{Oddity, Renderer};
+pub(crate) use template::Template;

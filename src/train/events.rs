@@ -1,0 +1,63 @@
+//! What a run reports while it lasts, and at its end.
+
+use std::time::Duration;
+
+use super::{Evaluation, Step};
+
+/// Something that happened during a run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Event {
+    /// The settings and the data have passed their checks.
+    #[non_exhaustive]
+    Started {
+        /// The length of the run.
+        steps: usize,
+        /// The steps that a resumed run has behind it.
+        done: usize,
+    },
+    /// An optimizer step was taken.
+    Stepped(Step),
+    /// An evaluation is under way.
+    #[non_exhaustive]
+    Evaluating {
+        /// The examples so far.
+        done: usize,
+        /// All its examples.
+        examples: usize,
+    },
+    /// An evaluation is complete.
+    #[non_exhaustive]
+    Evaluated {
+        /// The steps taken before it.
+        step: usize,
+        /// Its result.
+        evaluation: Evaluation,
+    },
+    /// A checkpoint is complete.
+    #[non_exhaustive]
+    Saved {
+        /// The steps that it holds.
+        step: usize,
+    },
+}
+
+/// The outcome of a run.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The optimizer steps taken.
+    pub steps: usize,
+    /// The mean training loss over the run's supervised tokens.
+    pub loss: f64,
+    /// The time spent in steps, without evaluations and event handlers.
+    pub duration: Duration,
+    /// The evaluation before the first step, if there was data for one.
+    pub before: Option<Evaluation>,
+    /// The evaluation of the adapter that the run left.
+    pub after: Option<Evaluation>,
+    /// The step that this adapter is from, where the [best](super::TrainConfig::keep_best) is kept.
+    pub best_step: Option<usize>,
+    /// Whether [early stopping](super::TrainConfig::early_stopping) ended the run.
+    pub stopped_early: bool,
+}

@@ -1,0 +1,112 @@
+//! `metrics.jsonl`: a line for each step and each evaluation.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde_json::{Value, json};
+
+use super::tensorboard::Board;
+use crate::checkpoint::write_synced;
+use crate::error::{Error, Result};
+use crate::train::Event;
+use crate::train::progress::Progress;
+
+const FILE: &str = "metrics.jsonl";
+
+/// The keys that TensorBoard gets, under the tags that transformers uses.
+const TAGS: [(&str, &str); 6] = [
+    ("loss", "train/loss"),
+    ("grad_norm", "train/grad_norm"),
+    ("learning_rate", "train/learning_rate"),
+    ("eval_loss", "eval/loss"),
+    ("eval_accuracy", "eval/accuracy"),
+    ("eval_macro_f1", "eval/macro_f1"),
+];
+
+#[derive(Debug)]
+pub(super) struct Metrics {
+    folder: PathBuf,
+    file: File,
+    board: Board,
+}
+
+impl Metrics {
+    /// Keeps what led up to `progress`, and drops what a killed run wrote after it.
+    pub fn open(folder: &Path, progress: &Progress) -> Result<Self> {
+        let is_past = |(step, line): &(usize, Value)| {
+            *step < progress.step
+                || (*step == progress.step && (line["loss"].is_number() || progress.is_evaluated()))
+        };
+        let open = || {
+            let (mut board, partial) = (
+                Board::create(&folder.join("tensorboard"), now())?,
+                folder.join(format!(".{FILE}.partial")),
+            );
+            write_synced(&partial, |out| {
+                lines(folder)
+                    .filter(is_past)
+                    .try_for_each(|(_, line)| write(out, &mut board, &line))
+            })?;
+            fs::rename(partial, folder.join(FILE))?;
+            Ok(Self {
+                folder: folder.into(),
+                file: File::options().append(true).open(folder.join(FILE))?,
+                board,
+            })
+        };
+        open().map_err(Error::io("write the metrics to", folder))
+    }
+
+    pub fn record(&mut self, event: &Event) -> Result<()> {
+        let mut line = match event {
+            Event::Stepped(step) => json!({
+                "step": step.step, "loss": step.loss, "grad_norm": step.grad_norm, "learning_rate": step.learning_rate,
+                "tokens": step.tokens, "seconds": step.duration.as_secs_f64(),
+            }),
+            Event::Evaluated { step, evaluation } => {
+                let mut line = json!({ "step": step, "eval_loss": evaluation.loss });
+                evaluation
+                    .accuracy
+                    .into_iter()
+                    .for_each(|share| line["eval_accuracy"] = share.into());
+                evaluation
+                    .macro_f1
+                    .into_iter()
+                    .for_each(|score| line["eval_macro_f1"] = score.into());
+                line
+            }
+            _ => return Ok(()),
+        };
+        line["time"] = now().into();
+        write(&mut self.file, &mut self.board, &line)
+            .map_err(Error::io("write the metrics to", &self.folder))
+    }
+
+    /// The event file needs no sync, since a resumed run writes it anew.
+    pub fn sync(&self) -> Result<()> {
+        self.file.sync_all().map_err(Error::io("write the metrics to", &self.folder))
+    }
+}
+
+fn write(out: &mut impl Write, board: &mut Board, line: &Value) -> io::Result<()> {
+    out.write_all(format!("{line}\n").as_bytes())?;
+    let scalars = TAGS.into_iter().filter_map(|(key, tag)| Some((tag, line[key].as_f64()?)));
+    board.add(line["time"].as_f64().unwrap_or(0.0), line["step"].as_i64().unwrap_or(0), scalars)
+}
+
+/// The lines that are whole, each with its step.
+pub(super) fn lines(folder: &Path) -> impl Iterator<Item = (usize, Value)> + use<> {
+    let file = File::open(folder.join(FILE)).into_iter();
+    file.flat_map(|file| BufReader::new(file).split(b'\n').map_while(Result::ok)).filter_map(
+        |line| {
+            let line: Value = serde_json::from_slice(&line).ok()?;
+            Some((line["step"].as_u64()? as usize, line))
+        },
+    )
+}
+
+fn now() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}

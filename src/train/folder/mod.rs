@@ -1,0 +1,318 @@
+//! The folder of one run: its adapter, its checkpoints and its metrics.
+
+mod checkpoints;
+mod metrics;
+pub(super) mod pins;
+mod tensorboard;
+
+use std::fmt::Display;
+use std::fs::{self, File, TryLockError};
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use checkpoints::{Checkpoints, State};
+use metrics::Metrics;
+use pins::Pins;
+
+use super::Event;
+use super::adamw::AdamW;
+use super::progress::Progress;
+use crate::adapter::{self, Embeddings, SaveOptions};
+use crate::error::{Error, Result, ensure, error};
+use crate::lora;
+use crate::nn::ModuleTree;
+
+const INTERVAL: Duration = Duration::from_secs(600);
+
+/// Where [`fit_in`](super::Trainer::fit_in) keeps a run, so that it survives its process.
+///
+/// The folder is itself the adapter, as of the newest checkpoint and then of the end. It also gets
+/// `checkpoints`, `metrics.jsonl` and `tensorboard`. While this value lives, no other run can write
+/// to it. Nothing in it changes before the run has passed its checks.
+///
+/// # Resume a run
+///
+/// This program can be killed at any moment and started again.
+///
+/// ```no_run
+/// # use candle_tune::{CausalLm, data::Example, lora::{self, LoraConfig}};
+/// use candle_tune::train::{RunFolder, TrainConfig, Trainer};
+///
+/// # fn run(mut model: CausalLm, data: &[Example]) -> candle_tune::Result<()> {
+/// let mut folder = RunFolder::resume("out")?;
+/// lora::inject(&mut model, &LoraConfig::new(8))?;
+/// Trainer::new(TrainConfig::new()).fit_in(&mut folder, &mut model, data, None, |_, _| Ok(()))?;
+/// # Ok(()) }
+/// ```
+#[derive(Debug)]
+pub struct RunFolder {
+    path: PathBuf,
+    checkpoints: Checkpoints,
+    /// None while the folder has no `checkpoints`.
+    lock: Option<Lock>,
+    stage: Stage,
+    state: State,
+    given: Pins,
+    warnings: Vec<String>,
+    save_every: Option<NonZeroUsize>,
+    keep: NonZeroUsize,
+    saving: SaveOptions,
+    metrics: Option<Metrics>,
+    last_save: Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Stage {
+    New,
+    Saved,
+    Finished,
+}
+
+#[derive(Debug)]
+struct Lock(File);
+
+impl Drop for Lock {
+    /// Closing is not enough while a child process that is starting shares the file.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+impl RunFolder {
+    /// For a new run. It is an error if the folder holds an adapter or a checkpoint.
+    pub fn create(path: impl AsRef<Path>) -> Result<Self> {
+        let folder = Self::overwrite(path)?;
+        ensure!(
+            !adapter::exists(&folder.path) && folder.checkpoints.steps().is_empty(),
+            Config,
+            "{} already holds an adapter; choose another folder, go on with its run (--resume), or replace it (--overwrite)",
+            folder.path.display()
+        );
+        Ok(folder)
+    }
+
+    /// For a new run in the place of any earlier one. Its adapter stays until this run saves one.
+    pub fn overwrite(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref().to_owned();
+        let mut folder = Self {
+            checkpoints: Checkpoints(path.join("checkpoints")),
+            path,
+            lock: None,
+            stage: Stage::New,
+            state: State::default(),
+            given: Pins::default(),
+            warnings: Vec::new(),
+            save_every: None,
+            keep: NonZeroUsize::MIN.saturating_add(1),
+            saving: SaveOptions::new(),
+            metrics: None,
+            last_save: Instant::now(),
+        };
+        if folder.checkpoints.0.is_dir() {
+            folder.lock()?;
+        }
+        Ok(folder)
+    }
+
+    /// Goes on from the newest whole checkpoint, or starts afresh if there is none. A run that has
+    /// finished stays as it is. An adapter that no run here has written is an error.
+    pub fn resume(path: impl AsRef<Path>) -> Result<Self> {
+        let mut folder = Self::overwrite(path)?;
+        if let Some(state) = folder.checkpoints.finished()? {
+            return Ok(Self { stage: Stage::Finished, state, ..folder });
+        }
+        for step in folder.checkpoints.steps() {
+            match folder.checkpoints.state(step)? {
+                Ok(state) => return Ok(Self { stage: Stage::Saved, state, ..folder }),
+                Err(fault) => folder
+                    .warnings
+                    .push(format!("the checkpoint of step {step} is passed over: {fault}")),
+            }
+        }
+        ensure!(
+            folder.checkpoints.has_run() || !adapter::exists(&folder.path),
+            Config,
+            "{} holds an adapter, but no run to resume; train that adapter further (--adapter), or replace it (--overwrite)",
+            folder.path.display()
+        );
+        Ok(folder)
+    }
+
+    /// Writes a checkpoint after every so many steps, and leaves the newest at the end. By default
+    /// there is one every ten minutes, and none is left.
+    #[must_use]
+    pub fn save_every(self, steps: NonZeroUsize) -> Self {
+        Self { save_every: Some(steps), ..self }
+    }
+
+    /// How many checkpoints to keep; 2.
+    #[must_use]
+    pub fn keep(self, checkpoints: NonZeroUsize) -> Self {
+        Self { keep: checkpoints, ..self }
+    }
+
+    /// How the adapter is saved.
+    #[must_use]
+    pub fn saving(self, options: SaveOptions) -> Self {
+        Self { saving: options, ..self }
+    }
+
+    /// Adds a setting of your own that must not change when the run is resumed.
+    #[must_use]
+    pub fn pin(mut self, name: impl Into<String>, value: impl Display) -> Self {
+        self.given.0.insert(name.into(), value.to_string());
+        self
+    }
+
+    /// The steps that are saved, unless the run starts afresh.
+    pub fn step(&self) -> Option<usize> {
+        (self.stage != Stage::New).then_some(self.state.progress.step)
+    }
+
+    /// Whether the run has ended, and its adapter is saved.
+    pub fn is_finished(&self) -> bool {
+        self.stage == Stage::Finished
+    }
+
+    /// The checkpoints that were passed over as damaged. Show these to the user.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// The values under a key of `metrics.jsonl`, such as `loss` or `eval_loss`, with their steps.
+    pub fn curve(&self, key: &str) -> Vec<(usize, f64)> {
+        metrics::lines(&self.path)
+            .filter_map(|(step, line)| Some((step, line[key].as_f64()?)))
+            .collect()
+    }
+
+    /// The operating system lets go of the lock when the process ends, however it ends.
+    fn lock(&mut self) -> Result<()> {
+        let path = self.checkpoints.0.join(".lock");
+        let file = File::options()
+            .create(true)
+            .append(true)
+            .open(&path)
+            .map_err(Error::io("write", &path))?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => return Err(self.taken()),
+            Err(TryLockError::Error(cause)) if cause.kind() != std::io::ErrorKind::Unsupported => {
+                return Err(Error::io("lock", &path)(cause));
+            }
+            _ => self.lock = Some(Lock(file)),
+        }
+        Ok(())
+    }
+
+    fn taken(&self) -> Error {
+        error!(
+            Config,
+            "{} is in use by another run; give each run a folder of its own",
+            self.path.display()
+        )
+    }
+
+    pub(super) fn progress(&self) -> Progress {
+        self.state.progress.clone()
+    }
+
+    /// Puts the saved adapter on the model, unless something has changed.
+    pub(super) fn restore_adapter(&mut self, own: Pins, model: &mut impl ModuleTree) -> Result<()> {
+        let saved = match self.stage {
+            Stage::New => {
+                (self.state.given, self.state.own) = (self.given.clone(), own);
+                return Ok(());
+            }
+            Stage::Saved => self.checkpoints.path(self.state.progress.step),
+            Stage::Finished => self.path.clone(),
+        };
+        let mut restore = || {
+            self.state.given.check(&self.given)?;
+            self.state.own.check(&own)?;
+            lora::remove(model)?;
+            adapter::load(model, &saved).map(drop)
+        };
+        restore().map_err(|fault| {
+            fault.at(format_args!("cannot resume the run in {}", self.path.display()))
+        })
+    }
+
+    /// From here on the folder is written to.
+    pub(super) fn begin(&mut self, optimizer: &mut AdamW) -> Result<()> {
+        adapter::prepare(&self.path)?;
+        if self.lock.is_none() {
+            fs::create_dir_all(&self.checkpoints.0).map_err(Error::io("write to", &self.path))?;
+            self.lock()?;
+            if self.checkpoints.has_run() {
+                return Err(self.taken());
+            }
+        }
+        let Progress { step, best, .. } = self.state.progress;
+        if self.stage == Stage::Saved {
+            optimizer.restore(
+                &self.checkpoints.optimizer(step)?,
+                step,
+                best.map(|(step, _)| step),
+            )?;
+        }
+        // These are damaged, or another run's.
+        let mut outdated = self.checkpoints.steps();
+        outdated.retain(|&other| self.step().is_none_or(|step| other > step));
+        self.checkpoints.remove(&outdated)?;
+        self.checkpoints.write_run(None)?;
+        self.metrics = Some(Metrics::open(&self.path, &self.state.progress)?);
+        self.last_save = Instant::now();
+        Ok(())
+    }
+
+    pub(super) fn record(&mut self, event: &Event) -> Result<()> {
+        self.metrics.iter_mut().try_for_each(|metrics| metrics.record(event))
+    }
+
+    pub(super) fn is_due(&self, step: usize) -> bool {
+        step > self.state.progress.step
+            && self
+                .save_every
+                .map_or(self.last_save.elapsed() >= INTERVAL, |every| step % every == 0)
+    }
+
+    pub(super) fn save(
+        &mut self,
+        model: &impl ModuleTree,
+        optimizer: &AdamW,
+        progress: &Progress,
+    ) -> Result<()> {
+        if self.step() == Some(progress.step) {
+            return Ok(());
+        }
+        self.metrics.iter().try_for_each(Metrics::sync)?;
+        let mut state = self.state.clone();
+        state.progress = progress.clone();
+        self.checkpoints.write(
+            model,
+            self.saving.clone().embeddings(Embeddings::Auto),
+            optimizer,
+            state.clone(),
+        )?;
+        (self.stage, self.state) = (Stage::Saved, state);
+        self.prune(self.keep.get())?;
+        if progress.step > 0 {
+            adapter::save(model, &self.path, self.saving.clone())?;
+        }
+        self.last_save = Instant::now();
+        Ok(())
+    }
+
+    pub(super) fn finish(&mut self, model: &impl ModuleTree, progress: &Progress) -> Result<()> {
+        adapter::save(model, &self.path, self.saving.clone())?;
+        self.metrics.take().iter().try_for_each(Metrics::sync)?;
+        (self.stage, self.state.progress) = (Stage::Finished, progress.clone());
+        self.checkpoints.write_run(Some(&self.state))?;
+        self.prune(self.save_every.map_or(0, |_| self.keep.get()))
+    }
+
+    fn prune(&self, keep: usize) -> Result<()> {
+        self.checkpoints.remove(self.checkpoints.steps().get(keep..).unwrap_or_default())
+    }
+}

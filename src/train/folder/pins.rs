@@ -1,0 +1,124 @@
+//! What a run must keep to when it is resumed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Result, ensure};
+use crate::kernels::random::{derive, key_of};
+use crate::train::{Model, Schedule, TrainConfig};
+use crate::wording::some_of;
+use crate::{lora, quant};
+
+/// Values as text, under the names that an error gives them. Both are part of the stored format.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(in crate::train) struct Pins(pub(super) BTreeMap<String, String>);
+
+impl Pins {
+    /// A name that only one side has is passed over, so that a later release can pin more.
+    pub(super) fn check(&self, now: &Self) -> Result<()> {
+        let changed = |(name, then): (&String, &String)| {
+            now.0
+                .get(name)
+                .filter(|now| *now != then)
+                .map(|now| format!("{name} was {then}, and is now {now}"))
+        };
+        let changes: Vec<_> = self.0.iter().filter_map(changed).collect();
+        ensure!(changes.is_empty(), Config, "{}", some_of(changes, "; "));
+        Ok(())
+    }
+}
+
+/// All that the trainer can see of what decides the result.
+pub(in crate::train) fn of<M: Model>(
+    config: &TrainConfig,
+    model: &M,
+    data: &[M::Example],
+    eval_data: Option<&[M::Example]>,
+) -> Result<Pins> {
+    let TrainConfig {
+        learning_rate,
+        lr_ratio,
+        schedule,
+        warmup,
+        epochs,
+        steps,
+        batch_size,
+        grad_accum,
+        weight_decay,
+        betas: (beta1, beta2),
+        epsilon,
+        max_grad_norm,
+        gradient_checkpointing: _,
+        eval_every,
+        keep_best,
+        early_stopping,
+        shuffle,
+        seed,
+    } = config;
+    let or_none = |value: Option<String>| value.unwrap_or("none".into());
+    let count = |count: &Option<usize>| or_none(count.map(|count| count.to_string()));
+    let examples = |data: &[M::Example]| {
+        let sum = data.iter().fold(0, |sum, example| derive(sum, model.checksum(example)));
+        format!("{} examples with the checksum {sum:016x}", data.len())
+    };
+    let schedule = match schedule {
+        Schedule::Constant => "constant".into(),
+        Schedule::Linear => "linear".into(),
+        Schedule::Cosine => "cosine".into(),
+        Schedule::Polynomial(power) => format!("polynomial {power}"),
+    };
+    let methods = quant::describe(&quant::matrices(model, |weight| &weight.base)?);
+    let mut pins = vec![
+        ("the learning rate", learning_rate.to_string()),
+        ("the ratio of B's learning rate", lr_ratio.to_string()),
+        ("the schedule", schedule),
+        ("the warm-up", warmup.to_string()),
+        ("the number of epochs", epochs.to_string()),
+        ("the number of steps", count(steps)),
+        ("the batch size", batch_size.to_string()),
+        ("the number of batches to accumulate", grad_accum.to_string()),
+        ("the weight decay", weight_decay.to_string()),
+        ("AdamW's pair of betas", format!("{beta1}, {beta2}")),
+        ("AdamW's epsilon", epsilon.to_string()),
+        ("the maximum gradient norm", max_grad_norm.to_string()),
+        ("the number of steps between evaluations", count(eval_every)),
+        ("keeping the best", keep_best.to_string()),
+        ("early stopping", count(early_stopping)),
+        ("shuffling", shuffle.to_string()),
+        ("the seed", seed.to_string()),
+        ("the training data", examples(data)),
+        ("the evaluation data", or_none(eval_data.map(examples))),
+        (
+            "the quantization",
+            or_none(
+                methods
+                    .iter()
+                    .map(|config| config.method().to_string())
+                    .reduce(|a, b| a + ", " + &b),
+            ),
+        ),
+    ];
+
+    let (plan, parameters) = (lora::current(model)?, lora::parameters(model)?);
+    if !parameters.is_empty() {
+        let names = parameters.iter().fold(0, |sum, (name, _)| derive(sum, key_of(name)));
+        let distinct = |value: fn(&lora::PlannedLayer) -> f32| {
+            some_of(
+                plan.layers().iter().map(|layer| value(layer).to_string()).collect::<BTreeSet<_>>(),
+                ", ",
+            )
+        };
+        pins.extend([
+            (
+                "the set of trained tensors",
+                format!("{} with the checksum {names:016x}", parameters.len()),
+            ),
+            ("the rank", distinct(|layer| layer.rank as f32)),
+            ("alpha", distinct(|layer| layer.alpha as f32)),
+            ("rsLoRA", plan.settings.rslora.to_string()),
+            ("the adapter's dropout", plan.settings.dropout.to_string()),
+        ]);
+    }
+    Ok(Pins(pins.into_iter().map(|(name, value)| (name.into(), value)).collect()))
+}

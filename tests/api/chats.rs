@@ -1,0 +1,190 @@
+//! Chat templates beside transformers, the forms of conversations, and which tokens are learned.
+
+use candle_tune::data::{Dataset, Example, Examples, ReadOptions};
+use candle_tune::prompt::{ChatTemplate, Request};
+use candle_tune::{Checkpoint, Result, Tokenizer};
+use serde_json::{Value, json};
+
+use crate::data::{contents, read_with};
+use crate::support::*;
+
+pub fn tokenizer(style: &str) -> Tokenizer {
+    Checkpoint::open(fixture("chats").join(style)).unwrap().tokenizer().unwrap()
+}
+
+fn from_fixture(name: &str, tokenizer: &Tokenizer) -> Result<Examples> {
+    Dataset::from_file(fixture("chats").join(name))?.tokenize(tokenizer)
+}
+
+/// The text of each run of learned tokens.
+fn replies(example: &Example, tokenizer: &Tokenizer) -> Vec<String> {
+    let targets: Vec<_> = example.targets().collect();
+    let runs = targets.chunk_by(|a, b| a.0 + 1 == b.0);
+    runs.map(|run| tokenizer.spell(&run.iter().map(|target| target.1).collect::<Vec<_>>()).unwrap())
+        .collect()
+}
+
+fn row(row: Value, options: ReadOptions) -> Result<Examples> {
+    read_with("a.jsonl", row.to_string(), &options, &tokenizer("llama3"))
+}
+
+fn exchange() -> Value {
+    json!([{ "role": "user", "content": "Hi" }, { "role": "assistant", "content": "007" }])
+}
+
+#[test]
+fn the_tokens_are_those_of_transformers_and_the_replies_with_their_ends_are_learned() {
+    let lines = std::fs::read_to_string(fixture("chats/conversations.jsonl")).unwrap();
+    for (style, end) in [("llama3", "<|eot_id|>"), ("qwen", "<|im_end|>"), ("mistral", "</s>")] {
+        let (tokenizer, expected) = (tokenizer(style), expected(&format!("chats/{style}")));
+        let examples = from_fixture("conversations.jsonl", &tokenizer).unwrap();
+        assert_eq!(examples.len(), 4);
+        for (index, (example, line)) in examples.iter().zip(lines.lines()).enumerate() {
+            assert_eq!(json!(example.ids()), expected["ids"][index], "{style}: {line}");
+            let messages = serde_json::from_str::<Value>(line).unwrap()["messages"]
+                .as_array()
+                .unwrap()
+                .clone();
+            let reply = |(at, message): (usize, &Value)| {
+                let opening = if style == "qwen" && at + 1 == messages.len() {
+                    "<think></think>"
+                } else {
+                    ""
+                };
+                (message["role"] == "assistant")
+                    .then(|| format!("{opening}{}{end}", message["content"].as_str().unwrap()))
+            };
+            assert_eq!(
+                replies(example, &tokenizer),
+                Vec::from_iter(messages.iter().enumerate().filter_map(reply)),
+                "{style}"
+            );
+        }
+        let prompt = examples
+            .prompt_format()
+            .unwrap()
+            .prompt(&tokenizer, &Request::new().system("Be kind.").text("Hi"));
+        assert_eq!(json!(prompt.unwrap().ids()), expected["request"], "{style}");
+    }
+}
+
+#[test]
+fn tool_calls_are_learned_and_their_results_are_not() {
+    let qwen = tokenizer("qwen");
+    let examples = from_fixture("tools.jsonl", &qwen).unwrap();
+    assert_eq!(json!(examples[0].ids()), expected("chats/qwen")["ids"][4]);
+    let call = r#"<tool_call>{"name": "weather", "arguments": {"city": "Zürich", "days": 2, "step": 0.5}}</tool_call><|im_end|>"#;
+    assert_eq!(replies(&examples[0], &qwen), [call, "<think></think>It is sunny.<|im_end|>"]);
+
+    let mut openai = read_json(fixture("chats/tools.jsonl"));
+    openai["messages"][1]["content"] = Value::Null;
+    let arguments = &mut openai["messages"][1]["tool_calls"][0]["function"]["arguments"];
+    *arguments = arguments.to_string().into();
+    assert_eq!(
+        contents(&read_with("a.jsonl", openai.to_string(), &ReadOptions::new(), &qwen).unwrap()),
+        contents(&examples)
+    );
+    assert_fails(
+        from_fixture("tools.jsonl", &tokenizer("llama3")),
+        &["line 1", "leaves out the call of `weather`"],
+    );
+    assert_fails(
+        from_fixture("tools.jsonl", &tokenizer("mistral")),
+        &["line 1", "The roles must take turns."],
+    );
+}
+
+#[test]
+fn every_form_of_a_conversation_gives_the_same_example() {
+    let usual = || ReadOptions::new();
+    let clean = contents(&row(json!({ "messages": exchange() }), usual()).unwrap());
+    let forms = [
+        (
+            json!({ "conversations": [{ "from": "human", "value": "Hi" }, { "from": "gpt", "value": "007" }] }),
+            usual(),
+            "ShareGPT",
+        ),
+        (json!({ "Messages": exchange().to_string() }), usual(), "conversations"),
+        (json!({ "chat": exchange() }), usual().messages_column("chat"), "`chat`"),
+        (
+            json!({ "messages": [{ "role": "User", "content": [{ "type": "text", "text": "Hi" }] }, exchange()[1]] }),
+            usual(),
+            "conversations",
+        ),
+        (json!({ "prompt": [exchange()[0]], "completion": [exchange()[1]] }), usual(), "prompt"),
+        (json!({ "prompt": "Hi", "completion": "007" }), usual().chat(true), "prompt"),
+        (json!({ "instruction": "Hi", "output": "007" }), usual(), "Alpaca"),
+    ];
+    for (given, options, form) in forms {
+        let examples = row(given, options).unwrap();
+        assert_eq!(contents(&examples), clean, "{form}");
+        assert_mentions(examples.form(), &[form, "chat template"]);
+    }
+    let weighted = json!({ "messages": [exchange()[0], { "role": "assistant", "content": "No", "weight": 0 }, exchange()[0], exchange()[1]] });
+    assert_eq!(
+        replies(&row(weighted, usual()).unwrap()[0], &tokenizer("llama3")),
+        ["007<|eot_id|>"]
+    );
+}
+
+#[test]
+fn generation_tags_change_nothing_and_the_plain_template_ends_a_reply() {
+    let with = |template| {
+        row(json!({ "messages": exchange() }), ReadOptions::new().chat_template(template)).unwrap()
+    };
+    let source = "{% for m in messages %}{{ m.role }}\n{% if m.role == 'assistant' %}OPEN{{ m.content }}<|eot_id|>SHUT{% else %}{{ m.content }}<|eot_id|>{% endif %}{% endfor %}\
+        {{ 'assistant\\n' if add_generation_prompt }}";
+    let [bare, tagged] =
+        [["", ""], ["{% generation %}", "{%- endgeneration %}"]].map(|[open, shut]| {
+            with(ChatTemplate::new(source.replace("OPEN", open).replace("SHUT", shut)).unwrap())
+        });
+    assert_eq!(contents(&bare), contents(&tagged));
+    assert_eq!(replies(&bare[0], &tokenizer("llama3")), ["007<|eot_id|>"]);
+    assert_eq!(
+        replies(&with(ChatTemplate::plain())[0], &tokenizer("llama3")),
+        [" 007<|end_of_text|>"]
+    );
+}
+
+#[test]
+fn faults_of_conversations_and_templates_are_named() {
+    let cases = [
+        (json!([exchange()[0]]), "the assistant never speaks"),
+        (
+            json!([{ "role": "robot", "content": "a" }]),
+            "message 1 of `messages`: the role \"robot\"",
+        ),
+        (
+            json!([exchange()[0], { "role": "assistant" }]),
+            "message 2 of `messages`: its `content` is missing",
+        ),
+        (json!([{ "role": "user", "content": [{ "type": "image" }] }]), "of type \"image\""),
+    ];
+    for (messages, words) in cases {
+        assert_fails(row(json!({ "messages": messages }), ReadOptions::new()), &[words]);
+    }
+    let with = |source: &str| {
+        row(
+            json!({ "messages": exchange() }),
+            ReadOptions::new().chat_template(ChatTemplate::new(source)?).skip_bad_rows(true),
+        )
+    };
+    assert_fails(with("{% for m in messages %}"), &["not valid Jinja"]);
+    assert_fails(with("Hello"), &["does not show the assistant's messages"]);
+    assert_fails(
+        with(
+            "{% for a in range(9999) %}{% for b in range(9999) %}{% for c in range(9999) %}{% endfor %}{% endfor %}{% endfor %}",
+        ),
+        &["limit on its work"],
+    );
+    assert_fails(
+        with(
+            "{% set n = namespace(t='a') %}{% for a in range(60) %}{% set n.t = n.t + n.t %}{% endfor %}",
+        ),
+        &["limit on its work"],
+    );
+    assert_fails(
+        crate::data::read("a.jsonl", json!({ "messages": exchange() }).to_string()),
+        &["no chat template", "`plain`"],
+    );
+}

@@ -1,0 +1,76 @@
+"""Real chat templates beside transformers, and a run's files in the programs that read them."""
+
+import json
+from pathlib import Path
+
+import pytest
+import trl
+from huggingface_hub import ModelCard
+from support import FIXTURES, ROOT, SMOL, tune, write_jsonl
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoTokenizer
+
+CHATS, INSTRUCT = FIXTURES / "chats", f"{SMOL}-Instruct"
+ROWS = [json.loads(line) for line in (CHATS / "conversations.jsonl").read_text().splitlines()]
+TOOLS = json.loads((CHATS / "tools.jsonl").read_text())
+# TRL ships the templates of many models as they were published.
+TEMPLATES = Path(trl.__file__).parent / "chat_templates"
+
+
+def shown(model, rows, tmp_path, *flags):
+    data = write_jsonl(tmp_path / "data.jsonl", rows)
+    return tune("preview", "--model", model, "--data", data, "--show", 99, *flags)["shown"]
+
+
+def replies(row):
+    return [message["content"] for message in row["messages"] if message["role"] == "assistant"]
+
+
+def test_smollm2s_own_template(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(INSTRUCT)
+    for row, ours in zip(ROWS, shown(INSTRUCT, ROWS, tmp_path), strict=True):
+        assert ours["input_ids"] == tokenizer.apply_chat_template(row["messages"])["input_ids"]
+        learned = tokenizer.decode([label for label in ours["labels"] if label != -100])
+        assert learned == "".join(reply + "<|im_end|>" for reply in replies(row))
+
+
+@pytest.mark.parametrize(
+    ("name", "style", "end", "has_tools"),
+    [
+        ("llama3", "llama3", "<|eot_id|>", False),
+        ("llama3_1", "llama3", "<|eot_id|>", True),
+        ("llama3_2", "llama3", "<|eot_id|>", True),
+        ("qwen2_5", "qwen", "<|im_end|>", True),
+        ("qwen3", "qwen", "<|im_end|>", True),
+        ("mistral", "mistral", "</s>", False),
+        ("mistral_v3", "mistral", "</s>", False),
+    ],
+)
+@pytest.mark.parametrize("tagged", ["", "_training"])
+def test_published_templates(name, style, end, has_tools, tagged, tmp_path):
+    template = TEMPLATES / f"{name}{tagged}.jinja"
+    tokenizer = AutoTokenizer.from_pretrained(CHATS / style)
+    tokenizer.chat_template = template.read_text()
+    rows = [*ROWS, *[TOOLS] * has_tools]
+    found = shown(CHATS / style, rows, tmp_path, "--chat-template", template, "--max-length", 9999)
+    for row, ours in zip(rows, found, strict=True):
+        theirs = tokenizer.apply_chat_template(row["messages"], tools=row.get("tools"))
+        assert ours["input_ids"] == theirs["input_ids"]
+        for reply, text in zip(replies(row), ours["supervised"], strict=True):
+            text = text.removeprefix("<think>\n\n</think>\n\n").removeprefix(" ")
+            assert text == reply + end if reply else "Zürich" in text and text.endswith(end)
+
+
+def test_tensorboard_and_the_hub_read_a_runs_files(tmp_path):
+    data = ["--data", ROOT / "examples" / "data" / "orders.jsonl", "--eval-split", 2]
+    steps = ["--steps", 3, "--warmup", 1, "--batch-size", 1, "--samples", 0]
+    tune("train", "--model", SMOL, *data, *steps, "--out", tmp_path)
+    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    for key in ["loss", "learning_rate", "grad_norm", "eval_loss"]:
+        tag = "eval/loss" if key == "eval_loss" else f"train/{key}"
+        expected = {line["step"]: line[key] for line in lines if key in line}
+        assert len(expected) >= 2
+        assert {event.step: event.value for event in events.Scalars(tag)} == pytest.approx(expected)
+    card = ModelCard.load(tmp_path / "README.md").data
+    assert (card.base_model, card.library_name) == (SMOL, "peft")
