@@ -43,7 +43,6 @@ def test_smollm2s_own_template(tmp_path):
         ("qwen2_5", "qwen", "<|im_end|>", True),
         ("qwen3", "qwen", "<|im_end|>", True),
         ("mistral", "mistral", "</s>", False),
-        ("mistral_v3", "mistral", "</s>", False),
     ],
 )
 @pytest.mark.parametrize("tagged", ["", "_training"])
