@@ -11,6 +11,7 @@ use super::read_config::{self, Declared};
 use super::record::Record;
 use super::{PREFIX, folder};
 use crate::error::{Error, Result};
+use crate::nn::Origin;
 use crate::wording::{grouped, size_text, some_of};
 
 /// Why a tensor is in an adapter. It prints as a phrase, and serializes as a word.
@@ -99,12 +100,17 @@ pub struct Report {
     pub tensors: Vec<StoredTensor>,
     /// The size of the weights' file, its header included. A [`forecast`](super::forecast) has none.
     pub file_bytes: Option<u64>,
+    origin: Origin,
 }
 
 impl Report {
-    pub(super) fn new(mut tensors: Vec<StoredTensor>, file_bytes: Option<u64>) -> Self {
+    pub(super) fn new(
+        mut tensors: Vec<StoredTensor>,
+        file_bytes: Option<u64>,
+        origin: Origin,
+    ) -> Self {
         tensors.sort_by(|a, b| a.name.cmp(&b.name));
-        Self { tensors, file_bytes }
+        Self { tensors, file_bytes, origin }
     }
 
     /// The number of values in all tensors.
@@ -151,7 +157,7 @@ impl fmt::Display for Report {
             )
         };
         for (reason, tensors) in groups {
-            let part = Report { tensors, file_bytes: None };
+            let part = Report { tensors, ..*self };
             row(f, &part)?;
             write!(f, "{reason}")?;
             if f.alternate() {
@@ -178,6 +184,15 @@ impl fmt::Display for Report {
         self.file_bytes
             .iter()
             .try_for_each(|&bytes| write!(f, ", in a file of {} bytes", grouped(bytes as usize)))?;
+        f.write_str(match self.origin {
+            Origin::Plain => "",
+            Origin::Decomposition => {
+                "\nthe rank is doubled: half of the linear layers' factors take back their start"
+            }
+            Origin::Quantization => {
+                "\nthe factors began as LoftQ, and belong to the quantized base"
+            }
+        })?;
         match &self.left_out()[..] {
             [] => Ok(()),
             paths => write!(
@@ -204,5 +219,5 @@ pub fn inspect(folder: impl AsRef<Path>) -> Result<Report> {
         Some(StoredTensor::new(name, shape, file.dtype(key)?, reason))
     });
     let size = std::fs::metadata(file.path()).map_err(Error::io("read", file.path()))?.len();
-    Ok(Report::new(tensors.collect(), Some(size)))
+    Ok(Report::new(tensors.collect(), Some(size), record.origin))
 }

@@ -13,7 +13,7 @@ use crate::checkpoint::{Entry, TEMPLATE, dtype_of, write_tensors};
 use crate::error::{Result, ensure};
 use crate::kernels::Values;
 use crate::lora::{self, Plan};
-use crate::nn::{Kind, Lora, ModuleTree, Pass, Settings, Weight, for_each_weight};
+use crate::nn::{Kind, Lora, ModuleTree, Origin, Pass, Settings, Weight, for_each_weight};
 use crate::ops::Floats;
 use crate::prompt::PromptFormat;
 use crate::quant;
@@ -57,7 +57,7 @@ impl SaveOptions {
 /// What [`save`] would store for a model with this plan. It fails as saving would if the options
 /// lose trained values, so ask it before training.
 pub fn forecast(plan: &Plan, options: &SaveOptions) -> Result<Report> {
-    Ok(report(&layout::items(&plan.stored(), options.embeddings)?, None))
+    Ok(report(&layout::items(&plan.stored(), options.embeddings)?, None, plan.settings.origin))
 }
 
 /// Writes the model's adapter into `folder`, which is created if need be, and reports what it
@@ -126,14 +126,20 @@ pub fn save(
                 parameter.indices().filter(|_| !layout::has_own_rows(&plan, parameter))?;
             Some((parameter.path.clone(), indices.to_vec()))
         });
+    let quantization = quant::describe(&quant::matrices(model, |weight| &weight.base)?);
+    // LoftQ's factors that went on to a dense base have no quantization to belong to.
+    let origin = match plan.settings.origin {
+        Origin::Quantization if quantization.is_empty() => Origin::Plain,
+        origin => origin,
+    };
     let record = Record {
-        quantization: quant::describe(&quant::matrices(model, |weight| &weight.base)?),
+        quantization,
         fingerprint: Some(Fingerprint::of(model)?),
         labels: plan.vocabulary.labels.clone(),
         reasons: unexplained.map(|item| (item.name.clone(), item.reason)).collect(),
         rows: rows_within.collect(),
         files: files.iter().map(|(name, _)| (*name).into()).collect(),
-        origin: plan.settings.origin,
+        origin,
         prompt_format: options.prompt_format.clone(),
     };
     let config = format!("{config:#}\n");
@@ -142,7 +148,7 @@ pub fn save(
     let bytes = folder::write(folder, &files, &folder::attached(folder), |out| {
         write_tensors(out, entries, [record.entry()])
     })?;
-    Ok(report(&items, Some(bytes)))
+    Ok(report(&items, Some(bytes), record.origin))
 }
 
 /// The trained tensors. As in PEFT's converted adapters, A₀ lies below A, and −B₀ beside B.
@@ -174,9 +180,9 @@ fn whole(weight: &Weight, Item { name, shape, precision, .. }: &Item) -> Entry<'
     Entry::values(format!("{PREFIX}{name}"), shape, &values).into_owned()
 }
 
-fn report(items: &[Item], file_bytes: Option<u64>) -> Report {
+fn report(items: &[Item], file_bytes: Option<u64>, origin: Origin) -> Report {
     let stored = |item: &Item| {
         StoredTensor::new(&item.name, &item.shape, dtype_of(item.precision), item.reason)
     };
-    Report::new(items.iter().map(stored).collect(), file_bytes)
+    Report::new(items.iter().map(stored).collect(), file_bytes, origin)
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::Calibration;
 use crate::lora::Plan;
 use crate::wording::grouped;
 
@@ -43,15 +44,34 @@ pub struct LayerReport {
 }
 
 impl Report {
-    /// What to supply, if the data had too few tokens.
+    /// What to supply, if the data was too little or too uniform for the covariances.
     pub fn warning(&self) -> Option<String> {
-        (self.tokens < self.needed_tokens).then(|| {
-            format!(
-                "the calibration had {} tokens, too few for the widest layer, so CorDA may do worse than plain LoRA; supply at least {}",
-                grouped(self.tokens),
-                grouped(self.needed_tokens)
-            )
-        })
+        const RISK: &str = "so CorDA may do worse than plain LoRA";
+        let (had, layers) = (grouped(self.tokens), || self.layers.iter());
+        let needs = |layer: &LayerReport| {
+            Calibration::needed_tokens(layer.inputs) * self.tokens / layer.tokens
+        };
+        let starved =
+            layers().filter(|layer| layer.tokens < layer.inputs).max_by_key(|layer| needs(layer));
+        // The condition is at its highest when all inputs point one way.
+        let flat =
+            layers().filter(|layer| layer.condition > 0.9 * layer.inputs as f64 / layer.damping);
+        if self.tokens < self.needed_tokens {
+            let needed = grouped(starved.map_or(0, needs).max(self.needed_tokens));
+            Some(format!(
+                "the calibration had {had} tokens, too few for the widest layer, {RISK}; supply at least {needed}"
+            ))
+        } else if let Some(layer @ LayerReport { path, tokens, inputs, .. }) = starved {
+            let needed = grouped(needs(layer));
+            Some(format!(
+                "`{path}` has {inputs} inputs but read only {tokens} of the calibration's {had} tokens, {RISK}; \
+                 leave it out, or calibrate on at least {needed}"
+            ))
+        } else {
+            (4 * flat.count() > 3 * self.layers.len()).then(|| {
+                format!("most layers' inputs hardly vary on the calibration data, {RISK}; supply more varied examples")
+            })
+        }
     }
 }
 

@@ -98,7 +98,10 @@ impl Dataset {
         let encoder = Encoder::new(tokenizer, &self.options, table.form.wording())?;
         let mut tally = Tally::new(tokenizer.max_length, &table.form.to_string());
         let remarks = table.read(
-            |row, form, line| Ok((line, encoder.encode(&form.read(row)?)?)),
+            |row, form, line| {
+                form.check(row, &self.options)?;
+                Ok((line, encoder.encode(&form.read(row)?)?))
+            },
             |chunk| tally.add(chunk),
         )?;
         tally.finish(encoder, remarks)
@@ -112,7 +115,9 @@ impl Dataset {
             "plain text has no columns to choose from; a table's name should end in .csv or .tsv"
         );
         let mut remarks = Remarks::default();
-        let windows = document::windows(&file.text(&mut remarks)?, tokenizer)?;
+        let text = file.text(&mut remarks)?;
+        remarks.warnings.extend(document::other_format(&text)?);
+        let windows = document::windows(&text, tokenizer)?;
         ensure!(
             !windows.is_empty(),
             Data,

@@ -21,6 +21,23 @@ struct Piece {
     own: Range<usize>,
 }
 
+/// A warning, if it starts like a table. Excel calls its tab-separated files `.txt`.
+pub(super) fn other_format(file: &TextFile) -> Result<Option<String>> {
+    let mut start = Vec::new();
+    file.stream()?.take(PIECE as u64).read_to_end(&mut start).map_err(unreadable)?;
+    let start = String::from_utf8_lossy(&start);
+    let tabs: Vec<_> =
+        start.lines().take(2).map(|line| line.trim().matches('\t').count()).collect();
+    let (what, extension) = match tabs[..] {
+        _ if start.trim_start().starts_with("{\"") => ("JSON", ".jsonl"),
+        [first, second] if first > 0 && first == second => ("a table", ".tsv"),
+        _ => return Ok(None),
+    };
+    Ok(Some(format!(
+        "it looks like {what}, but is learned as running text; to read its columns, end its name in {extension}"
+    )))
+}
+
 pub(super) fn windows(file: &TextFile, tokenizer: &Tokenizer) -> Result<Vec<Example>> {
     let mut pieces = Pieces { stream: file.stream()?, bytes: Vec::new(), start: 0, line: 1 };
     let (mut ids, mut windows, mut is_blank) = (tokenizer.encode("")?, Vec::new(), true);

@@ -6,7 +6,9 @@ use super::forms::Record;
 use super::{Example, ReadOptions};
 use crate::Tokenizer;
 use crate::error::{Error, Result, ensure};
-use crate::prompt::{ChatTemplate, Conversation, Oddity, PromptFormat, Renderer, Wording, alpaca};
+use crate::prompt::{
+    ChatTemplate, Conversation, Oddity, PromptFormat, Renderer, Template, Wording, alpaca,
+};
 
 pub(super) struct Encoder<'a> {
     tokenizer: &'a Tokenizer,
@@ -84,10 +86,17 @@ impl<'a> Encoder<'a> {
         }
         // A token that spans the seam holds part of the completion, so it is learned.
         let ids = self.with_end(&format!("{prompt}{completion}"))?;
-        let prompt = self.tokenizer.encode_start(prompt)?;
+        let (is_templated, is_unasked) =
+            (matches!(self.wording, Some(Wording::Template(_))), prompt.trim().is_empty());
+        let prompt = self.tokenizer.encode_start(if is_templated {
+            Template::unlearned(prompt)
+        } else {
+            prompt
+        })?;
         let shared = prompt.iter().zip(&ids).take_while(|(a, b)| a == b).count();
         let is_mute = completion.trim().is_empty();
-        let oddities = is_mute.then_some(Oddity::EmptyReply).into_iter().collect();
+        let oddities =
+            Oddity::those([(Oddity::EmptyReply, is_mute), (Oddity::EmptyPrompt, is_unasked)]);
         Ok(Encoded { example: Example::learning(ids, |at| at >= shared), is_mute, oddities })
     }
 

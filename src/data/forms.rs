@@ -82,6 +82,8 @@ impl Schema for ReadOptions {
             Ok(Form::Alpaca { input: first(&["input", "context"]).unwrap_or("input"), output })
         } else if has("text") {
             Ok(Form::Text("text".into()))
+        } else if let Some(completion) = first(&COMPLETIONS).filter(|_| has("prompt")) {
+            Ok(Form::Pair("prompt".into(), completion.into()))
         } else {
             Err(error!(
                 Data,
@@ -94,10 +96,27 @@ impl Schema for ReadOptions {
 }
 
 impl Form {
+    /// Rows of JSON need not have the same keys, and `text` often lies beside a richer form.
+    pub fn check(&self, row: &Row<'_>, options: &ReadOptions) -> Result<()> {
+        if let Self::Text(_) = self
+            && let Ok(own) = options.form(row.names)
+        {
+            ensure!(
+                matches!(own, Self::Text(_)),
+                Data,
+                "this row holds {own}, but the first holds {self}; give each form a file of its own"
+            );
+        }
+        Ok(())
+    }
+
     pub fn read(&self, row: &Row<'_>) -> Result<Record> {
         Ok(match self {
             Self::Text(text) => Record::Text(row.text(text)?),
-            Self::Pair(prompt, completion) if row.cell(prompt)?.is_array() => {
+            Self::Pair(prompt, completion)
+                if row.cell(prompt)?.is_array()
+                    || (messages::are_in(row, prompt) && messages::are_in(row, completion)) =>
+            {
                 Record::Chat(messages::read(row, Some(prompt), completion)?)
             }
             Self::Pair(prompt, completion) => {
@@ -108,16 +127,21 @@ impl Form {
                 completion: row.text(completion)?,
             },
             Self::Alpaca { input, output } => {
-                let history = row.cell("history")?.as_array();
+                let history = row.nested("history")?;
+                let other = if *input == "input" { "context" } else { "input" };
                 ensure!(
-                    history.is_none_or(Vec::is_empty),
+                    history.is_null() || history.as_array().is_some_and(Vec::is_empty),
                     Data,
                     "the earlier turns in `history` would be lost; write such rows as `messages`"
                 );
                 Record::Instruction {
                     system: row.optional_text("system")?,
                     instruction: row.text("instruction")?,
-                    input: row.optional_text(input)?,
+                    input: row.optional_text(if row.cell(input)?.is_null() {
+                        other
+                    } else {
+                        input
+                    })?,
                     output: row.text(output)?,
                 }
             }

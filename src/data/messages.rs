@@ -1,5 +1,7 @@
 //! Reads conversations, in OpenAI's or ShareGPT's form, into the one that chat templates take.
 
+use std::borrow::Cow;
+
 use serde_json::{Map, Value, json};
 
 use super::files::{Row, same};
@@ -10,7 +12,12 @@ use crate::prompt::Conversation;
 pub(super) fn read(row: &Row<'_>, prompt: Option<&str>, column: &str) -> Result<Conversation> {
     let mut conversation = Conversation::default();
     for name in prompt.into_iter().chain([column]) {
-        let list = row.nested(name)?;
+        let list = match prompt {
+            Some(_) if !are_in(row, name) => {
+                Cow::Owned(json!([{ "role": "assistant", "content": row.text(name)? }]))
+            }
+            _ => row.nested(name)?,
+        };
         ensure!(!list.is_null(), Data, "`{name}` is missing or null");
         let list =
             list.as_array().ok_or_else(|| error!(Data, "`{name}` is not a list of messages"))?;
@@ -22,17 +29,23 @@ pub(super) fn read(row: &Row<'_>, prompt: Option<&str>, column: &str) -> Result<
         }
     }
     ensure!(!conversation.messages.is_empty(), Data, "`{column}` has no messages");
-    if let Some(system) = row.cell("system")?.as_str().filter(|text| !text.trim().is_empty()) {
-        conversation.begin_with(system);
+    let system = row.optional_text("system")?;
+    if !system.trim().is_empty() {
+        conversation.begin_with(&system);
+        ensure!(
+            conversation.messages[0]["content"].as_str().map(str::trim) == Some(system.trim()),
+            Data,
+            "`system` differs from the system message in `{column}`; keep one of them"
+        );
     }
     for name in ["tools", "functions"] {
-        match without_nulls(&*row.nested(name)?) {
+        match row.nested(name)?.into_owned() {
             Value::Null => {}
             Value::Array(tools) => conversation.tools.extend(tools),
             _ => return Err(error!(Data, "`{name}` is not a list")),
         }
     }
-    if let Value::Object(variables) = without_nulls(&*row.nested("chat_template_kwargs")?) {
+    if let Value::Object(variables) = row.nested("chat_template_kwargs")?.into_owned() {
         conversation.variables = variables;
     }
     Ok(conversation)
@@ -40,9 +53,10 @@ pub(super) fn read(row: &Row<'_>, prompt: Option<&str>, column: &str) -> Result<
 
 /// The message, and whether it may be learned. `typed` spells a number under a key as the file does.
 fn message<'a>(given: &Value, typed: impl Fn(&str) -> Option<&'a str>) -> Result<(Value, bool)> {
-    let Value::Object(mut fields) = without_nulls(given) else {
+    let Value::Object(mut fields) = given.clone() else {
         return Err(error!(Data, "it is not an object with `role` and `content`"));
     };
+    fields.retain(|_, value| !value.is_null());
     let mut take = |names: &[&str]| {
         let key = fields.keys().find(|key| names.iter().any(|name| same(name, key)))?.clone();
         fields.shift_remove_entry(&key)
@@ -118,14 +132,14 @@ fn parse_arguments(call: &mut Value) -> Result<()> {
     Ok(())
 }
 
-/// Tables give every object the keys of all the others, with null for a value.
-fn without_nulls(value: &Value) -> Value {
-    match value {
-        Value::Object(fields) => {
-            let fields = fields.iter().filter(|(_, value)| !value.is_null());
-            fields.map(|(key, value)| (key, without_nulls(value))).collect()
+/// Whether the cell holds messages, as a list or as JSON text.
+pub(super) fn are_in(row: &Row<'_>, column: &str) -> bool {
+    let is_message = |item: &Value| item["role"].is_string() && item.get("content").is_some();
+    match row.cell(column) {
+        Ok(Value::String(text)) if text.starts_with('[') => {
+            serde_json::from_str::<Vec<Value>>(text)
+                .is_ok_and(|items| !items.is_empty() && items.iter().all(is_message))
         }
-        Value::Array(items) => items.iter().map(without_nulls).collect(),
-        other => other.clone(),
+        cell => cell.is_ok_and(Value::is_array),
     }
 }

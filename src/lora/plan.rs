@@ -169,19 +169,29 @@ impl Plan {
     /// The plan as a file has it. Initial factors lie beside the trained ones there, which doubles
     /// the rank, and alpha makes up for that.
     pub(crate) fn stored(&self) -> Self {
-        self.with_ranks_times(2.0)
+        self.with_ranks(|rank, alpha| (2 * rank, alpha * self.doubling()))
     }
 
     /// The reverse of [`stored`](Self::stored), for even ranks.
     pub(crate) fn unstored(&self) -> Self {
-        self.with_ranks_times(0.5)
+        let factor = self.doubling();
+        self.with_ranks(|rank, alpha| {
+            // The alpha that gives this one again, so that saving anew changes no digit.
+            let near = alpha / factor;
+            let exact = [near, near.next_down(), near.next_up()]
+                .into_iter()
+                .find(|half| half * factor == alpha);
+            (rank / 2, exact.unwrap_or(near))
+        })
     }
 
-    fn with_ranks_times(&self, factor: f64) -> Self {
-        let change = |rank: &mut usize, alpha: &mut f64| {
-            *rank = (*rank as f64 * factor) as usize;
-            *alpha *= if self.settings.rslora { factor.sqrt() } else { factor };
-        };
+    /// What alpha is multiplied by to keep the scale at twice the rank.
+    fn doubling(&self) -> f64 {
+        if self.settings.rslora { std::f64::consts::SQRT_2 } else { 2.0 }
+    }
+
+    fn with_ranks(&self, new: impl Fn(usize, f64) -> (usize, f64)) -> Self {
+        let change = |rank: &mut usize, alpha: &mut f64| (*rank, *alpha) = new(*rank, *alpha);
         let mut plan = self.clone();
         if self.settings.origin == Origin::Decomposition {
             change(&mut plan.settings.rank, &mut plan.settings.alpha);

@@ -131,15 +131,16 @@ impl PromptFormat {
             });
         }
         let mut prompt = self.tokenized(tokenizer, tokenizer.encode(&text)?)?;
-        // In training, space at the template's end went into the completion's first token.
+        // What training counted as the completion's is left for the model to write.
         if matches!(self.wording, Wording::Template(_)) && text.ends_with(char::is_whitespace) {
-            let joined = tokenizer.encode(&format!("{text}The"))?;
-            let shared = prompt.ids.iter().zip(joined).take_while(|&(&a, b)| a == b).count();
-            let (whole, kept) =
-                (tokenizer.decode(&prompt.ids)?, tokenizer.decode(&prompt.ids[..shared])?);
-            if let Some(lead) = whole.strip_prefix(&kept).filter(|lead| lead.trim().is_empty()) {
-                prompt.ids.truncate(shared);
-                prompt.lead = lead.into();
+            let (whole, joined) =
+                (tokenizer.decode(&prompt.ids)?, tokenizer.encode(&format!("{text}The"))?);
+            let mut ids = tokenizer.encode(Template::unlearned(&text))?;
+            ids.truncate(ids.iter().zip(joined).take_while(|&(&a, b)| a == b).count());
+            if let Some(lead) =
+                whole.strip_prefix(&tokenizer.decode(&ids)?).filter(|lead| lead.trim().is_empty())
+            {
+                (prompt.ids, prompt.lead) = (ids, lead.into());
             }
         }
         Ok(prompt)

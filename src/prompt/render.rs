@@ -23,10 +23,19 @@ const FUEL: u64 = 1_000_000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Oddity {
     EmptyReply,
+    EmptyPrompt,
     SpelledEnd,
     LostMessage,
     LostTools,
+    LearnedResult,
     NoEnd,
+}
+
+impl Oddity {
+    /// Those that hold.
+    pub fn those(checks: impl IntoIterator<Item = (Self, bool)>) -> Vec<Self> {
+        checks.into_iter().filter_map(|(oddity, holds)| holds.then_some(oddity)).collect()
+    }
 }
 
 impl fmt::Display for Oddity {
@@ -35,6 +44,8 @@ impl fmt::Display for Oddity {
             Self::EmptyReply => "a completion is empty, which teaches the model to say nothing",
             Self::SpelledEnd => "a message spells out the token that ends a turn, which the chat template adds itself",
             Self::LostMessage => "the chat template leaves out or rewrites a message",
+            Self::EmptyPrompt => "a prompt is empty",
+            Self::LearnedResult => "the chat template puts a tool's result within a reply, so it is learned too",
             Self::LostTools => "the chat template leaves out `tools`",
             Self::NoEnd => "the chat template puts nothing after a reply, so the model cannot learn to stop",
         })
@@ -143,7 +154,20 @@ impl Renderer {
             .first()
             .map(|tool| tool.get("function").unwrap_or(tool)["name"].as_str());
         let calls = |name| messages().flat_map(called).filter(|other| *other == name).count();
-        let oddities = [
+        let is_learned = |given: &serde_json::Value| {
+            let mut places = text.match_indices(content(given)).peekable();
+            places.peek().is_some()
+                && places.all(|(at, _)| replies.iter().any(|reply| reply.contains(&at)))
+        };
+        let oddities = Oddity::those([
+            (
+                Oddity::EmptyPrompt,
+                messages().any(|given| given["role"] == "user" && is_empty(given)),
+            ),
+            (
+                Oddity::LearnedResult,
+                messages().any(|given| given["role"] == "tool" && is_learned(given)),
+            ),
             (
                 Oddity::EmptyReply,
                 conversation.learned.iter().any(|&at| is_empty(&conversation.messages[at])),
@@ -158,9 +182,7 @@ impl Renderer {
                 name.flatten().is_some_and(|name| text.matches(name).count() <= calls(name)),
             ),
             (Oddity::NoEnd, self.ends.is_empty()),
-        ];
-        let oddities =
-            oddities.into_iter().filter_map(|(oddity, holds)| holds.then_some(oddity)).collect();
+        ]);
         Ok(Rendered { text, replies, oddities })
     }
 

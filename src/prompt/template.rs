@@ -42,6 +42,12 @@ impl Template {
         Ok(Self { text: text.into(), parts })
     }
 
+    /// A prompt without its last spaces. They join some first words and not others, and a prompt
+    /// must end alike whatever the answer, so they always count as the completion's.
+    pub fn unlearned(prompt: &str) -> &str {
+        prompt.trim_end_matches([' ', '\t'])
+    }
+
     pub fn text(&self) -> &str {
         &self.text
     }

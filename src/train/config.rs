@@ -138,7 +138,6 @@ impl TrainConfig {
         }
         let amounts = [
             ("the learning rate", self.learning_rate),
-            ("the ratio of B's learning rate", self.lr_ratio),
             ("the weight decay", self.weight_decay),
             ("the maximum gradient norm", self.max_grad_norm),
         ];
@@ -149,6 +148,12 @@ impl TrainConfig {
                 "{name} must be 0 or more, not {amount}"
             );
         }
+        ensure!(
+            self.lr_ratio > 0.0 && self.lr_ratio.is_finite(),
+            Config,
+            "the ratio of B's learning rate must be above 0, not {}",
+            self.lr_ratio
+        );
         for beta in [self.betas.0, self.betas.1] {
             ensure!(
                 (0.0..1.0).contains(&beta),

@@ -105,6 +105,12 @@ fn every_form_of_a_conversation_gives_the_same_example() {
             "ShareGPT",
         ),
         (json!({ "Messages": exchange().to_string() }), usual(), "conversations"),
+        (json!({ "prompt": [exchange()[0]], "completion": "007" }), usual(), "prompt"),
+        (
+            json!({ "prompt": json!([exchange()[0]]).to_string(), "completion": json!([exchange()[1]]).to_string() }),
+            usual(),
+            "prompt",
+        ),
         (json!({ "chat": exchange() }), usual().messages_column("chat"), "`chat`"),
         (
             json!({ "messages": [{ "role": "User", "content": [{ "type": "text", "text": "Hi" }] }, exchange()[1]] }),
@@ -187,4 +193,19 @@ fn faults_of_conversations_and_templates_are_named() {
         crate::data::read("a.jsonl", json!({ "messages": exchange() }).to_string()),
         &["no chat template", "`plain`"],
     );
+}
+
+#[test]
+fn nulls_in_a_call_stay_and_a_result_within_a_reply_is_reported() {
+    let (mut given, qwen) = (read_json(fixture("chats/tools.jsonl")), tokenizer("qwen"));
+    given["messages"][1]["tool_calls"][0]["function"]["arguments"] = json!({ "days": null });
+    let read = |options| read_with("a.jsonl", given.to_string(), &options, &qwen).unwrap();
+    let usual = read(ReadOptions::new());
+    assert_mentions(&replies(&usual[0], &qwen)[0], &[r#"{"days": null}"#]);
+    assert!(usual.warnings().is_empty(), "{:?}", usual.warnings());
+
+    let source = "{{ tools }}{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}<|im_start|>{% elif m.tool_calls %}weather: sunny\
+        {% elif m.role == 'assistant' %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}";
+    let inline = read(ReadOptions::new().chat_template(ChatTemplate::new(source).unwrap()));
+    assert_mentions(&inline.warnings().concat(), &["result within a reply"]);
 }

@@ -113,6 +113,19 @@ fn it_takes_what_the_widest_layer_needs_and_says_when_that_is_not_there() {
     let report = corda::inject(&mut base("llama"), &config, &data[..5], all_data()).unwrap();
     assert_mentions(&report.warning().unwrap(), &["had 50 tokens", "at least 240"]);
     assert_mentions(&format!("{report:#}"), &["warning: ", "model.layers.1.mlp.down_proj"]);
+    let uniform = vec![Example::new(vec![7; 10]); 30];
+    let report = corda::inject(&mut base("llama"), &config, &uniform, all_data()).unwrap();
+    assert_mentions(&report.warning().unwrap(), &["hardly vary"]);
+
+    let bert = candle_tune::Checkpoint::open(fixture("classifiers/bert/model")).unwrap();
+    let labels = candle_tune::data::Labels::new(["a", "b"]).unwrap();
+    let mut model =
+        candle_tune::Classifier::load(&bert, candle_tune::LoadOptions::new().labels(labels))
+            .unwrap();
+    let texts: Vec<_> =
+        (0..30).map(|i| candle_tune::data::TextExample::new((i..i + 20).collect())).collect();
+    let report = corda::inject(&mut model, &config, &texts, Calibration::new()).unwrap();
+    assert_mentions(&report.warning().unwrap(), &["pooler.dense` has 18 inputs", "at least 1,440"]);
 }
 
 #[test]

@@ -123,7 +123,9 @@ fn ordinary_variants_read_like_the_clean_file() {
     let utf16 = |text: &str| {
         format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()
     };
-    let variants: [(&str, Vec<u8>); 11] = [
+    let variants: [(&str, Vec<u8>); 13] = [
+        ("a.csv", format!("Orders,third quarter\n{csv}").into()),
+        ("a.csv", csv.replace("completion", "response").into()),
         ("a.csv", "size, prompt, completion\n5\" wide, \"a, \"\"b\"\"\nç \", 007\n, NA, 12".into()),
         ("a.csv", csv.into()),
         ("A.CSV", format!("\u{feff}{}", csv.replace('\n', "\r\n")).into()),
@@ -156,7 +158,16 @@ fn ordinary_variants_read_like_the_clean_file() {
 
 #[test]
 fn broken_files_are_refused_with_the_line_and_the_cause() {
-    let cases: [(&str, &[u8], &[&str]); 22] = [
+    let cases: [(&str, &[u8], &[&str]); 27] = [
+        ("a.json", br#"{"text": {"0": "a", "1": "b"}}"#, &["orient=\"records\""]),
+        ("a.json", br#"{"data": [{"text": "a"}]}"#, &["within `data`"]),
+        ("a.csv", b"messages\n[{'role': 'user'}]", &["line 2", "as Python prints it"]),
+        ("a.csv", b"instruction,output,history\na,b,[[1]]", &["line 2", "`history`"]),
+        (
+            "a.jsonl",
+            b"{\"text\": \"a\"}\n{\"text\": \"ab\", \"prompt\": \"a\", \"completion\": \"b\"}",
+            &["line 2", "the first holds text"],
+        ),
         ("a.csv", b"question,format\nWho?,text\nWhy?,text\n", &["`question`, `format`"]),
         ("a.csv", b"kind\nimage\ntext\nsound\n", &["`kind`"]),
         (
@@ -310,4 +321,17 @@ fn parquet_from_pyarrow_reads_like_json() {
     assert_eq!(from("conversations.parquet"), from("conversations.jsonl"));
     let bytes = std::fs::read(fixture("chats/conversations.parquet")).unwrap();
     assert_fails(read("a.parquet", &bytes[..bytes.len() / 2]), &["a.parquet", "Parquet"]);
+}
+
+#[test]
+fn what_is_likely_a_mistake_gets_a_warning() {
+    let cases: [(&str, &[u8], &str); 4] = [
+        ("a.txt", b"prompt\tcompletion\na\tb\n", "looks like a table"),
+        ("a.txt", br#"{"text": "a"}"#, "looks like JSON"),
+        ("a.csv", b"prompt,completion\na,b\n,the cat", "a prompt is empty (line 3)"),
+        ("a.csv", b"text\ncaf\xe9", "Windows-1252"),
+    ];
+    for (name, content, words) in cases {
+        assert_mentions(&read(name, content).unwrap().warnings().concat(), &[words]);
+    }
 }

@@ -105,7 +105,7 @@ fn a_run_that_is_stopped_after_every_step_ends_like_an_unbroken_one() {
     let whole = ["wte", "ln_f"];
     for lora in [
         lora(),
-        lora().init(Init::Pissa).rslora(true).alpha(3.3),
+        lora().init(Init::Pissa).rslora(true).alpha(7.0),
         lora().dora(true).train_fully(whole),
     ] {
         let [unbroken, broken] = [(); 2].map(|()| TempDir::new().unwrap());
@@ -166,8 +166,11 @@ fn a_damaged_checkpoint_is_passed_over() {
         assert_mentions(&folder.warnings()[0], &["step 5", file]);
         drop(folder);
         assert!(finish(&out) == expected);
+        assert!(out.path().join("checkpoints/damaged-1-step-5").exists());
     }
     let out = stopped_at(5);
+    fs::write(out.path().join("checkpoints/run.json"), "").unwrap();
+    assert_eq!(RunFolder::resume(&out).unwrap().step(), Some(5));
     edit_json(out.path().join("checkpoints/step-5/state.json"), json!({ "version": 2 }));
     assert_fails(RunFolder::resume(&out), &["version 2 needs a newer"]);
 }
@@ -184,7 +187,7 @@ fn what_has_changed_is_refused_by_name() {
         &["learning rate was 0.01, and is now 0.02", "seed was 0"],
     );
     assert_fails(resume(&mut model(&lora().alpha(1.0)), config()), &["alpha was 4"]);
-    assert_fails(resume(&mut base("llama"), config()), &["cannot resume", "does not fit"]);
+    assert_fails(resume(&mut base("llama"), config()), &["cannot resume", "config.json"]);
     let mut other = data();
     other.swap(7, 8);
     let mut folder = RunFolder::resume(&out).unwrap();
@@ -239,4 +242,14 @@ fn early_stopping_leaves_the_best_adapter() {
         Trainer::new(TrainConfig::new().keep_best(true)).fit(&mut trained, &data),
         &["need evaluations"],
     );
+}
+
+#[test]
+fn files_of_other_programs_are_not_replaced() {
+    let out = TempDir::new().unwrap();
+    fs::write(out.path().join("metrics.jsonl"), "mine").unwrap();
+    assert_fails(RunFolder::create(&out), &["metrics.jsonl is not from a run"]);
+    fs::create_dir_all(out.path().join("checkpoints/step-500")).unwrap();
+    assert_fails(RunFolder::resume(&out), &["another program"]);
+    assert_fails(RunFolder::overwrite(&out), &["another program"]);
 }

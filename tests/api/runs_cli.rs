@@ -140,7 +140,7 @@ fn a_settings_file_is_like_its_flags_and_a_run_repeats_from_the_one_it_left() {
         *r"\t"
     );
 
-    run(&folder, "train --json --adapter a --data data.csv --completion-column a --out d").json();
+    run(&folder, "train --json --adapter a --config a/resolved-settings.toml --out d").json();
     run(&folder, "train --json --config d/resolved-settings.toml --out e").json();
     assert!(weights_in(&folder, "d") == weights_in(&folder, "e"));
     for (text, words) in [
@@ -177,9 +177,12 @@ fn preview_marks_what_is_learned_and_counts_as_train_does() {
 #[test]
 fn generate_words_its_prompt_as_in_training() {
     let folder = workspace();
-    fs::write(folder.path().join("data.csv"), "q,id,a\ncat,1,sat café\ndog,2,ran\n").unwrap();
+    fs::write(folder.path().join("data.csv"), "q,id,a\ncat,1,sat café\ndog,2,ran\nowl,3,4\n")
+        .unwrap();
+    fs::write(folder.path().join("spaced.toml"), "prompt-template = 'Q: {q} A: '").unwrap();
     let formats = [
         ("--prompt-template Q:{q}{id}\\n", "--field id=1"),
+        ("--config spaced.toml", ""),
         ("--prompt-column q --chat-template plain", ""),
         ("--prompt-column q --chat-template chatml", ""),
     ];
@@ -191,6 +194,11 @@ fn generate_words_its_prompt_as_in_training() {
             "sat café\n".as_bytes(),
             "{format}"
         );
+        let number = run(
+            &folder,
+            &format!("generate --adapter a --prompt owl {}", fields.replace('1', "3")),
+        );
+        assert_eq!(number.0.stdout, b"4\n", "{format}");
         assert_mentions(&text_in(&folder, "a/report.html"), &["ran</td></tr>\n</table>"]);
     }
     assert_ne!(

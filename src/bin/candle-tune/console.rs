@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use candle_tune::train::Step;
 use candle_tune::{Download, Error, ErrorKind, Result};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 
@@ -90,6 +91,16 @@ impl Console {
             done,
             total,
             format!("{} of {}", HumanBytes(done), HumanBytes(total)),
+        );
+    }
+
+    pub fn stepped(&self, Step { step, loss, grad_norm, learning_rate, .. }: &Step, total: usize) {
+        let figures = format!("loss {loss:.4}, grad norm {grad_norm:.2}, lr {learning_rate:.1e}");
+        self.progress(
+            "training",
+            *step as u64,
+            total as u64,
+            format!("step {step}/{total}, {figures}"),
         );
     }
 

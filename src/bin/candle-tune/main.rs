@@ -67,7 +67,8 @@ struct Report {
 
 fn main() -> ExitCode {
     let console = Console::new();
-    match settings::parse::<Cli>().and_then(|(cli, settings)| run(&cli, settings, &console)) {
+    match settings::parse::<Cli>(&console).and_then(|(cli, settings)| run(&cli, settings, &console))
+    {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.kind() == ErrorKind::Interrupted => {
             console.note(error);

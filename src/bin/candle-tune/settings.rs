@@ -6,19 +6,21 @@ use std::path::{Path, PathBuf};
 
 use candle_tune::Result;
 use clap::parser::ValueSource;
-use clap::{Arg, ArgAction, ArgMatches, Command, Parser};
+use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Args, Command, Parser};
 use toml::{Table, Value};
 
+use crate::Console;
 use crate::args::usage;
+use crate::init_args::InitArgs;
+use crate::train_args::LoraArgs;
 
 /// The name under which a run leaves its settings.
 pub const RESOLVED: &str = "resolved-settings.toml";
 const VERSION: i64 = 1;
 
 /// The first flag of a pair, on the command line, sets the second aside in a file.
-const REPLACES: [(&str, &str); 9] = [
+const REPLACES: [(&str, &str); 8] = [
     ("epochs", "steps"),
-    ("data", "weights"),
     ("chat", "no-chat"),
     ("no-chat", "chat"),
     ("no-chat", "chat-template"),
@@ -30,8 +32,9 @@ const REPLACES: [(&str, &str); 9] = [
 /// These say where a run goes and how it is shown, not what it is.
 const NOT_OF_THE_RUN: [&str; 6] = ["config", "out", "resume", "overwrite", "json", "show-plan"];
 /// These may change when a run is resumed. Data and model are compared by content, not by path.
-const NOT_PINNED: [&str; 14] = [
+const NOT_PINNED: [&str; 15] = [
     "model",
+    "adapter",
     "revision",
     "data",
     "eval-data",
@@ -47,12 +50,24 @@ const NOT_PINNED: [&str; 14] = [
     "skip-bad-rows",
 ];
 
+/// What PEFT and TRL call some flags, for a hint.
+const OTHER_NAMES: [(&str, &str); 8] = [
+    ("learning-rate", "lr"),
+    ("r", "rank"),
+    ("lora-alpha", "alpha"),
+    ("lora-dropout", "dropout"),
+    ("target-modules", "targets"),
+    ("max-steps", "steps"),
+    ("num-train-epochs", "epochs"),
+    ("output-dir", "out"),
+];
+
 /// The flags of a command with their values, defaults too.
 #[derive(Clone, Default)]
 pub struct Settings(Vec<(String, Option<Value>)>);
 
 /// Parses the command line, with any file's settings beneath it.
-pub fn parse<C: Parser>() -> Result<(C, Settings)> {
+pub fn parse<C: Parser>(console: &Console) -> Result<(C, Settings)> {
     let (mut line, mut cli) = (Vec::from_iter(std::env::args_os()), C::command());
     let lenient = C::command().ignore_errors(true).try_get_matches_from(&line).unwrap_or_default();
     let wants_help = line.iter().any(|word| word == "--help" || word == "-h");
@@ -65,12 +80,18 @@ pub fn parse<C: Parser>() -> Result<(C, Settings)> {
         let flags = flags_in(path, command, train, given)
             .map_err(|fault| usage(format!("{}: {fault}", path.display())))?;
         line.extend(flags);
+        if !is_given(given, "config") {
+            console.note(format_args!(
+                "taking {}, whose paths are relative to where the run began",
+                path.display()
+            ));
+        }
     }
     let matches = C::command().try_get_matches_from(line).unwrap_or_else(|fault| {
         let _ = fault.print();
-        file.iter()
-            .flatten()
-            .for_each(|path| eprintln!("Settings were also read from {}.", path.display()));
+        if let Some(Some(path)) = &file {
+            console.note(format_args!("Settings were also read from {}.", path.display()));
+        }
         std::process::exit(fault.exit_code())
     });
     let settings = matches
@@ -87,10 +108,12 @@ fn is_given(matches: &ArgMatches, id: &str) -> bool {
         && matches.value_source(id) == Some(ValueSource::CommandLine)
 }
 
-/// `--resume` without data takes the settings that the run left.
+/// `--resume` without both data and a model takes the settings that the run left.
 fn file_of(given: &ArgMatches) -> Option<PathBuf> {
     let path = |id| given.try_get_one::<PathBuf>(id).ok().flatten().cloned();
-    let resumes = is_given(given, "resume") && !is_given(given, "data");
+    let is_complete =
+        is_given(given, "data") && (is_given(given, "model") || is_given(given, "adapter"));
+    let resumes = is_given(given, "resume") && !is_complete;
     path("config")
         .or_else(|| Some(path("out")?.join(RESOLVED)).filter(|path| resumes && path.exists()))
 }
@@ -105,6 +128,15 @@ fn find<'a>(command: &'a Command, key: &str) -> Option<&'a Arg> {
     command
         .get_arguments()
         .find(|arg| arg.get_long_and_visible_aliases().is_some_and(|names| names.contains(&key)))
+}
+
+/// Whether it shapes a new adapter, and so has no place beside `--adapter`.
+fn is_for_new_adapters(train: &Command, key: &str) -> bool {
+    let groups = train.get_groups().filter(|group| {
+        [LoraArgs::group_id(), InitArgs::group_id()].contains(&Some(group.get_id().clone()))
+    });
+    let mut members = groups.flat_map(ArgGroup::get_args);
+    find(train, key).is_some_and(|arg| members.any(|id| id == arg.get_id()))
 }
 
 fn flags_in(
@@ -138,6 +170,7 @@ fn flags_in(
             return Err(unknown(&written, &key, &value, train));
         }
         let is_replaced = on_the_line(&key)
+            || (on_the_line("adapter") && is_for_new_adapters(train, &key))
             || REPLACES.iter().any(|&(flag, other)| other == key && on_the_line(flag));
         if let Some(arg) = find(command, &key).filter(|_| !is_replaced) {
             flags.extend(
@@ -161,6 +194,7 @@ fn unknown(written: &str, key: &str, value: &Value, train: &Command) -> String {
         .filter_map(Arg::get_long)
         .max_by_key(alike)
         .filter(|name| alike(name) > 800 && *name != key);
+    let nearest = OTHER_NAMES.iter().find(|names| names.0 == key).map(|names| names.1).or(nearest);
     let hint = nearest.map_or("the keys are the flags in `train --help`".into(), |name| {
         format!("did you mean `{name}`?")
     });
@@ -225,10 +259,7 @@ impl Settings {
         let setting = |arg: &Arg| {
             let key =
                 arg.get_long().filter(|key| *key != "help" && !NOT_OF_THE_RUN.contains(key))?;
-            let is_excluded = is_given(matches, "adapter")
-                && arg
-                    .get_help_heading()
-                    .is_some_and(|heading| heading.ends_with("(not with --adapter)"));
+            let is_excluded = is_given(matches, "adapter") && is_for_new_adapters(command, key);
             Some((key.into(), value_of(arg, matches).filter(|_| !is_excluded)))
         };
         Self(command.get_arguments().filter_map(setting).collect())

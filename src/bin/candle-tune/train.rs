@@ -6,17 +6,18 @@ use std::path::{Path, PathBuf};
 
 use candle_tune::adapter::{self, Embeddings, SaveOptions};
 use candle_tune::prompt::PromptFormat;
-use candle_tune::train::{Event, RunFolder, Step, Summary, Trainer};
-use candle_tune::{CausalLm, Classifier, Error, ErrorKind, LoadOptions, Result, lora};
+use candle_tune::train::{Event, RunFolder, Summary, Trainer};
+use candle_tune::{CausalLm, Classifier, Error, ErrorKind, LoadOptions, Result, lora, quant};
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
-use crate::args::{Base, LabelArgs, ModelArgs, with};
+use crate::args::{Base, LabelArgs, ModelArgs, usage, with};
 use crate::console::counted;
 use crate::data::{Counts, Reader, TrainingData};
 use crate::data_args::{DataArgs, MixArgs};
 use crate::init_args::InitArgs;
-use crate::run_files::{self, Outcome, samples};
+use crate::run_files::samples::{self, Sample};
+use crate::run_files::{self, Outcome};
 use crate::settings::{self, Settings};
 use crate::task::{Task, TaskName};
 use crate::train_args::{LoraArgs, RunArgs};
@@ -59,7 +60,7 @@ struct OutputArgs {
     /// The folder for the adapter, its checkpoints and the report
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// Go on from the newest checkpoint in --out, if there is one; without --data, with that run's settings
+    /// Go on from the newest checkpoint in --out, if there is one; unless --model and --data are given, with that run's settings
     #[arg(long, conflicts_with = "overwrite")]
     resume: bool,
     /// Replace an adapter or a run that is already in --out
@@ -101,10 +102,17 @@ impl OutputArgs {
             (_, true) => RunFolder::overwrite(&self.out),
             _ => RunFolder::create(&self.out),
         }?;
+        let page = self.out.join(run_files::PAGE);
+        if !self.overwrite && page.exists() && !self.out.join(settings::RESOLVED).exists() {
+            return Err(usage(format!(
+                "{} is not from a run here; move it, or replace it (--overwrite)",
+                page.display()
+            )));
+        }
         folder.warnings().iter().for_each(|warning| console.warn(warning));
         if self.resume && folder.step().is_none() {
             console.note(format_args!(
-                "{} has no checkpoint, so the run starts afresh",
+                "{} has no whole checkpoint, so the run starts afresh",
                 self.out.display()
             ));
         }
@@ -128,16 +136,14 @@ pub fn run(args: &Args, settings: Settings, console: &Console) -> Result<Report>
     let folder = args.output.folder(console)?;
     let base = args.model.open(console)?;
     match base.task(args.task) {
-        TaskName::CausalLm => {
-            Job::<CausalLm>::new(args, &base, &folder, settings, console)?.run(trainer, folder)
-        }
-        TaskName::Classify => {
-            Job::<Classifier>::new(args, &base, &folder, settings, console)?.run(trainer, folder)
-        }
+        TaskName::CausalLm => Job::<CausalLm>::new(args, &base, &folder, settings, console)
+            .and_then(|(job, model)| job.run(model, trainer, folder)),
+        TaskName::Classify => Job::<Classifier>::new(args, &base, &folder, settings, console)
+            .and_then(|(job, model)| job.run(model, trainer, folder)),
     }
 }
 
-/// A run whose data is read and whose model is loaded.
+/// A run whose data is read. The trainer borrows the model, which therefore lies beside this.
 struct Job<'a, T: Task> {
     args: &'a Args,
     console: &'a Console,
@@ -145,7 +151,6 @@ struct Job<'a, T: Task> {
     reader: Reader,
     data: TrainingData<T>,
     format: Option<PromptFormat>,
-    model: T,
     trainable: usize,
     /// CorDA's figures.
     calibration: Option<Value>,
@@ -158,7 +163,7 @@ impl<'a, T: Task> Job<'a, T> {
         folder: &RunFolder,
         mut settings: Settings,
         console: &'a Console,
-    ) -> Result<Self> {
+    ) -> Result<(Self, T)> {
         let (init, seed, is_resumed) = (args.start.init()?, args.run.seed, folder.step().is_some());
         let date =
             is_resumed.then(|| settings::left_in(&args.output.out, "template-date")).flatten();
@@ -217,118 +222,137 @@ impl<'a, T: Task> Job<'a, T> {
         if loaded.is_none() {
             settings.resolve("alpha", args.lora.alpha());
         }
-        Ok(Self {
-            args,
-            console,
-            settings,
-            reader,
-            data,
-            format,
-            model,
-            trainable: plan.count().trainable,
-            calibration,
-        })
+        let trainable = plan.count().trainable;
+        Ok((Self { args, console, settings, reader, data, format, trainable, calibration }, model))
     }
 
-    fn run(mut self, mut trainer: Trainer, folder: RunFolder) -> Result<Report> {
-        let Self { args, console, .. } = self;
-        let (out, saving) = (&args.output.out, args.output.saving(self.format.clone()));
-        let mut folder = self
-            .settings
-            .pins()
-            .fold(folder, |folder, (flag, value)| folder.pin(flag, value))
-            .saving(saving.clone());
+    fn run(self, mut model: T, mut trainer: Trainer, folder: RunFolder) -> Result<Report> {
+        let (console, out) = (self.console, &self.args.output.out);
+        let saving = self.args.output.saving(self.format.clone());
+        let pinned =
+            self.settings.pins().fold(folder, |folder, (flag, value)| folder.pin(flag, value));
+        let mut folder = pinned.saving(saving.clone());
         let (data, held_out) = (&self.data.examples, self.data.held_out.as_deref());
-        let (was_finished, is_resumed, format) =
-            (folder.is_finished(), folder.step().is_some(), self.format.unwrap_or_default());
-        // A model without a tokenizer, which trains on token ids, has no answers to show.
-        let sample = |model: &T, count| -> Vec<_> {
-            let examples = preview::spread(held_out.unwrap_or(data), count);
-            examples
-                .map_while(|(_, example)| {
-                    model.sample(example, &self.reader.tokenizer, &format).ok()
-                })
-                .collect()
-        };
+        let (was_finished, resumed_at) = (folder.is_finished(), folder.step());
 
-        let mut holds_another_run = adapter::exists(out) && folder.step().unwrap_or(0) == 0;
+        let mut holds_another_run = adapter::exists(out) && resumed_at.unwrap_or(0) == 0;
         let (mut total, mut quantization) = (0, None);
-        let outcome = trainer.fit_in(&mut folder, &mut self.model, data, held_out, |event, model| {
+        let on_event = |event, model: &T| {
             match event {
-                Event::Started { steps, done, .. } => {
-                    run_files::write(&out.join(settings::RESOLVED), &self.settings.to_toml())?;
-                    if is_resumed {
-                        console.note(format_args!("resuming after step {done} of {steps}"));
-                    } else {
-                        let _ = fs::remove_file(out.join(run_files::PAGE));
-                        quantization = model.measure(data, console)?;
-                        samples::keep(&sample(model, args.output.samples), out)?;
-                    }
-                    if let Some(report) = &quantization {
-                        console.note(report);
-                        quantize::warn(report, console);
-                    }
-                    total = steps;
-                    signals::catch()?;
-                    console.progress("training", done as u64, steps as u64, format!("step {done}/{steps}"));
+                Event::Started { steps, .. } => {
+                    (total, quantization) = (steps, self.start(model, resumed_at, steps)?)
                 }
-                Event::Stepped(Step { step, loss, grad_norm, learning_rate, .. }) => {
-                    let detail = format!("step {step}/{total}, loss {loss:.4}, grad norm {grad_norm:.2}, lr {learning_rate:.1e}");
-                    console.progress("training", step as u64, total as u64, detail);
-                }
+                Event::Stepped(step) => console.stepped(&step, total),
                 Event::Evaluating { done, examples, .. } => console.evaluating(done, examples),
                 Event::Evaluated { step, evaluation, .. } => {
-                    console.note(format_args!("step {step}: evaluation {}", eval::describe(&evaluation)))
+                    let figures = eval::describe(&evaluation);
+                    console.note(format_args!("step {step}: evaluation {figures}"));
                 }
                 Event::Saved { step, .. } => holds_another_run &= step == 0,
                 _ => {}
             }
             Ok(())
-        });
+        };
+        let outcome = trainer.fit_in(&mut folder, &mut model, data, held_out, on_event);
         let summary = outcome.map_err(|fault| match fault.kind() {
-            ErrorKind::NonFinite => rescue(&self.model, out, holds_another_run, saving, &fault),
-            ErrorKind::Interrupted => Error::new(
-                fault.kind(),
-                format!(
-                    "{fault}, and is saved. To go on: candle-tune train --resume --out {}",
-                    out.display()
-                ),
-            ),
+            ErrorKind::NonFinite => rescue(&model, out, holds_another_run, saving, &fault),
+            ErrorKind::Interrupted => how_to_go_on(&fault, out),
             _ => fault,
         })?;
 
-        let (saved, counts, is_hurried) =
-            (adapter::inspect(out)?, Counts::of::<T>(data), signals::release());
+        let (saved, is_hurried) = (adapter::inspect(out)?, signals::release());
         console.note(if was_finished {
             "the run had finished already".into()
         } else {
             saved.to_string()
         });
         if !out.join(run_files::PAGE).exists() {
-            let before = samples::kept(out);
-            let after = sample(&self.model, if is_hurried { 0 } else { before.len() });
-            let outcome = Outcome {
-                task: T::NAME,
-                base_model: adapter::Info::read(out)?.base_model,
-                labels: self.model.labels().map(|labels| labels.len()),
-                form: data.form(),
-                counts: &counts,
-                trainable: self.trainable,
-                settings: &self.settings,
-                summary: &summary,
-                samples: before.into_iter().zip(after).collect(),
-                samples_are_held_out: held_out.is_some(),
-            };
-            outcome.write(out, &folder, console)?;
+            self.describe(&model, &folder, &summary, is_hurried)?;
         }
         let mut report = report(&summary, out, self.trainable);
-        (report.json["saved"], report.json["data"]) = (inspect::summary(&saved), counts.json());
-        self.calibration.into_iter().for_each(|figures| report.json["calibration"] = figures);
-        quantization
-            .iter()
-            .for_each(|figures| report.json["quantization"] = quantize::summary(figures));
+        report.json["saved"] = inspect::summary(&saved);
+        report.json["data"] = Counts::of::<T>(data).json();
+        if let Some(figures) = self.calibration {
+            report.json["calibration"] = figures;
+        }
+        if let Some(figures) = &quantization {
+            report.json["quantization"] = quantize::summary(figures);
+        }
         Ok(report)
     }
+
+    /// What is done once the run has passed its checks. Returns what quantization costs.
+    fn start(
+        &self,
+        model: &T,
+        resumed_at: Option<usize>,
+        steps: usize,
+    ) -> Result<Option<quant::Report>> {
+        let (console, OutputArgs { out, samples: count, .. }) = (self.console, &self.args.output);
+        run_files::write(&out.join(settings::RESOLVED), &self.settings.to_toml())?;
+        let (mut before, quantization) = if let Some(done) = resumed_at {
+            console.note(format_args!("resuming after step {done} of {steps}"));
+            (samples::kept(out), None)
+        } else {
+            let _ = fs::remove_file(out.join(run_files::PAGE));
+            (self.sample(model, *count), model.measure(&self.data.examples, console)?)
+        };
+        before.truncate(*count);
+        samples::keep(&before, out)?;
+        if let Some(report) = &quantization {
+            console.note(report);
+            quantize::warn(report, console);
+        }
+        signals::catch()?;
+        let done = resumed_at.unwrap_or(0);
+        console.progress("training", done as u64, steps as u64, format!("step {done}/{steps}"));
+        Ok(quantization)
+    }
+
+    /// A model without a tokenizer, which trains on token ids, has no answers to show.
+    fn sample(&self, model: &T, count: usize) -> Vec<Sample> {
+        let data = self.data.held_out.as_ref().unwrap_or(&self.data.examples);
+        let format = self.format.clone().unwrap_or_default();
+        let answer = |(_, example)| model.sample(example, &self.reader.tokenizer, &format).ok();
+        preview::spread(data, count).map_while(answer).collect()
+    }
+
+    /// Writes the model card and the report.
+    fn describe(
+        &self,
+        model: &T,
+        folder: &RunFolder,
+        summary: &Summary,
+        is_hurried: bool,
+    ) -> Result<()> {
+        let out = &self.args.output.out;
+        let before = samples::kept(out);
+        let after = self.sample(model, if is_hurried { 0 } else { before.len() });
+        let samples =
+            before.into_iter().zip(after).filter(|(before, after)| before.prompt == after.prompt);
+        let outcome = Outcome {
+            task: T::NAME,
+            adapter: adapter::Info::read(out)?,
+            form: self.data.examples.form(),
+            counts: &Counts::of::<T>(&self.data.examples),
+            trainable: self.trainable,
+            settings: &self.settings,
+            summary,
+            samples: samples.collect(),
+            samples_are_held_out: self.data.held_out.is_some(),
+        };
+        outcome.write(out, folder, self.console)
+    }
+}
+
+fn how_to_go_on(fault: &Error, out: &Path) -> Error {
+    let out = out.display().to_string();
+    let is_plain = out.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
+    let out = if is_plain { out } else { format!("'{}'", out.replace('\'', "'\\''")) };
+    Error::new(
+        fault.kind(),
+        format!("{fault}, and is saved. To go on: candle-tune train --resume --out {out}"),
+    )
 }
 
 /// Saves what a diverged run left. It does not take the place of an earlier run's adapter.

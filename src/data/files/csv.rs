@@ -52,7 +52,7 @@ pub(super) fn open(
             ensure!(
                 cells.len() >= used(&header) && used(&cells) <= header.len(),
                 Data,
-                "{} cells under a header of {}; put a cell in quotes if it holds `{separator}` or a line break",
+                "{} cells under a header of {}; every row needs all its cells, and quotes around one that holds `{separator}` or a line break",
                 cells.len(),
                 header.len()
             );
@@ -179,14 +179,21 @@ fn find_header(
 ) -> Result<Option<(Dialect, Cells)>> {
     let (mut candidates, mut fault) = (Vec::new(), None);
     for separator in [usual].into_iter().chain(b",;\t".iter().copied().filter(|&s| s != usual)) {
-        let (dialect, mut widest) = (Dialect { separator, spaced: true, bare_quotes: false }, 0);
+        let dialect = Dialect { separator, spaced: true, bare_quotes: false };
+        let (mut widest, mut previous) = (0, 0);
         for (index, row) in rows(file, dialect, 1)?.take(TITLE_ROWS + 1).enumerate() {
             let Ok(row) = row.map_err(|cause| fault.get_or_insert(cause)) else { break };
             let names = row.cells.as_deref().unwrap_or_default();
             let width = used(names);
-            // A title is narrower than the table. Under a row as wide, `text` is a value.
-            let fits = width > widest
-                && schema.form(&names.iter().map(String::as_str).collect::<Vec<_>>()).is_ok();
+            let names: Vec<_> = names.iter().map(String::as_str).collect();
+            let is_needed =
+                |&at: &usize| schema.form(&[&names[..at], &names[at + 1..]].concat()).is_err();
+            // Under a row as wide, `text` may be a value. Two names together, or a gap, show a header.
+            let fits = schema.form(&names).is_ok()
+                && (width > widest
+                    || (index == 1 && row.line > previous + 1)
+                    || (0..width.min(64)).filter(is_needed).count() > 1);
+            previous = row.line;
             widest = widest.max(width);
             if fits || index == 0 {
                 candidates.push(((!fits, std::cmp::Reverse(width), row.line), dialect, row));

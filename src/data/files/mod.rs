@@ -146,8 +146,19 @@ impl DataFile {
                     let empty = || error!(Data, "there is nothing to learn from: it is empty");
                     return Err(faults.first.unwrap_or_else(empty));
                 };
-                let form =
-                    |raw| Ok((with_row(&raw, &[], line, |row| schema.form(row.names))?, raw));
+                let recognize = |row: &Row<'_>| match (schema.form(row.names), row.as_a_table()) {
+                    (Ok(form), _)
+                        if row
+                            .names
+                            .iter()
+                            .all(|name| !row.cell(name).is_ok_and(Value::is_object)) =>
+                    {
+                        Ok(form)
+                    }
+                    (_, Some(advice)) => Err(error!(Data, "{advice}")),
+                    (form, None) => form,
+                };
+                let form = |raw| Ok((with_row(&raw, &[], line, recognize)?, raw));
                 if let Some((form, raw)) = faults.pass(line, raw.and_then(form))? {
                     entries =
                         Box::new([Ok(Entry { line, raw: Ok(raw) })].into_iter().chain(entries));

@@ -33,6 +33,9 @@ pub(super) fn open(path: &Path) -> Result<(Vec<String>, Entries)> {
 fn guarded<T>(read: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T> {
     let cause = match catch_unwind(AssertUnwindSafe(read)) {
         Ok(Ok(value)) => return Ok(value),
+        Ok(Err(cause)) if cause.to_string().contains("brotli") => {
+            "it is in Brotli; write it with Snappy or Zstandard".into()
+        }
         Ok(Err(cause)) => cause.to_string(),
         Err(_) => "it is damaged, or has a column of an unsupported type".into(),
     };
@@ -54,8 +57,10 @@ fn value(field: &Field) -> Value {
         Field::Float(value) => value.to_string().parse::<f64>().ok().into(),
         Field::Str(text) => text.as_str().into(),
         Field::Bytes(bytes) => bytes.as_utf8().ok().into(),
+        // Every object in a column has the keys of all the others, with null for a value.
         Field::Group(row) => {
-            row.get_column_iter().map(|(key, field)| (key, value(field))).collect()
+            let fields = row.get_column_iter().filter(|(_, field)| **field != Field::Null);
+            fields.map(|(key, field)| (key, value(field))).collect()
         }
         Field::ListInternal(list) => list.elements().iter().map(value).collect(),
         Field::MapInternal(map) => map.entries().iter().map(|(k, v)| (text(k), value(v))).collect(),

@@ -39,6 +39,24 @@ impl<'a> Row<'a> {
         Ok(cell)
     }
 
+    /// Advice, if this row of JSON is rather a whole table.
+    pub(super) fn as_a_table(&self) -> Option<String> {
+        let has_rows = |cell: &Value| {
+            cell.as_array().is_some_and(|items| items.first().is_some_and(Value::is_object))
+        };
+        if !self.cells.is_empty() && self.cells.iter().all(|cell| cell.get("0").is_some()) {
+            return Some(
+                "it holds columns, not rows; in pandas, save it with orient=\"records\"".into(),
+            );
+        }
+        let (name, _) = self
+            .names
+            .iter()
+            .zip(self.cells)
+            .find(|(name, cell)| ["data", "rows", "train"].contains(name) && has_rows(cell))?;
+        Some(format!("the rows seem to be within `{name}`; save that list alone"))
+    }
+
     pub fn cell(&self, name: &str) -> Result<&Value> {
         self.find(self.cells, name)
     }
@@ -70,6 +88,10 @@ impl<'a> Row<'a> {
     pub fn nested(&self, name: &str) -> Result<Cow<'_, Value>> {
         match self.cell(name)? {
             Value::String(text) if text.trim().is_empty() => Ok(Cow::Owned(Value::Null)),
+            Value::String(text) if text.starts_with("[{'") => Err(error!(
+                Data,
+                "`{name}` is a list as Python prints it, not JSON; save the table as JSON Lines or Parquet"
+            )),
             Value::String(text) => serde_json::from_str(text)
                 .map(Cow::Owned)
                 .map_err(|cause| error!(Data, "`{name}` is text, and not JSON: {cause}")),

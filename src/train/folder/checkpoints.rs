@@ -59,9 +59,22 @@ impl Checkpoints {
         self.0.join(RUN).exists()
     }
 
-    /// The state of the run, if it has finished.
-    pub fn finished(&self) -> Result<Option<State>> {
-        if self.has_run() { read(&self.0.join(RUN))? } else { Ok(None) }
+    /// Whether there are checkpoints that some other program wrote.
+    pub fn has_foreign(&self) -> bool {
+        !self.has_run()
+            && self.steps().into_iter().any(|step| !self.path(step).join(OPTIMIZER).exists())
+    }
+
+    /// The state of the run, if it has finished. The inner error says why that cannot be told.
+    pub fn finished(&self) -> Result<Result<Option<State>>> {
+        if self.has_run() { read(&self.0.join(RUN)) } else { Ok(Ok(None)) }
+    }
+
+    /// Takes a checkpoint out of the run, and keeps whatever in it is still good.
+    pub fn set_aside(&self, step: usize) -> Result<()> {
+        let names = (1..).map(|number| self.0.join(format!("damaged-{number}-step-{step}")));
+        let unused = names.into_iter().find(|path| !path.exists()).unwrap_or_default();
+        fs::rename(self.path(step), &unused).map_err(Error::io("write", &unused))
     }
 
     pub fn write_run(&self, finished: Option<&State>) -> Result<()> {
@@ -102,7 +115,7 @@ impl Checkpoints {
         mut state: State,
     ) -> Result<()> {
         let (partial, path) = (self.0.join(PARTIAL), self.path(state.progress.step));
-        self.remove(&[state.progress.step])?;
+        self.remove_partial()?;
         let mut rest = || {
             write_synced(&partial.join(OPTIMIZER), |out| {
                 write_tensors(out, optimizer.entries(), [])
@@ -115,20 +128,24 @@ impl Checkpoints {
         let written = adapter::save(model, &partial, saving)
             .and_then(|_| rest().map_err(Error::io("write", &path)));
         sync(&self.0);
-        written.and(self.remove(&[]))
+        written.and(self.remove_partial())
     }
 
-    /// Also removes what a killed run left half written.
     pub fn remove(&self, steps: &[usize]) -> Result<()> {
-        let partial = self.0.join(PARTIAL);
-        let clear = || if partial.exists() { fs::remove_dir_all(&partial) } else { Ok(()) };
-        clear().map_err(Error::io("remove", &partial))?;
-        for path in steps.iter().map(|&step| self.path(step)).filter(|path| path.exists()) {
-            fs::rename(&path, &partial)
-                .and_then(|()| clear())
-                .map_err(Error::io("remove", &path))?;
+        for path in steps.iter().map(|&step| self.path(step)) {
+            self.remove_partial()?;
+            fs::rename(&path, self.0.join(PARTIAL)).map_err(Error::io("remove", &path))?;
         }
-        Ok(())
+        self.remove_partial()
+    }
+
+    fn remove_partial(&self) -> Result<()> {
+        let path = self.0.join(PARTIAL);
+        if path.exists() {
+            fs::remove_dir_all(&path).map_err(Error::io("remove", &path))
+        } else {
+            Ok(())
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::train::Event;
 use crate::train::progress::Progress;
 
-const FILE: &str = "metrics.jsonl";
+pub(super) const FILE: &str = "metrics.jsonl";
 
 /// The keys that TensorBoard gets, under the tags that transformers uses.
 const TAGS: [(&str, &str); 6] = [

@@ -54,6 +54,8 @@ pub struct RunFolder {
     stage: Stage,
     state: State,
     given: Pins,
+    /// The steps of the checkpoints that are not whole.
+    damaged: Vec<usize>,
     warnings: Vec<String>,
     save_every: Option<NonZeroUsize>,
     keep: NonZeroUsize,
@@ -89,7 +91,7 @@ impl RunFolder {
             "{} already holds an adapter; choose another folder, go on with its run (--resume), or replace it (--overwrite)",
             folder.path.display()
         );
-        Ok(folder)
+        folder.without_foreign_metrics()
     }
 
     /// For a new run in the place of any earlier one. Its adapter stays until this run saves one.
@@ -102,6 +104,7 @@ impl RunFolder {
             stage: Stage::New,
             state: State::default(),
             given: Pins::default(),
+            damaged: Vec::new(),
             warnings: Vec::new(),
             save_every: None,
             keep: NonZeroUsize::MIN.saturating_add(1),
@@ -109,6 +112,12 @@ impl RunFolder {
             metrics: None,
             last_save: Instant::now(),
         };
+        ensure!(
+            !folder.checkpoints.has_foreign(),
+            Config,
+            "{} holds the checkpoints of another program; choose another folder",
+            folder.checkpoints.0.display()
+        );
         if folder.checkpoints.0.is_dir() {
             folder.lock()?;
         }
@@ -119,16 +128,21 @@ impl RunFolder {
     /// finished stays as it is. An adapter that no run here has written is an error.
     pub fn resume(path: impl AsRef<Path>) -> Result<Self> {
         let mut folder = Self::overwrite(path)?;
-        if let Some(state) = folder.checkpoints.finished()? {
-            return Ok(Self { stage: Stage::Finished, state, ..folder });
+        match folder.checkpoints.finished()? {
+            Ok(Some(state)) => return Ok(Self { stage: Stage::Finished, state, ..folder }),
+            Ok(None) => {}
+            Err(fault) => {
+                folder.warnings.push(format!("the run is taken to be unfinished: {fault}"))
+            }
         }
         for step in folder.checkpoints.steps() {
             match folder.checkpoints.state(step)? {
                 Ok(state) => return Ok(Self { stage: Stage::Saved, state, ..folder }),
-                Err(fault) => folder
-                    .warnings
-                    .push(format!("the checkpoint of step {step} is passed over: {fault}")),
+                Err(fault) => folder.warnings.push(format!(
+                    "the checkpoint of step {step} is set aside as damaged: {fault}"
+                )),
             }
+            folder.damaged.push(step);
         }
         ensure!(
             folder.checkpoints.has_run() || !adapter::exists(&folder.path),
@@ -136,7 +150,18 @@ impl RunFolder {
             "{} holds an adapter, but no run to resume; train that adapter further (--adapter), or replace it (--overwrite)",
             folder.path.display()
         );
-        Ok(folder)
+        folder.without_foreign_metrics()
+    }
+
+    fn without_foreign_metrics(self) -> Result<Self> {
+        let path = self.path.join(metrics::FILE);
+        ensure!(
+            self.checkpoints.has_run() || !path.exists(),
+            Config,
+            "{} is not from a run here; move it, or replace it (--overwrite)",
+            path.display()
+        );
+        Ok(self)
     }
 
     /// Writes a checkpoint after every so many steps, and leaves the newest at the end. By default
@@ -175,7 +200,7 @@ impl RunFolder {
         self.stage == Stage::Finished
     }
 
-    /// The checkpoints that were passed over as damaged. Show these to the user.
+    /// What was found damaged. Show these to the user.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
@@ -256,10 +281,10 @@ impl RunFolder {
                 best.map(|(step, _)| step),
             )?;
         }
-        // These are damaged, or another run's.
-        let mut outdated = self.checkpoints.steps();
-        outdated.retain(|&other| self.step().is_none_or(|step| other > step));
-        self.checkpoints.remove(&outdated)?;
+        self.damaged.drain(..).try_for_each(|step| self.checkpoints.set_aside(step))?;
+        if self.stage == Stage::New {
+            self.prune(0)?;
+        }
         self.checkpoints.write_run(None)?;
         self.metrics = Some(Metrics::open(&self.path, &self.state.progress)?);
         self.last_save = Instant::now();

@@ -101,6 +101,16 @@ pub(in crate::train) fn of<M: Model>(
     ];
 
     let (plan, parameters) = (lora::current(model)?, lora::parameters(model)?);
+    if let Some(checkpoint) = &plan.info.checkpoint {
+        // These say who saved it and how, which the weights' fingerprint does not mind either.
+        let matters = |(key, _): &(&String, _)| {
+            !["_name_or_path", "transformers_version", "dtype", "torch_dtype"]
+                .contains(&key.as_str())
+        };
+        let fields = checkpoint.config().fields.iter().filter(matters);
+        let sum = fields.fold(0, |sum, (key, value)| sum ^ key_of(&format!("{key}={value}")));
+        pins.push(("the checksum of the model's config.json", format!("{sum:016x}")));
+    }
     if !parameters.is_empty() {
         let names = parameters.iter().fold(0, |sum, (name, _)| derive(sum, key_of(name)));
         let distinct = |value: fn(&lora::PlannedLayer) -> f32| {

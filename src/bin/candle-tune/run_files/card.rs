@@ -10,6 +10,7 @@ const MARK: &str = "<!-- Written by candle-tune, which replaces it only while it
 pub fn render(outcome: &Outcome<'_>) -> String {
     // The hub refuses a card whose base model is no hub id.
     let hub_id = outcome
+        .adapter
         .base_model
         .as_ref()
         .filter(|name| public_name(name) == **name && !Path::new(name).exists());
@@ -28,12 +29,20 @@ pub fn render(outcome: &Outcome<'_>) -> String {
             ("text-classification", "SequenceClassification", "predict --adapter ADAPTER --text")
         }
     };
-    let labels = outcome.labels.map_or(String::new(), |labels| format!(", num_labels={labels}"));
+    let mut arguments = String::new();
+    if let Some(labels) = &outcome.adapter.labels {
+        arguments += &format!(", num_labels={}", labels.len());
+    }
+    let mut caveat = "";
+    if outcome.adapter.quantization.is_some() {
+        arguments += ", quantization_config=config";
+        caveat = "The adapter was trained on a quantized base, so `config` is a `BitsAndBytesConfig` that matches the table above.\n\n";
+    }
     let text = format!(
         "---\n{base}library_name: peft\npipeline_tag: {pipeline}\ntags:\n{tag}- lora\n- candle-tune\n---\n\n\
          # LoRA adapter\n\n{facts}\n## Use\n\n`ADAPTER` is the folder that holds this file.\n\n\
          ```sh\ncandle-tune {command} \"...\"\n```\n\n\
-         ```python\nfrom peft import AutoPeftModelFor{class}\n\nmodel = AutoPeftModelFor{class}.from_pretrained(\"ADAPTER\"{labels})\n```\n\n\
+         ```python\nfrom peft import AutoPeftModelFor{class}\n\nmodel = AutoPeftModelFor{class}.from_pretrained(\"ADAPTER\"{arguments})\n```\n\n{caveat}\
          ## Settings\n\nTrained with candle-tune {version}.\n\n{settings}\n",
         facts = table(&outcome.facts()),
         settings = table(&outcome.settings()),

@@ -9,7 +9,7 @@ use std::fs;
 use std::path::Path;
 
 use candle_tune::train::{RunFolder, Summary};
-use candle_tune::{Error, ErrorKind, Result};
+use candle_tune::{Error, ErrorKind, Result, adapter};
 
 use crate::console::counted;
 use crate::data::Counts;
@@ -23,9 +23,7 @@ pub const PAGE: &str = "report.html";
 /// A run that has ended.
 pub struct Outcome<'a> {
     pub task: TaskName,
-    pub base_model: Option<String>,
-    /// How many a classifier has.
-    pub labels: Option<usize>,
+    pub adapter: adapter::Info,
     pub form: &'a str,
     pub counts: &'a Counts,
     pub trainable: usize,
@@ -42,7 +40,8 @@ impl Outcome<'_> {
             *self.summary;
         let ending = if stopped_early { ", stopped early" } else { "" };
         let facts = [
-            ("Base model", self.base_model.as_deref().map(public_name)),
+            ("Base model", self.adapter.base_model.as_deref().map(public_name)),
+            ("Base quantized in", self.adapter.quantization.as_ref().map(ToString::to_string)),
             ("Data", Some(self.form.into())),
             ("Size of the data", Some(self.counts.to_string())),
             ("Trained values", Some(self.trainable.to_string())),
