@@ -16,7 +16,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let base = Checkpoint::open(args.next().as_deref().unwrap_or("HuggingFaceTB/SmolLM2-135M"))?;
     let examples = Dataset::from_file(args.next().as_deref().unwrap_or(ORDERS))?
         .tokenize(&base.tokenizer()?)?;
-    let (held_out, data) = examples.split_at(examples.len().div_ceil(10).min(16));
+    let (held_out, data) = examples.split_at(examples.len().div_ceil(10).min(12));
     let mut trainer = Trainer::new(TrainConfig::new().steps(15).learning_rate(3e-4));
 
     let mut model = CausalLm::load(&base, LoadOptions::new())?;

@@ -30,6 +30,7 @@ pub use calibration::{Calibration, Progress};
 pub use report::{LayerReport, Report};
 
 use crate::error::{Result, ensure};
+use crate::kernels::heap;
 use crate::lora::{self, LoraConfig, Plan};
 use crate::nn::Pass;
 use crate::train::Model;
@@ -62,7 +63,9 @@ pub fn inject<M: Model>(
     ensure!(!data.is_empty(), Data, "the calibration data has no examples");
     // New tokens have no rows until the adapter is on.
     let plan = lora::attach_unstarted(model, config)?;
-    lora::or_remove(model, |model| start(model, plan, config, data, &calibration))
+    let report = lora::or_remove(model, |model| start(model, plan, config, data, &calibration));
+    heap::release();
+    report
 }
 
 fn start<M: Model>(

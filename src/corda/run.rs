@@ -9,7 +9,7 @@ use super::inputs::{Calls, Input, Sums};
 use super::{Calibration, LayerReport, Progress};
 use crate::error::{Result, ensure, error};
 use crate::kernels::covariance::Covariances;
-use crate::kernels::spectrum;
+use crate::kernels::{heap, spectrum};
 use crate::lora::{LoraConfig, Started, Target};
 use crate::nn::Pass;
 use crate::train::Model;
@@ -55,12 +55,14 @@ impl<M: Model> Run<'_, M> {
                     .report(Progress::Reading { done: read, total: passes * examples.len() });
             }
             drop(pass);
+            heap::release();
             let next = AtomicUsize::new(0);
             let work = |_| {
                 let indices = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
                 let indices = indices.take_while(|&index| index < sums.inputs.len());
                 indices
                     .map(|index| (index, decompose(&sums, index, config, &on_layer)))
+                    .inspect(|_| heap::release())
                     .collect::<Vec<_>>()
             };
             let mut results: Vec<_> = (0..workers).into_par_iter().flat_map_iter(work).collect();

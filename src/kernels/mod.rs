@@ -7,6 +7,7 @@ pub(crate) mod attention;
 mod buffer;
 pub(crate) mod covariance;
 pub(crate) mod gemm;
+pub(crate) mod heap;
 mod integer;
 mod matrix;
 pub(crate) mod norm;

@@ -34,7 +34,7 @@ pub(crate) use survey::{bare, current};
 pub(crate) use targets::{Unmatched, select};
 
 use crate::error::{Result, ensure};
-use crate::kernels::Matrix;
+use crate::kernels::{Matrix, heap};
 use crate::nn::{
     Adapter, Lora, ModuleTree, Origin, Part, Trained, for_each_part, for_each_part_mut,
     for_each_weight, for_each_weight_mut,
@@ -50,6 +50,7 @@ pub fn inject(model: &mut impl ModuleTree, config: &LoraConfig) -> Result<Plan> 
         or_remove(model, |model| {
             restart(model, decompose::starts(targets(model, &plan)?, &plan, config)?)
         })?;
+        heap::release();
     }
     Ok(plan)
 }

@@ -11,6 +11,7 @@ use super::progress::Progress;
 use super::step::trainable;
 use super::{Event, Model, RunFolder, Summary, TrainConfig, Trainer};
 use crate::error::{ErrorKind, Result, ensure, error};
+use crate::kernels::Pool;
 use crate::kernels::random::{derive, key_of};
 use crate::nn::Pass;
 
@@ -113,7 +114,9 @@ struct Run<'a, M: Model, F> {
 impl<M: Model, F: FnMut(Event, &M) -> Result<()>> Run<'_, M, F> {
     fn complete(mut self) -> Result<Summary> {
         self.emit(Event::Started { steps: self.steps, done: self.progress.step })?;
-        match self.take_steps() {
+        let outcome = self.take_steps();
+        self.free_activations();
+        match outcome {
             Err(fault) if fault.kind() == ErrorKind::Interrupted => {
                 self.save()?;
                 let done = self.progress.step;
@@ -180,11 +183,17 @@ impl<M: Model, F: FnMut(Event, &M) -> Result<()>> Run<'_, M, F> {
     fn save(&mut self) -> Result<()> {
         let step = self.progress.step;
         if self.folder.is_some() {
+            self.free_activations();
             self.try_weights(&format!("step {step}"))?;
         }
         let Some(folder) = &mut self.folder else { return Ok(()) };
         folder.save(self.model, &self.trainer.optimizer, &self.progress)?;
         self.emit(Event::Saved { step })
+    }
+
+    /// What follows the steps, such as saving, then adds nothing to their peak.
+    fn free_activations(&mut self) {
+        self.trainer.pool = Pool::default();
     }
 
     /// Until another step follows, nothing else shows that an update was ruinous.
