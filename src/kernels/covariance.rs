@@ -5,9 +5,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use faer::Mat;
 use rayon::prelude::*;
 
-use super::Buffer;
 use super::gemm::{Write, product};
 use super::view::{even_spans, spans};
+use super::{Buffer, heap};
 
 /// The lower triangle is kept in slabs of this many columns, each from the diagonal down.
 const SLAB: usize = 96;
@@ -79,7 +79,7 @@ impl Covariances {
     /// One sum in full, with `damping` times the mean of its diagonal added to the diagonal.
     pub fn damped(&self, index: usize, damping: f64) -> Mat<f64> {
         let (start, width) = self.places[index];
-        let mut matrix = Mat::zeros(width, width);
+        let mut matrix = heap::zeros(width, width);
         for (cols, start) in slabs(start, width) {
             for (i, row) in (cols.start..width).zip(self.values()[start..].chunks(cols.len())) {
                 for (j, &value) in cols.clone().zip(row) {

@@ -15,6 +15,7 @@ use faer::linalg::triangular_solve::{
 };
 use faer::{Accum, Conj, Mat, MatRef, Par, Side};
 
+use super::heap;
 use super::random::derive;
 
 /// One end of a spectrum.
@@ -65,7 +66,9 @@ impl Qr {
 
     fn r(&self) -> Mat<f64> {
         let size = self.packed.ncols();
-        Mat::from_fn(size, size, |i, j| if i <= j { self.packed[(i, j)] } else { 0.0 })
+        let mut r = heap::zeros(size, size);
+        r.copy_from_triangular_upper(self.packed.subrows(0, size));
+        r
     }
 
     fn q_times(&self, mut vectors: Mat<f64>) -> Mat<f64> {

@@ -17,7 +17,7 @@ use crate::checkpoint::Weights;
 use crate::error::{Result, ensure, error};
 use crate::kernels::random::{derive, key_of};
 use crate::kernels::spectrum::{self, End};
-use crate::kernels::{Matrix, even_spans};
+use crate::kernels::{Matrix, even_spans, heap};
 use crate::nn::{Kind, ModuleTree, for_each_weight};
 
 /// Rows that are widened to `f64` at once.
@@ -205,7 +205,7 @@ impl Source<'_> {
     }
 
     fn block(&self, rows: Range<usize>, cols: Range<usize>) -> Mat<f64> {
-        let (mut block, mut scratch) = (Mat::zeros(rows.len(), cols.len()), vec![0.0; cols.len()]);
+        let (mut block, mut scratch) = (heap::zeros(rows.len(), cols.len()), vec![0.0; cols.len()]);
         for (matrix, sign) in
             [(self.matrix, 1.0)].into_iter().chain(self.less.map(|less| (less, -1.0)))
         {
@@ -227,7 +227,7 @@ impl Source<'_> {
         end: End,
     ) -> Option<Mat<f64>> {
         let (rows, cols) = self.shape();
-        let mut tall = Mat::zeros(rows.max(cols), rows.min(cols));
+        let mut tall = heap::zeros(rows.max(cols), rows.min(cols));
         let mut product = if cols > rows { tall.as_mut().transpose_mut() } else { tall.as_mut() };
         for span in even_spans(rows, BLOCK) {
             let (block, mut out) = (
