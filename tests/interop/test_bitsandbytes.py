@@ -29,6 +29,12 @@ CONFIGS = {
 ROUNDING = 5e-4
 
 
+@pytest.fixture(autouse=True)
+def products_in_f32(monkeypatch):
+    """On a CPU with AVX512-BF16, bitsandbytes would otherwise evaluate 4-bit layers in bf16."""
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
+
+
 def load(name, method=None):
     options = {"quantization_config": BitsAndBytesConfig(**CONFIGS[method])} if method else {}
     return AutoModelForCausalLM.from_pretrained(

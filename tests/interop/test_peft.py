@@ -68,7 +68,7 @@ def test_we_load_an_adapter_from_peft_and_get_its_numbers(name, tmp_path):
     assert_same_evaluation(ours, model, examples)
 
 
-@pytest.mark.parametrize("case", sorted(path.parent.name for path in FIXTURES.glob("*/adapter")))
+@pytest.mark.parametrize("case", sorted(p.parent.name for p in FIXTURES.glob("*/expected.json")))
 def test_an_adapter_from_peft_trains_further_here_and_goes_back(case, tmp_path):
     folder, out = FIXTURES / case, tmp_path / "adapter"
     examples = json.loads((folder / "expected.json").read_text())["examples"]
