@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use super::record::Record;
 use crate::checkpoint::{
-    TEMPLATE, TOKENIZER_FILES, TensorFile, TokenizerFiles, holds_model, write_synced,
+    TEMPLATE, TOKENIZER_FILES, TensorFile, TokenizerFiles, holds_model, sync_folder, write_synced,
 };
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 
@@ -133,8 +133,7 @@ fn settle(folder: &Path) -> io::Result<()> {
         remove(&pending(folder, name))?;
     }
     remove(&pending(folder, WEIGHTS))?;
-    // Makes the renames durable where a folder can be synced at all.
-    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+    sync_folder(folder);
     Ok(())
 }
 

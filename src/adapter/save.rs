@@ -96,10 +96,8 @@ pub fn save(
     }
     let kind = |settings: Settings| Settings { rank: 0, alpha: 0.0, ..settings };
     for_each_weight(model, |path, weight| {
-        let mut settings =
-            weight.adapter.iter().flat_map(|adapter| &adapter.lora).map(|lora| lora.settings);
         ensure!(
-            settings.all(|own| kind(own) == kind(plan.settings)),
+            weight.lora().is_none_or(|lora| kind(lora.settings) == kind(plan.settings)),
             Config,
             "`{path}` differs from earlier layers in rsLoRA, DoRA, dropout or the kind of start, which one adapter file cannot express"
         );
@@ -155,9 +153,9 @@ pub fn save(
 fn tensors(model: &impl ModuleTree, plan: &Plan) -> Result<Vec<(String, Tensor)>> {
     let mut joined = HashMap::new();
     for_each_weight(model, |path, weight| {
-        let lora = weight.adapter.as_ref().and_then(|adapter| adapter.lora.as_ref());
         let layer = plan.layers().iter().find(|layer| layer.path == path);
-        if let Some((Lora { a, b, initial: Some([a0, b0]), .. }, layer)) = lora.zip(layer) {
+        if let Some((Lora { a, b, initial: Some([a0, b0]), .. }, layer)) = weight.lora().zip(layer)
+        {
             let a = Tensor::cat(&[&a.as_detached_tensor(), a0], 0)?;
             let b = Tensor::cat(&[b.as_detached_tensor(), b0.neg()?], 1)?.contiguous()?;
             joined.extend(plan.tensors_of(layer).into_iter().map(|(name, _)| name).zip([a, b]));

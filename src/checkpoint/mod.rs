@@ -17,7 +17,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub(crate) use save::write_synced;
+pub(crate) use save::{sync_folder, write_synced};
 pub(crate) use tensor_file::TensorFile;
 pub(crate) use tensor_writer::{Entry, dtype_of, write_tensors};
 pub use tokenizer::Tokenizer;

@@ -73,3 +73,8 @@ pub(crate) fn write_synced(
     write(&mut out)?;
     out.into_inner()?.sync_all()
 }
+
+/// Makes renames durable where a folder can be synced at all.
+pub(crate) fn sync_folder(folder: &Path) {
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+}

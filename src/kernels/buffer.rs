@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rayon::prelude::*;
 
-use super::heap::Block;
 use super::{View, ViewMut, vector};
 
 /// The memory of dropped [`Buffer`]s. It is freed with the last handle.
@@ -15,7 +14,7 @@ pub(crate) struct Pool(Arc<Mutex<Stock>>);
 #[derive(Default)]
 struct Stock {
     /// Oldest first.
-    idle: Vec<Block>,
+    idle: Vec<Vec<f32>>,
     /// The values in live buffers, and the most that there have been.
     live: usize,
     peak: usize,
@@ -27,21 +26,21 @@ impl Stock {
     const SLACK: usize = 16 << 20;
 
     /// The idle memory that fits `len` values best, or else new memory.
-    fn take(&mut self, len: usize) -> Block {
+    fn take(&mut self, len: usize) -> Vec<f32> {
         let idle = &mut self.idle;
         let fits =
             (0..idle.len()).rev().filter(|&i| (len..=len + len / 2).contains(&idle[i].len()));
         let reused = fits.min_by_key(|&i| idle[i].len()).map(|best| idle.remove(best));
         // Sizes are rounded up by at most an eighth, so that batches of similar length share them.
         let rounded = len.next_multiple_of((len.next_power_of_two() / 16).max(1));
-        self.live += reused.as_ref().map_or(rounded, |block| block.len());
+        self.live += reused.as_ref().map_or(rounded, Vec::len);
         self.peak = self.peak.max(self.live);
         reused.unwrap_or_else(|| {
-            let mut held = self.live + idle.iter().map(|block| block.len()).sum::<usize>();
+            let mut held = self.live + idle.iter().map(Vec::len).sum::<usize>();
             while held > self.peak + self.peak / 4 + Self::SLACK {
                 held -= idle.remove(0).len();
             }
-            Block::zeros(rounded)
+            vec![0.0; rounded]
         })
     }
 }
@@ -75,7 +74,7 @@ impl Pool {
 
 /// A row-major matrix that returns its memory to its [`Pool`].
 pub(crate) struct Buffer {
-    data: Block,
+    data: Vec<f32>,
     rows: usize,
     cols: usize,
     pool: Pool,
@@ -153,7 +152,7 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         let mut stock = self.pool.stock();
         stock.live -= self.data.len();
-        stock.idle.push(std::mem::replace(&mut self.data, Block::zeros(0)));
+        stock.idle.push(std::mem::take(&mut self.data));
     }
 }
 
@@ -168,7 +167,7 @@ mod tests {
             let rows = 1 + step * 37 % 200;
             let _live: Vec<_> = (0..10).map(|_| pool.take(rows, 20_000)).collect();
         }
-        let held: usize = pool.stock().idle.iter().map(|block| block.len()).sum();
+        let held: usize = pool.stock().idle.iter().map(Vec::len).sum();
         assert!(held <= 200 * 20_000 * 10 * 3 / 2 + Stock::SLACK, "{held} values are held");
     }
 }

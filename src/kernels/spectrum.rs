@@ -25,7 +25,7 @@ pub(crate) enum End {
     Smallest,
 }
 
-pub(crate) fn times(lhs: MatRef<'_, f64>, rhs: MatRef<'_, f64>) -> Mat<f64> {
+fn times(lhs: MatRef<'_, f64>, rhs: MatRef<'_, f64>) -> Mat<f64> {
     let mut out = Mat::zeros(lhs.nrows(), rhs.ncols());
     matmul(&mut out, Accum::Replace, lhs, rhs, 1.0, Par::Seq);
     out

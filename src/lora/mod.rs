@@ -75,7 +75,7 @@ pub(crate) fn restart(model: &mut impl ModuleTree, starts: Vec<Started>) -> Resu
         }
     })?;
     for_each_weight(model, |path, weight| {
-        let Some(lora) = weight.adapter.as_ref().and_then(|adapter| adapter.lora.as_ref()) else {
+        let Some(lora) = weight.lora() else {
             return Ok(());
         };
         if let Some([a, b]) = starts.get(path) {

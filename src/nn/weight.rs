@@ -137,6 +137,11 @@ impl Weight {
         (self.operand(self.active(), pass), factors)
     }
 
+    /// Its factors, whether or not they are in use.
+    pub fn lora(&self) -> Option<&Lora> {
+        self.adapter.as_ref()?.lora.as_ref()
+    }
+
     /// The length of each output's weights, with `lora`, its own factors, added.
     pub fn lengths(&self, lora: &Lora) -> Tensor {
         Update::new(lora, self.kind).lengths(&self.operand(self.adapter.as_ref(), &Pass::eval()))
@@ -154,7 +159,7 @@ impl Weight {
     pub fn merged(&self) -> Matrix {
         let operand = self.operand(self.adapter.as_ref(), &Pass::eval());
         let ((rows, cols), mut values) = (operand.shape(), operand.to_f32());
-        if let Some(lora) = self.adapter.as_ref().and_then(|adapter| adapter.lora.as_ref()) {
+        if let Some(lora) = self.lora() {
             let update = Update::new(lora, self.kind);
             update.add_to(&mut values, 0);
             if let Some(magnitude) = self.magnitude(lora, &Pass::eval()) {

@@ -12,7 +12,7 @@ use super::{
     probe, tracked,
 };
 use crate::kernels::gemm::{Term, Write, product, sum_of_products};
-use crate::kernels::{Buffer, View, ViewMut, vector};
+use crate::kernels::{Buffer, Pool, View, ViewMut, vector};
 
 /// A low-rank update `scale · B · A`.
 #[derive(Clone)]
@@ -43,10 +43,7 @@ impl Factors {
 
     /// `u = s · x · Aᵀ`
     fn down(&self, x: &Buffer, a: &Tensor) -> Buffer {
-        let mut u = x.with_cols(self.rank());
-        product(u.view_mut(), Write::Replace, x.view(), Floats::of(a).view().t());
-        u.scale(self.scale);
-        u
+        scaled_product(x.pool(), self.scale, x.view(), Floats::of(a).view().t())
     }
 
     /// `u·Bᵀ − u₀·B₀ᵀ` is computed as `(u − u₀)·Bᵀ + u₀·(B − B₀)ᵀ`. That starts at exactly zero,
@@ -71,16 +68,20 @@ impl Factors {
             let db = ViewMut::new(gradients.of(&self.b), dy.cols(), self.rank());
             product(db, Write::Add, dy.t(), u.view());
         }
-        let mut du = u.with_cols(self.rank());
-        product(du.view_mut(), Write::Replace, dy, Floats::of(&self.b).view());
-        du.scale(self.scale);
-        du
+        scaled_product(u.pool(), self.scale, dy, Floats::of(&self.b).view())
     }
 
     fn add_to_a(&self, du: &Buffer, x: &Buffer, gradients: &mut Gradients) {
         let da = ViewMut::new(gradients.of(&self.a), self.rank(), x.cols());
         product(da, Write::Add, du.view().t(), self.dropped(x).view());
     }
+}
+
+fn scaled_product(pool: &Pool, scale: f32, lhs: View<'_>, rhs: View<'_>) -> Buffer {
+    let mut out = pool.take(lhs.rows(), rhs.cols());
+    product(out.view_mut(), Write::Replace, lhs, rhs);
+    out.scale(scale);
+    out
 }
 
 /// One linear layer.
@@ -197,10 +198,7 @@ impl Projections {
         let initial = self.parts().filter_map(|(layer, cols)| {
             let factors = layer.factors.as_ref()?;
             let [a, b] = factors.initial.as_ref()?.each_ref().map(Floats::of);
-            let mut du = dy.with_cols(factors.rank());
-            product(du.view_mut(), Write::Replace, dy.view().columns(cols), b.view());
-            du.scale(-factors.scale);
-            Some((du, a))
+            Some((scaled_product(dy.pool(), -factors.scale, dy.view().columns(cols), b.view()), a))
         });
         let initial: Vec<_> = initial.collect();
         let mut terms: Vec<Term<'_>> = weights

@@ -25,10 +25,9 @@ pub(crate) trait Probe: Send + Sync {
 }
 
 /// Whose rows a layer reads.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) enum Owners {
     /// Each row is an example.
-    #[default]
     Rows,
     /// For each row, the example that it is a token of.
     Tokens(Arc<[u32]>),

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use candle_tune::adapter::{self, SaveOptions};
 use candle_tune::candle_core::{Device, Tensor};
 use candle_tune::corda::{self, Calibration, Progress};
-use candle_tune::data::{Example, Labels};
+use candle_tune::data::{Example, Labels, TextExample};
 use candle_tune::lora::{self, Init, LoraConfig, Targets};
 use candle_tune::nn::{Linear, Pass};
 use candle_tune::quant::Quantization;
@@ -117,13 +117,10 @@ fn it_takes_what_the_widest_layer_needs_and_says_when_that_is_not_there() {
     let report = corda::inject(&mut base("llama"), &config, &uniform, all_data()).unwrap();
     assert_mentions(&report.warning().unwrap(), &["hardly vary"]);
 
-    let bert = candle_tune::Checkpoint::open(fixture("classifiers/bert/model")).unwrap();
-    let labels = candle_tune::data::Labels::new(["a", "b"]).unwrap();
-    let mut model =
-        candle_tune::Classifier::load(&bert, candle_tune::LoadOptions::new().labels(labels))
-            .unwrap();
-    let texts: Vec<_> =
-        (0..30).map(|i| candle_tune::data::TextExample::new((i..i + 20).collect())).collect();
+    let bert = Checkpoint::open(fixture("classifiers/bert/model")).unwrap();
+    let labels = Labels::new(["a", "b"]).unwrap();
+    let mut model = Classifier::load(&bert, LoadOptions::new().labels(labels)).unwrap();
+    let texts: Vec<_> = (0..30).map(|i| TextExample::new((i..i + 20).collect())).collect();
     let report = corda::inject(&mut model, &config, &texts, Calibration::new()).unwrap();
     assert_mentions(&report.warning().unwrap(), &["pooler.dense` has 18 inputs", "at least 1,440"]);
 }

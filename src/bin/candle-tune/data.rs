@@ -142,13 +142,8 @@ fn differ(one: &PromptFormat, other: &PromptFormat) -> bool {
 }
 
 fn joined<E: Clone>(parts: Vec<Examples<E>>) -> Result<Examples<E>> {
-    Examples::mix(
-        parts
-            .into_iter()
-            .map(|part| (part.len() as f64, part))
-            .map(|(weight, part)| (part, weight)),
-        0,
-    )
+    let weights: Vec<_> = parts.iter().map(|part| part.len() as f64).collect();
+    Examples::mix(parts.into_iter().zip(weights), 0)
 }
 
 /// Each part gives in proportion to its length.

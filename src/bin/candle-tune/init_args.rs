@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use candle_tune::Result;
 use candle_tune::corda::{self, Calibration, Progress};
+use candle_tune::data::Examples;
 use candle_tune::lora::{self, Init, LoraConfig};
 use serde_json::{Value, json};
 
@@ -94,18 +95,18 @@ impl InitArgs {
         &self,
         reader: &Reader,
         console: &Console,
-    ) -> Result<Option<Vec<T::Example>>> {
+    ) -> Result<Option<Examples<T::Example>>> {
         let Some(path) = &self.calibration_data else {
             if self.init == InitName::CordaKpm {
                 console.warn("corda-kpm protects what the model does on its calibration data, which is now the training data; give --calibration-data");
             }
             return Ok(None);
         };
-        let usual = Reader { options: reader.usual.clone(), ..reader.clone() };
+        let usual = || Reader { options: reader.usual.clone(), ..reader.clone() };
         let data = reader
             .read::<T>(path, console)
-            .or_else(|fault| usual.read::<T>(path, console).map_err(|_| fault))?;
-        Ok(Some(data.to_vec()))
+            .or_else(|fault| usual().read::<T>(path, console).map_err(|_| fault))?;
+        Ok(Some(data))
     }
 
     /// Returns CorDA's figures. `in_full` prints them layer by layer.

@@ -91,8 +91,8 @@ pub fn spread<E>(items: &[E], count: usize) -> impl Iterator<Item = (usize, &E)>
     (0..count).map(move |at| at * items.len() / count).map(|index| (index, &items[index]))
 }
 
-/// Control characters would act on the terminal rather than show.
-fn printable(text: &str) -> String {
+/// Control characters would act on a terminal, or vanish from a page, rather than show.
+pub fn printable(text: &str) -> String {
     let shown = |c: char| {
         if c.is_control() && !"\n\t".contains(c) {
             c.escape_default().collect()

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::pins::Pins;
 use crate::adapter::{self, SaveOptions};
-use crate::checkpoint::{TensorFile, write_synced, write_tensors};
+use crate::checkpoint::{TensorFile, sync_folder, write_synced, write_tensors};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::json::Json;
 use crate::nn::ModuleTree;
@@ -83,7 +83,7 @@ impl Checkpoints {
         write(&partial, finished.as_ref())
             .and_then(|()| fs::rename(partial, &path))
             .map_err(Error::io("write", &path))?;
-        sync(&self.0);
+        sync_folder(&self.0);
         Ok(())
     }
 
@@ -122,12 +122,12 @@ impl Checkpoints {
             })?;
             state.files = checksums(&partial)?;
             write(&partial.join(STATE), Some(&state))?;
-            sync(&partial);
+            sync_folder(&partial);
             fs::rename(&partial, &path)
         };
         let written = adapter::save(model, &partial, saving)
             .and_then(|_| rest().map_err(Error::io("write", &path)));
-        sync(&self.0);
+        sync_folder(&self.0);
         written.and(self.remove_partial())
     }
 
@@ -179,9 +179,4 @@ fn checksums(folder: &Path) -> io::Result<BTreeMap<String, u32>> {
         Ok((entry.file_name().to_string_lossy().into(), writer.crc32c()))
     };
     files.map(checksum).collect()
-}
-
-/// Makes renames durable where a folder can be synced at all.
-fn sync(folder: &Path) {
-    let _ = File::open(folder).and_then(|folder| folder.sync_all());
 }

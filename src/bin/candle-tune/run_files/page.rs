@@ -3,6 +3,7 @@
 use candle_tune::train::RunFolder;
 
 use super::{Outcome, chart};
+use crate::preview::printable;
 
 const CURVES: [(&str, &str); 6] = [
     ("loss", "Training loss"),
@@ -66,16 +67,6 @@ fn table(class: &str, rows: &[(impl AsRef<str>, impl AsRef<str>)]) -> String {
 }
 
 fn escaped(text: &str) -> String {
-    let mut result = String::new();
-    for c in text.chars() {
-        match c {
-            '&' => result += "&amp;",
-            '<' => result += "&lt;",
-            '>' => result += "&gt;",
-            '"' => result += "&quot;",
-            _ if c.is_control() && !"\n\t".contains(c) => result.extend(c.escape_default()),
-            _ => result.push(c),
-        }
-    }
-    result
+    let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&quot;")];
+    entities.into_iter().fold(printable(text), |text, (c, entity)| text.replace(c, entity))
 }
