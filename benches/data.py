@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from compare import MODELS, candle_tune
+from support import MODELS, candle_tune
 
 COUNTS = [100_000, 1_000_000]
 

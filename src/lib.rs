@@ -59,6 +59,16 @@ pub use checkpoint::{Checkpoint, Download, HubOptions, Tokenizer};
 pub use error::{Error, ErrorKind, Result};
 pub use models::{CausalLm, Classifier, LoadOptions, Prediction};
 
+/// The instruction set that the kernels run on, such as `avx2`: the fastest that the CPU has,
+/// unless the environment variable `CANDLE_TUNE_SIMD` names another.
+///
+/// # Errors
+///
+/// If that variable names one that the CPU lacks. Loading a model then fails likewise.
+pub fn simd() -> Result<&'static str> {
+    kernels::simd::name().map_err(|fault| Error::new(ErrorKind::Config, fault))
+}
+
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;

@@ -10,6 +10,9 @@ use crate::models::Session;
 use crate::prompt::{Prompt, PromptFormat};
 use crate::{CausalLm, Tokenizer};
 
+/// The tokens of a prompt that are decoded again with the answer.
+const CONTEXT: usize = 64;
+
 /// How much to generate, and how to choose each token.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -145,8 +148,12 @@ pub fn stream(
 
     let mut rng = ChaCha8Rng::seed_from_u64(config.seed);
     let mut session = Session::new(model);
+    // Some tokenizers drop a leading space, so the new tokens are decoded after the prompt's last.
+    let last = &prompt[prompt.len().saturating_sub(CONTEXT)..];
+    let cuts_a_character = tokenizer.decode(last)?.starts_with(char::REPLACEMENT_CHARACTER);
+    let context = if cuts_a_character { &prompt } else { last };
     let (before, mut ids, mut text, mut shown) =
-        (tokenizer.decode(&prompt)?, Vec::new(), String::new(), 0);
+        (tokenizer.decode(context)?, Vec::new(), String::new(), 0);
     let mut show = |settled: &str| match settled.get(shown..) {
         None | Some("") => Ok(()),
         Some(piece) => {
@@ -167,8 +174,7 @@ pub fn stream(
             id if ends.contains(&id) => break Stop::EndOfText,
             id => ids.push(id),
         }
-        // Some tokenizers drop a leading space, so the new tokens are decoded after the prompt's.
-        let whole = tokenizer.decode(&[prompt.as_slice(), &ids].concat())?;
+        let whole = tokenizer.decode(&[context, &ids].concat())?;
         text = whole
             .strip_prefix(&before)
             .map_or_else(|| tokenizer.decode(&ids), |new| Ok(new.into()))?;

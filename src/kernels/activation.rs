@@ -1,10 +1,13 @@
 //! Activation functions and their derivatives, plain and gated.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use std::ops::{Add, Div, Mul, Sub};
 
-use super::Buffer;
-use super::simd::vectorized;
+use pulp::Simd;
+
+use super::simd::dispatched;
 use super::vector::exp_negative;
+use super::{Buffer, lanes};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Function {
@@ -15,100 +18,160 @@ pub(crate) enum Function {
     Tanh,
 }
 
-/// Runs `$body` with `$f` bound to the function, which returns its value and its slope. Choosing
-/// outside the loop lets the loop vectorize.
-macro_rules! with_function {
-    ($function:expr, |$f:ident| $body:block) => {
+/// A register with the usual operators, so that formulas read as formulas.
+#[derive(Clone, Copy)]
+struct Lanes<S: Simd>(S, S::f32s);
+
+macro_rules! operators {
+    ($($name:ident $method:ident $operation:ident),*) => {$(
+        impl<S: Simd> $name for Lanes<S> {
+            type Output = Self;
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self(self.0, self.0.$operation(self.1, other.1))
+            }
+        }
+
+        impl<S: Simd> $name<f32> for Lanes<S> {
+            type Output = Self;
+            #[inline(always)]
+            fn $method(self, other: f32) -> Self {
+                self.$method(self.all(other))
+            }
+        }
+    )*};
+}
+operators!(Add add add_f32s, Sub sub sub_f32s, Mul mul mul_f32s, Div div div_f32s);
+
+impl<S: Simd> Lanes<S> {
+    #[inline(always)]
+    fn all(self, value: f32) -> Self {
+        Self(self.0, self.0.splat_f32s(value))
+    }
+
+    #[inline(always)]
+    fn abs(self) -> Self {
+        Self(self.0, self.0.abs_f32s(self.1))
+    }
+
+    #[inline(always)]
+    fn exp_negative(self) -> Self {
+        Self(self.0, exp_negative(self.0, self.1))
+    }
+
+    /// `low` where this is zero or less, and elsewhere `high`.
+    #[inline(always)]
+    fn by_sign(self, low: Self, high: Self) -> Self {
+        let is_low = self.0.less_than_or_equal_f32s(self.1, self.0.splat_f32s(0.0));
+        Self(self.0, self.0.select_f32s(is_low, low.1, high.1))
+    }
+
+    #[inline(always)]
+    fn sigmoid(self) -> Self {
+        let e = (self.abs() * -1.0).exp_negative();
+        self.by_sign(e, self.all(1.0)) / (e + 1.0)
+    }
+}
+
+impl Function {
+    /// The value and the slope.
+    #[inline(always)]
+    fn at<S: Simd>(self, x: Lanes<S>) -> (Lanes<S>, Lanes<S>) {
+        let (zero, one) = (x.all(0.0), x.all(1.0));
+        match self {
+            Self::Silu => {
+                let s = x.sigmoid();
+                (x * s, s + x * s * (one - s))
+            }
+            // (1 + tanh z) / 2 = sigmoid(2z)
+            Self::GeluTanh => {
+                const LINEAR: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+                const CUBIC: f32 = LINEAR * 0.044_715;
+                let s = (x * (x * CUBIC * x + LINEAR)).sigmoid();
+                (x * s, s + x * s * (one - s) * (x * (3.0 * CUBIC) * x + LINEAR))
+            }
+            // The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7.
+            Self::Gelu => {
+                let bell = (x * -0.5 * x).exp_negative();
+                let t = one / (x.abs() * (0.327_591_1 * FRAC_1_SQRT_2) + 1.0);
+                let series =
+                    (((t * 1.061_405_4 - 1.453_152_1) * t + 1.421_413_8) * t - 0.284_496_72) * t;
+                let tail = t * 0.5 * (series + 0.254_829_6) * bell;
+                let below = x.by_sign(tail, one - tail);
+                (x * below, below + x * bell * (0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2))
+            }
+            Self::Relu => (x.by_sign(zero, x), x.by_sign(zero, one)),
+            Self::Tanh => {
+                let y = Lanes(x.0, lanes::map::<S>(x.1, f32::tanh));
+                (y, one - y * y)
+            }
+        }
+    }
+}
+
+/// Runs `$body` once per register of a row of `$len` values, with `$at` as its start and `$f` as a
+/// constant function: choosing it inside the loop would cost more than some of them do.
+macro_rules! for_registers {
+    ($function:expr, $len:expr, |$f:ident, $at:ident| $body:block) => {
+        for_registers!(@each $function, $len, $f, $at, $body, Gelu GeluTanh Relu Silu Tanh)
+    };
+    (@each $function:expr, $len:expr, $f:ident, $at:ident, $body:block, $($name:ident)*) => {
         match $function {
-            Function::Gelu => vectorized! { let $f = gelu; $body },
-            Function::GeluTanh => vectorized! { let $f = gelu_tanh; $body },
-            Function::Relu => vectorized! { let $f = relu; $body },
-            Function::Silu => vectorized! { let $f = silu; $body },
-            Function::Tanh => vectorized! { let $f = tanh; $body },
+            $(Function::$name => for $at in (0..$len).step_by(S::F32_LANES) {
+                let $f = Function::$name;
+                $body
+            })*
         }
     };
 }
 
+/// As many of `values` as fit, and then zeros.
 #[inline(always)]
-fn sigmoid(x: f32) -> f32 {
-    let e = exp_negative(-x.abs());
-    (if x < 0.0 { e } else { 1.0 }) / (1.0 + e)
+fn read<S: Simd>(simd: S, values: &[f32]) -> Lanes<S> {
+    let is_whole = values.len() >= S::F32_LANES;
+    Lanes(simd, if is_whole { lanes::load::<S>(values) } else { simd.partial_load_f32s(values) })
 }
 
 #[inline(always)]
-fn silu(x: f32) -> (f32, f32) {
-    let s = sigmoid(x);
-    (x * s, s + x * s * (1.0 - s))
-}
-
-/// Uses (1 + tanh z) / 2 = sigmoid(2z).
-#[inline(always)]
-fn gelu_tanh(x: f32) -> (f32, f32) {
-    const LINEAR: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
-    const CUBIC: f32 = LINEAR * 0.044_715;
-    let s = sigmoid(x * (LINEAR + CUBIC * x * x));
-    (x * s, s + x * s * (1.0 - s) * (LINEAR + 3.0 * CUBIC * x * x))
-}
-
-/// The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7.
-#[inline(always)]
-fn gelu(x: f32) -> (f32, f32) {
-    let bell = exp_negative(-0.5 * x * x);
-    let t = 1.0 / (1.0 + 0.327_591_1 * FRAC_1_SQRT_2 * x.abs());
-    let series = 0.254_829_6
-        + t * (-0.284_496_72 + t * (1.421_413_8 + t * (-1.453_152_1 + t * 1.061_405_4)));
-    let tail = 0.5 * t * series * bell;
-    let below = if x < 0.0 { tail } else { 1.0 - tail };
-    (x * below, below + x * bell * (0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2))
-}
-
-#[inline(always)]
-fn relu(x: f32) -> (f32, f32) {
-    if x <= 0.0 { (0.0, 0.0) } else { (x, 1.0) }
-}
-
-#[inline(always)]
-fn tanh(x: f32) -> (f32, f32) {
-    let y = x.tanh();
-    (y, 1.0 - y * y)
+fn write<S: Simd>(out: &mut [f32], Lanes(simd, values): Lanes<S>) {
+    if out.len() >= S::F32_LANES {
+        lanes::store::<S>(out, values);
+    } else {
+        simd.partial_store_f32s(out, values);
+    }
 }
 
 /// `f(x)`, or if `gated`, `f(gate) * up` for rows `[gate | up]`.
 pub(crate) fn forward(function: Function, gated: bool, x: &Buffer) -> Buffer {
+    dispatched! {
+        fn row<'a, S>(simd, function: Function, x: &'a [f32], y: &'a mut [f32]) {
+            let (x, up) = x.split_at(y.len());
+            for_registers!(function, x.len(), |f, at| {
+                let value = f.at(read(simd, &x[at..])).0;
+                write(&mut y[at..], if up.is_empty() { value } else { value * read(simd, &up[at..]) });
+            });
+        }
+    }
     let mut y = x.with_cols(if gated { x.cols() / 2 } else { x.cols() });
-    y.for_each_row(|i, y| {
-        let (x, up) = x.row(i).split_at(y.len());
-        with_function!(function, |f| {
-            if gated {
-                for ((y, &x), up) in y.iter_mut().zip(x).zip(up) {
-                    *y = f(x).0 * up;
-                }
-            } else {
-                for (y, &x) in y.iter_mut().zip(x) {
-                    *y = f(x).0;
-                }
-            }
-        });
-    });
+    y.for_each_row(|i, y| row(function, x.row(i), y));
     y
 }
 
 /// Replaces the input `x` of [`forward`] by its gradient.
-pub(crate) fn backward(function: Function, gated: bool, x: &mut Buffer, dy: &Buffer) {
-    x.for_each_row(|i, x| {
-        let dy = dy.row(i);
-        let (x, up) = x.split_at_mut(dy.len());
-        with_function!(function, |f| {
-            if gated {
-                for ((x, up), dy) in x.iter_mut().zip(up).zip(dy) {
-                    let (value, slope) = f(*x);
-                    (*x, *up) = (dy * *up * slope, dy * value);
+pub(crate) fn backward(function: Function, x: &mut Buffer, dy: &Buffer) {
+    dispatched! {
+        fn row<'a, S>(simd, function: Function, x: &'a mut [f32], dy: &'a [f32]) {
+            let (x, up) = x.split_at_mut(dy.len());
+            for_registers!(function, dy.len(), |f, at| {
+                let ((value, slope), mut dy) = (f.at(read(simd, &x[at..])), read(simd, &dy[at..]));
+                if !up.is_empty() {
+                    let factor = read(simd, &up[at..]);
+                    write(&mut up[at..], dy * value);
+                    dy = dy * factor;
                 }
-            } else {
-                for (x, dy) in x.iter_mut().zip(dy) {
-                    *x = dy * f(*x).1;
-                }
-            }
-        });
-    });
+                write(&mut x[at..], dy * slope);
+            });
+        }
+    }
+    x.for_each_row(|i, x| row(function, x, dy.row(i)));
 }

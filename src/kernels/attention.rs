@@ -2,18 +2,22 @@
 //!
 //! One task takes one head of one sequence, a few query rows at a time, and if it is causal only as
 //! far as the diagonal. The scores of those rows are all that ever exists; the backward pass makes
-//! them again.
+//! them again. A long sequence's queries are cut into shares that other threads can take.
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
-use super::packed::{Packed, TILE_ROWS, Write};
+use super::packed::Packed;
+use super::parallel::{self, Idle, with_idle};
 use super::relative::{Relative, TableGradient, Terms};
+use super::simd::dispatched;
+use super::tile::{TILE_ROWS, Write};
 use super::view::{Tile, spans};
 use super::{Buffer, View, ViewMut, vector};
 
 const QUERY_ROWS: usize = 8 * TILE_ROWS;
+/// A head has one share of queries for so many tokens, up to [`MAX_SHARES`].
+const SHARE_TOKENS: usize = 512;
+const MAX_SHARES: usize = 8;
 
 /// The shape of an attention layer. Its input has rows `[queries | keys | values]`.
 #[derive(Clone, Copy, Debug)]
@@ -43,14 +47,16 @@ struct Head<'a> {
     relative: Option<Relative<'a>>,
 }
 
+/// A head's keys and values, as its products need them.
 #[derive(Default)]
 struct Scratch {
     keys_t: Packed,
     keys: Packed,
     values: Packed,
-    queries: Packed,
-    weights: Vec<f32>,
-    gradients: Vec<f32>,
+}
+
+thread_local! {
+    static SCRATCH: Idle<Scratch> = Idle::default();
 }
 
 impl Heads {
@@ -105,8 +111,9 @@ impl Heads {
     ) -> Buffer {
         let mut y = x.with_cols(self.width());
         let tiles = y.view_mut().tiles(sequences.iter().cloned(), self.size);
-        tiles.into_par_iter().for_each_init(Scratch::default, |scratch, tile| {
-            self.head(x, past, &tile, dropout, relative).forward(tile.view, scratch);
+        parallel::for_each(tiles, |tile| {
+            let head = self.head(x, past, &tile, dropout, relative);
+            with_idle(&SCRATCH, |scratch| head.forward(tile.view, scratch));
         });
         y
     }
@@ -127,28 +134,30 @@ impl Heads {
         let mut parts = x.with_cols(3 * self.width());
         let tiles = parts.view_mut().tiles(sequences.iter().cloned(), 3 * size);
         let wanted = table_gradient.is_some();
-        let blocks = tiles.into_par_iter().map_init(Scratch::default, |scratch, tile| {
+        let blocks = parallel::map(tiles, |tile| {
             let head = self.head(x, None, &tile, dropout, relative);
             let dy = dy.view().block(tile.rows, head.index * size..(head.index + 1) * size);
-            head.backward(dy, tile.view, wanted, scratch)
+            with_idle(&SCRATCH, |scratch| head.backward(dy, tile.view, wanted, scratch))
         });
-        let blocks: Vec<_> = blocks.flatten_iter().collect();
         if let Some(table) = table_gradient {
             let mut table = table.view_mut();
-            for TableGradient { rows, cols, values } in blocks {
+            for TableGradient { rows, cols, values } in blocks.into_iter().flatten() {
                 for (row, values) in rows.zip(values.chunks(size)) {
                     vector::add_scaled(&mut table.row(row)[cols.clone()], 1.0, values);
                 }
             }
         }
         x.for_each_row(|i, dx| {
-            dx.fill(0.0);
+            let group = self.queries / self.shared;
             for (head, part) in parts.row(i).chunks_exact(3 * size).enumerate() {
-                let key = self.queries + head / (self.queries / self.shared);
-                for (slot, part) in
-                    [head, key, key + self.shared].into_iter().zip(part.chunks_exact(size))
-                {
-                    vector::add_scaled(&mut dx[slot * size..][..size], 1.0, part);
+                let key = self.queries + head / group;
+                let slots = [head, key, key + self.shared].into_iter();
+                for (slot, part) in slots.zip(part.chunks_exact(size)) {
+                    if slot == head || head.is_multiple_of(group) {
+                        dx[slot * size..][..size].copy_from_slice(part);
+                    } else {
+                        vector::add_scaled(&mut dx[slot * size..][..size], 1.0, part);
+                    }
                 }
             }
         });
@@ -162,6 +171,11 @@ impl<'a> Head<'a> {
         Some(Terms::new(relative, columns, [self.q, self.k], packed))
     }
 
+    /// The number of keys that a query sees.
+    fn seen(&self, row: usize) -> usize {
+        self.k.rows() - if self.heads.causal { self.q.rows() - 1 - row } else { 0 }
+    }
+
     /// Fills `weights` for the given queries, before dropout. Returns how many keys they span.
     fn weigh(
         &self,
@@ -170,14 +184,12 @@ impl<'a> Head<'a> {
         terms: Option<&Terms<'_>>,
         weights: &mut Vec<f32>,
     ) -> usize {
-        let earlier = self.k.rows() - self.q.rows();
-        let seen = |row: usize| if self.heads.causal { earlier + row + 1 } else { self.k.rows() };
-        let span = seen(rows.end - 1);
+        let span = self.seen(rows.end - 1);
         weights.resize(rows.len() * span, 0.0);
         let queries = self.q.block(rows.clone(), 0..self.q.cols());
         keys_t.multiply(ViewMut::new(weights, rows.len(), span), Write::Replace, queries);
         for (row, weights) in rows.zip(weights.chunks_exact_mut(span)) {
-            let (seen, future) = weights.split_at_mut(seen(row));
+            let (seen, future) = weights.split_at_mut(self.seen(row));
             terms.iter().for_each(|terms| terms.add_to(row, seen));
             vector::softmax(seen, self.heads.scale);
             future.fill(0.0);
@@ -192,17 +204,37 @@ impl<'a> Head<'a> {
         }
     }
 
+    /// Cuts the rows of `out` into shares of about equal work. The backward pass sums over them,
+    /// so they depend on the length alone, and not on the number of threads.
+    fn shares<'o>(&self, out: ViewMut<'o>) -> Vec<Tile<'o>> {
+        let (len, cols) = (self.q.rows(), out.cols());
+        let count =
+            if self.relative.is_some() { 1 } else { (len / SHARE_TOKENS).clamp(1, MAX_SHARES) };
+        let end = |share: usize| {
+            let part = share as f64 / count as f64;
+            let part = if self.heads.causal { part.sqrt() } else { part };
+            len.min(((part * len as f64) as usize).next_multiple_of(QUERY_ROWS))
+        };
+        out.tiles((0..count).map(|share| end(share)..end(share + 1)), cols)
+    }
+
     fn forward(&self, mut out: ViewMut<'_>, scratch: &mut Scratch) {
-        let Scratch { keys_t, values, weights, .. } = scratch;
+        if self.q.rows() == 1 && self.relative.is_none() {
+            return attend_once(self, out.row(0));
+        }
+        let Scratch { keys_t, values, .. } = scratch;
         let terms = self.terms(values);
         keys_t.pack_all(self.k.t());
         values.pack_all(self.v);
-        for rows in spans(self.q.rows(), QUERY_ROWS) {
-            let span = self.weigh(rows.clone(), keys_t, terms.as_ref(), weights);
-            self.drop_out(rows.clone(), weights);
-            let weights = View::new(weights, rows.len(), span);
-            values.multiply(out.block(rows, 0..self.q.cols()), Write::Replace, weights);
-        }
+        parallel::for_each(self.shares(out), |mut share| {
+            let mut weights = Vec::new();
+            for (rows, own) in steps(&share) {
+                let span = self.weigh(rows.clone(), keys_t, terms.as_ref(), &mut weights);
+                self.drop_out(rows.clone(), &mut weights);
+                let weights = View::new(&weights, rows.len(), span);
+                values.multiply(share.view.block(own, 0..self.q.cols()), Write::Replace, weights);
+            }
+        });
     }
 
     /// Writes `[dq | dk | dv]` to `out`, and returns the relative table's gradients if `wanted`.
@@ -213,38 +245,88 @@ impl<'a> Head<'a> {
         wanted: bool,
         scratch: &mut Scratch,
     ) -> Vec<TableGradient> {
-        let Scratch { keys_t, keys, values: values_t, queries, weights, gradients } = scratch;
         let size = self.q.cols();
-        let mut terms = self.terms(queries);
-        keys_t.pack_all(self.k.t());
-        keys.pack_all(self.k);
-        values_t.pack_all(self.v.t());
-        out.fill(0.0);
-        for rows in spans(self.q.rows(), QUERY_ROWS) {
-            let span = self.weigh(rows.clone(), keys_t, terms.as_ref(), weights);
+        let mut terms = self.terms(&mut scratch.keys);
+        scratch.keys_t.pack_all(self.k.t());
+        scratch.keys.pack_all(self.k);
+        scratch.values.pack_all(self.v.t());
+        let mut shares = self.shares(out.columns(0..size));
+        let sums: Vec<_> = if shares.len() == 1 {
+            vec![self.backward_share(dy, shares.remove(0), terms.as_mut(), scratch)]
+        } else {
+            parallel::map(shares, |dq| self.backward_share(dy, dq, None, scratch))
+        };
+        // The last share's queries have seen every key.
+        let (last, earlier) = sums.split_last().expect("a head has a share");
+        for (i, last) in last.chunks_exact(2 * size).enumerate() {
+            let row = &mut out.row(i)[size..];
+            row.copy_from_slice(last);
+            for part in earlier.iter().filter_map(|sum| sum.get(i * 2 * size..(i + 1) * 2 * size)) {
+                vector::add_scaled(row, 1.0, part);
+            }
+        }
+        terms.map_or_else(Vec::new, |terms| terms.backward(&mut out, wanted, &mut scratch.keys))
+    }
+
+    /// Writes the gradient of some queries. Returns what they add to `[dk | dv]` of the keys they see.
+    fn backward_share(
+        &self,
+        dy: View<'_>,
+        mut dq: Tile<'_>,
+        mut terms: Option<&mut Terms<'a>>,
+        Scratch { keys_t, keys, values: values_t }: &Scratch,
+    ) -> Vec<f32> {
+        let (size, seen) = (self.q.cols(), self.seen(dq.rows.end - 1));
+        let (mut weights, mut gradients, mut packed) = (Vec::new(), Vec::new(), Packed::default());
+        let mut sums = vec![0.0; seen * 2 * size];
+        let mut out = ViewMut::new(&mut sums, seen, 2 * size);
+        for (rows, own) in steps(&dq) {
+            let span = self.weigh(rows.clone(), keys_t, terms.as_deref(), &mut weights);
             let dy = dy.block(rows.clone(), 0..size);
 
             gradients.resize(weights.len(), 0.0);
-            values_t.multiply(ViewMut::new(gradients, rows.len(), span), Write::Replace, dy);
-            self.drop_out(rows.clone(), gradients);
+            values_t.multiply(ViewMut::new(&mut gradients, rows.len(), span), Write::Replace, dy);
+            self.drop_out(rows.clone(), &mut gradients);
             for (gradients, weights) in
                 gradients.chunks_exact_mut(span).zip(weights.chunks_exact(span))
             {
                 vector::softmax_backward(gradients, weights, self.heads.scale);
             }
-            let scores = View::new(gradients, rows.len(), span);
+            let scores = View::new(&gradients, rows.len(), span);
             if let Some(terms) = &mut terms {
                 rows.clone().for_each(|row| terms.collect(row, scores.row(row - rows.start)));
             }
-            keys.multiply(out.block(rows.clone(), 0..size), Write::Replace, scores);
-            queries.pack_all(self.q.block(rows.clone(), 0..size));
-            queries.multiply(out.block(0..span, size..2 * size), Write::Add, scores.t());
+            keys.multiply(dq.view.block(own, 0..size), Write::Replace, scores);
+            packed.pack_all(self.q.block(rows.clone(), 0..size));
+            packed.multiply(out.block(0..span, 0..size), Write::Add, scores.t());
 
-            self.drop_out(rows.clone(), weights);
-            queries.pack_all(dy);
-            let weights = View::new(weights, rows.len(), span);
-            queries.multiply(out.block(0..span, 2 * size..3 * size), Write::Add, weights.t());
+            self.drop_out(rows.clone(), &mut weights);
+            packed.pack_all(dy);
+            let weights = View::new(&weights, rows.len(), span);
+            packed.multiply(out.block(0..span, size..2 * size), Write::Add, weights.t());
         }
-        terms.map_or_else(Vec::new, |terms| terms.backward(&mut out, wanted, queries))
+        sums
+    }
+}
+
+/// A share's queries, a few at a time: as rows of the sequence, and of the share.
+fn steps(share: &Tile<'_>) -> impl Iterator<Item = (Range<usize>, Range<usize>)> + use<> {
+    let first = share.rows.start;
+    spans(share.rows.len(), QUERY_ROWS).map(move |own| (first + own.start..first + own.end, own))
+}
+
+dispatched! {
+    /// For a single query, as in generation, the keys and values are read where they lie.
+    fn attend_once<'a, S>(simd, head: &'a Head<'a>, out: &'a mut [f32]) {
+        let mut weights = vec![0.0; head.k.rows()];
+        for (i, weight) in weights.iter_mut().enumerate() {
+            *weight = vector::dot_on(simd, head.q.row(0), head.k.row(i));
+        }
+        vector::softmax(&mut weights, head.heads.scale);
+        head.drop_out(0..1, &mut weights);
+        out.fill(0.0);
+        for (i, &weight) in weights.iter().enumerate() {
+            vector::add_scaled_on(simd, out, weight, head.v.row(i));
+        }
     }
 }

@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
+use pulp::Simd;
 use rayon::prelude::*;
 
 use super::quantized::{Format, Quantized};
+use super::rounding::KnownSteps;
+use super::simd::dispatched;
 use super::{Precision, Values};
 
 #[derive(PartialEq)]
@@ -21,6 +24,7 @@ pub(crate) struct Matrix {
     cols: usize,
     /// See [`Quantized::is_uneven`].
     pub(super) is_uneven: bool,
+    pub(super) steps: KnownSteps,
     /// The checksum of the dense matrix that it was quantized from, if that is known.
     origin: Option<u64>,
 }
@@ -28,17 +32,18 @@ pub(crate) struct Matrix {
 impl Matrix {
     pub fn new(values: Values, rows: usize, cols: usize) -> Self {
         assert_eq!(values.len(), rows * cols);
-        Self { storage: Storage::Dense(values), rows, cols, is_uneven: false, origin: None }
+        Self::holding(Storage::Dense(values), rows, cols)
     }
 
     pub fn from_codes(codes: Quantized, rows: usize, cols: usize) -> Self {
         Self {
             is_uneven: codes.is_uneven(),
-            storage: Storage::Quantized(codes),
-            rows,
-            cols,
-            origin: None,
+            ..Self::holding(Storage::Quantized(codes), rows, cols)
         }
+    }
+
+    fn holding(storage: Storage, rows: usize, cols: usize) -> Self {
+        Self { storage, rows, cols, is_uneven: false, steps: KnownSteps::default(), origin: None }
     }
 
     pub fn rows(&self) -> usize {
@@ -100,18 +105,41 @@ impl Matrix {
 
     /// Part of a row as `f32`. `scratch` must have room for it.
     pub fn read<'a>(&'a self, row: usize, cols: Range<usize>, scratch: &'a mut [f32]) -> &'a [f32] {
+        dispatched! {
+            fn read<'a, S>(
+                simd,
+                matrix: &'a Matrix,
+                row: usize,
+                cols: Range<usize>,
+                scratch: &'a mut [f32],
+            ) -> &'a [f32] {
+                matrix.read_on(simd, row, cols, scratch)
+            }
+        }
+        read(self, row, cols, scratch)
+    }
+
+    #[inline(always)]
+    pub(super) fn read_on<'a, S: Simd>(
+        &'a self,
+        simd: S,
+        row: usize,
+        cols: Range<usize>,
+        scratch: &'a mut [f32],
+    ) -> &'a [f32] {
         let range = self.flat(row, cols);
         match &self.storage {
-            Storage::Dense(values) => values.read(range, scratch),
+            Storage::Dense(values) => values.read_inline(range, scratch),
             Storage::Quantized(codes) => {
                 let out = &mut scratch[..range.len()];
-                codes.decode(row, range.start, out);
+                codes.decode(simd, row, range.start, out);
                 out
             }
         }
     }
 
     /// Says that a [`read`](Self::read) is coming.
+    #[inline(always)]
     pub(super) fn prefetch(&self, row: usize, cols: Range<usize>) {
         match &self.storage {
             Storage::Dense(values) => values.prefetch(self.flat(row, cols)),
@@ -127,6 +155,7 @@ impl Matrix {
         }
     }
 
+    #[inline(always)]
     fn flat(&self, row: usize, cols: Range<usize>) -> Range<usize> {
         assert!(cols.end <= self.cols);
         row * self.cols + cols.start..row * self.cols + cols.end

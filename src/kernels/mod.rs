@@ -3,21 +3,26 @@
 //! Threads split a kernel's outputs and never a sum, so results do not depend on their number.
 
 pub(crate) mod activation;
+mod arena;
 pub(crate) mod attention;
 mod buffer;
 pub(crate) mod covariance;
 pub(crate) mod gemm;
 pub(crate) mod heap;
 mod integer;
+mod lanes;
 mod matrix;
 pub(crate) mod norm;
 mod packed;
+pub(crate) mod parallel;
 pub(crate) mod quantized;
 pub(crate) mod random;
 pub(crate) mod relative;
+mod rhs;
 mod rounding;
 pub(crate) mod simd;
 pub(crate) mod spectrum;
+mod tile;
 mod values;
 pub(crate) mod vector;
 mod view;

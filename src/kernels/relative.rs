@@ -3,7 +3,8 @@
 
 use std::ops::Range;
 
-use super::packed::{Packed, Write};
+use super::packed::Packed;
+use super::tile::Write;
 use super::{View, ViewMut};
 
 /// The vectors for distances. A row is `[queries | keys]`, head by head, without a part that is off.

@@ -6,15 +6,19 @@
 //! two bits or more. In a piece of 768, the largest activation gets 12 to 16 bits.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
-use bytemuck::{cast, cast_slice, cast_slice_mut};
-use pulp::{Simd, WithSimd};
+use bytemuck::{cast, cast_slice_mut};
+use half::bf16;
+use pulp::Simd;
 use rayon::prelude::*;
 
-use super::packed::{Rhs, grow};
-use super::simd::{dispatch, vectorized};
-use super::vector::ROUND;
-use super::{View, even_spans, vector};
+use super::arena::grow_aligned;
+use super::rhs::Rhs;
+use super::simd::{dispatched, prefetch_all, vectorized};
+use super::vector::{ROUND, fold};
+use super::view::aligned_spans;
+use super::{Matrix, View, parallel, vector};
 
 /// With up to 14 more from rounding 768 values, their product stays below 2^31.
 const LEFT_LENGTH: f32 = 65_400.0;
@@ -22,19 +26,13 @@ const RIGHT_LENGTH: f32 = 32_750.0;
 /// Rows of int8 weights are integers already, no longer than 128 * √768, which leaves this much.
 const LEFT_LENGTH_FOR_INT8: f32 = 600_000.0;
 /// The most values in a piece.
-pub(super) const MAX_DEPTH: usize = 768;
+const MAX_DEPTH: usize = 768;
 /// A floor under a piece's largest magnitude, so that its reciprocal is finite.
 const TINY: f32 = 1e-30;
 
-/// Two neighbours along the sum, the first in the low half.
-pub(super) type Pair = i32;
-
-/// What one integer step is worth, for a piece with this largest magnitude and this sum of squares
-/// relative to it. NaN stays NaN, and so reaches the product.
-#[inline(always)]
-fn step(largest: f32, squares: f32, length: f32) -> f32 {
-    let (by_length, by_largest) = (squares.sqrt() / length, 1.0 / 32_766.0);
-    largest * if by_length < by_largest { by_largest } else { by_length }
+/// The pieces of a sum of `depth` terms. They start where blocks of 4-bit codes do.
+pub(super) fn pieces(depth: usize) -> impl Iterator<Item = Range<usize>> {
+    aligned_spans(depth, MAX_DEPTH, 64)
 }
 
 /// The size of a piece: its largest magnitude, and relative to that its sums of magnitudes and squares.
@@ -46,126 +44,136 @@ struct Size {
 }
 
 impl Size {
-    fn of(values: &[f32]) -> Self {
-        dispatch(Measure { values, largest: vector::absmax(values).max(TINY) })
+    /// What one integer step is worth at this `length`. NaN stays NaN, and so reaches the product.
+    fn step(self, length: f32) -> f32 {
+        let (by_length, by_largest) = (self.squares.sqrt() / length, 1.0 / 32_766.0);
+        self.largest * if by_length < by_largest { by_largest } else { by_length }
     }
 }
 
-struct Measure<'a> {
-    values: &'a [f32],
-    largest: f32,
-}
-
-impl WithSimd for Measure<'_> {
-    type Output = Size;
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) -> Size {
-        let (unit, zeros) = (self.largest.recip(), [simd.splat_f32s(0.0); 4]);
-        let (mut sums, mut squares) = (zeros, zeros);
-        let groups = S::as_simd_f32s(self.values).0.as_chunks::<4>().0;
-        for group in groups {
-            for j in 0..4 {
-                let value = simd.mul_f32s(group[j], simd.splat_f32s(unit));
-                sums[j] = simd.add_f32s(simd.abs_f32s(value), sums[j]);
-                squares[j] = simd.mul_add_e_f32s(value, value, squares[j]);
-            }
-        }
-        for j in 1..4 {
-            sums[0] = simd.add_f32s(sums[0], sums[j]);
-            squares[0] = simd.add_f32s(squares[0], squares[j]);
-        }
-        let (mut sum, mut squares) =
-            (simd.reduce_sum_f32s(sums[0]), simd.reduce_sum_f32s(squares[0]));
-        for value in &self.values[groups.len() * 4 * S::F32_LANES..] {
-            (sum, squares) = (sum + (value * unit).abs(), squares + (value * unit).powi(2));
-        }
-        Size { largest: self.largest, sum, squares }
+dispatched! {
+    fn measure<'a, S>(simd, values: &'a [f32]) -> Size {
+        let largest = vector::absmax_on(simd, values).max(TINY);
+        let unit = simd.splat_f32s(largest.recip());
+        let sum = fold(simd, values, values, #[inline(always)] |sum, value, _| {
+            simd.mul_add_e_f32s(simd.abs_f32s(value), unit, sum)
+        });
+        let squares = fold(simd, values, values, #[inline(always)] |sum, value, _| {
+            let value = simd.mul_f32s(value, unit);
+            simd.mul_add_e_f32s(value, value, sum)
+        });
+        Size { largest, sum, squares }
     }
 }
 
-/// Rounds a piece into `pairs`, padding it with zero, and returns its step.
-fn round_piece(values: &[f32], size: Size, length: f32, pairs: &mut [Pair]) -> f32 {
-    let step = step(size.largest, size.squares, length);
+/// Rounds neighbours into `pairs`, and pads these with zero.
+#[inline(always)]
+pub(super) fn round_values(values: &[f32], step: f32, pairs: &mut [f32]) {
     let (out, padding) = cast_slice_mut::<_, u16>(pairs).split_at_mut(values.len());
     let factor = step.recip();
-    vectorized! {
-        for (out, value) in out.iter_mut().zip(values) {
-            *out = (value * factor + ROUND).to_bits() as u16;
-        }
+    for (out, value) in out.iter_mut().zip(values) {
+        *out = (value * factor + ROUND).to_bits() as u16;
     }
-    padding.fill(0);
-    step
+    if !padding.is_empty() {
+        padding.fill(0);
+    }
 }
 
-/// Rounds the `rows` of a column of a transposed right side, and returns their step.
-pub(super) fn round_column(
-    rhs: Rhs<'_>,
-    column: usize,
-    rows: Range<usize>,
-    scratch: &mut [f32],
-    pairs: &mut [Pair],
-) -> f32 {
-    let Some(int8) = rhs.int8_columns() else {
-        let values = rhs.read(column, rows, scratch);
-        return round_piece(values, Size::of(values), RIGHT_LENGTH, pairs);
-    };
-    let codes = &int8.codes[column * rhs.shape().0..][rows];
-    let (out, padding) = cast_slice_mut::<_, i16>(pairs).split_at_mut(codes.len());
-    vectorized! { for (out, &code) in out.iter_mut().zip(codes) { *out = code.into(); } }
-    padding.fill(0);
-    int8.absmax[column] / 127.0
-}
-
-/// Rounds the columns of a packed panel `[depth][width]` into one of `[depth / 2][width]`, and
-/// gives their steps.
-pub(super) fn round_panel(floats: &[f32], pairs: &mut [Pair], steps: &mut [f32]) {
-    dispatch(RoundPanel { floats, pairs, steps });
-}
-
-struct RoundPanel<'a> {
-    floats: &'a [f32],
-    pairs: &'a mut [Pair],
-    steps: &'a mut [f32],
-}
-
-impl WithSimd for RoundPanel<'_> {
-    type Output = ();
-
+/// Rounds two rows, each column times its factor, into one row of pairs.
+#[inline(always)]
+pub(super) fn round_pairs<S: Simd>(simd: S, rows: [&[f32]; 2], factors: &[f32], pairs: &mut [f32]) {
     #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let lines: &[[S::f32s; 2]] = cast_slice(self.floats);
-        let (zero, one) = (simd.splat_f32s(0.0), simd.splat_f32s(1.0));
-        let (mut largest, mut squares) = ([simd.splat_f32s(TINY); 2], [zero; 2]);
-        for line in lines {
-            for j in 0..2 {
-                largest[j] = simd.max_f32s(simd.abs_f32s(line[j]), largest[j]);
+    fn pair<S: Simd>(simd: S, [low, high, factors]: [S::f32s; 3]) -> S::f32s {
+        let shift = simd.splat_f32s(ROUND);
+        let low = cast(simd.mul_add_e_f32s(low, factors, shift));
+        let high = cast(simd.mul_add_e_f32s(high, factors, shift));
+        let high = simd.wrapping_dyn_shl_u32s(high, simd.splat_u32s(16));
+        cast(simd.or_u32s(simd.and_u32s(low, simd.splat_u32s(0xffff)), high))
+    }
+    let (pairs, rest) = S::as_mut_simd_f32s(pairs);
+    let (low, high) = (S::as_simd_f32s(rows[0]), S::as_simd_f32s(rows[1]));
+    let factors = S::as_simd_f32s(factors);
+    for (((out, &low), &high), &factors) in pairs.iter_mut().zip(low.0).zip(high.0).zip(factors.0) {
+        *out = pair(simd, [low, high, factors]);
+    }
+    if !rest.is_empty() {
+        let (low, high) = (simd.partial_load_f32s(low.1), simd.partial_load_f32s(high.1));
+        simd.partial_store_f32s(rest, pair(simd, [low, high, simd.partial_load_f32s(factors.1)]));
+    }
+}
+
+/// The steps of a right side, `[piece][column]`. They are rounded up to `bf16`, since they stay.
+pub(super) struct Steps {
+    steps: Vec<bf16>,
+    cols: usize,
+}
+
+/// A matrix's [`Steps`] as it is and transposed, once a product has needed them.
+#[derive(Default)]
+pub(super) struct KnownSteps([OnceLock<Steps>; 2]);
+
+/// They follow from the matrix, and so tell no two apart.
+impl PartialEq for KnownSteps {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Steps {
+    /// Those of a right side that is [for integers](Rhs::for_integers).
+    pub fn of(rhs: Rhs<'_>) -> &Self {
+        let matrix = rhs.for_integers().expect("a quantized matrix");
+        let known = &matrix.steps.0[usize::from(rhs.transposed)];
+        // Measured outside the lock: a thread that waits for others may start another product.
+        known.get().unwrap_or_else(|| {
+            let steps = Self::measure(matrix, rhs.transposed);
+            known.get_or_init(|| steps)
+        })
+    }
+
+    fn measure(matrix: &Matrix, transposed: bool) -> Self {
+        let (rows, cols) = (matrix.rows(), matrix.cols());
+        let sizes = |piece: Range<usize>| -> Vec<Size> {
+            if !transposed {
+                return column_sizes(matrix, piece);
             }
-        }
-        let units = [simd.div_f32s(one, largest[0]), simd.div_f32s(one, largest[1])];
-        for line in lines {
-            for j in 0..2 {
-                let value = simd.mul_f32s(line[j], units[j]);
-                squares[j] = simd.add_f32s(simd.mul_f32s(value, value), squares[j]);
-            }
-        }
-        let mut factors = [zero; 2];
-        for (j, factor) in cast_slice_mut::<_, f32>(&mut factors).iter_mut().enumerate() {
-            self.steps[j] = step(cast_slice(&largest)[j], cast_slice(&squares)[j], RIGHT_LENGTH);
-            *factor = self.steps[j].recip();
-        }
-        let (shift, low_half) = (simd.splat_f32s(ROUND), simd.splat_u32s(0xffff));
-        let pairs: &mut [[S::u32s; 2]] = cast_slice_mut(self.pairs);
-        for (pairs, lines) in pairs.iter_mut().zip(lines.chunks(2)) {
-            let second = lines.get(1).copied().unwrap_or([zero; 2]);
-            for j in 0..2 {
-                let low = cast(simd.add_f32s(simd.mul_f32s(lines[0][j], factors[j]), shift));
-                let high = cast(simd.add_f32s(simd.mul_f32s(second[j], factors[j]), shift));
-                let high = simd.wrapping_dyn_shl_u32s(high, simd.splat_u32s(16));
-                pairs[j] = simd.or_u32s(simd.and_u32s(low, low_half), high);
+            let size =
+                |scratch: &mut Vec<f32>, row| measure(matrix.read(row, piece.clone(), scratch));
+            (0..rows).into_par_iter().map_init(|| vec![0.0; piece.len()], size).collect()
+        };
+        let (depth, cols) = if transposed { (cols, rows) } else { (rows, cols) };
+        let pieces = Vec::from_iter(pieces(depth));
+        let rounded_up = |size: Size| {
+            bf16::from_bits(size.step(RIGHT_LENGTH).to_bits().div_ceil(1 << 16) as u16)
+        };
+        Self { steps: pieces.into_par_iter().flat_map_iter(sizes).map(rounded_up).collect(), cols }
+    }
+
+    pub fn get(&self, piece: usize, cols: Range<usize>) -> impl Iterator<Item = f32> {
+        self.steps[piece * self.cols..][cols].iter().map(|step| step.to_f32())
+    }
+}
+
+/// The size of each column within `rows`, without its sum of magnitudes.
+fn column_sizes(matrix: &Matrix, rows: Range<usize>) -> Vec<Size> {
+    let cols = matrix.cols();
+    let (mut scratch, mut largest, mut squares) =
+        (vec![0.0; cols], vec![TINY; cols], vec![0.0; cols]);
+    for row in rows {
+        let values = matrix.read(row, 0..cols, &mut scratch);
+        vectorized! {
+            for ((largest, squares), &value) in largest.iter_mut().zip(&mut squares).zip(values) {
+                *largest = if value.abs() > *largest { value.abs() } else { *largest };
+                *squares += f64::from(value) * f64::from(value);
             }
         }
     }
+    let size = |(largest, squares): (f32, f64)| Size {
+        largest,
+        sum: 0.0,
+        squares: (squares / f64::from(largest).powi(2)) as f32,
+    };
+    largest.into_iter().zip(squares).map(size).collect()
 }
 
 /// What goes with the integers of one piece of a row.
@@ -184,26 +192,36 @@ impl Piece {
 
     /// Models put massive activations on a few tokens, and cancel them again later. Rounding the
     /// other values of such a row to the same step would move gradients by more than 1%.
-    fn round(&mut self, values: &[f32], length: f32, pairs: &mut [Pair]) {
-        let size = Size::of(values);
+    fn round(&mut self, values: &[f32], length: f32, pairs: &mut [f32]) {
+        let size = measure(values);
         let mean = size.sum / values.len() as f32;
         self.outliers.clear();
-        self.step = if mean > 0.0 && mean * Self::EXTREME < 1.0 {
-            let (mut rest, bound) = (values.to_vec(), mean * Self::OUTLIER * size.largest);
+        let mut rest;
+        let (values, size) = if mean > 0.0 && mean * Self::EXTREME < 1.0 {
+            let bound = mean * Self::OUTLIER * size.largest;
+            rest = values.to_vec();
             let outliers = rest.iter_mut().enumerate().filter(|(_, value)| value.abs() > bound);
             self.outliers.extend(outliers.map(|(at, value)| (at, std::mem::take(value))));
-            round_piece(&rest, Size::of(&rest), length, pairs)
+            (rest.as_slice(), measure(&rest))
         } else {
-            round_piece(values, size, length, pairs)
+            (values, size)
         };
+        self.step = size.step(length);
+        vectorized! { round_values(values, self.step, pairs) }
     }
+}
+
+/// The length to which rows are scaled for a product with `rhs`.
+pub(super) fn left_length(rhs: Rhs<'_>) -> f32 {
+    if rhs.int8_columns().is_some() { LEFT_LENGTH_FOR_INT8 } else { LEFT_LENGTH }
 }
 
 /// The left side of a product. Its memory serves again for the next.
 #[derive(Default)]
 pub(super) struct RoundedRows {
-    /// `[piece][row][pairs]`, as the pieces are used one after another.
-    pairs: Vec<Pair>,
+    /// `[piece][row][pairs]` from `start` on, as the pieces are used one after another.
+    pairs: Vec<f32>,
+    start: usize,
     /// `[piece][row]`
     pieces: Vec<Piece>,
     rows: usize,
@@ -211,23 +229,30 @@ pub(super) struct RoundedRows {
 }
 
 impl RoundedRows {
-    /// Takes a row-major matrix for a product with `rhs`, in the pieces of `even_spans(cols, MAX_DEPTH)`.
-    pub fn round(&mut self, lhs: View<'_>, rhs: Rhs<'_>) {
-        let length = if rhs.int8_columns().is_some() { LEFT_LENGTH_FOR_INT8 } else { LEFT_LENGTH };
-        let spans: Vec<_> = even_spans(lhs.cols(), MAX_DEPTH).collect();
+    /// Takes a row-major matrix, in the [`pieces`] of its columns.
+    pub fn round(&mut self, lhs: View<'_>, length: f32) {
+        let spans: Vec<_> = pieces(lhs.cols()).collect();
         (self.rows, self.stride) = (lhs.rows(), spans[0].len().div_ceil(2));
         let count = spans.len() * self.rows;
         self.pieces.resize_with(count, Piece::default);
-        grow(&mut self.pairs, count * self.stride);
-        let all = self.pairs.par_chunks_mut(self.stride).zip(&mut self.pieces).enumerate();
-        all.with_min_len(32).for_each(|(i, (pairs, piece))| {
-            piece.round(&lhs.row(i % lhs.rows())[spans[i / lhs.rows()].clone()], length, pairs);
+        self.start = grow_aligned(&mut self.pairs, count * self.stride);
+        const PER_TASK: usize = 32;
+        let pairs = self.pairs[self.start..].chunks_mut(PER_TASK * self.stride);
+        let tasks = self.pieces.chunks_mut(PER_TASK).zip(pairs).enumerate();
+        parallel::for_each(tasks, |(task, (pieces, pairs))| {
+            let all = pieces.iter_mut().zip(pairs.chunks_mut(self.stride));
+            for ((piece, pairs), i) in all.zip(task * PER_TASK..) {
+                let (row, cols) = (i % lhs.rows(), spans[i / lhs.rows()].clone());
+                prefetch_all(&lhs.row((row + 2).min(lhs.rows() - 1))[cols.clone()]);
+                piece.round(&lhs.row(row)[cols], length, pairs);
+            }
         });
     }
 
-    #[inline(always)]
-    pub fn get(&self, piece: usize, row: usize) -> (&[Pair], &Piece) {
-        let at = piece * self.rows + row;
-        (&self.pairs[at * self.stride..][..self.stride], &self.pieces[at])
+    /// One piece of some rows.
+    pub fn get(&self, piece: usize, rows: Range<usize>) -> (View<'_>, &[Piece]) {
+        let (first, count) = (piece * self.rows + rows.start, rows.len());
+        let pairs = &self.pairs[self.start + first * self.stride..][..count * self.stride];
+        (View::new(pairs, count, self.stride), &self.pieces[first..][..count])
     }
 }

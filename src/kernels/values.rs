@@ -54,15 +54,25 @@ impl Values {
 
     /// The values at `range` as `f32`: in place if they are stored so, or else in `scratch`.
     pub(super) fn read<'a>(&'a self, range: Range<usize>, scratch: &'a mut [f32]) -> &'a [f32] {
+        vectorized! { self.read_inline(range, scratch) }
+    }
+
+    /// [`read`](Self::read), for a caller that is compiled per instruction set.
+    #[inline(always)]
+    pub(super) fn read_inline<'a>(
+        &'a self,
+        range: Range<usize>,
+        scratch: &'a mut [f32],
+    ) -> &'a [f32] {
         let wide = &mut scratch[..range.len()];
         match self {
             Self::F32(values) => return &values[range],
             Self::F16(values) => values[range].convert_to_f32_slice(wide),
-            Self::Bf16(values) => vectorized! {
+            Self::Bf16(values) => {
                 for (wide, narrow) in wide.iter_mut().zip(&values[range]) {
                     *wide = f32::from_bits(u32::from(narrow.to_bits()) << 16);
                 }
-            },
+            }
         }
         wide
     }
@@ -116,6 +126,7 @@ impl Values {
         }
     }
 
+    #[inline(always)]
     pub(super) fn prefetch(&self, range: Range<usize>) {
         match self {
             Self::F32(values) => prefetch_all(&values[range]),

@@ -42,6 +42,7 @@ impl<'a> View<'a> {
     }
 
     /// A part that is not empty.
+    #[inline(always)]
     pub fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
         assert!(rows.start < rows.end && rows.end <= self.rows);
         assert!(cols.start < cols.end && cols.end <= self.cols);
@@ -61,6 +62,11 @@ impl<'a> View<'a> {
     pub fn row(&self, i: usize) -> &'a [f32] {
         assert!(self.is_row_major() && i < self.rows);
         &self.data[i * self.row_stride..][..self.cols]
+    }
+
+    /// Whether both are the same window on the same memory.
+    pub(super) fn is(&self, other: &Self) -> bool {
+        (self.raw(), self.rows, self.cols) == (other.raw(), other.rows, other.cols)
     }
 
     /// The first element, the row stride and the column stride.
@@ -96,6 +102,7 @@ impl<'a> ViewMut<'a> {
         self.cols
     }
 
+    #[inline(always)]
     pub fn block(&mut self, rows: Range<usize>, cols: Range<usize>) -> ViewMut<'_> {
         self.alias(rows, cols)
     }
@@ -124,8 +131,14 @@ impl<'a> ViewMut<'a> {
         tiles
     }
 
+    /// The first `cols` columns, and the rest.
+    pub fn split_columns(self, cols: usize) -> (Self, Self) {
+        (self.alias(0..self.rows, 0..cols), self.alias(0..self.rows, cols..self.cols))
+    }
+
     /// A second view of a part. Callers keep access exclusive: they tie the result to a mutable
     /// borrow of `self`, or give up `self` for parts that do not overlap.
+    #[inline(always)]
     fn alias(&self, rows: Range<usize>, cols: Range<usize>) -> ViewMut<'a> {
         assert!(rows.start <= rows.end && rows.end <= self.rows);
         assert!(cols.start <= cols.end && cols.end <= self.cols);
@@ -138,10 +151,6 @@ impl<'a> ViewMut<'a> {
         assert!(i < self.rows);
         // SAFETY: row `i` belongs to this view, which stays borrowed while the slice lives.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(i * self.stride), self.cols) }
-    }
-
-    pub fn fill(&mut self, value: f32) {
-        (0..self.rows).for_each(|i| self.row(i).fill(value));
     }
 
     /// The first element and the row stride.
@@ -162,7 +171,16 @@ pub(crate) fn spans(len: usize, size: usize) -> impl Iterator<Item = Range<usize
     (0..len).step_by(size).map(move |start| start..len.min(start + size))
 }
 
+/// `0..len` as [`even_spans`] has it, but cut only at multiples of `unit`, which divides `most`.
+pub(super) fn aligned_spans(
+    len: usize,
+    most: usize,
+    unit: usize,
+) -> impl Iterator<Item = Range<usize>> {
+    spans(len, len.div_ceil(len.div_ceil(most).max(1)).next_multiple_of(unit).max(1))
+}
+
 /// `0..len` in the fewest ranges of at most `most`, all of about one size.
 pub(crate) fn even_spans(len: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
-    spans(len, len.div_ceil(len.div_ceil(most).max(1)).max(1))
+    aligned_spans(len, most, 1)
 }

@@ -83,7 +83,7 @@ impl Parameter {
     }
 
     /// Factors for it, if it is a matrix.
-    pub(super) fn layer(&self, rank: usize, alpha: f64) -> Option<PlannedLayer> {
+    pub fn layer(&self, rank: usize, alpha: f64) -> Option<PlannedLayer> {
         let (kind, first, rest) = (self.kind?, self.shape[0], self.shape[1..].iter().product());
         let (inputs, outputs) = if matches!(kind, Kind::Embedding | Kind::Conv1D) {
             (first, rest)

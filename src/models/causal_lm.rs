@@ -11,9 +11,10 @@ use super::tokens::{self, Tokens, run};
 use crate::checkpoint::{Checkpoint, Tokenizer};
 use crate::data::Example;
 use crate::error::{Result, ensure};
+use crate::kernels::parallel::in_pool;
 use crate::module_tree;
 use crate::nn::{Linear, ModelInfo, Pass, Weight};
-use crate::ops::{AnyOp, CrossEntropy, KvCache, Projection, Rows, Show, chain, projections};
+use crate::ops::{AnyOp, CrossEntropy, KvCache, Projection, Rows, Show, Total, chain, projections};
 use crate::quant::{self, QuantConfig};
 
 /// A GPT-2 or Llama model that predicts the next token. Weights stay in the precision of their
@@ -31,6 +32,10 @@ module_tree!(CausalLm { decoder as "", lm_head }, |model| model.info.clone());
 impl CausalLm {
     /// Reads the weights, downloading them if need be.
     pub fn load(checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self> {
+        in_pool(|| Self::read(checkpoint, options))
+    }
+
+    fn read(checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self> {
         options.validate()?;
         ensure!(
             options.labels.is_none(),
@@ -136,11 +141,19 @@ impl CausalLm {
         pass: &Pass,
     ) -> Result<(Tensor, usize, usize)> {
         let count = batch.iter().map(|example| example.targets().count()).sum();
-        let stages = self.loss_stages(batch, pass)?;
+        let parts = tokens::parts(batch.iter().map(|example| scored_len(example)));
+        let passes = pass.split(parts.iter().map(|part| part.start));
+        let mut total = Total(Vec::new());
+        for (part, pass) in parts.iter().map(|part| &batch[part.clone()]).zip(passes) {
+            let stages = self.loss_stages(part, &pass)?;
+            if part.iter().any(|example| example.is_supervised()) {
+                total.0.push(chain(stages));
+            }
+        }
         if count == 0 {
             return Ok((Tensor::new(0f32, &Device::Cpu)?, 0, 0));
         }
-        let scores = run(stages, pass)?;
+        let scores = run(vec![Arc::new(total)], pass)?;
         Ok((scores.i((0, 0))?, count, scores.i((0, 1))?.to_scalar::<f32>()? as usize))
     }
 
@@ -150,8 +163,7 @@ impl CausalLm {
         let mut start = 0;
         for example in batch {
             self.check_example(example)?;
-            // Nothing after the last scored position can change the loss.
-            let len = example.targets().last().map_or(1, |(at, _)| at + 1);
+            let len = scored_len(example);
             sequences.push(&example.ids()[..len]);
             for (at, target) in example.targets() {
                 rows.push((start + at) as u32);
@@ -160,7 +172,8 @@ impl CausalLm {
             start += len;
         }
         let score = |pass: &Pass| -> AnyOp {
-            Arc::new(CrossEntropy { head: self.lm_head.projection(pass, targets.len()), targets })
+            let head = self.lm_head.projection(pass, targets.len());
+            Arc::new(CrossEntropy { head, targets, frugal: pass.checkpointing() })
         };
         Ok(self.decoder.stages(&Tokens::new(sequences, pass), rows, score))
     }
@@ -168,6 +181,11 @@ impl CausalLm {
     pub(crate) fn stop_tokens(&self) -> &[u32] {
         &self.stop_tokens
     }
+}
+
+/// The tokens that the model has to read: nothing after the last scored one can change the loss.
+fn scored_len(example: &Example) -> usize {
+    example.targets().last().map_or(1, |(at, _)| at + 1)
 }
 
 /// One sequence that grows a few tokens at a time, with its keys and values cached.

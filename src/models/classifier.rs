@@ -14,6 +14,7 @@ use super::tokens::{self, Tokens};
 use crate::checkpoint::{Checkpoint, token_ids};
 use crate::data::{Labels, TextExample};
 use crate::error::{Result, ensure, error};
+use crate::kernels::parallel::in_pool;
 use crate::kernels::vector;
 use crate::module_tree;
 use crate::nn::{Embedding, Linear, ModelInfo, ModuleTree, Pass, Weight};
@@ -88,6 +89,10 @@ impl Classifier {
     /// Reads the weights, downloading them if need be. A head or pooler that the checkpoint lacks
     /// is drawn at random; an adapter then trains and saves it.
     pub fn load(checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self> {
+        in_pool(|| Self::read(checkpoint, options))
+    }
+
+    fn read(checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self> {
         fn boxed(
             (network, labels): (impl Network + 'static, Labels),
         ) -> (Box<dyn Network>, Labels) {

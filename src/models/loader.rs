@@ -33,6 +33,7 @@ impl<'a> Loader<'a> {
         prefix: &'static str,
         options: &'a LoadOptions,
     ) -> Result<Self> {
+        crate::simd()?;
         let weights = Weights::open(checkpoint, prefix)?;
         let came_quantized = weights.is_quantized();
         if let Some(config) = &options.quantize {

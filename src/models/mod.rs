@@ -21,3 +21,4 @@ pub use causal_lm::CausalLm;
 pub(crate) use causal_lm::Session;
 pub use classifier::{Classifier, Prediction};
 pub use options::LoadOptions;
+pub(crate) use tokens::PART_TOKENS;

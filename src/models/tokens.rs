@@ -57,6 +57,27 @@ impl Tokens<'_> {
     }
 }
 
+/// A language model takes a batch in parts of at most so many tokens, or of one example. Larger
+/// ones are no faster, since their activations fall out of the caches.
+pub(crate) const PART_TOKENS: usize = 768;
+
+/// Cuts a batch of examples of these lengths into parts of about equal size.
+pub(super) fn parts(lengths: impl Iterator<Item = usize> + Clone) -> Vec<Range<usize>> {
+    let total: usize = lengths.clone().sum();
+    let even = total.div_ceil(total.div_ceil(PART_TOKENS).max(1));
+    let (mut parts, mut tokens) = (Vec::<Range<usize>>::new(), 0);
+    for (i, len) in lengths.enumerate() {
+        match parts.last_mut().filter(|_| tokens < even && tokens + len <= PART_TOKENS) {
+            Some(part) => (part.end, tokens) = (i + 1, tokens + len),
+            None => {
+                parts.push(i..i + 1);
+                tokens = len;
+            }
+        }
+    }
+    parts
+}
+
 /// Refuses a sequence that a model cannot read after `earlier` tokens.
 pub(super) fn check_ids(
     embedding: &Embedding,

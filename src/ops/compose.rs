@@ -40,27 +40,41 @@ impl Op for Chain {
         self.0.iter().try_fold(x.clone(), |x, op| op.portable(&x))
     }
 
-    fn fused(self: Arc<Self>, mut x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
-        let mut steps = Vec::new();
-        for op in &self.0 {
-            let (y, step) = op.clone().fused(x, needs_dx || !steps.is_empty());
-            steps.extend(step);
-            x = y;
-        }
-        if !needs_dx && steps.is_empty() {
-            return (x, None);
-        }
-        (
-            x,
-            Some(Box::new(|dy, gradients| {
-                steps.into_iter().rev().try_fold(dy, |dy, step| step(dy, gradients))
-            })),
-        )
+    fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
+        let (y, steps) = forward(&self.0, x, needs_dx);
+        (y, in_reverse(steps, needs_dx))
+    }
+
+    fn backward_only(self: Arc<Self>, x: Value, needs_dx: bool) -> Option<Backward> {
+        let Some((last, others)) = self.0.split_last() else {
+            return in_reverse(Vec::new(), needs_dx);
+        };
+        let (x, mut steps) = forward(others, x, needs_dx);
+        steps.extend(last.clone().backward_only(x, needs_dx || !steps.is_empty()));
+        in_reverse(steps, needs_dx)
     }
 
     fn trainable(&self) -> Vec<Tensor> {
         self.0.iter().flat_map(|op| op.trainable()).collect()
     }
+}
+
+fn forward(ops: &[AnyOp], mut x: Value, needs_dx: bool) -> (Value, Vec<Backward>) {
+    let mut steps = Vec::new();
+    for op in ops {
+        let (y, step) = op.clone().fused(x, needs_dx || !steps.is_empty());
+        steps.extend(step);
+        x = y;
+    }
+    (x, steps)
+}
+
+fn in_reverse(steps: Vec<Backward>, needs_dx: bool) -> Option<Backward> {
+    (needs_dx || !steps.is_empty()).then(|| -> Backward {
+        Box::new(|dy, gradients| {
+            steps.into_iter().rev().try_fold(dy, |dy, step| step(dy, gradients))
+        })
+    })
 }
 
 struct Sum(AnyOp, AnyOp);
@@ -75,19 +89,24 @@ impl Op for Sum {
         let (other, second) = self.1.clone().fused(x, needs_dx);
         let mut y = y.into_owned();
         y.add(&other.data);
-        if first.is_none() && second.is_none() {
-            return (y.into(), None);
-        }
-        let backward: Backward = Box::new(move |dy, gradients| {
-            let parts = [first, second].into_iter().filter_map(|step| step?(dy.clone(), gradients));
-            parts.reduce(added)
-        });
-        (y.into(), Some(backward))
+        (y.into(), summed([first, second]))
+    }
+
+    fn backward_only(self: Arc<Self>, x: Value, needs_dx: bool) -> Option<Backward> {
+        summed([&self.0, &self.1].map(|op| op.clone().backward_only(x.clone(), needs_dx)))
     }
 
     fn trainable(&self) -> Vec<Tensor> {
         [self.0.trainable(), self.1.trainable()].concat()
     }
+}
+
+fn summed(steps: [Option<Backward>; 2]) -> Option<Backward> {
+    steps.iter().any(Option::is_some).then(|| -> Backward {
+        Box::new(|dy, gradients| {
+            steps.into_iter().filter_map(|step| step?(dy.clone(), gradients)).reduce(added)
+        })
+    })
 }
 
 fn added(mut sum: Arc<Buffer>, part: Arc<Buffer>) -> Arc<Buffer> {
@@ -141,7 +160,7 @@ impl Op for Checkpointed {
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         let (y, discarded) = self.0.clone().fused(x.clone(), needs_dx);
         let backward = discarded.map(|_| -> Backward {
-            Box::new(move |dy, gradients| self.0.clone().fused(x, needs_dx).1?(dy, gradients))
+            Box::new(move |dy, gradients| self.0.clone().backward_only(x, needs_dx)?(dy, gradients))
         });
         (y, backward)
     }

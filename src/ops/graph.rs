@@ -10,9 +10,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use candle_core::{
     CpuStorage, CustomOp1, CustomOp2, DType, Layout, Result, Shape, Storage, StorageRef, Tensor,
+    Var,
 };
 
 use super::{AnyOp, Backward, Gradients, Pass};
+use crate::kernels::parallel::in_pool;
 use crate::kernels::{Buffer, Pool, View};
 
 /// Runs `op` on `x`, an `f32` matrix: fused on the CPU, and in its portable form elsewhere.
@@ -25,8 +27,38 @@ pub(crate) fn apply(op: AnyOp, x: &Tensor, pass: &Pass) -> Result<Tensor> {
     for tensor in op.trainable() {
         taps.push(tensor.apply_op1(Tap(state.clone()))?);
     }
-    let node = Node { op, needs_dx: x.track_op(), pool: pass.pool().clone(), state };
+    let (pool, collector) = (pass.pool().clone(), pass.collector().clone());
+    let node = Node { op, needs_dx: x.track_op(), pool, collector, state };
     x.contiguous()?.apply_op2(&Tensor::cat(&taps, 0)?, node)
+}
+
+/// Takes the gradients of variables past candle, which would copy each one twice, and do so on a
+/// thread pool of its own that knows neither our thread count nor a container's quota.
+#[derive(Clone, Default)]
+pub(crate) struct Collector(Arc<Mutex<Option<Gradients>>>);
+
+impl Collector {
+    fn replace(&self, gradients: Option<Gradients>) -> Option<Gradients> {
+        std::mem::replace(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner), gradients)
+    }
+
+    /// Adds the gradients of `loss`, whose passes had this collector, to those of `vars` in `sums`.
+    pub fn backward<'a>(
+        &self,
+        loss: &Tensor,
+        vars: impl Iterator<Item = &'a Var>,
+        sums: Gradients,
+    ) -> Result<Gradients> {
+        self.replace(Some(sums));
+        let store = loss.backward();
+        let (mut sums, mut store) = (self.replace(None).unwrap_or_default(), store?);
+        for var in vars {
+            if let Some(gradient) = store.remove(var) {
+                sums.add(var, gradient.flatten_all()?.to_vec1()?);
+            }
+        }
+        Ok(sums)
+    }
 }
 
 #[derive(Default)]
@@ -43,14 +75,14 @@ struct Node {
     op: AnyOp,
     needs_dx: bool,
     pool: Pool,
+    collector: Collector,
     state: Arc<Mutex<State>>,
 }
 
 impl Node {
     fn forward(&self, x: View<'_>) -> (Arc<Buffer>, Option<Backward>) {
-        // Inside the thread pool, each kernel starts without waking a thread first.
         let (y, backward) =
-            rayon::scope(|_| self.op.clone().fused(self.pool.copy(x).into(), self.needs_dx));
+            in_pool(|| self.op.clone().fused(self.pool.copy(x).into(), self.needs_dx));
         (y.data, backward)
     }
 }
@@ -85,8 +117,14 @@ impl CustomOp2 for Node {
         let backward = lock(&self.state).backward.take();
         let backward = backward.or_else(|| self.forward(Floats::of(x).view()).1);
         let dy = Arc::new(self.pool.copy(Floats::of(&dy.contiguous()?).view()));
-        let mut gradients = Gradients::default();
-        let dx = rayon::scope(|_| backward?(dy, &mut gradients));
+        let collected = self.collector.replace(None);
+        let (is_collecting, mut gradients) = (collected.is_some(), collected.unwrap_or_default());
+        let dx = in_pool(|| backward?(dy, &mut gradients));
+        if is_collecting {
+            let derived = self.op.trainable().into_iter().filter(|tensor| !tensor.is_variable());
+            let own = derived.filter_map(|tensor| gradients.0.remove_entry(&tensor.id())).collect();
+            self.collector.replace(Some(std::mem::replace(&mut gradients, Gradients(own))));
+        }
         lock(&self.state).gradients = gradients;
         let dx = match dx {
             Some(dx) => Some(Tensor::from_slice(&dx, x.shape(), x.device())?),
@@ -108,7 +146,7 @@ impl CustomOp1 for Tap {
     }
 
     fn bwd(&self, tensor: &Tensor, _: &Tensor, _: &Tensor) -> Result<Option<Tensor>> {
-        let gradient = lock(&self.0).gradients.0.remove(&tensor.id());
+        let gradient = lock(&self.0).gradients.remove(tensor);
         gradient.map(|values| Tensor::from_vec(values, tensor.shape(), tensor.device())).transpose()
     }
 }

@@ -11,7 +11,7 @@ use super::{
     AnyOp, Backward, Floats, Gradients, Magnitude, Mask, Op, Operand, Probing, Value, magnitude,
     probe, tracked,
 };
-use crate::kernels::gemm::{Term, Write, product, sum_of_products};
+use crate::kernels::gemm::{Sum, Term, Write, compute, product};
 use crate::kernels::{Buffer, Pool, View, ViewMut, vector};
 
 /// A low-rank update `scale · B · A`.
@@ -41,40 +41,57 @@ impl Factors {
         self.dropout.as_ref().map_or(Cow::Borrowed(x), |mask| Cow::Owned(mask.apply(x.clone())))
     }
 
-    /// `u = s · x · Aᵀ`
-    fn down(&self, x: &Buffer, a: &Tensor) -> Buffer {
-        scaled_product(x.pool(), self.scale, x.view(), Floats::of(a).view().t())
-    }
-
     /// `u·Bᵀ − u₀·B₀ᵀ` is computed as `(u − u₀)·Bᵀ + u₀·(B − B₀)ᵀ`. That starts at exactly zero,
     /// and later subtracts no two large outputs. These are `u − u₀`, `u₀` and `B − B₀`.
     fn changes(&self, x: &Buffer, u: &Buffer) -> Option<[Buffer; 3]> {
         let [a, b] = self.initial.as_ref()?;
-        let (mut inner, initial) = (u.clone(), self.down(x, a));
+        let initial = scaled_product(x.pool(), self.scale, x.view(), Floats::of(a).view().t());
+        let mut inner = u.clone();
         let mut outer = x.pool().copy(Floats::of(&self.b).view());
         vector::add_scaled(&mut inner, -1.0, &initial);
         vector::add_scaled(&mut outer, -1.0, &Floats::of(b));
         Some([inner, initial, outer])
     }
+}
 
-    /// The way back through `u · Bᵀ`: adds to B's gradient, and returns `s · dy · B`.
-    pub(super) fn back_through_b(
-        &self,
-        u: &Buffer,
-        dy: View<'_>,
-        gradients: &mut Gradients,
-    ) -> Buffer {
-        if self.b.track_op() {
-            let db = ViewMut::new(gradients.of(&self.b), dy.cols(), self.rank());
-            product(db, Write::Add, dy.t(), u.view());
+/// The way back through each `u · Bᵀ`, given `u` and `dy`: adds to B's gradient, and returns
+/// `s · dy · B`.
+pub(super) fn back_through_b(
+    adapters: &[(&Factors, &Buffer, View<'_>)],
+    gradients: &mut Gradients,
+) -> Vec<Buffer> {
+    let mut parts = Vec::from_iter(adapters.iter().map(|(factors, u, _)| {
+        let db = factors.b.track_op().then(|| gradients.take(&factors.b));
+        (Floats::of(&factors.b), db, u.with_cols(u.cols()))
+    }));
+    let mut sums = Vec::new();
+    for ((b, db, du), (_, u, dy)) in parts.iter_mut().zip(adapters) {
+        sums.push(Sum::of(du.view_mut(), Write::Replace, *dy, b.view()));
+        if let Some(db) = db {
+            sums.push(Sum::of(ViewMut::new(db, dy.cols(), u.cols()), Write::Add, dy.t(), u.view()));
         }
-        scaled_product(u.pool(), self.scale, dy, Floats::of(&self.b).view())
     }
+    compute(sums);
+    let finish = |((_, db, mut du), (factors, ..)): ((_, Option<_>, Buffer), &(&Factors, _, _))| {
+        db.into_iter().for_each(|db| gradients.add(&factors.b, db));
+        du.scale(factors.scale);
+        du
+    };
+    parts.into_iter().zip(adapters).map(finish).collect()
+}
 
-    fn add_to_a(&self, du: &Buffer, x: &Buffer, gradients: &mut Gradients) {
-        let da = ViewMut::new(gradients.of(&self.a), self.rank(), x.cols());
-        product(da, Write::Add, du.view().t(), self.dropped(x).view());
-    }
+/// Adds to the gradient of each A that is trained, given `du`.
+fn add_to_a(adapters: &[(&Factors, Buffer)], x: &Buffer, gradients: &mut Gradients) {
+    let trained = adapters.iter().filter(|(factors, _)| factors.a.track_op());
+    let mut parts = Vec::from_iter(
+        trained
+            .map(|(factors, du)| (&factors.a, gradients.take(&factors.a), du, factors.dropped(x))),
+    );
+    let sums = parts.iter_mut().map(|(_, da, du, x)| {
+        Sum::of(ViewMut::new(da, du.cols(), x.cols()), Write::Add, du.view().t(), x.view())
+    });
+    compute(sums.collect());
+    parts.into_iter().for_each(|(a, da, ..)| gradients.add(a, da));
 }
 
 fn scaled_product(pool: &Pool, scale: f32, lhs: View<'_>, rhs: View<'_>) -> Buffer {
@@ -128,42 +145,6 @@ impl Projection {
         let own = tracked(self.weight.trainable().into_iter().chain(&self.bias));
         own.into_iter().chain(self.factors.iter().flat_map(Factors::trainable)).collect()
     }
-
-    /// Writes the output, and returns the adapter's inner activation.
-    fn forward(&self, x: &Buffer, mut y: ViewMut<'_>) -> Option<Buffer> {
-        let weight = self.weight.lend();
-        let inner = self.factors.as_ref().map(|factors| {
-            let u = factors.down(&factors.dropped(x), &factors.a);
-            (factors.changes(x, &u), u, Floats::of(&factors.b))
-        });
-        let begun = weight.multiply_patched(x, &mut y);
-        let mut terms = Vec::from_iter((!begun).then(|| (x.view(), weight.rhs().t())));
-        match &inner {
-            Some((Some([inner, initial, outer]), _, b)) => terms.extend([
-                (inner.view(), b.view().t().into()),
-                (initial.view(), outer.view().t().into()),
-            ]),
-            Some((None, u, b)) => terms.push((u.view(), b.view().t().into())),
-            None => {}
-        }
-        if let Some(bias) = self.bias.as_ref().map(Floats::of) {
-            for row in 0..y.rows() {
-                if begun {
-                    vector::add_scaled(y.row(row), 1.0, &bias)
-                } else {
-                    y.row(row).copy_from_slice(&bias)
-                }
-            }
-        }
-        if !terms.is_empty() {
-            sum_of_products(
-                y,
-                if begun || self.bias.is_some() { Write::Add } else { Write::Replace },
-                &terms,
-            );
-        }
-        inner.map(|(_, u, _)| u)
-    }
 }
 
 /// Layers that read one input. Their outputs lie side by side, as in `[q | k | v]`.
@@ -186,6 +167,92 @@ impl Projections {
             *end += layer.weight.shape().0;
             Some((layer, start..*end))
         })
+    }
+
+    /// `u = s · dropout(x) · Aᵀ`, for each layer that has an adapter.
+    fn inner(&self, x: &Buffer) -> Vec<Option<Buffer>> {
+        let mut parts = Vec::from_iter(self.0.iter().map(|layer| {
+            let factors = layer.factors.as_ref()?;
+            Some((
+                x.with_cols(factors.rank()),
+                factors.dropped(x),
+                Floats::of(&factors.a),
+                factors.scale,
+            ))
+        }));
+        let adapted = parts.iter_mut().flatten();
+        let sums = adapted
+            .map(|(u, x, a, _)| Sum::of(u.view_mut(), Write::Replace, x.view(), a.view().t()));
+        compute(sums.collect());
+        let scaled = |(mut u, _, _, scale): (Buffer, _, _, f32)| {
+            u.scale(scale);
+            u
+        };
+        parts.into_iter().map(|part| part.map(scaled)).collect()
+    }
+
+    fn output(&self, x: &Buffer, inner: &[Option<Buffer>]) -> Buffer {
+        let mut y = x.with_cols(self.0.iter().map(|layer| layer.weight.shape().0).sum());
+        let operands = Vec::from_iter(self.0.iter().zip(inner).map(|(layer, u)| {
+            let adapter = layer.factors.as_ref().zip(u.as_ref());
+            let adapter =
+                adapter.map(|(factors, u)| (factors.changes(x, u), u, Floats::of(&factors.b)));
+            (layer.weight.lend(), layer.bias.as_ref().map(Floats::of), adapter)
+        }));
+        let (mut rest, mut sums) = (y.view_mut(), Vec::new());
+        for ((weight, bias, adapter), (_, cols)) in operands.iter().zip(self.parts()) {
+            let mut out;
+            (out, rest) = rest.split_columns(cols.len());
+            let begun = weight.multiply_patched(x, &mut out);
+            let mut terms = Vec::from_iter((!begun).then(|| (x.view(), weight.rhs().t())));
+            match adapter {
+                Some((Some([inner, initial, outer]), _, b)) => terms.extend([
+                    (inner.view(), b.view().t().into()),
+                    (initial.view(), outer.view().t().into()),
+                ]),
+                Some((None, u, b)) => terms.push((u.view(), b.view().t().into())),
+                None => {}
+            }
+            let write = if begun { Write::Add } else { Write::Replace };
+            sums.push(Sum { out, write, bias: bias.as_deref(), terms });
+        }
+        compute(sums);
+        y
+    }
+
+    fn backward(
+        self: Arc<Self>,
+        x: Value,
+        inner: Vec<Option<Buffer>>,
+        needs_dx: bool,
+    ) -> Option<Backward> {
+        if !needs_dx && self.trainable().is_empty() {
+            return None;
+        }
+        let needs_x = |layer: &Projection| {
+            layer.weight.trainable().is_some()
+                || layer.factors.as_ref().is_some_and(|factors| factors.a.track_op())
+        };
+        let x = self.0.iter().any(needs_x).then(|| x.keep());
+        Some(Box::new(move |dy, gradients| {
+            let mut adapters = Vec::new();
+            for ((layer, cols), u) in self.parts().zip(&inner) {
+                let dy = dy.view().columns(cols);
+                gradients.add_to_bias(layer.bias.as_ref(), dy);
+                adapters.extend(
+                    layer.factors.as_ref().zip(u.as_ref()).map(|(factors, u)| (factors, u, dy)),
+                );
+            }
+            let du = back_through_b(&adapters, gradients);
+            let adapters = Vec::from_iter(adapters.iter().map(|adapter| adapter.0).zip(du));
+            if let Some(x) = x.map(|kept| kept()) {
+                for (layer, cols) in self.parts() {
+                    layer.weight.add_gradient(&x, dy.view().columns(cols), gradients);
+                }
+                add_to_a(&adapters, &x, gradients);
+            }
+            needs_dx.then(|| Arc::new(self.input_gradient(&dy, &adapters)))
+        }))
     }
 
     /// `dx = Σ dy·W + dropout(du·A) − du₀·A₀`
@@ -214,7 +281,7 @@ impl Projections {
             }
         }
         let mut dx = dy.with_cols(self.0[0].weight.shape().1);
-        sum_of_products(dx.view_mut(), Write::Replace, &terms);
+        compute(vec![Sum { out: dx.view_mut(), write: Write::Replace, bias: None, terms }]);
         weights.iter().for_each(|(dy, weight)| weight.add_patch(*dy, &mut dx));
         for (mask, du, a) in masked {
             let mut part = dx.with_cols(dx.cols());
@@ -232,38 +299,14 @@ impl Op for Projections {
 
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         probe::show(&self.0, &x.data);
-        let mut y = x.data.with_cols(self.0.iter().map(|layer| layer.weight.shape().0).sum());
-        let inner: Vec<_> = self
-            .parts()
-            .map(|(layer, cols)| layer.forward(&x.data, y.view_mut().columns(cols)))
-            .collect();
+        let inner = self.inner(&x.data);
+        let y = self.output(&x.data, &inner);
+        (y.into(), self.backward(x, inner, needs_dx))
+    }
 
-        let needs_x = |layer: &Projection| {
-            layer.weight.trainable().is_some()
-                || layer.factors.as_ref().is_some_and(|factors| factors.a.track_op())
-        };
-        let x = self.0.iter().any(needs_x).then(|| x.keep());
-        if !needs_dx && self.trainable().is_empty() {
-            return (y.into(), None);
-        }
-        let backward: Backward = Box::new(move |dy, gradients| {
-            let x = x.map(|kept| kept());
-            let mut inner_gradients = Vec::new();
-            for ((layer, cols), u) in self.parts().zip(inner) {
-                let dy = dy.view().columns(cols);
-                gradients.add_to_bias(layer.bias.as_ref(), dy);
-                x.iter().for_each(|x| layer.weight.add_gradient(x, dy, gradients));
-                let Some((factors, u)) = layer.factors.as_ref().zip(u) else { continue };
-                let du = factors.back_through_b(&u, dy, gradients);
-                if let Some(x) = x.as_ref().filter(|_| factors.a.track_op()) {
-                    factors.add_to_a(&du, x, gradients);
-                }
-                inner_gradients.push((factors, du));
-            }
-            drop(x);
-            needs_dx.then(|| Arc::new(self.input_gradient(&dy, &inner_gradients)))
-        });
-        (y.into(), Some(backward))
+    fn backward_only(self: Arc<Self>, x: Value, needs_dx: bool) -> Option<Backward> {
+        let inner = self.inner(&x.data);
+        self.backward(x, inner, needs_dx)
     }
 
     fn trainable(&self) -> Vec<Tensor> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
+use super::linear::back_through_b;
 use super::{Backward, Factors, Floats, Op, Operand, Value};
 use crate::kernels::gemm::{Write, product};
 use crate::kernels::vector;
@@ -64,7 +65,7 @@ impl Op for Lookup {
                 }
             }
             let (factors, u) = inner?;
-            let du = factors.back_through_b(&u, dy.view(), gradients);
+            let du = back_through_b(&[(&factors, &u, dy.view())], gradients).remove(0);
             let da = gradients.of(&factors.a);
             for (i, &id) in learners() {
                 let column = da[id as usize..].iter_mut().step_by(vocabulary);

@@ -3,23 +3,24 @@
 use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor};
-use rayon::prelude::*;
 
-use super::{Backward, Gradients, Op, Projection, Value, projections};
-use crate::kernels::{Buffer, even_spans, vector};
+use super::{AnyOp, Backward, Gradients, Op, Projection, Value, projections};
+use crate::kernels::{Buffer, View, even_spans, parallel, vector};
 
 /// Maps hidden rows to `[[summed loss, right guesses]]`.
 pub(crate) struct CrossEntropy {
     pub head: Projection,
     /// One per row, each a row of the head.
     pub targets: Vec<u32>,
+    /// Whether memory counts for more than speed.
+    pub frugal: bool,
 }
 
 impl CrossEntropy {
-    /// The rows that go through the head at once. Each chunk unpacks the whole head again, which
-    /// costs about as much as ten rows; a chunk of a very large vocabulary is kept near 64 MiB.
-    fn chunk_rows(&self) -> usize {
-        ((16 << 20) / self.head.weight.shape().0).clamp(64, 256)
+    /// The rows that go through a head of this size at once. Each chunk unpacks the whole head
+    /// again, which costs about as much as ten rows; its logits are kept near 64 MiB, or to 16 MiB.
+    pub fn chunk_rows(vocabulary: usize, frugal: bool) -> usize {
+        ((if frugal { 4 << 20 } else { 16 << 20 }) / vocabulary).clamp(64, 256)
     }
 }
 
@@ -27,15 +28,19 @@ impl CrossEntropy {
 /// logit was the target's.
 fn score(logits: &mut Buffer, targets: &[u32]) -> Vec<(f32, bool)> {
     let cols = logits.cols();
-    let rows = logits.par_chunks_mut(cols).zip(targets);
-    rows.map(|(row, &target)| {
+    let rows = (1_usize << 14).div_ceil(cols);
+    let score = |(row, &target): (&mut [f32], &u32)| {
         let target = target as usize;
         let (logit, right) = (row[target], vector::argmax(row) == target);
-        let (largest, log_sum) = vector::softmax(row, 1.0);
+        let (largest, sum) = vector::softmax(row, 1.0);
         row[target] -= 1.0;
-        (largest - logit + log_sum, right)
+        (largest - logit + sum.ln() as f32, right)
+    };
+    let tasks = logits.chunks_mut(rows * cols).zip(targets.chunks(rows));
+    parallel::map(tasks, |(logits, targets)| {
+        Vec::from_iter(logits.chunks_mut(cols).zip(targets).map(score))
     })
-    .collect()
+    .concat()
 }
 
 /// The cross-entropy of each row, `[rows, 1]`, for `targets` of that shape.
@@ -60,7 +65,9 @@ impl Op for CrossEntropy {
         let mut dx = needs_dx.then(|| x.with_cols(x.cols()));
         let mut own = Gradients::default();
         let (mut loss, mut right) = (0.0, 0_usize);
-        for rows in even_spans(x.rows(), self.chunk_rows()) {
+        // The gradient of a trained head is a sum over the chunks, whose bits must not change.
+        let frugal = self.frugal && self.trainable().is_empty();
+        for rows in even_spans(x.rows(), Self::chunk_rows(self.head.weight.shape().0, frugal)) {
             let head = projections(vec![self.head.rows(rows.clone())]);
             let chunk = pool.copy(x.view().block(rows.clone(), 0..x.cols()));
             let (logits, backward) = head.fused(chunk.into(), needs_dx);
@@ -77,24 +84,58 @@ impl Op for CrossEntropy {
         let mut y = pool.take(1, 2);
         y.copy_from_slice(&[loss as f32, right as f32]);
 
-        let trainable = self.trainable();
-        if !needs_dx && trainable.is_empty() {
-            return (y.into(), None);
-        }
-        let backward: Backward = Box::new(move |dy, gradients| {
+        (y.into(), scaling(own, self.trainable(), dx))
+    }
+
+    fn trainable(&self) -> Vec<Tensor> {
+        projections(vec![self.head.clone()]).trainable()
+    }
+}
+
+/// The backward pass of a loss whose gradients, `own` and `dx`, have been taken already.
+fn scaling(mut own: Gradients, trainable: Vec<Tensor>, dx: Option<Buffer>) -> Option<Backward> {
+    (dx.is_some() || !trainable.is_empty()).then(|| -> Backward {
+        Box::new(move |dy, gradients| {
             for tensor in &trainable {
-                let Some(mut part) = own.0.remove(&tensor.id()) else { continue };
-                vector::scale(&mut part, dy[0]);
+                let Some(mut part) = own.remove(tensor) else { continue };
+                if dy[0] != 1.0 {
+                    vector::scale(&mut part, dy[0]);
+                }
                 gradients.add(tensor, part);
             }
             let mut dx = dx?;
             dx.scale(dy[0]);
             Some(Arc::new(dx))
-        });
-        (y.into(), Some(backward))
+        })
+    })
+}
+
+/// The sum of the scores of one model on several parts of a batch. Each part ignores its input and
+/// ends in a [`CrossEntropy`].
+pub(crate) struct Total(pub Vec<AnyOp>);
+
+impl Op for Total {
+    fn portable(&self, x: &Tensor) -> Result<Tensor> {
+        let scores = self.0.iter().map(|part| part.portable(x)).collect::<Result<Vec<_>>>()?;
+        Tensor::cat(&scores, 0)?.sum_keepdim(0)
     }
 
+    /// Takes each part's gradients at once, so that only one part's activations exist at a time.
+    fn fused(self: Arc<Self>, x: Value, _: bool) -> (Value, Option<Backward>) {
+        let (mut total, mut own) = (x.data.pool().zeros(1, 2), Gradients::default());
+        let seed = Arc::new(x.data.pool().copy(View::new(&[1.0, 0.0], 1, 2)));
+        for part in &self.0 {
+            let (scores, backward) = part.clone().fused(x.clone(), false);
+            total.add(&scores.data);
+            if let Some(backward) = backward {
+                backward(seed.clone(), &mut own);
+            }
+        }
+        (total.into(), scaling(own, self.trainable(), None))
+    }
+
+    /// All parts have the same.
     fn trainable(&self) -> Vec<Tensor> {
-        projections(vec![self.head.clone()]).trainable()
+        self.0.first().map_or_else(Vec::new, |part| part.trainable())
     }
 }

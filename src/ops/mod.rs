@@ -29,11 +29,11 @@ use candle_core::{Device, Result, Tensor, TensorId};
 pub(crate) use attention::{Attention, KvCache, Positions};
 pub(crate) use compose::{Rows, chain, checkpointed, residual, sum};
 pub(crate) use dropout::Mask;
-pub(crate) use graph::{Floats, apply};
+pub(crate) use graph::{Collector, Floats, apply};
 use linear::Projections;
 pub(crate) use linear::{Factors, Projection, projections};
 pub(crate) use lookup::Lookup;
-pub(crate) use loss::{CrossEntropy, row_losses};
+pub(crate) use loss::{CrossEntropy, Total, row_losses};
 pub(crate) use magnitude::Magnitude;
 pub(crate) use operand::Operand;
 pub use pass::Pass;
@@ -55,6 +55,11 @@ pub(crate) trait Op: Send + Sync {
     /// The op on the CPU kernels. There is a backward pass if `needs_dx` or the op is
     /// [`trainable`](Self::trainable); otherwise nothing is kept for one.
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>);
+
+    /// The backward pass of [`fused`](Self::fused), where the output is not needed.
+    fn backward_only(self: Arc<Self>, x: Value, needs_dx: bool) -> Option<Backward> {
+        self.fused(x, needs_dx).1
+    }
 
     /// The op's tensors that need a gradient.
     fn trainable(&self) -> Vec<Tensor> {
@@ -116,6 +121,15 @@ impl Gradients {
     /// The gradient so far, to add to.
     fn of(&mut self, tensor: &Tensor) -> &mut [f32] {
         self.0.entry(tensor.id()).or_insert_with(|| vec![0.0; tensor.elem_count()])
+    }
+
+    pub fn remove(&mut self, tensor: &Tensor) -> Option<Vec<f32>> {
+        self.0.remove(&tensor.id())
+    }
+
+    /// The gradient so far, to add to and then to give back by [`add`](Self::add).
+    fn take(&mut self, tensor: &Tensor) -> Vec<f32> {
+        self.remove(tensor).unwrap_or_else(|| vec![0.0; tensor.elem_count()])
     }
 
     fn add(&mut self, tensor: &Tensor, part: Vec<f32>) {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{Tensor, TensorId, Var};
 
-use super::{Mask, Owners, Probe, Probing};
+use super::{Collector, Mask, Owners, Probe, Probing};
 use crate::kernels::Pool;
 use crate::kernels::random::{derive, key_of};
 
@@ -22,6 +22,7 @@ pub struct Pass {
     token_keys: Option<Arc<[u64]>>,
     checkpointing: bool,
     pool: Pool,
+    collector: Collector,
     probe: Option<Probing>,
     /// What was computed from trainable tensors, if these cannot change while the pass is in use.
     constants: Option<Arc<Mutex<HashMap<TensorId, Tensor>>>>,
@@ -36,6 +37,7 @@ impl Pass {
             token_keys: None,
             checkpointing: false,
             pool: Pool::default(),
+            collector: Collector::default(),
             probe: None,
             constants: None,
         }
@@ -101,6 +103,14 @@ impl Pass {
         Self { first_example, checkpointing, pool: pool.clone(), ..self }
     }
 
+    /// The passes for parts of this batch that start at these examples, within one call.
+    pub(crate) fn split(&self, starts: impl Iterator<Item = usize>) -> impl Iterator<Item = Self> {
+        let whole =
+            Self { constants: Some(self.constants.clone().unwrap_or_default()), ..self.clone() };
+        starts
+            .map(move |start| Self { first_example: whole.first_example + start, ..whole.clone() })
+    }
+
     pub(crate) fn with_probe(&self, probe: Arc<dyn Probe>) -> Self {
         Self { probe: Some(Probing { probe, rows: Owners::Rows }), ..self.clone() }
     }
@@ -131,6 +141,10 @@ impl Pass {
 
     pub(super) fn pool(&self) -> &Pool {
         &self.pool
+    }
+
+    pub(crate) fn collector(&self) -> &Collector {
+        &self.collector
     }
 
     /// A trainable tensor as this pass should use it: tracked only in training.

@@ -91,7 +91,7 @@ impl Op for Activation {
             let input = x();
             drop(x); // so that the gradient can take the input's place without a copy
             let mut dx = Arc::unwrap_or_clone(input);
-            activation::backward(function, gated, &mut dx, &dy);
+            activation::backward(function, &mut dx, &dy);
             dx
         });
         (Value::cheap(y, move || activation::forward(function, gated, &input())), backward)

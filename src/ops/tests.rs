@@ -129,7 +129,10 @@ fn initial_factors_and_magnitudes() {
         assert_forms_agree(op.clone(), var(&[53, 37], 1));
         assert_forms_agree(op, tensor(&[53, 37], 1));
         let (head, targets) = (layer(43, mask("head", 300)), (0..300).map(|i| i % 43).collect());
-        assert_forms_agree(Arc::new(CrossEntropy { head, targets }), var(&[300, 37], 1));
+        assert_forms_agree(
+            Arc::new(CrossEntropy { head, targets, frugal: false }),
+            var(&[300, 37], 1),
+        );
     }
 }
 
@@ -178,7 +181,10 @@ fn trained_weights_rows_and_biases() {
         assert_forms_agree(op.clone(), var(&[rows, 18], 1));
         assert_forms_agree(op, tensor(&[rows, 18], 1));
         let targets = (0..rows as u32).map(|i| (22 + i) % 23).collect();
-        assert_forms_agree(Arc::new(CrossEntropy { head: full, targets }), var(&[rows, 18], 1));
+        assert_forms_agree(
+            Arc::new(CrossEntropy { head: full, targets, frugal: true }),
+            var(&[rows, 18], 1),
+        );
     }
 }
 
@@ -244,6 +250,20 @@ fn attention_over_sequences_longer_and_shorter_than_a_block() {
 }
 
 #[test]
+fn attention_over_a_sequence_that_threads_share() {
+    for causal in [true, false] {
+        let op = Attention {
+            heads: Heads { queries: 2, shared: 1, size: 4, scale: 0.7, causal },
+            sequences: [0..3, 3..1553].into(),
+            dropout: mask("attention", 1553),
+            cache: None,
+            positions: None,
+        };
+        assert_forms_agree(Arc::new(op), var(&[1553, 16], 1));
+    }
+}
+
+#[test]
 fn attention_with_relative_positions() {
     for (has_queries, has_keys) in [(true, true), (true, false), (false, true)] {
         let rows = (0..2 * 53 - 1).map(|distance: u32| (distance.max(20) - 20) / 3).collect();
@@ -293,9 +313,41 @@ fn cached_attention_equals_attention_over_the_whole_sequence() {
 #[test]
 fn loss_over_several_chunks_with_an_adapted_head() {
     let targets = (0..600).map(|i| i * 7 % 43).collect();
-    let op = Arc::new(CrossEntropy { head: projection(21, 43, mask("head", 600)), targets });
+    let op = Arc::new(CrossEntropy {
+        head: projection(21, 43, mask("head", 600)),
+        targets,
+        frugal: false,
+    });
     assert!(op.portable(&tensor(&[600, 21], 1)).map(|y| values(&y)[1] > 0.0).unwrap());
     assert_forms_agree(op, var(&[600, 21], 1));
+}
+
+#[test]
+fn a_total_of_losses() {
+    let (table, head) = (whole(&[23, 19], false), projection(19, 23, None));
+    let part = |ids: Vec<u32>| {
+        let targets = ids.iter().map(|id| (id + 5) % 23).collect();
+        let lookup: AnyOp =
+            Arc::new(Lookup { table: table.clone(), factors: None, padding: None, ids });
+        chain([lookup, Arc::new(CrossEntropy { head: head.clone(), targets, frugal: false })])
+    };
+    let total = Total(vec![part(vec![4, 0, 22]), part(vec![4]), part((0..23).collect())]);
+    assert_forms_agree(Arc::new(total), tensor(&[1, 1], 1));
+}
+
+#[test]
+fn a_frugal_loss_gives_the_same_bits() {
+    let (adapted, x) = (projection(5, 40_000, None), var(&[230, 5], 1));
+    for head in [Projection { factors: None, ..adapted.clone() }, adapted] {
+        let [ample, frugal] = [false, true].map(|frugal| {
+            let op =
+                Arc::new(CrossEntropy { head: head.clone(), targets: (0..230).collect(), frugal });
+            let tracked = [op.trainable(), vec![x.clone()]].concat();
+            let y = apply(op, &x, &Pass::eval()).unwrap();
+            results(y, &tracked).iter().map(values).collect::<Vec<_>>()
+        });
+        assert!(ample == frugal);
+    }
 }
 
 fn block() -> AnyOp {

@@ -7,15 +7,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use candle_core::Var;
-use rayon::prelude::*;
 
 use super::adamw::AdamW;
 use super::{Model, Schedule, TrainConfig};
 use crate::error::{Error, Result, ensure, error};
-use crate::kernels::{Pool, vector};
+use crate::kernels::{Pool, parallel};
 use crate::lora;
 use crate::nn::{ModuleTree, Pass, for_each_weight};
-use crate::ops::Floats;
+use crate::ops::{Floats, Gradients};
 use crate::wording::some_of;
 
 /// Trains the adapter of any [`Model`].
@@ -145,10 +144,7 @@ impl Trainer {
         if !loss.is_finite() {
             return Err(self.diverged(&format!("the loss is {loss} at step {}", done + 1)));
         }
-        let squares: Vec<f64> = gradients
-            .par_iter()
-            .map(|values| values.iter().map(|&g| f64::from(g).powi(2)).sum())
-            .collect();
+        let squares = parallel::map(&gradients, |values| squares(values));
         if let Some(at) = squares.iter().position(|square| !square.is_finite()) {
             return Err(self.diverged(&format!(
                 "the gradient of `{}` is not finite at step {}",
@@ -163,9 +159,10 @@ impl Trainer {
 
         let learning_rate = schedule.rate(learning_rate, warmup, done, total);
         self.optimizer.update(gradients, clip / count as f64, learning_rate, &self.config)?;
-        if let Some((name, _)) = parameters
-            .par_iter()
-            .find_first(|(_, var)| !Floats::of(var).iter().all(|value| value.is_finite()))
+        let are_finite = parallel::map(&parameters, |(_, var)| {
+            Floats::of(var).iter().fold(true, |all, value| all & value.is_finite())
+        });
+        if let Some(((name, _), _)) = parameters.iter().zip(are_finite).find(|(_, finite)| !finite)
         {
             return Err(
                 self.diverged(&format!("the update of step {} made `{name}` not finite", done + 1))
@@ -188,8 +185,7 @@ impl Trainer {
         parameters: &[(String, Var)],
     ) -> Result<Totals> {
         let TrainConfig { seed, batch_size, gradient_checkpointing, .. } = self.config;
-        let mut totals =
-            Totals { loss: 0.0, count: 0, gradients: vec![Vec::new(); parameters.len()] };
+        let (mut total, mut count, mut sums) = (0.0, 0, Gradients::default());
         for (index, batch) in examples.chunks(batch_size).enumerate() {
             self.check_stop()?;
             let pass = Pass::train(seed, self.optimizer.updates()).for_part(
@@ -201,26 +197,22 @@ impl Trainer {
             if loss.count == 0 {
                 continue;
             }
-            totals.loss += loss.value()?;
-            totals.count += loss.count;
-            let mut store = loss.sum.backward()?;
-            for ((_, var), total) in parameters.iter().zip(&mut totals.gradients) {
-                let Some(gradient) = store.remove(var) else { continue };
-                total.resize(var.elem_count(), 0.0);
-                vector::add_scaled(total, 1.0, &Floats::of(&gradient.contiguous()?));
+            total += loss.value()?;
+            count += loss.count;
+            sums = pass.collector().backward(
+                &loss.sum,
+                parameters.iter().map(|(_, var)| var),
+                sums,
+            )?;
+        }
+        ensure!(count > 0, Data, "the step's examples have no supervised token to learn from");
+        let (mut gradients, mut missing) = (Vec::new(), Vec::new());
+        for (name, var) in parameters {
+            match sums.remove(var) {
+                Some(gradient) => gradients.push(gradient),
+                None => missing.push(name),
             }
         }
-        ensure!(
-            totals.count > 0,
-            Data,
-            "the step's examples have no supervised token to learn from"
-        );
-        let missing: Vec<_> = parameters
-            .iter()
-            .zip(&totals.gradients)
-            .filter(|(_, total)| total.is_empty())
-            .map(|((name, _), _)| name)
-            .collect();
         ensure!(
             missing.is_empty(),
             Model,
@@ -228,7 +220,7 @@ impl Trainer {
              and candle's fused norms, softmax and RoPE do",
             some_of(missing, ", ")
         );
-        Ok(totals)
+        Ok(Totals { loss: total, count, gradients })
     }
 
     /// Goes back to the best adapter or the last good one, and says so.
@@ -241,6 +233,15 @@ impl Trainer {
         };
         error!(NonFinite, "{what}. The model keeps {kept} a lower learning rate")
     }
+}
+
+/// The sum of the squares, in parts that the compiler can take side by side.
+fn squares(values: &[f32]) -> f64 {
+    let mut parts = [0.0; 8];
+    for chunk in values.chunks(parts.len()) {
+        parts.iter_mut().zip(chunk).for_each(|(part, &value)| *part += f64::from(value).powi(2));
+    }
+    parts.iter().sum()
 }
 
 /// The adapter's tensors, if it is in a state to be trained.

@@ -64,7 +64,7 @@ fn the_adapter_file_does_not_depend_on_the_thread_count() {
         let line = format!(
             "{TRAIN} --out {threads} --steps 3 --dropout 0.1 --model-dropout 0.1 --targets all-linear"
         );
-        Run::new(folder.path(), &line, &[("RAYON_NUM_THREADS", threads)]).json();
+        run(&folder, &format!("{line} --threads {threads}")).json();
     }
     assert_eq!(weights_in(&folder, "1"), weights_in(&folder, "3"));
 }

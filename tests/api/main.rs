@@ -17,6 +17,8 @@ mod generation;
 mod hub;
 mod inits;
 mod injection;
+#[cfg(feature = "cli")]
+mod machine_cli;
 mod own_model;
 mod peft;
 mod pickled;

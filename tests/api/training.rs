@@ -53,6 +53,30 @@ fn splitting_a_batch_keeps_its_weighting_and_its_dropout() {
 }
 
 #[test]
+fn a_batch_that_goes_in_parts_keeps_its_weighting_and_its_dropout() {
+    let data: Vec<_> = examples("gpt2").into_iter().cycle().take(240).collect();
+    assert!(data.iter().map(|example| example.ids().len()).sum::<usize>() > 2 * 768);
+    let [whole, small] = [(240, 1), (8, 30)].map(|(size, accumulated)| {
+        let config = TrainConfig::new().steps(3).batch_size(size).grad_accum(accumulated);
+        let mut model = noisy();
+        let steps = steps(&mut model, config.learning_rate(0.01), &data);
+        let figures = steps.iter().flat_map(|step| [step.loss as f32, step.grad_norm as f32]);
+        (figures.collect::<Vec<_>>(), weights(&model))
+    });
+    assert_close("losses and norms", &whole.0, &small.0, 1e-5);
+    assert_all_close(&whole.1, &small.1, 1e-4);
+}
+
+#[test]
+fn a_part_without_supervised_tokens_adds_nothing() {
+    let (model, pass, mut data) = (adapted("llama"), Pass::train(0, 0), examples("llama"));
+    let expected = gradients(&model, &data, &pass);
+    let silent = Example::with_labels(vec![3, 4], &[-100, -100]).unwrap();
+    data.extend(vec![silent; 2000]);
+    assert_eq!(gradients(&model, &data, &pass), expected);
+}
+
+#[test]
 fn the_seed_alone_decides_the_result_at_any_thread_count() {
     let [one, rest @ ..] = [1, 2, 5].map(|threads| {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();

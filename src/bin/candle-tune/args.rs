@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use candle_tune::data::Labels;
 use candle_tune::prompt::PromptFormat;
+use candle_tune::quant::{QuantConfig, Quantization};
 use candle_tune::{
     Checkpoint, Error, ErrorKind, HubOptions, LoadOptions, Result, Tokenizer, adapter, lora,
 };
@@ -134,6 +135,17 @@ impl Base<'_> {
         }
     }
 
+    /// The adapter's quantization. Another checkpoint that is stored quantized cannot be made to match it.
+    fn inherited(&self) -> Option<QuantConfig> {
+        let recorded = self.info.as_ref()?.quantization.clone();
+        recorded.filter(|_| !(self.is_another && self.checkpoint.is_quantized()))
+    }
+
+    /// How [`load`](Self::load) will quantize the model.
+    pub fn quantization(&self) -> Result<Option<Quantization>> {
+        Ok(self.args.hardware.quantization.config(self.inherited())?.map(|config| config.method()))
+    }
+
     /// The model, with the adapter and its plan if one was given.
     pub fn load<T: Task>(
         &self,
@@ -143,14 +155,11 @@ impl Base<'_> {
     ) -> Result<(T, Option<lora::Plan>)> {
         let (Self { args, checkpoint, info, .. }, labels) = (self, labels.labels()?);
         let recorded = info.as_ref().and_then(|info| info.quantization.clone());
-        // Another checkpoint that is stored quantized cannot be made to match the record.
-        let inherited =
-            recorded.clone().filter(|_| !(self.is_another && checkpoint.is_quantized()));
         let classifier = info.as_ref().filter(|_| T::NAME == TaskName::Classify);
         let wanted = labels.clone().or_else(|| classifier?.labels.clone());
         let options = with(options, wanted, LoadOptions::labels);
         let mut model: T =
-            args.hardware.quantization.load(checkpoint, options, inherited, console)?;
+            args.hardware.quantization.load(checkpoint, options, self.inherited(), console)?;
         let plan = args
             .adapter
             .as_ref()

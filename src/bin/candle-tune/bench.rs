@@ -10,6 +10,7 @@ use rand::{Rng, SeedableRng};
 use serde_json::json;
 
 use crate::args::{self, HardwareArgs, usage};
+use crate::memory::peak_rss_mib;
 use crate::{Console, Report};
 
 #[derive(clap::Args)]
@@ -87,16 +88,8 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
         json: json!({
             "model": args.model.display().to_string(), "quantize": quantize, "dtype": args.dtype, "device": "cpu",
             "rank": args.rank, "batch": args.batch, "seq": args.seq, "steps": args.steps, "warmup": args.warmup,
-            "gradient_checkpointing": args.gradient_checkpointing, "threads": rayon::current_num_threads(),
+            "gradient_checkpointing": args.gradient_checkpointing, "threads": rayon::current_num_threads(), "simd": candle_tune::simd()?,
             "tokens_per_second": speed, "peak_rss_mib": peak, "trainable": plan.count().trainable,
         }),
     })
-}
-
-/// On Linux only. `ru_maxrss` would not do, because a process inherits it from its parent.
-fn peak_rss_mib() -> Option<f64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kib =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?;
-    Some(kib.parse::<f64>().ok()? / 1024.0)
 }

@@ -1,6 +1,7 @@
 //! `candle-tune generate`
 
 use std::path::PathBuf;
+use std::time::Instant;
 
 use candle_tune::generate::{self, GenerateConfig, Stop};
 use candle_tune::prompt::{ChatTemplate, PromptFormat, Request};
@@ -117,9 +118,11 @@ pub fn run(args: &Args, as_json: bool, console: &Console) -> Result<()> {
         .format(base.prompt_format(), &tokenizer, console)?
         .prompt(&tokenizer, &args.request())?;
     let model: CausalLm = base.load_trained(&LabelArgs::default(), LoadOptions::new(), console)?;
+    let started = Instant::now();
     let generated = generate::stream(&model, &tokenizer, &prompt, &config, |text| {
         if as_json { Ok(()) } else { console.print(text) }
     })?;
+    let seconds = started.elapsed().as_secs_f64();
     if !as_json {
         console.print("\n")?;
     }
@@ -136,6 +139,6 @@ pub fn run(args: &Args, as_json: bool, console: &Console) -> Result<()> {
         }
         _ => "end_of_text",
     };
-    let json = json!({ "text": generated.text, "tokens": generated.ids.len(), "stop": stop });
+    let json = json!({ "text": generated.text, "tokens": generated.ids.len(), "stop": stop, "seconds": seconds });
     if as_json { console.result(&json.to_string()) } else { Ok(()) }
 }

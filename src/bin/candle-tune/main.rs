@@ -9,6 +9,7 @@ mod eval;
 mod generate;
 mod init_args;
 mod inspect;
+mod memory;
 mod predict;
 mod preview;
 mod quant_args;
@@ -30,13 +31,16 @@ use settings::Settings;
 
 /// LoRA and QLoRA fine-tuning of language models and classifiers, into adapters that Hugging Face PEFT loads.
 #[derive(Parser)]
-#[command(version, after_help = "RAYON_NUM_THREADS sets the number of threads.")]
+#[command(version)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
     /// Print the result as JSON, on one line
     #[arg(long, global = true, help_heading = "Output")]
     json: bool,
+    /// Threads to compute on [default: RAYON_NUM_THREADS, or the cores that the process may use]
+    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
 }
 
 #[derive(Subcommand)]
@@ -84,6 +88,10 @@ fn main() -> ExitCode {
 fn run(cli: &Cli, settings: Settings, console: &Console) -> candle_tune::Result<()> {
     if cfg!(debug_assertions) && matches!(cli.command, Command::Train(_) | Command::Bench(_)) {
         console.warn("this is a debug build, so training will be slow; build with --release");
+    }
+    if let Some(threads) = cli.threads {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global();
+        pool.map_err(|cause| args::usage(format!("cannot start {threads} threads: {cause}")))?;
     }
     let report = match &cli.command {
         Command::Train(args) => train::run(args, settings, console),

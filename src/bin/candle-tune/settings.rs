@@ -29,8 +29,9 @@ const REPLACES: [(&str, &str); 8] = [
     ("resume", "overwrite"),
     ("overwrite", "resume"),
 ];
-/// These say where a run goes and how it is shown, not what it is.
-const NOT_OF_THE_RUN: [&str; 6] = ["config", "out", "resume", "overwrite", "json", "show-plan"];
+/// These say where a run goes, what it runs on and how it is shown, not what it is.
+const NOT_OF_THE_RUN: [&str; 8] =
+    ["config", "out", "resume", "overwrite", "json", "show-plan", "threads", "max-memory"];
 /// These may change when a run is resumed. Data and model are compared by content, not by path.
 const NOT_PINNED: [&str; 15] = [
     "model",

@@ -16,6 +16,7 @@ use crate::console::counted;
 use crate::data::{Counts, Reader, TrainingData};
 use crate::data_args::{DataArgs, MixArgs};
 use crate::init_args::InitArgs;
+use crate::memory::{self, MemoryArgs};
 use crate::run_files::samples::{self, Sample};
 use crate::run_files::{self, Outcome};
 use crate::settings::{self, Settings};
@@ -52,6 +53,8 @@ pub struct Args {
     start: InitArgs,
     #[command(flatten)]
     run: RunArgs,
+    #[command(flatten)]
+    memory: MemoryArgs,
 }
 
 #[derive(clap::Args)]
@@ -152,6 +155,8 @@ struct Job<'a, T: Task> {
     data: TrainingData<T>,
     format: Option<PromptFormat>,
     trainable: usize,
+    /// Of the peak memory, in bytes.
+    estimate: usize,
     /// CorDA's figures.
     calibration: Option<Value>,
 }
@@ -191,6 +196,8 @@ impl<'a, T: Task> Job<'a, T> {
             data.labels.take().filter(|_| from_data).transpose()?,
             LoadOptions::labels,
         );
+        let (checkpoint, quantization) = (&base.checkpoint, base.quantization()?);
+        args.memory.check_weights(checkpoint, quantization)?;
         let (mut model, loaded) = base.load::<T>(&args.labels, options, console)?;
         if let Some(labels) = model.labels().filter(|_| loaded.is_none()) {
             base.explain_head(labels, model.is_trained(), console);
@@ -198,6 +205,14 @@ impl<'a, T: Task> Job<'a, T> {
         let config = args.lora.config(&reader.tokenizer, seed).init(init);
         let plan = loaded.clone().map_or_else(|| lora::plan(&model, &config), Ok)?;
         adapter::forecast(&plan, &args.output.saving(None))?;
+        let (estimate, needs) = args.memory.check_run(&memory::Run {
+            checkpoint,
+            quantization,
+            config: args.run.config()?,
+            plan: &plan,
+            lengths: data.examples.iter().map(|example| T::ids(example).len()).collect(),
+            is_loaded: loaded.is_some(),
+        })?;
         let mut calibration = None;
         if loaded.is_none() && !is_resumed {
             let data = (calibration_data.as_deref().unwrap_or(&data.examples), args.run.batch_size);
@@ -209,6 +224,7 @@ impl<'a, T: Task> Job<'a, T> {
         } else {
             plan.count().to_string()
         });
+        console.note(needs);
 
         T::NAME
             .to_possible_value()
@@ -223,7 +239,20 @@ impl<'a, T: Task> Job<'a, T> {
             settings.resolve("alpha", args.lora.alpha());
         }
         let trainable = plan.count().trainable;
-        Ok((Self { args, console, settings, reader, data, format, trainable, calibration }, model))
+        Ok((
+            Self {
+                args,
+                console,
+                settings,
+                reader,
+                data,
+                format,
+                trainable,
+                estimate,
+                calibration,
+            },
+            model,
+        ))
     }
 
     fn run(self, mut model: T, mut trainer: Trainer, folder: RunFolder) -> Result<Report> {
@@ -270,6 +299,8 @@ impl<'a, T: Task> Job<'a, T> {
             self.describe(&model, &folder, &summary, is_hurried)?;
         }
         let mut report = report(&summary, out, self.trainable);
+        report.json["estimated_peak_mib"] = (self.estimate as f64 / f64::from(1 << 20)).into();
+        report.json["peak_rss_mib"] = memory::peak_rss_mib().into();
         report.json["saved"] = inspect::summary(&saved);
         report.json["data"] = Counts::of::<T>(data).json();
         if let Some(figures) = self.calibration {

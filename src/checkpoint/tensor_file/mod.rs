@@ -7,7 +7,7 @@ mod torch;
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
@@ -112,10 +112,8 @@ impl TensorFile {
 
     /// In row-major order. An element is one or more `T`.
     fn read_as<T: bytemuck::Pod>(&self, tensor: &Location) -> Result<Vec<T>> {
-        let mut values = vec![T::zeroed(); tensor.len / size_of::<T>()];
-        let mut file = &self.file;
-        file.seek(SeekFrom::Start(tensor.start))
-            .and_then(|_| file.read_exact(bytemuck::cast_slice_mut(&mut values)))
+        let mut values = bytemuck::zeroed_vec::<T>(tensor.len / size_of::<T>());
+        read_at(&self.file, tensor.start, bytemuck::cast_slice_mut(&mut values))
             .map_err(Error::io("read", &self.path))?;
         let Some(strides) = &tensor.strides else { return Ok(values) };
         let width = tensor.dtype.bitsize() / 8 / size_of::<T>();
@@ -128,4 +126,19 @@ impl TensorFile {
         });
         Ok(elements.copied().collect())
     }
+}
+
+/// On several threads, since most of the time goes into faulting in the memory.
+#[cfg(unix)]
+fn read_at(file: &File, start: u64, bytes: &mut [u8]) -> io::Result<()> {
+    use std::os::unix::fs::FileExt;
+    const PART: usize = 256 << 10;
+    let read = |(i, part): (usize, &mut [u8])| file.read_exact_at(part, start + (i * PART) as u64);
+    crate::kernels::parallel::map(bytes.chunks_mut(PART).enumerate(), read).into_iter().collect()
+}
+
+#[cfg(not(unix))]
+fn read_at(mut file: &File, start: u64, bytes: &mut [u8]) -> io::Result<()> {
+    io::Seek::seek(&mut file, io::SeekFrom::Start(start))?;
+    file.read_exact(bytes)
 }

@@ -1,10 +1,11 @@
 //! 4-bit codes into a table of sixteen levels, with one scale per block.
 
+use pulp::Simd;
 use rayon::prelude::*;
 
 use super::{Format, Quantization, Scales};
 use crate::kernels::simd::vectorized;
-use crate::kernels::{Values, vector};
+use crate::kernels::{Values, lanes, vector};
 
 /// Quantiles of the normal distribution, from the QLoRA paper (Dettmers et al. 2023).
 #[rustfmt::skip]
@@ -46,72 +47,27 @@ impl FourBit {
         Self { method, codes, table, block, scales }
     }
 
-    pub(super) fn decode(&self, start: usize, out: &mut [f32]) {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(simd) = crate::kernels::simd::avx2() {
-            return simd.vectorize(
-                #[inline(always)]
-                || {
-                    self.decode_with(
-                        start,
-                        out,
-                        #[inline(always)]
-                        |bytes, scale| look_up_avx2(simd, &self.table, bytes, scale),
-                    )
-                },
-            );
-        }
-        self.decode_with(start, out, |bytes, scale| {
-            std::array::from_fn(|i| self.table[code(&bytes, i)] * scale)
-        });
-    }
-
-    /// `eight` makes the values of four bytes at one scale.
     #[inline(always)]
-    fn decode_with(
-        &self,
-        mut at: usize,
-        mut out: &mut [f32],
-        eight: impl Fn([u8; 4], f32) -> [f32; 8],
-    ) {
-        while !out.is_empty() {
-            let scale = self.scales.get(at >> self.block.trailing_zeros());
-            // A start in the middle of a byte is a piece of its own.
-            let room = if at % 2 == 1 { 1 } else { self.block - (at & (self.block - 1)) };
-            let (piece, later) = out.split_at_mut(room.min(out.len()));
-            let end = at + piece.len();
-            let (groups, rest) = piece.as_chunks_mut::<8>();
-            for (group, &bytes) in groups.iter_mut().zip(self.codes[at / 2..].as_chunks().0) {
-                *group = eight(bytes, scale);
+    pub(super) fn decode<S: Simd>(&self, simd: S, mut at: usize, mut out: &mut [f32]) {
+        let (table, shift) = (self.table, self.block.trailing_zeros());
+        // Most reads are made of whole blocks of the smallest size, which take no more checks.
+        if S::F32_LANES > 1 && at.is_multiple_of(32) {
+            let groups;
+            (groups, out) = out.as_chunks_mut::<32>();
+            for (group, bytes) in groups.iter_mut().zip(self.codes[at / 2..].as_chunks::<16>().0) {
+                let scale = simd.splat_f32s(self.scales.get(at >> shift));
+                for (i, values) in S::as_mut_simd_f32s(group).0.iter_mut().enumerate() {
+                    let levels = lanes::look_up(simd, &table, &bytes[i * S::F32_LANES / 2..]);
+                    *values = simd.mul_f32s(levels, scale);
+                }
+                at += 32;
             }
-            for (i, value) in (end - rest.len()..).zip(rest) {
-                *value = self.table[code(&self.codes, i)] * scale;
-            }
-            (at, out) = (end, later);
+        }
+        for (value, at) in out.iter_mut().zip(at..) {
+            let code = (self.codes[at / 2] >> (4 - at % 2 * 4)) & 15;
+            *value = table[usize::from(code)] * self.scales.get(at >> shift);
         }
     }
-}
-
-#[inline(always)]
-fn code(bytes: &[u8], index: usize) -> usize {
-    usize::from((bytes[index / 2] >> (4 - index % 2 * 4)) & 15)
-}
-
-/// Each half of the table is a register. A code's low three bits pick a lane, and its top bit a half.
-#[cfg(target_arch = "x86_64")]
-#[inline(always)]
-fn look_up_avx2(simd: pulp::x86::V3, table: &[f32; 16], bytes: [u8; 4], scale: f32) -> [f32; 8] {
-    use bytemuck::cast;
-    let (avx, avx2) = (simd.avx, simd.avx2);
-    let [low, high]: [_; 2] = cast(*table);
-    let word = avx._mm256_set1_epi32(i32::from_le_bytes(bytes));
-    let codes = avx2._mm256_srlv_epi32(word, cast([4, 0, 12, 8, 20, 16, 28, 24]));
-    let levels = avx._mm256_blendv_ps(
-        avx2._mm256_permutevar8x32_ps(low, codes),
-        avx2._mm256_permutevar8x32_ps(high, codes),
-        cast(avx2._mm256_slli_epi32::<28>(codes)),
-    );
-    cast(avx._mm256_mul_ps(levels, avx._mm256_set1_ps(scale)))
 }
 
 /// A table's levels in rising order.

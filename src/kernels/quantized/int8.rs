@@ -33,13 +33,12 @@ impl Int8 {
         Self { codes, absmax }
     }
 
+    #[inline(always)]
     pub(super) fn decode(&self, row: usize, start: usize, out: &mut [f32]) {
         let (codes, absmax) = (&self.codes[start..][..out.len()], self.absmax[row]);
         // In this order nothing overflows or underflows on the way.
-        vectorized! {
-            for (out, &code) in out.iter_mut().zip(codes) {
-                *out = f32::from(code) * (1.0 / 127.0) * absmax;
-            }
+        for (out, &code) in out.iter_mut().zip(codes) {
+            *out = f32::from(code) * (1.0 / 127.0) * absmax;
         }
     }
 }

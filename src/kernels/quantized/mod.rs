@@ -109,18 +109,23 @@ impl Quantized {
     }
 
     /// Fills `out` from `start` in the flattened matrix, which lies in `row`.
-    pub(super) fn decode(&self, row: usize, start: usize, out: &mut [f32]) {
+    #[inline(always)]
+    pub(super) fn decode<S: pulp::Simd>(&self, simd: S, row: usize, start: usize, out: &mut [f32]) {
         match self {
             Self::Int8(matrix) => matrix.decode(row, start, out),
-            Self::FourBit(matrix) => matrix.decode(start, out),
+            Self::FourBit(matrix) => matrix.decode(simd, start, out),
         }
     }
 
+    #[inline(always)]
     pub(super) fn prefetch(&self, range: Range<usize>) {
         use super::simd::prefetch_all;
         match self {
             Self::Int8(matrix) => prefetch_all(&matrix.codes[range]),
-            Self::FourBit(matrix) => prefetch_all(&matrix.codes[range.start / 2..range.end / 2]),
+            Self::FourBit(matrix) => {
+                prefetch_all(&matrix.codes[range.start / 2..range.end / 2]);
+                matrix.scales.prefetch(range.start >> matrix.block.trailing_zeros());
+            }
         }
     }
 }

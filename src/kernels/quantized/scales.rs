@@ -2,6 +2,7 @@
 
 use rayon::prelude::*;
 
+use crate::kernels::simd::prefetch;
 use crate::kernels::vector;
 
 #[derive(PartialEq)]
@@ -33,6 +34,14 @@ impl Scales {
         match self {
             Self::Plain(scales) => scales[block],
             Self::Nested(nested) => nested.get(block),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch(&self, block: usize) {
+        match self {
+            Self::Plain(scales) => prefetch(scales.as_ptr().wrapping_add(block)),
+            Self::Nested(nested) => prefetch(nested.codes.as_ptr().wrapping_add(block)),
         }
     }
 

@@ -1,0 +1,107 @@
+//! The right side of a product.
+
+use std::ops::Range;
+
+use pulp::Simd;
+
+use super::quantized::{Int8, Quantized};
+use super::simd::prefetch_all;
+use super::{Matrix, Storage, View};
+
+#[derive(Clone, Copy)]
+enum Stored<'a> {
+    Dense(View<'a>),
+    Frozen(&'a Matrix),
+}
+
+/// A row-major matrix in any precision, or its transpose.
+#[derive(Clone, Copy)]
+pub(crate) struct Rhs<'a> {
+    stored: Stored<'a>,
+    pub(super) transposed: bool,
+}
+
+impl<'a> From<View<'a>> for Rhs<'a> {
+    fn from(view: View<'a>) -> Self {
+        let transposed = !view.is_row_major();
+        Self { stored: Stored::Dense(if transposed { view.t() } else { view }), transposed }
+    }
+}
+
+impl<'a> From<&'a Matrix> for Rhs<'a> {
+    fn from(matrix: &'a Matrix) -> Self {
+        Self { stored: Stored::Frozen(matrix), transposed: false }
+    }
+}
+
+impl<'a> Rhs<'a> {
+    pub fn t(self) -> Self {
+        Self { transposed: !self.transposed, ..self }
+    }
+
+    pub fn shape(&self) -> (usize, usize) {
+        let (rows, cols) = self.stored_shape();
+        if self.transposed { (cols, rows) } else { (rows, cols) }
+    }
+
+    #[inline(always)]
+    fn stored_shape(&self) -> (usize, usize) {
+        match self.stored {
+            Stored::Dense(view) => (view.rows(), view.cols()),
+            Stored::Frozen(matrix) => (matrix.rows(), matrix.cols()),
+        }
+    }
+
+    /// Its values, unless it is a frozen weight.
+    pub(super) fn view(&self) -> Option<View<'a>> {
+        let Stored::Dense(view) = self.stored else { return None };
+        Some(if self.transposed { view.t() } else { view })
+    }
+
+    /// The matrix, if it is quantized and loses next to nothing more as 16-bit integers.
+    pub(super) fn for_integers(&self) -> Option<&'a Matrix> {
+        let Stored::Frozen(matrix) = self.stored else { return None };
+        let suits = matrix.format().is_some() && !matrix.is_uneven;
+        (suits || self.int8_columns().is_some()).then_some(matrix)
+    }
+
+    /// The matrix, if each column here is one of its int8 rows, and so has a single scale.
+    pub(super) fn int8_columns(&self) -> Option<&'a Int8> {
+        let Stored::Frozen(matrix) = self.stored else { return None };
+        match matrix.storage() {
+            Storage::Quantized(Quantized::Int8(matrix)) if self.transposed => Some(matrix),
+            _ => None,
+        }
+    }
+
+    /// Part of a row of the matrix as it is stored, whether or not it is used transposed. The same
+    /// part of a later row is fetched meanwhile: the CPU does not foresee such strides.
+    #[inline(always)]
+    pub(super) fn read<'s, S: Simd>(
+        &self,
+        simd: S,
+        row: usize,
+        cols: Range<usize>,
+        scratch: &'s mut [f32],
+    ) -> &'s [f32]
+    where
+        'a: 's,
+    {
+        let later = row + if cols.len() > 256 { 4 } else { 12 };
+        let has_later = later < self.stored_shape().0;
+        match self.stored {
+            Stored::Dense(view) => {
+                if has_later {
+                    prefetch_all(&view.row(later)[cols.clone()]);
+                }
+                &view.row(row)[cols]
+            }
+            Stored::Frozen(matrix) => {
+                if has_later {
+                    matrix.prefetch(later, cols.clone());
+                }
+                matrix.read_on(simd, row, cols, scratch)
+            }
+        }
+    }
+}

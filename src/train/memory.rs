@@ -1,0 +1,101 @@
+//! What a run will need in memory, before it starts.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use super::TrainConfig;
+use crate::lora::Plan;
+use crate::models::PART_TOKENS;
+use crate::nn::Kind;
+use crate::nn::matching::block_index;
+use crate::ops::CrossEntropy;
+
+/// The bytes that training needs at its peak, beside the base model and the data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Memory {
+    /// The adapter, its gradient and the optimizer's state.
+    pub adapter: usize,
+    /// What a batch keeps for its backward pass, and works in.
+    pub activations: usize,
+}
+
+/// In values for each token.
+#[derive(Default)]
+struct Block {
+    /// What it keeps for the backward pass.
+    kept: usize,
+    /// The narrowest input of its layers, which is the model's width.
+    width: usize,
+    is_trained: bool,
+}
+
+impl TrainConfig {
+    /// Estimates the memory for training `plan` on examples of these lengths in tokens. It knows
+    /// the built-in architectures; for a model of your own, `activations` counts only the outputs
+    /// of this crate's layers.
+    pub fn memory(&self, plan: &Plan, lengths: impl IntoIterator<Item = usize>) -> Memory {
+        let mut lengths = Vec::from_iter(lengths);
+        lengths.sort_unstable_by_key(|&len| Reverse(len));
+        let is_causal_lm = plan.info.task == Some("CAUSAL_LM");
+        let longest = lengths.first().copied().unwrap_or(0);
+        let batch = large_batch(&lengths, self.batch_size);
+        let tokens = if is_causal_lm { batch.min(longest.max(PART_TOKENS)) } else { batch };
+
+        let head = plan.parameters.iter().find(|part| Some(&part.path) == plan.info.head.as_ref());
+        let logits = head.filter(|_| is_causal_lm).map_or(0, |head| {
+            let is_adapted = plan.layers.iter().any(|layer| layer.path == head.path);
+            let frugal = self.gradient_checkpointing && !is_adapted && head.training.is_none();
+            let vocabulary = head.shape[0];
+            vocabulary * CrossEntropy::chunk_rows(vocabulary, frugal).min(tokens)
+        });
+        let activations = tokens * self.values_per_token(plan) + logits;
+
+        // The values, their gradient, two moments, and the values before the last update.
+        let keeps_best = self.keep_best || self.early_stopping.is_some();
+        let copies = 5 + usize::from(keeps_best) + usize::from(self.grad_accum > 1);
+        Memory { adapter: 4 * copies * plan.count().trainable, activations: 4 * activations }
+    }
+
+    fn values_per_token(&self, plan: &Plan) -> usize {
+        let mut blocks = BTreeMap::<_, Block>::new();
+        let mut has_trained_input = false;
+        for parameter in &plan.parameters {
+            let adapter = plan.layers.iter().find(|layer| layer.path == parameter.path);
+            let is_trained = adapter.is_some() || parameter.training.is_some();
+            let Ok(Some(index)) = block_index(&parameter.path, &[]) else {
+                has_trained_input |= is_trained && parameter.kind == Some(Kind::Embedding);
+                continue;
+            };
+            let block = blocks.entry(index).or_default();
+            block.is_trained |= is_trained;
+            if let Some(layer) = parameter.layer(0, 0.0) {
+                block.kept += layer.outputs + adapter.map_or(0, |adapter| adapter.rank);
+                block.width =
+                    if block.width == 0 { layer.inputs } else { block.width.min(layer.inputs) };
+            }
+        }
+        // Attention's output is kept too. One block's gradients and scratch come on top.
+        let size = |block: &Block| block.kept + block.width;
+        let largest = blocks.values().map(size).max().unwrap_or(0);
+        let kept = blocks.values().skip_while(|block| !block.is_trained && !has_trained_input);
+        if self.gradient_checkpointing {
+            kept.map(|block| block.width).sum::<usize>() + 2 * largest
+        } else {
+            kept.map(size).sum::<usize>() + largest
+        }
+    }
+}
+
+/// The tokens in a batch that holds the longest example, and others three deviations above the mean.
+/// `lengths` are in falling order.
+fn large_batch(lengths: &[usize], size: usize) -> usize {
+    let Some(&longest) = lengths.first() else { return 0 };
+    let mean = |f: &dyn Fn(f64) -> f64| {
+        lengths.iter().map(|&len| f(len as f64)).sum::<f64>() / lengths.len() as f64
+    };
+    let (average, others) = (mean(&|len| len), size.saturating_sub(1) as f64);
+    let spread = (others * mean(&|len| (len - average).powi(2))).sqrt();
+    let likely = longest.saturating_add((others * average + 3.0 * spread) as usize);
+    likely.min(lengths.iter().take(size).sum())
+}
