@@ -1,91 +1,149 @@
 #!/usr/bin/env python3
-"""Run candle-tune and its Python peer in turn, and print their figures with the ratios.
+"""Run candle-tune and its Python peers in turn, and print the table of docs/performance.md.
 
-`step` times training steps beside peft_step.py; flags that it does not know go to both sides.
-`quantized` times our own steps with --quantize beside our own dense ones.
-`job` fine-tunes on a CSV file beside trl_sft.py. Run nothing else on the machine meanwhile.
+Both sides get the same threads. Run nothing else on the machine meanwhile.
 """
 
 import argparse
 import json
+import os
 import statistics
-import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-OURS = ["cargo", "run", "--quiet", "--release", "--manifest-path", HERE.parent / "Cargo.toml", "--"]
-MODELS = ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"]
+from support import HERE, MODELS, Command, Figures, candle_tune, figures, python
+
+ORDERS = HERE.parent / "examples/data/orders.jsonl"
 
 
-def figures(command: list[str | Path]) -> dict[str, float]:
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode != 0:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout.splitlines()[-1])
+@dataclass
+class Row:
+    name: str
+    ours: Command
+    peer: Command
+    figure: Callable[[Figures], float]
 
 
-def candle_tune(*args: str | Path) -> list[str | Path]:
-    return [*OURS, *args, "--json"]
+def step_rows(name: str, *flags: str, ours: tuple[str, ...] = ()) -> Iterator[Row]:
+    commands = candle_tune("bench", *(ours or flags)), python("peft_step.py", *flags)
+    yield Row(f"{name}: tokens/s", *commands, itemgetter("tokens_per_second"))
+    yield Row(f"{name}: peak MiB", *commands, itemgetter("peak_rss_mib"))
 
 
-def python(script: str, *args: str | Path) -> list[str | Path]:
-    return [sys.executable, HERE / script, *args]
+def step(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    for model in args.model or MODELS:
+        name, flags = f"{Path(model).name} step", ("--model", model)
+        nf4 = (*flags, "--quantize", "nf4")
+        yield from step_rows(name, *flags)
+        yield from step_rows(f"{name}, NF4", *nf4)
+        # PEFT is slower in int8 than in NF4.
+        yield from step_rows(f"{name}, int8 beside NF4", *nf4, ours=(*flags, "--quantize", "int8"))
 
 
-def compare(ours: list[str | Path], peer: list[str | Path], keys: list[str], rounds: int) -> None:
-    pairs = [(figures(ours), figures(peer)) for _ in range(rounds)]
-    for key in keys:
-        own, other = (statistics.median(pair[side][key] for pair in pairs) for side in (0, 1))
-        ratios = [first[key] / second[key] for first, second in pairs]
-        spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
-        ratio = statistics.median(ratios)
-        print(f"  {key}: {own:.5g} against {other:.5g}, ratio {ratio:.3f} ({spread})", flush=True)
+def checkpointing(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    for model in args.model or MODELS[:1]:
+        flags = ["--model", model, "--quantize", "nf4", "--gradient-checkpointing"]
+        yield from step_rows(f"{Path(model).name} step, NF4, checkpointing", *flags)
 
 
-def job(args: argparse.Namespace, model: str, folder: Path) -> None:
-    both = ["--model", model, *"--rank 16 --lr 5e-4 --batch-size 8 --steps 40".split()]
-    both += ["--quantize", args.quantize]
-    both += ["--data", args.data, "--eval-data", args.eval_data]
-    both += ["--completion-column", args.completion_column]
-    ours = ["train", *both, "--targets", "all-linear", "--out", folder / "out", "--overwrite"]
-    ours += ["--prompt-template", f"{{{args.prompt_column}}}\n", "--samples", "0"]
-    peer = [*both, "--prompt-column", args.prompt_column]
-    keys = ["eval_loss_before", "eval_loss_after", "train_seconds"]
-    compare(candle_tune(*ours), python("trl_sft.py", *peer), keys, args.rounds)
+def long(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    for model in args.model or MODELS[:1]:
+        flags = ["--model", model, "--batch", "1", "--seq", "2048"]
+        yield from step_rows(f"{Path(model).name} step, 1 × 2,048", *flags)
+
+
+def start(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    def seconds(run: Figures) -> float:
+        return run["wall_seconds"] - run["seq"] / run["tokens_per_second"]
+
+    for model in args.model or MODELS:
+        flags = ["--model", model, *"--batch 1 --seq 16 --warmup 0 --steps 1".split()]
+        commands = candle_tune("bench", *flags), python("peft_step.py", *flags)
+        yield Row(f"{Path(model).name} start to first step: seconds", *commands, seconds)
+
+
+def generate(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    for index, model in enumerate(args.model or MODELS):
+        adapter = folder / f"adapter-{index}"
+        lora = "--rank 16 --targets all-linear --steps 2 --samples 0".split()
+        figures(candle_tune("train", "--model", model, "--data", ORDERS, *lora, "--out", adapter))
+        flags = ["--adapter", adapter, "--prompt", "Once upon a time", "--max-tokens", "128"]
+        commands = candle_tune("generate", "--raw", *flags), python("peft_generate.py", *flags)
+        name = f"{Path(model).name} generation: tokens/s"
+        yield Row(name, *commands, lambda run: run["tokens"] / run["seconds"])
+
+
+def job(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    data, held_out, prompt, completion = args.data, args.eval_data, "mr", "ref"
+    if not data:
+        data, held_out = folder / "train.jsonl", folder / "eval.jsonl"
+        prompt, completion = "prompt", "completion"
+        lines = ORDERS.read_text(encoding="utf-8").splitlines(keepends=True)
+        data.write_text("".join(lines[:-32]), encoding="utf-8")
+        held_out.write_text("".join(lines[-32:]), encoding="utf-8")
+    for model in args.model or MODELS[:1]:
+        for quantize, label in [("none", ""), ("nf4", ", NF4")]:
+            both = ["--model", model, "--quantize", quantize, "--data", data]
+            both += ["--eval-data", held_out, "--completion-column", completion]
+            both += "--rank 16 --lr 5e-4 --batch-size 8 --steps 40".split()
+            ours = ["--targets", "all-linear", "--prompt-template", f"{{{prompt}}}\n"]
+            ours += ["--samples", "0", "--out", folder / "job", "--overwrite"]
+            peer = python("trl_sft.py", *both, "--prompt-column", prompt)
+            for key, what in [
+                ("train_seconds", "seconds"),
+                ("eval_loss_before", "loss before"),
+                ("eval_loss_after", "loss after"),
+                ("peak_rss_mib", "peak MiB"),
+            ]:
+                name = f"{Path(model).name} job{label}: {what}"
+                yield Row(name, candle_tune("train", *both, *ours), peer, itemgetter(key))
+
+
+WORKS = {work.__name__: work for work in [step, checkpointing, long, start, generate, job]}
+
+
+def measure(rows: list[Row], rounds: int) -> None:
+    """Each round runs every command once, with ours next to its peer."""
+    commands = dict.fromkeys(command for row in rows for command in (row.ours, row.peer))
+    runs: dict[Command, list[Figures]] = {command: [] for command in commands}
+    for _ in range(rounds):
+        for command, done in runs.items():
+            done.append(figures(command))
+            print(json.dumps(done[-1]), file=sys.stderr, flush=True)
+    for row in rows:
+        ours, peer = ([row.figure(run) for run in runs[side]] for side in (row.ours, row.peer))
+        ratios = [own / other for own, other in zip(ours, peer, strict=True)]
+        medians = " | ".join(f"{statistics.median(values):.5g}" for values in (ours, peer))
+        ratio = f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
+        print(f"| {row.name} | {medians} | {ratio} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("work", choices=["step", "quantized", "job"])
-    parser.add_argument("--quantize", choices=["none", "int8", "nf4"], default="none")
+    parser.add_argument("works", nargs="*", help=f"some of {', '.join(WORKS)}; by default all")
     parser.add_argument("--model", action="append", help="may be repeated")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--data", type=Path)
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--data", type=Path, help="for the job: a CSV file with mr and ref")
     parser.add_argument("--eval-data", type=Path)
-    parser.add_argument("--prompt-column", default="mr")
-    parser.add_argument("--completion-column", default="ref")
-    args, rest = parser.parse_known_args()
-    if args.work == "job" and (rest or not args.data or not args.eval_data):
-        parser.error("job needs --data and --eval-data, and takes no other flags than those above")
+    args = parser.parse_args()
+    if unknown := set(args.works) - set(WORKS):
+        parser.error(f"there is no work {unknown.pop()}")
+    if bool(args.data) != bool(args.eval_data):
+        parser.error("--data and --eval-data go together")
+    if args.rounds < 1 or args.threads < 1:
+        parser.error("--rounds and --threads must be at least 1")
+    for variable in ["RAYON_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"]:
+        os.environ[variable] = str(args.threads)
 
-    if args.work == "quantized" and args.quantize == "none":
-        parser.error("quantized needs --quantize")
-
-    for model in args.model or (MODELS[:1] if args.work == "job" else MODELS):
-        print(model, "--quantize", args.quantize, *rest, flush=True)
-        if args.work == "job":
-            with tempfile.TemporaryDirectory() as folder:
-                job(args, model, Path(folder))
-            continue
-        dense = ["--model", model, *rest]
-        flags = [*dense, "--quantize", args.quantize]
-        peer = (
-            python("peft_step.py", *flags) if args.work == "step" else candle_tune("bench", *dense)
-        )
-        keys = ["tokens_per_second", "peak_rss_mib"]
-        compare(candle_tune("bench", *flags), peer, keys, args.rounds)
+    print("| Work | candle-tune | Peer | Ratio (range) |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in args.works or WORKS:
+            measure(list(WORKS[name](args, Path(folder))), args.rounds)
 
 
 if __name__ == "__main__":

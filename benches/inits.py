@@ -17,10 +17,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-from compare import MODELS, candle_tune, figures, python
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
+from support import MODELS, candle_tune, figures, python
 from tokenizers import Tokenizer
 
 MODEL = MODELS[0]

@@ -169,7 +169,7 @@ pub struct RunArgs {
     /// Optimizer steps; overrides --epochs, and repeats the data as needed
     #[arg(long, value_name = "N")]
     steps: Option<usize>,
-    /// Examples that go through the model at once
+    /// Examples in a batch
     #[arg(long, value_name = "N", default_value = "8")]
     pub batch_size: usize,
     /// Batches in one optimizer step
