@@ -26,7 +26,6 @@ pub(crate) use weights::{Weights, holds_model};
 
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::json::Json;
-use crate::kernels::quantized::Quantization;
 
 const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
@@ -144,12 +143,6 @@ impl Checkpoint {
     /// Whether its config says that the weights are stored quantized.
     pub fn is_quantized(&self) -> bool {
         self.config.is_set(bitsandbytes::CONFIG_KEY)
-    }
-
-    /// About the bytes that its weights take in memory, with the linear layers in `quantization`
-    /// unless they are stored quantized. The weights are downloaded if need be, but not read.
-    pub fn weight_bytes(&self, quantization: Option<Quantization>) -> Result<usize> {
-        Ok(Weights::open(self, "")?.bytes(quantization))
     }
 
     pub(crate) fn name(&self) -> &str {

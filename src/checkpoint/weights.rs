@@ -9,7 +9,6 @@ use super::{Checkpoint, TensorFile, WEIGHTS, bitsandbytes};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::wording::some_of;
 
-use crate::kernels::quantized::Quantization;
 use crate::kernels::{Matrix, Values};
 
 /// The names of a single file, in order of preference. With `.index.json` each lists shards.
@@ -87,23 +86,12 @@ impl Weights {
         })
     }
 
-    /// See [`Checkpoint::weight_bytes`].
-    pub fn bytes(&self, quantization: Option<Quantization>) -> usize {
-        let quantization = quantization.filter(|_| !self.is_quantized());
-        let size = |(key, (file, stored)): (&String, &(usize, String))| {
-            let (shape, dtype) =
-                (self.files[*file].shape(stored)?, self.files[*file].dtype(stored)?);
-            // Linear layers are the matrices in numbered blocks. GPT-2's masks have four dimensions.
-            let is_linear =
-                shape.len() == 2 && key.split('.').any(|part| part.parse::<u32>().is_ok());
-            let eighths_of_bits = match quantization.filter(|_| is_linear) {
-                Some(Quantization::Int8) => 64,
-                Some(_) => 33,
-                None => 8 * dtype.bitsize(),
-            };
-            (shape.len() < 4).then(|| shape.iter().product::<usize>() * eighths_of_bits / 64)
-        };
-        self.names.iter().filter_map(size).sum()
+    /// Each tensor's name without the prefix, its shape, and the bits of an element.
+    pub fn sizes(&self) -> impl Iterator<Item = (&str, &[usize], usize)> {
+        self.names.iter().filter_map(|(key, (file, stored))| {
+            let file = &self.files[*file];
+            Some((key.as_str(), file.shape(stored)?, file.dtype(stored)?.bitsize()))
+        })
     }
 
     /// Whether any layer is stored quantized.

@@ -13,11 +13,11 @@ pub(super) const ROUND: f32 = 12_582_912.0;
 /// Runs `step(part, a, b)` over the registers of two rows, in four interleaved parts that begin at
 /// `start`. Returns the parts, and what is left of each row.
 #[inline(always)]
-fn in_parts<'a, S: Simd>(
-    [a, b]: [&'a [f32]; 2],
+fn in_parts<S: Simd>(
+    [a, b]: [&[f32]; 2],
     start: S::f32s,
     step: impl Fn(S::f32s, S::f32s, S::f32s) -> S::f32s,
-) -> ([S::f32s; 4], [&'a [f32]; 2]) {
+) -> ([S::f32s; 4], [&[f32]; 2]) {
     assert_eq!(a.len(), b.len());
     let ((a, a_rest), (b, b_rest)) = (S::as_simd_f32s(a), S::as_simd_f32s(b));
     let (a, b, mut parts) = (a.as_chunks::<4>(), b.as_chunks::<4>(), [start; 4]);

@@ -15,6 +15,7 @@ mod loader;
 mod options;
 mod rope;
 mod save;
+mod size;
 mod tokens;
 
 pub use causal_lm::CausalLm;

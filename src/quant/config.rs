@@ -63,8 +63,13 @@ impl QuantConfig {
     }
 
     fn selects(&self, shared: &Shared) -> bool {
-        !self.skips(shared)
-            && (!shared.is_end || self.include.iter().any(|name| shared.is_named(name)))
+        self.selects_layers(&shared.paths, shared.is_end)
+    }
+
+    /// Whether it quantizes the matrix that the layers at `paths` share.
+    pub(crate) fn selects_layers(&self, paths: &[String], is_end: bool) -> bool {
+        let is_named = |name: &String| paths.iter().any(|path| has_part(path, name));
+        !self.skip.iter().any(is_named) && (!is_end || self.include.iter().any(is_named))
     }
 
     /// Refuses names that match none of the layers' `paths`.

@@ -31,33 +31,44 @@ struct Block {
 }
 
 impl TrainConfig {
-    /// Estimates the memory for training `plan` on examples of these lengths in tokens. It knows
-    /// the built-in architectures; for a model of your own, `activations` counts only the outputs
-    /// of this crate's layers.
-    pub fn memory(&self, plan: &Plan, lengths: impl IntoIterator<Item = usize>) -> Memory {
-        let mut lengths = Vec::from_iter(lengths);
-        lengths.sort_unstable_by_key(|&len| Reverse(len));
-        let is_causal_lm = plan.info.task == Some("CAUSAL_LM");
-        let longest = lengths.first().copied().unwrap_or(0);
-        let batch = large_batch(&lengths, self.batch_size);
-        let tokens = if is_causal_lm { batch.min(longest.max(PART_TOKENS)) } else { batch };
-
-        let head = plan.parameters.iter().find(|part| Some(&part.path) == plan.info.head.as_ref());
-        let logits = head.filter(|_| is_causal_lm).map_or(0, |head| {
-            let is_adapted = plan.layers.iter().any(|layer| layer.path == head.path);
-            let frugal = self.gradient_checkpointing && !is_adapted && head.training.is_none();
-            let vocabulary = head.shape[0];
-            vocabulary * CrossEntropy::chunk_rows(vocabulary, frugal).min(tokens)
-        });
-        let activations = tokens * self.values_per_token(plan) + logits;
+    /// Estimates the memory for training `plan` on examples of these `lengths` in tokens, and for
+    /// evaluating it on those `held_out`. It knows the built-in architectures; for a model of your
+    /// own, `activations` counts only layers of this crate in numbered blocks.
+    pub fn memory(&self, plan: &Plan, lengths: &[usize], held_out: &[usize]) -> Memory {
+        let [training, evaluating] = self.values_per_token(plan);
+        let activations = self
+            .activations(plan, lengths, training, self.gradient_checkpointing)
+            .max(self.activations(plan, held_out, evaluating, false));
 
         // The values, their gradient, two moments, and the values before the last update.
         let keeps_best = self.keep_best || self.early_stopping.is_some();
         let copies = 5 + usize::from(keeps_best) + usize::from(self.grad_accum > 1);
-        Memory { adapter: 4 * copies * plan.count().trainable, activations: 4 * activations }
+        // Initial factors stay, and saving joins them to the trained ones.
+        let initial = plan.layers.iter().filter(|layer| plan.keeps_initial(layer));
+        let initial: usize = initial.map(|layer| layer.rank * (layer.inputs + layer.outputs)).sum();
+        let adapter = copies * plan.count().trainable + 2 * initial;
+        Memory { adapter: 4 * adapter, activations: 4 * activations }
     }
 
-    fn values_per_token(&self, plan: &Plan) -> usize {
+    fn activations(&self, plan: &Plan, lengths: &[usize], per_token: usize, frugal: bool) -> usize {
+        let mut lengths = lengths.to_vec();
+        lengths.sort_unstable_by_key(|&len| Reverse(len));
+        let batch = large_batch(&lengths, self.batch_size);
+        if plan.info.task != Some("CAUSAL_LM") {
+            return batch * per_token;
+        }
+        let tokens = batch.min(lengths.first().map_or(0, |&longest| longest.max(PART_TOKENS)));
+        let head = plan.parameters.iter().find(|part| Some(&part.path) == plan.info.head.as_ref());
+        let logits = head.map_or(0, |head| {
+            let is_adapted = plan.layers.iter().any(|layer| layer.path == head.path);
+            let (vocabulary, is_frozen) = (head.shape[0], !is_adapted && head.training.is_none());
+            vocabulary * CrossEntropy::chunk_rows(vocabulary, frugal && is_frozen).min(tokens)
+        });
+        tokens * per_token + logits
+    }
+
+    /// In training, and in evaluation.
+    fn values_per_token(&self, plan: &Plan) -> [usize; 2] {
         let mut blocks = BTreeMap::<_, Block>::new();
         let mut has_trained_input = false;
         for parameter in &plan.parameters {
@@ -71,6 +82,11 @@ impl TrainConfig {
             block.is_trained |= is_trained;
             if let Some(layer) = parameter.layer(0, 0.0) {
                 block.kept += layer.outputs + adapter.map_or(0, |adapter| adapter.rank);
+                // DoRA keeps the output before its gains, and with dropout the dropped input.
+                if adapter.is_some() && plan.settings.dora {
+                    block.kept +=
+                        layer.outputs + usize::from(plan.settings.dropout > 0.0) * layer.inputs;
+                }
                 block.width =
                     if block.width == 0 { layer.inputs } else { block.width.min(layer.inputs) };
             }
@@ -79,11 +95,12 @@ impl TrainConfig {
         let size = |block: &Block| block.kept + block.width;
         let largest = blocks.values().map(size).max().unwrap_or(0);
         let kept = blocks.values().skip_while(|block| !block.is_trained && !has_trained_input);
-        if self.gradient_checkpointing {
+        let training = if self.gradient_checkpointing {
             kept.map(|block| block.width).sum::<usize>() + 2 * largest
         } else {
             kept.map(size).sum::<usize>() + largest
-        }
+        };
+        [training, largest + largest / 2]
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use candle_tune::LoadOptions;
+use candle_tune::quant::Quantization;
 use serde_json::json;
 
 use crate::cli::{TRAIN, run, workspace};
@@ -48,9 +50,10 @@ fn weights_that_cannot_fit_are_refused_before_they_are_read() {
         let norm = tensors.get_mut("model.norm.weight").unwrap();
         *norm = (&*norm * f64::NAN).unwrap();
     });
-    let [dense, small] = [None, Some(candle_tune::quant::Quantization::Nf4)].map(|method| {
-        checkpoint("llama").weight_bytes(method).unwrap() as f64 / f64::from(1 << 30)
-    });
+    let [dense, small] =
+        [LoadOptions::new(), LoadOptions::new().quantize(Quantization::Nf4)].map(|options| {
+            options.weight_bytes(&checkpoint("llama")).unwrap() as f64 / f64::from(1 << 30)
+        });
     let line = TRAIN.replace("@llama/model", model.path().to_str().unwrap());
     let within = |limit: f64| run(&folder, &format!("{line} --out a --max-memory {limit}"));
     within((dense + small) / 2.0).assert_fails(&["weights alone", "--quantize nf4"]);

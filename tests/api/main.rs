@@ -19,6 +19,7 @@ mod inits;
 mod injection;
 #[cfg(feature = "cli")]
 mod machine_cli;
+mod memory;
 mod own_model;
 mod peft;
 mod pickled;

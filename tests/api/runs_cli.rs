@@ -78,7 +78,11 @@ fn a_run_that_is_killed_again_and_again_ends_bit_identical() {
             .map(|name| out.join(name).metadata().unwrap().modified().unwrap())
     };
     let before = changed();
-    assert_eq!(run(&folder, &format!("{line} --out b")).json(), resumed);
+    let mut again = run(&folder, &format!("{line} --out b")).json();
+    for of_the_process in ["peak_rss_mib", "estimated_peak_mib"] {
+        again[of_the_process] = resumed[of_the_process].clone();
+    }
+    assert_eq!(again, resumed);
     assert_eq!(changed(), before);
 }
 

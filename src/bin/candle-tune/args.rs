@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use candle_tune::data::Labels;
 use candle_tune::prompt::PromptFormat;
-use candle_tune::quant::{QuantConfig, Quantization};
+use candle_tune::quant::QuantConfig;
 use candle_tune::{
     Checkpoint, Error, ErrorKind, HubOptions, LoadOptions, Result, Tokenizer, adapter, lora,
 };
@@ -142,8 +142,8 @@ impl Base<'_> {
     }
 
     /// How [`load`](Self::load) will quantize the model.
-    pub fn quantization(&self) -> Result<Option<Quantization>> {
-        Ok(self.args.hardware.quantization.config(self.inherited())?.map(|config| config.method()))
+    pub fn quantization(&self) -> Result<Option<QuantConfig>> {
+        self.args.hardware.quantization.config(self.inherited())
     }
 
     /// The model, with the adapter and its plan if one was given.

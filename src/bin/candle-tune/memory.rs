@@ -1,13 +1,13 @@
 //! Whether a run fits in the machine's memory, and what to change if it does not.
 
 use candle_tune::lora::Plan;
-use candle_tune::quant::Quantization;
+use candle_tune::quant::{QuantConfig, Quantization};
 use candle_tune::train::{Memory, TrainConfig};
-use candle_tune::{Checkpoint, Result};
+use candle_tune::{Checkpoint, LoadOptions, Result};
 use indicatif::HumanBytes;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
-use crate::args::usage;
+use crate::args::{usage, with};
 
 const GIB: f64 = (1 << 30) as f64;
 
@@ -43,13 +43,45 @@ fn shown(bytes: usize) -> HumanBytes {
     HumanBytes(bytes as u64)
 }
 
+/// The bytes of a model's weights.
+#[derive(Clone, Copy)]
+pub struct Weights {
+    /// As they are to be loaded.
+    chosen: usize,
+    /// With `--quantize nf4`.
+    smallest: usize,
+    /// What loading and the report on quantization need for a while, beside the weights.
+    passing: usize,
+}
+
+impl Weights {
+    pub fn of(checkpoint: &Checkpoint, quantization: Option<QuantConfig>) -> Result<Self> {
+        let bytes = |config| {
+            with(LoadOptions::new(), config, LoadOptions::quantize).weight_bytes(checkpoint)
+        };
+        let (chosen, smallest) =
+            (bytes(quantization.clone())?, bytes(Some(Quantization::Nf4.into()))?);
+        // The report reads a block or a quantized head densely again, and takes logits.
+        let passing = match quantization {
+            Some(config) => {
+                let ends = bytes(Some(config.method().into()))?.saturating_sub(chosen);
+                ends + (bytes(None)? / 4).min(128 << 20)
+            }
+            None => 0,
+        };
+        Ok(Self { chosen, smallest: smallest.min(chosen), passing })
+    }
+}
+
 /// A run, as far as its memory goes.
 pub struct Run<'a> {
-    pub checkpoint: &'a Checkpoint,
-    pub quantization: Option<Quantization>,
+    pub weights: Weights,
     pub config: TrainConfig,
+    /// The examples in a step.
+    pub step_size: usize,
     pub plan: &'a Plan,
-    pub lengths: Vec<usize>,
+    /// Of the examples to train on, and of those held out.
+    pub lengths: [Vec<usize>; 2],
     /// Whether the model holds the adapter's values already.
     pub is_loaded: bool,
 }
@@ -67,17 +99,11 @@ impl MemoryArgs {
     }
 
     /// Refuses weights that would exhaust the memory while they are read.
-    pub fn check_weights(
-        &self,
-        checkpoint: &Checkpoint,
-        method: Option<Quantization>,
-    ) -> Result<()> {
+    pub fn check_weights(&self, Weights { chosen: needed, smallest, .. }: Weights) -> Result<()> {
         let (limit, whose) = self.limit(resident_and_total().1);
-        let needed = checkpoint.weight_bytes(method)?;
         if needed <= limit {
             return Ok(());
         }
-        let smallest = checkpoint.weight_bytes(Some(Quantization::Nf4))?;
         let advice = if smallest < needed.min(limit) {
             format!("With --quantize nf4 they take {}", shown(smallest))
         } else {
@@ -92,9 +118,9 @@ impl MemoryArgs {
     /// The estimated peak of a run whose model and data are read, in bytes and in words.
     pub fn check_run(&self, run: &Run<'_>) -> Result<(usize, String)> {
         let (resident, total) = resident_and_total();
-        let held = resident.max(run.checkpoint.weight_bytes(run.quantization)?);
+        let held = resident.max(run.weights.chosen);
         let held = held.saturating_sub(usize::from(run.is_loaded) * 4 * run.plan.count().trainable);
-        let Memory { adapter, activations, .. } = run.config.memory(run.plan, run.lengths.clone());
+        let (adapter, activations) = run.needs(&run.config, usize::MAX);
         let (peak, (limit, whose)) = (held + adapter + activations, self.limit(total));
         let words = format!(
             "about {} of memory: {} for the model and the data, {} for the adapter and its optimizer, {} for activations",
@@ -106,34 +132,44 @@ impl MemoryArgs {
         if peak <= limit {
             return Ok((peak, format!("training needs {words}")));
         }
-        let advice = run.advice(held, limit)?;
+        let advice = run.advice(held, limit);
         Err(usage(format!("training needs {words}. But {whose}. {advice}")))
     }
 }
 
 impl Run<'_> {
+    /// For the adapter and for activations, if examples are cut to `length`.
+    fn needs(&self, config: &TrainConfig, length: usize) -> (usize, usize) {
+        let cut = |lengths: &Vec<usize>| Vec::from_iter(lengths.iter().map(|&len| len.min(length)));
+        let [lengths, held_out] = self.lengths.each_ref().map(cut);
+        let Memory { adapter, activations, .. } = config.memory(self.plan, &lengths, &held_out);
+        (adapter, activations.max(self.weights.passing.saturating_sub(adapter)))
+    }
+
     /// The changes that make it fit, from those that cost only time to those that change the result.
-    fn advice(&self, mut held: usize, limit: usize) -> Result<String> {
-        let longest = self.lengths.iter().copied().max().unwrap_or(0);
+    fn advice(&self, mut held: usize, limit: usize) -> String {
+        let longest = self.lengths.iter().flatten().copied().max().unwrap_or(0);
         let needs = |config: &TrainConfig, length: usize| {
-            let memory = config.memory(self.plan, self.lengths.iter().map(|&len| len.min(length)));
-            memory.adapter + memory.activations
+            let (adapter, activations) = self.needs(config, length);
+            adapter + activations
         };
         let (mut config, mut length, mut changes) = (self.config.clone(), longest, Vec::new());
-        let checkpointing = |config: TrainConfig| config.gradient_checkpointing(true);
-        let singly = |config: TrainConfig| config.batch_size(1).grad_accum(2);
-        for (change, flag) in [
-            (checkpointing as fn(_) -> _, "--gradient-checkpointing"),
-            (singly, "--batch-size 1 (--grad-accum keeps the size of a step)"),
-        ] {
+        let size = self.step_size;
+        let steps: [(&dyn Fn(TrainConfig) -> TrainConfig, _); 2] = [
+            (&|config| config.gradient_checkpointing(true), "--gradient-checkpointing".into()),
+            (
+                &|config| config.batch_size(1).grad_accum(size),
+                format!("--batch-size 1 --grad-accum {size}"),
+            ),
+        ];
+        for (change, flags) in steps {
             let (before, other) = (needs(&config, length), change(config.clone()));
             if held + before > limit && needs(&other, length) < before {
                 config = other;
-                changes.push(flag.to_owned());
+                changes.push(flags);
             }
         }
-        let saved = self.checkpoint.weight_bytes(self.quantization)?
-            - self.checkpoint.weight_bytes(Some(Quantization::Nf4))?;
+        let saved = self.weights.chosen - self.weights.smallest;
         if held + needs(&config, length) > limit && saved > 0 {
             held = held.saturating_sub(saved);
             changes.push("--quantize nf4".into());
@@ -142,7 +178,7 @@ impl Run<'_> {
             length = length.next_power_of_two() / 2;
         }
         changes.extend((length < longest).then(|| format!("--max-length {length}")));
-        Ok(match held + needs(&config, length) {
+        match held + needs(&config, length) {
             peak if peak <= limit => {
                 format!("With {} it needs about {}", changes.join(" "), shown(peak))
             }
@@ -150,7 +186,7 @@ impl Run<'_> {
                 "Train fewer values (--rank, --targets), or choose a smaller model".into()
             }
             _ => "Choose a smaller model, or less data".into(),
-        })
+        }
     }
 }
 

@@ -196,8 +196,8 @@ impl<'a, T: Task> Job<'a, T> {
             data.labels.take().filter(|_| from_data).transpose()?,
             LoadOptions::labels,
         );
-        let (checkpoint, quantization) = (&base.checkpoint, base.quantization()?);
-        args.memory.check_weights(checkpoint, quantization)?;
+        let weights = memory::Weights::of(&base.checkpoint, base.quantization()?)?;
+        args.memory.check_weights(weights)?;
         let (mut model, loaded) = base.load::<T>(&args.labels, options, console)?;
         if let Some(labels) = model.labels().filter(|_| loaded.is_none()) {
             base.explain_head(labels, model.is_trained(), console);
@@ -206,11 +206,12 @@ impl<'a, T: Task> Job<'a, T> {
         let plan = loaded.clone().map_or_else(|| lora::plan(&model, &config), Ok)?;
         adapter::forecast(&plan, &args.output.saving(None))?;
         let (estimate, needs) = args.memory.check_run(&memory::Run {
-            checkpoint,
-            quantization,
+            weights,
             config: args.run.config()?,
+            step_size: args.run.batch_size.saturating_mul(args.run.grad_accum),
             plan: &plan,
-            lengths: data.examples.iter().map(|example| T::ids(example).len()).collect(),
+            lengths: [&*data.examples, data.held_out.as_deref().unwrap_or_default()]
+                .map(|examples| examples.iter().map(|example| T::ids(example).len()).collect()),
             is_loaded: loaded.is_some(),
         })?;
         let mut calibration = None;

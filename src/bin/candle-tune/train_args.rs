@@ -174,7 +174,7 @@ pub struct RunArgs {
     pub batch_size: usize,
     /// Batches in one optimizer step
     #[arg(long, value_name = "N", default_value = "1")]
-    grad_accum: usize,
+    pub grad_accum: usize,
     /// AdamW's weight decay, which spares biases and norms
     #[arg(long, value_name = "DECAY", default_value = "0")]
     weight_decay: f64,

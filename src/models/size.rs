@@ -1,0 +1,36 @@
+//! What a model's weights will take in memory, from the headers of its files.
+
+use super::LoadOptions;
+use super::decoder::HEAD;
+use crate::checkpoint::{Checkpoint, Weights};
+use crate::error::Result;
+use crate::nn::matching::{block_index, leaf};
+use crate::quant::Quantization;
+
+impl LoadOptions {
+    /// About the bytes that the checkpoint's weights take once they are loaded with these options.
+    /// They are downloaded if need be, but not read.
+    pub fn weight_bytes(&self, checkpoint: &Checkpoint) -> Result<usize> {
+        let weights = Weights::open(checkpoint, "")?;
+        let config = self.quantize.as_ref().filter(|_| !weights.is_quantized());
+        let mut bytes = 0;
+        // GPT-2's masks, which are not loaded, have four dimensions.
+        for (name, shape, bits) in weights.sizes().filter(|(_, shape, _)| shape.len() < 4) {
+            let path = name.trim_end_matches(".weight");
+            let mut paths = vec![path.to_owned()];
+            if ["wte", "embed_tokens"].contains(&leaf(path)) && !weights.has_matrix(HEAD) {
+                paths.push(HEAD.into());
+            }
+            let is_end = block_index(path, &[])?.is_none();
+            let config =
+                config.filter(|config| shape.len() == 2 && config.selects_layers(&paths, is_end));
+            let bits_in_64 = match config.map(|config| config.method()) {
+                Some(Quantization::Int8) => 64 * 8,
+                Some(_) => 64 * 4 + 8,
+                None => 64 * bits,
+            };
+            bytes += shape.iter().product::<usize>() * bits_in_64 / 512;
+        }
+        Ok(bytes)
+    }
+}
