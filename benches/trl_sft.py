@@ -11,6 +11,7 @@ import resource
 import tempfile
 import time
 
+import bitsandbytes
 import torch
 from datasets import Dataset
 from peft import LoraConfig
@@ -57,6 +58,9 @@ def main() -> None:
     torch.manual_seed(args.seed)
     quantization = None
     if args.quantize == "nf4":
+        # On a CPU with AVX512-BF16, the first evaluation would repack the 4-bit layers for a kernel
+        # that passes no gradient on, and the run would learn next to nothing.
+        bitsandbytes.nn.modules.has_avx512bf16 = lambda: False
         quantization = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
         )
