@@ -12,7 +12,7 @@ use std::hint::black_box;
 
 use criterion::{Criterion, Throughput};
 use kernels::activation::{self, Function};
-use kernels::attention::Heads;
+use kernels::attention::{Heads, Reach};
 use kernels::gemm::{Rhs, Write, product};
 use kernels::norm::Normalizer;
 use kernels::quantized::{Format, Quantization};
@@ -109,7 +109,7 @@ fn adapters(criterion: &mut Criterion) {
 }
 
 fn attention(criterion: &mut Criterion) {
-    let heads = Heads { queries: 9, shared: 3, size: 64, scale: 0.125, causal: true };
+    let heads = Heads { queries: 9, shared: 3, size: 64, scale: 0.125, reach: Reach::Past };
     for len in [256, 2048] {
         let rows = len.max(TOKENS);
         let (x, dy) = (matrix(rows, heads.key_values().end), matrix(rows, HIDDEN));

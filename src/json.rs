@@ -66,6 +66,11 @@ impl Json {
         }))
     }
 
+    /// Whether the key is there, and holds `null`.
+    pub fn is_null(&self, key: &str) -> bool {
+        self.fields.get(key).is_some_and(Value::is_null)
+    }
+
     /// Whether the key holds anything but `null`, `false` or something empty.
     pub fn is_set(&self, key: &str) -> bool {
         match self.fields.get(key) {

@@ -32,7 +32,8 @@
 //! ```
 //!
 //! To classify texts, see [`Classifier`]. For QLoRA, see [`quant`]. For a start from the data, see [`corda`].
-//! To train a model of your own, see [`train::Model`]; to write your own loop, see
+//! To run an adapter on any candle model, see [`merge`], and to train one there, [`host`].
+//! To build a model from this crate's layers, see [`train::Model`]; to write your own loop, see
 //! [`train::Trainer::step`]. Build with `--release`: a debug build is many times slower.
 
 pub mod adapter;
@@ -41,9 +42,11 @@ pub mod corda;
 pub mod data;
 mod error;
 pub mod generate;
+pub mod host;
 mod json;
 mod kernels;
 pub mod lora;
+pub mod merge;
 mod models;
 pub mod nn;
 mod ops;
@@ -55,6 +58,8 @@ mod wording;
 
 /// The version of candle that this crate's tensors come from.
 pub use candle_core;
+/// The matching version of candle's layers, for [`merge`] and [`host`].
+pub use candle_nn;
 pub use checkpoint::{Checkpoint, Download, HubOptions, Tokenizer};
 pub use error::{Error, ErrorKind, Result};
 pub use models::{CausalLm, Classifier, LoadOptions, Prediction};

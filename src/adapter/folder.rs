@@ -16,8 +16,8 @@ use crate::checkpoint::{
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 
 pub(super) const CONFIG: &str = "adapter_config.json";
-const WEIGHTS: &str = "adapter_model.safetensors";
-const PICKLED_WEIGHTS: &str = "adapter_model.bin";
+pub(super) const WEIGHTS: &str = "adapter_model.safetensors";
+pub(super) const PICKLED_WEIGHTS: &str = "adapter_model.bin";
 
 /// Whether `folder` holds an adapter, or a part of one.
 pub fn exists(folder: impl AsRef<Path>) -> bool {

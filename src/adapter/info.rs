@@ -6,6 +6,7 @@ use super::record::Record;
 use super::{CLASSIFY, folder, read_config};
 use crate::data::Labels;
 use crate::error::Result;
+use crate::json::Json;
 use crate::prompt::PromptFormat;
 use crate::quant::QuantConfig;
 use crate::{Checkpoint, Tokenizer};
@@ -34,13 +35,17 @@ pub struct Info {
 }
 
 impl Info {
-    /// Reads the folder's config and the header of its weights.
-    pub fn read(folder: impl AsRef<Path>) -> Result<Self> {
-        let json = read_config::open(folder.as_ref())?;
+    /// Reads an adapter's config and the header of its weights.
+    pub fn read(id_or_folder: impl AsRef<Path>) -> Result<Self> {
+        let folder = super::locate(id_or_folder.as_ref())?;
+        let json = read_config::open(&folder)?;
+        Self::of(&json, &Record::read(&folder::open_weights(&folder)?)?)
+    }
+
+    pub(crate) fn of(json: &Json, record: &Record) -> Result<Self> {
         let text =
             |key| Ok::<_, crate::Error>(json.get::<String>(key)?.filter(|text| !text.is_empty()));
-        let Record { quantization: mut methods, labels, fingerprint, prompt_format, .. } =
-            Record::read(&folder::open_weights(folder.as_ref())?)?;
+        let Record { quantization: methods, labels, fingerprint, prompt_format, .. } = record;
         let class = json
             .object("auto_mapping")?
             .map(|mapping| mapping.get::<String>("base_model_class"))
@@ -48,21 +53,21 @@ impl Info {
         Ok(Self {
             base_model: text("base_model_name_or_path")?,
             revision: text("revision")?,
-            quantization: methods.pop().filter(|_| methods.is_empty()),
+            quantization: methods.first().filter(|_| methods.len() == 1).cloned(),
             is_classifier: labels.is_some()
                 || text("task_type")?.as_deref() == Some(CLASSIFY)
                 || class.flatten().is_some_and(|class| class.ends_with("SequenceClassification")),
-            labels,
-            prompt_format,
+            labels: labels.clone(),
+            prompt_format: prompt_format.clone(),
             has_fingerprint: fingerprint.is_some(),
         })
     }
 }
 
-/// The tokenizer to use with the adapter in `folder`: its own if it has one, as it does for new
+/// The tokenizer to use with an adapter: its own if it has one, as it does for new
 /// tokens, and otherwise the base model's.
-pub fn tokenizer(base: &Checkpoint, folder: impl AsRef<Path>) -> Result<Tokenizer> {
-    let folder = folder.as_ref();
+pub fn tokenizer(base: &Checkpoint, id_or_folder: impl AsRef<Path>) -> Result<Tokenizer> {
+    let folder = &*super::locate(id_or_folder.as_ref())?;
     read_config::open(folder)?;
     let record = Record::read(&folder::open_weights(folder)?)?;
     Tokenizer::load(base, folder::tokenizer_files(folder, &record)?.map(|files| (folder, files)))

@@ -13,9 +13,11 @@
 //! # Ok(()) }
 //! ```
 
+mod fetch;
 mod fingerprint;
 mod fit;
 mod folder;
+mod gguf;
 mod info;
 mod layout;
 mod load;
@@ -23,14 +25,23 @@ mod read_config;
 mod record;
 mod report;
 mod save;
+mod several;
+mod stored;
+mod values;
 mod write_config;
 
+pub use fetch::fetch;
+use fetch::locate;
+pub(crate) use fingerprint::{Checksums, Fingerprint};
 pub use folder::{exists, prepare};
+pub use gguf::{Exported, export_gguf};
 pub use info::{Info, tokenizer};
 pub use layout::Embeddings;
 pub use load::{load, load_on_other_base};
 pub use report::{Reason, Report, StoredTensor, inspect};
 pub use save::{SaveOptions, forecast, save};
+pub use several::Adapters;
+pub(crate) use stored::Stored;
 
 /// What PEFT puts before a tensor's name in the file.
 const PREFIX: &str = "base_model.model.";

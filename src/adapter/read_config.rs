@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::folder::{self, CONFIG};
 use super::{CLASSIFY, Reason};
-use crate::error::{ErrorKind, Result, ensure, error};
+use crate::error::{ErrorKind, Result, error};
 use crate::json::Json;
 use crate::lora::{Bias, LoraConfig, Targets};
 use crate::nn::matching::has_part;
@@ -57,12 +57,6 @@ const HARMLESS: &[&str] = &[
 const PLAIN_INITS: &[&str] = &["gaussian", "eva", "orthogonal", "nora", "mica"];
 
 pub(super) fn open(folder: &Path) -> Result<Json> {
-    ensure!(
-        folder.is_dir(),
-        Adapter,
-        "there is no adapter folder {}; an adapter from the hub has to be downloaded first",
-        folder.display()
-    );
     let path = folder::find(folder, CONFIG);
     let path = path.ok_or_else(|| {
         error!(Adapter, "{} has no {CONFIG}, so it is not an adapter", folder.display())

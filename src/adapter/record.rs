@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::Reason;
 use super::fingerprint::Fingerprint;
+use super::read_config::Declared;
 use crate::checkpoint::TensorFile;
 use crate::data::Labels;
 use crate::error::{ErrorKind, Result};
@@ -33,7 +34,7 @@ struct Quantized {
 
 /// It is empty for PEFT's adapters.
 #[derive(Default)]
-pub(super) struct Record {
+pub(crate) struct Record {
     /// One config per method that the base used.
     pub quantization: Vec<QuantConfig>,
     pub fingerprint: Option<Fingerprint>,
@@ -51,6 +52,11 @@ pub(super) struct Record {
 impl Record {
     pub fn has_file(&self, name: &str) -> bool {
         self.files.iter().any(|file| file == name)
+    }
+
+    /// Why a tensor is stored.
+    pub(super) fn reason(&self, declared: &Declared, name: &str, shape: &[usize]) -> Reason {
+        self.reasons.get(name).copied().unwrap_or_else(|| declared.reason(name, shape))
     }
 
     /// Its key and its text in the metadata.

@@ -204,18 +204,17 @@ impl fmt::Display for Report {
     }
 }
 
-/// Reports what the adapter in `folder` holds, as [`save`](super::save) does. It reads no values
+/// Reports what an adapter holds, as [`save`](super::save) does. It reads no values
 /// and needs no model, and it takes PEFT's adapters of any method.
-pub fn inspect(folder: impl AsRef<Path>) -> Result<Report> {
-    let folder = folder.as_ref();
+pub fn inspect(id_or_folder: impl AsRef<Path>) -> Result<Report> {
+    let folder = &super::locate(id_or_folder.as_ref())?;
     let declared = Declared::read(&read_config::open(folder)?)?;
     let file = folder::open_weights(folder)?;
     let record = Record::read(&file)?;
     let keys = file.names();
     let tensors = keys.iter().filter_map(|key| {
         let (name, shape) = (key.strip_prefix(PREFIX).unwrap_or(key), file.shape(key)?);
-        let reason =
-            record.reasons.get(name).copied().unwrap_or_else(|| declared.reason(name, shape));
+        let reason = record.reason(&declared, name, shape);
         Some(StoredTensor::new(name, shape, file.dtype(key)?, reason))
     });
     let size = std::fs::metadata(file.path()).map_err(Error::io("read", file.path()))?.len();

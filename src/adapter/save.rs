@@ -149,17 +149,23 @@ pub fn save(
     Ok(report(&items, Some(bytes), record.origin))
 }
 
-/// The trained tensors. As in PEFT's converted adapters, A₀ lies below A, and −B₀ beside B.
+/// The trained tensors. As in PEFT's converted adapters, A₀ lies below A, and −B₀ beside B. A
+/// [scale](lora::set_scale) goes into B.
 fn tensors(model: &impl ModuleTree, plan: &Plan) -> Result<Vec<(String, Tensor)>> {
     let mut joined = HashMap::new();
     for_each_weight(model, |path, weight| {
         let layer = plan.layers().iter().find(|layer| layer.path == path);
-        if let Some((Lora { a, b, initial: Some([a0, b0]), .. }, layer)) = weight.lora().zip(layer)
-        {
-            let a = Tensor::cat(&[&a.as_detached_tensor(), a0], 0)?;
-            let b = Tensor::cat(&[b.as_detached_tensor(), b0.neg()?], 1)?.contiguous()?;
-            joined.extend(plan.tensors_of(layer).into_iter().map(|(name, _)| name).zip([a, b]));
+        let Some((Lora { a, b, initial, strength, .. }, layer)) = weight.lora().zip(layer) else {
+            return Ok(());
+        };
+        let (mut a, mut b) = (a.as_detached_tensor(), b.as_detached_tensor());
+        if let Some([a0, b0]) = initial {
+            (a, b) = (Tensor::cat(&[&a, a0], 0)?, Tensor::cat(&[b, b0.neg()?], 1)?.contiguous()?);
         }
+        if *strength != 1.0 {
+            b = (b * *strength)?;
+        }
+        joined.extend(plan.tensors_of(layer).into_iter().map(|(name, _)| name).zip([a, b]));
         Ok(())
     })?;
     let tensor = |(name, var): (String, candle_core::Var)| {
@@ -175,7 +181,7 @@ fn whole(weight: &Weight, Item { name, shape, precision, .. }: &Item) -> Entry<'
         *precision,
     );
     let values = if weight.kind == Kind::Conv1D { values.transposed(shape[0]) } else { values };
-    Entry::values(format!("{PREFIX}{name}"), shape, &values).into_owned()
+    Entry::owned(format!("{PREFIX}{name}"), shape, values)
 }
 
 fn report(items: &[Item], file_bytes: Option<u64>, origin: Origin) -> Report {

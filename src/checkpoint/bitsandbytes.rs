@@ -27,6 +27,48 @@ pub(super) fn is_mark(tensor: &str) -> bool {
     Quantization::ALL.into_iter().any(|method| tensor.ends_with(mark(method)))
 }
 
+/// Whether the tensor only helps to decode a weight.
+pub(super) fn is_state(tensor: &str) -> bool {
+    let parts = ["absmax", "quant_map", "nested_absmax", "nested_quant_map"];
+    is_mark(tensor)
+        || tensor.ends_with(".weight_format")
+        || tensor.rsplit_once(".weight.").is_some_and(|(_, part)| parts.contains(&part))
+}
+
+/// How the layer at `path` is stored quantized, if it is.
+fn method(weights: &Weights, path: &str) -> Result<Option<Quantization>> {
+    let marked = |&method: &Quantization| weights.contains(&format!("{path}{}", mark(method)));
+    let (method, name) = (Quantization::ALL.into_iter().find(marked), format!("{path}.weight"));
+    let lacking = match weights.dtype(&name) {
+        _ if method.is_some() => return Ok(method),
+        Some(Dtype::I8) => "SCB",
+        _ if weights.contains(&format!("{name}.absmax")) => "quant_state",
+        _ => return Ok(None),
+    };
+    let (file, name) = weights.find(&name)?;
+    Err(file.fault(&name, &format!("is quantized, but its `{lacking}` is missing")))
+}
+
+/// `[out, in]` of the layer at `path`, if it is stored quantized.
+pub(super) fn shape(weights: &mut Weights, path: &str) -> Result<Option<[usize; 2]>> {
+    let (file, name) = weights.find(&format!("{path}.weight"))?;
+    let fault = file.fault(&name, "is quantized, but is no matrix");
+    let shape = match method(weights, path)? {
+        None => return Ok(None),
+        Some(Quantization::Int8) => file.shape(&name).and_then(|shape| shape.try_into().ok()),
+        Some(method) => Some(
+            state(weights, path, method)?.require::<[u32; 2]>("shape")?.map(|size| size as usize),
+        ),
+    };
+    shape.filter(|shape| !shape.contains(&0)).ok_or(fault).map(Some)
+}
+
+fn state(weights: &mut Weights, path: &str, method: Quantization) -> Result<Json> {
+    let (file, name) = weights.claim(&format!("{path}{}", mark(method)))?;
+    let place = format!("{}: tensor `{name}`", file.path().display());
+    Json::parse(&file.read_bytes(&name)?, place, ErrorKind::Model)
+}
+
 /// Refuses the checkpoints of other quantizers.
 pub(super) fn check_config(config: &Json) -> Result<()> {
     let Some(settings) = config.object(CONFIG_KEY)? else { return Ok(()) };
@@ -66,20 +108,10 @@ pub(super) fn read(
     path: &str,
     shape: [usize; 2],
 ) -> Result<Option<Quantized>> {
-    let marked = |&method: &Quantization| weights.contains(&format!("{path}{}", mark(method)));
-    Ok(match Quantization::ALL.into_iter().find(marked) {
+    Ok(match method(weights, path)? {
         Some(Quantization::Int8) => Some(Quantized::Int8(read_int8(weights, path, shape)?)),
         Some(method) => Some(Quantized::FourBit(read_four_bit(weights, path, shape, method)?)),
-        None => {
-            let name = format!("{path}.weight");
-            let lacking = match weights.dtype(&name) {
-                Some(Dtype::I8) => "SCB",
-                _ if weights.contains(&format!("{name}.absmax")) => "quant_state",
-                _ => return Ok(None),
-            };
-            let (file, name) = weights.claim(&name)?;
-            return Err(file.fault(&name, &format!("is quantized, but its `{lacking}` is missing")));
-        }
+        None => None,
     })
 }
 
@@ -107,9 +139,7 @@ fn read_four_bit(
     shape: [usize; 2],
     method: Quantization,
 ) -> Result<FourBit> {
-    let (file, name) = weights.claim(&format!("{path}{}", mark(method)))?;
-    let place = format!("{}: tensor `{name}`", file.path().display());
-    let state = Json::parse(&file.read_bytes(&name)?, place, ErrorKind::Model)?;
+    let state = state(weights, path, method)?;
     let (found, block): (Vec<usize>, usize) =
         (state.require("shape")?, state.require("blocksize")?);
     if found != shape {

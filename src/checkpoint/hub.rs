@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use hf_hub::progress::{DownloadEvent, FileStatus, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFClientSync, HFError, HFRepositorySync, RepoType};
 
-use super::{CONFIG, Download, HubOptions, cache, environment};
+use super::{Download, HubOptions, cache, environment};
 use crate::error::{Error, ErrorKind, Result, error};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -19,7 +19,7 @@ enum Kind {
 }
 
 /// A model or a data set on the hub.
-pub(super) struct Repo {
+pub(crate) struct Repo {
     kind: Kind,
     id: String,
     revision: String,
@@ -79,20 +79,20 @@ impl Repo {
         })
     }
 
-    /// A model, pinned to one commit so that its files belong together.
-    pub fn open(id: &str, options: HubOptions) -> Result<Self> {
+    /// A model or an adapter, pinned to the commit of its `config` so that its files belong together.
+    pub fn open(id: &str, what: &str, config: &str, options: HubOptions) -> Result<Self> {
         let mut repo = Self::new(Kind::Model, id, options)?;
         let offline = repo.offline;
         // A cached file lies in a folder named after its commit.
-        let commit = repo.read(CONFIG, |path| {
+        let commit = repo.read(config, |path| {
             Ok(path.parent().and_then(Path::file_name).map(|name| name.display().to_string()))
         })?;
         repo.revision = commit.flatten().ok_or_else(|| {
             let revision = &repo.revision;
             if offline {
-                error!(Hub, "there is no folder `{id}`, the cache has no such model at revision `{revision}`, and HF_HUB_OFFLINE is set")
+                error!(Hub, "there is no folder `{id}`, the cache has no such {what} at revision `{revision}`, and HF_HUB_OFFLINE is set")
             } else {
-                error!(Hub, "there is no folder `{id}`, and the hub has no such model with a {CONFIG} at revision `{revision}`")
+                error!(Hub, "there is no folder `{id}`, and the hub has no such {what} with a file {config} at revision `{revision}`")
             }
         })?;
         Ok(repo)
@@ -211,7 +211,7 @@ impl Repo {
                     .map_or(String::new(), |message| format!(": {message}"));
                 let refused = match self.kind {
                     Kind::Model => format!(
-                        "there is no folder `{id}`, and the hub refused {name} of that model"
+                        "there is no folder `{id}`, and the hub refused {name} of that repository"
                     ),
                     Kind::DataSet => format!("the hub refused {name} of the data set {id}"),
                 };

@@ -17,12 +17,12 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub(crate) use save::{sync_folder, write_synced};
+pub(crate) use save::{Contents, sync_folder, write_synced};
 pub(crate) use tensor_file::TensorFile;
-pub(crate) use tensor_writer::{Entry, dtype_of, write_tensors};
+pub(crate) use tensor_writer::{Entry, dtype_of, precision_of, write_tensors};
 pub use tokenizer::Tokenizer;
 pub(crate) use tokenizer::{TEMPLATE, TOKENIZER_FILES, TokenizerFiles};
-pub(crate) use weights::{Weights, holds_model};
+pub(crate) use weights::{Listed, Weights, holds_model};
 
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::json::Json;
@@ -39,8 +39,9 @@ pub struct Checkpoint {
     config: Json,
 }
 
+/// Where files come from.
 #[derive(Clone, Debug)]
-enum Source {
+pub(crate) enum Source {
     Folder(PathBuf),
     #[cfg(feature = "hub")]
     Hub(Arc<hub::Repo>),
@@ -85,7 +86,7 @@ impl Checkpoint {
                     path.display()
                 )
             })?;
-            (id.to_owned(), Source::hub(id, options)?)
+            (id.to_owned(), Source::hub(id, "model", CONFIG, options)?)
         };
         let config = source
             .json(CONFIG)?
@@ -193,20 +194,26 @@ pub(crate) fn data_set_file(address: &str, options: &HubOptions) -> Result<PathB
     let ["datasets", owner, name, file] = address.splitn(4, '/').collect::<Vec<_>>()[..] else {
         return Err(misspelt());
     };
-    let mut options = options.clone();
-    let (name, revision) = name.split_once('@').map_or((name, None), |(name, at)| (name, Some(at)));
-    options.revision = revision.map(|at| at.replace("%2F", "/")).or(options.revision);
-    let id = format!("{owner}/{name}");
-    let revision = options.revision.clone();
-    let mut parts =
-        revision.iter().map(String::as_str).chain([file]).flat_map(|path| path.split(['/', '\\']));
-    if !is_hub_id(&id) || parts.any(|part| ["", ".", ".."].contains(&part)) {
-        return Err(misspelt());
-    }
+    let found = repository(&format!("{owner}/{name}"), options.clone());
+    #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
+    let (id, options) = found.filter(|_| stays_inside(file)).ok_or_else(misspelt)?;
     #[cfg(feature = "hub")]
     return hub::Repo::data_set_file(&id, file, options);
     #[cfg(not(feature = "hub"))]
-    Err(error!(Hub, "hf://{address} needs candle-tune's `hub` feature"))
+    Err(error!(Hub, "{file} of the data set {id} needs candle-tune's `hub` feature"))
+}
+
+/// The id in `OWNER/NAME[@REVISION]`, and the options with that revision.
+pub(crate) fn repository(address: &str, mut options: HubOptions) -> Option<(String, HubOptions)> {
+    let (id, revision) = address.split_once('@').map_or((address, None), |(id, at)| (id, Some(at)));
+    options.revision = revision.map(|at| at.replace("%2F", "/")).or(options.revision);
+    let is_valid =
+        id.contains('/') && is_hub_id(id) && options.revision.as_deref().is_none_or(stays_inside);
+    is_valid.then(|| (id.into(), options))
+}
+
+fn stays_inside(path: &str) -> bool {
+    path.split(['/', '\\']).all(|part| !["", ".", ".."].contains(&part))
 }
 
 fn is_hub_id(id: &str) -> bool {
@@ -219,17 +226,17 @@ fn is_hub_id(id: &str) -> bool {
 
 impl Source {
     #[cfg(feature = "hub")]
-    fn hub(id: &str, options: HubOptions) -> Result<Self> {
-        Ok(Self::Hub(Arc::new(hub::Repo::open(id, options)?)))
+    pub fn hub(id: &str, what: &str, config: &str, options: HubOptions) -> Result<Self> {
+        Ok(Self::Hub(Arc::new(hub::Repo::open(id, what, config, options)?)))
     }
 
     #[cfg(not(feature = "hub"))]
-    fn hub(id: &str, _: HubOptions) -> Result<Self> {
+    pub fn hub(id: &str, _: &str, _: &str, _: HubOptions) -> Result<Self> {
         Err(error!(Hub, "there is no folder `{id}`, and hub ids need candle-tune's `hub` feature"))
     }
 
     /// What `parse` makes of the named file, or `None` if the model has no such file.
-    fn read<T>(&self, name: &str, parse: impl Fn(&Path) -> Result<T>) -> Result<Option<T>> {
+    pub fn read<T>(&self, name: &str, parse: impl Fn(&Path) -> Result<T>) -> Result<Option<T>> {
         match self {
             Self::Folder(folder) => {
                 let path = folder.join(name);
@@ -247,7 +254,7 @@ impl Source {
 
 type OnProgress = Arc<dyn Fn(Download<'_>) + Send + Sync>;
 
-/// How [`Checkpoint::open_with`] uses the hub.
+/// How [`Checkpoint::open_with`] or [`adapter::fetch`](crate::adapter::fetch) uses the hub.
 #[derive(Clone, Default)]
 #[must_use]
 pub struct HubOptions {

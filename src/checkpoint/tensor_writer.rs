@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
+use crate::error::Result;
 use crate::kernels::{Precision, Values};
 
 pub(crate) fn dtype_of(precision: Precision) -> Dtype {
@@ -18,16 +19,29 @@ pub(crate) fn dtype_of(precision: Precision) -> Dtype {
     }
 }
 
+/// That of the float types that can be computed with.
+pub(crate) fn precision_of(dtype: Dtype) -> Option<Precision> {
+    [Precision::F32, Precision::Bf16, Precision::F16]
+        .into_iter()
+        .find(|&one| dtype_of(one) == dtype)
+}
+
 /// A tensor to write.
 pub(crate) struct Entry<'a> {
     name: String,
     dtype: Dtype,
     shape: Vec<usize>,
-    bytes: Cow<'a, [u8]>,
+    data: Data<'a>,
+}
+
+enum Data<'a> {
+    Ready(Cow<'a, [u8]>),
+    /// Made when its turn comes, so that one such tensor is in memory at a time.
+    Later(Box<dyn FnOnce() -> Result<Values> + 'a>),
 }
 
 impl<'a> Entry<'a> {
-    pub(super) fn new(
+    pub fn new(
         name: String,
         dtype: Dtype,
         shape: &[usize],
@@ -35,7 +49,30 @@ impl<'a> Entry<'a> {
     ) -> Self {
         let bytes = bytes.into();
         assert_eq!(shape.iter().product::<usize>() * dtype.bitsize(), 8 * bytes.len());
-        Self { name, dtype, shape: shape.into(), bytes }
+        Self { name, dtype, shape: shape.into(), data: Data::Ready(bytes) }
+    }
+
+    /// An error from `make` ends the writing, inside an [`io::Error`].
+    pub fn later(
+        name: String,
+        shape: &[usize],
+        precision: Precision,
+        make: impl FnOnce() -> Result<Values> + 'a,
+    ) -> Self {
+        Self {
+            name,
+            dtype: dtype_of(precision),
+            shape: shape.into(),
+            data: Data::Later(Box::new(make)),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8
     }
 
     pub fn floats(name: String, shape: &[usize], values: &'a [f32]) -> Self {
@@ -46,8 +83,8 @@ impl<'a> Entry<'a> {
         Self::new(name, dtype_of(values.precision()), shape, values.as_bytes())
     }
 
-    pub fn into_owned(self) -> Entry<'static> {
-        Entry { bytes: self.bytes.into_owned().into(), ..self }
+    pub fn owned(name: String, shape: &[usize], values: Values) -> Self {
+        Self::later(name, shape, values.precision(), || Ok(values))
     }
 }
 
@@ -62,8 +99,8 @@ pub(crate) fn write_tensors(
     let notes: Value = [("format", "pt".into())].into_iter().chain(notes).collect();
     let mut header = Map::from_iter([("__metadata__".into(), notes)]);
     let mut end = 0;
-    for Entry { name, dtype, shape, bytes } in &entries {
-        let offsets = [end, end + bytes.len()];
+    for entry @ Entry { name, dtype, shape, .. } in &entries {
+        let offsets = [end, end + entry.bytes()];
         header.insert(
             name.clone(),
             json!({ "dtype": dtype, "shape": shape, "data_offsets": offsets }),
@@ -74,5 +111,12 @@ pub(crate) fn write_tensors(
     header.resize(header.len().next_multiple_of(8), b' ');
     out.write_all(&(header.len() as u64).to_le_bytes())?;
     out.write_all(&header)?;
-    entries.iter().try_for_each(|entry| out.write_all(&entry.bytes))
+    entries.into_iter().try_for_each(|entry| match (entry.bytes(), entry.data) {
+        (_, Data::Ready(bytes)) => out.write_all(&bytes),
+        (len, Data::Later(make)) => {
+            let values = make().map_err(io::Error::other)?;
+            assert_eq!(values.as_bytes().len(), len);
+            out.write_all(values.as_bytes())
+        }
+    })
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
 
 use candle_core::{Device, Tensor};
+use safetensors::Dtype;
 
 use super::{Checkpoint, TensorFile, WEIGHTS, bitsandbytes};
 use crate::error::{ErrorKind, Result, ensure, error};
@@ -16,6 +17,15 @@ const FILES: [&str; 2] = [WEIGHTS, "pytorch_model.bin"];
 
 /// A file, and of a shard the tensors that the index places in other shards.
 type Shard = (TensorFile, BTreeSet<String>);
+
+/// A tensor as a model knows it. A quantized one is made of several in the files.
+pub(crate) struct Listed {
+    pub name: String,
+    /// `[out, in]` if it is quantized.
+    pub shape: Vec<usize>,
+    /// A quantized one has none.
+    pub dtype: Option<Dtype>,
+}
 
 pub(crate) struct Weights {
     model: String,
@@ -60,7 +70,7 @@ impl Weights {
         self.names.contains_key(self.key(name))
     }
 
-    pub(super) fn dtype(&self, name: &str) -> Option<safetensors::Dtype> {
+    pub(super) fn dtype(&self, name: &str) -> Option<Dtype> {
         let (file, stored) = self.names.get(self.key(name))?;
         self.files[*file].dtype(stored)
     }
@@ -94,20 +104,47 @@ impl Weights {
         })
     }
 
+    /// All tensors, by their names without the prefix.
+    pub fn list(&mut self) -> Result<Vec<Listed>> {
+        let names = self.names.keys().filter(|name| !bitsandbytes::is_state(name));
+        let mut all = Vec::new();
+        for name in Vec::from_iter(names.cloned()) {
+            let quantized =
+                name.strip_suffix(".weight").map(|path| bitsandbytes::shape(self, path));
+            let quantized = quantized.transpose()?.flatten();
+            let (file, stored) = self.claim(&name)?;
+            let dtype = file.dtype(&stored).filter(|_| quantized.is_none());
+            let shape =
+                quantized.map_or_else(|| file.shape(&stored).unwrap_or_default().into(), Vec::from);
+            all.push(Listed { name, shape, dtype });
+        }
+        Ok(all)
+    }
+
+    /// A tensor's bytes, whatever its type.
+    pub fn bytes(&mut self, name: &str) -> Result<Vec<u8>> {
+        let (file, stored) = self.claim(name)?;
+        file.read_bytes(&stored)
+    }
+
     /// Whether any layer is stored quantized.
     pub fn is_quantized(&self) -> bool {
         self.names.keys().any(|name| bitsandbytes::is_mark(name))
     }
 
-    /// A tensor's file and its name there. It counts as used from here on.
-    pub(super) fn claim(&mut self, name: &str) -> Result<(&TensorFile, String)> {
-        let key = self.key(name);
-        self.unused.remove(key);
+    /// A tensor's file and its name there.
+    pub(super) fn find(&self, name: &str) -> Result<(&TensorFile, String)> {
         let (file, stored) =
-            self.names.get(key).cloned().ok_or_else(|| {
+            self.names.get(self.key(name)).cloned().ok_or_else(|| {
                 error!(Model, "{}: the weights have no tensor `{name}`", self.model)
             })?;
         Ok((&self.files[file], stored))
+    }
+
+    /// The same, for a tensor that counts as used from here on.
+    pub(super) fn claim(&mut self, name: &str) -> Result<(&TensorFile, String)> {
+        self.unused.remove(self.key(name));
+        self.find(name)
     }
 
     /// Like [`claim`](Self::claim), for a tensor that must have the given shape.

@@ -28,8 +28,28 @@ pub(crate) struct Heads {
     pub size: usize,
     /// The factor on the scores.
     pub scale: f32,
-    /// Whether a token sees only itself and those before it.
-    pub causal: bool,
+    pub reach: Reach,
+}
+
+/// The tokens of its sequence that a token sees.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Reach {
+    All,
+    /// Itself and those before it.
+    Past,
+    /// The last so many of those.
+    Window(usize),
+}
+
+impl Reach {
+    /// What the token at `position` sees of `len` tokens.
+    pub fn seen(self, position: usize, len: usize) -> Range<usize> {
+        match self {
+            Self::All => 0..len,
+            Self::Past => 0..position + 1,
+            Self::Window(size) => (position + 1).saturating_sub(size)..position + 1,
+        }
+    }
 }
 
 /// Applies dropout to the weights of one token (a row of the input) and head.
@@ -171,9 +191,9 @@ impl<'a> Head<'a> {
         Some(Terms::new(relative, columns, [self.q, self.k], packed))
     }
 
-    /// The number of keys that a query sees.
-    fn seen(&self, row: usize) -> usize {
-        self.k.rows() - if self.heads.causal { self.q.rows() - 1 - row } else { 0 }
+    /// The keys that a query sees.
+    fn seen(&self, row: usize) -> Range<usize> {
+        self.heads.reach.seen(self.k.rows() - self.q.rows() + row, self.k.rows())
     }
 
     /// Fills `weights` for the given queries, before dropout. Returns how many keys they span.
@@ -184,15 +204,16 @@ impl<'a> Head<'a> {
         terms: Option<&Terms<'_>>,
         weights: &mut Vec<f32>,
     ) -> usize {
-        let span = self.seen(rows.end - 1);
+        let span = self.seen(rows.end - 1).end;
         weights.resize(rows.len() * span, 0.0);
         let queries = self.q.block(rows.clone(), 0..self.q.cols());
         keys_t.multiply(ViewMut::new(weights, rows.len(), span), Write::Replace, queries);
         for (row, weights) in rows.zip(weights.chunks_exact_mut(span)) {
-            let (seen, future) = weights.split_at_mut(self.seen(row));
-            terms.iter().for_each(|terms| terms.add_to(row, seen));
-            vector::softmax(seen, self.heads.scale);
-            future.fill(0.0);
+            let Range { start, end } = self.seen(row);
+            terms.iter().for_each(|terms| terms.add_to(row, &mut weights[..end]));
+            vector::softmax(&mut weights[start..end], self.heads.scale);
+            weights[..start].fill(0.0);
+            weights[end..].fill(0.0);
         }
         span
     }
@@ -212,7 +233,7 @@ impl<'a> Head<'a> {
             if self.relative.is_some() { 1 } else { (len / SHARE_TOKENS).clamp(1, MAX_SHARES) };
         let end = |share: usize| {
             let part = share as f64 / count as f64;
-            let part = if self.heads.causal { part.sqrt() } else { part };
+            let part = if self.heads.reach == Reach::All { part } else { part.sqrt() };
             len.min(((part * len as f64) as usize).next_multiple_of(QUERY_ROWS))
         };
         out.tiles((0..count).map(|share| end(share)..end(share + 1)), cols)
@@ -276,7 +297,7 @@ impl<'a> Head<'a> {
         mut terms: Option<&mut Terms<'a>>,
         Scratch { keys_t, keys, values: values_t }: &Scratch,
     ) -> Vec<f32> {
-        let (size, seen) = (self.q.cols(), self.seen(dq.rows.end - 1));
+        let (size, seen) = (self.q.cols(), self.seen(dq.rows.end - 1).end);
         let (mut weights, mut gradients, mut packed) = (Vec::new(), Vec::new(), Packed::default());
         let mut sums = vec![0.0; seen * 2 * size];
         let mut out = ViewMut::new(&mut sums, seen, 2 * size);
@@ -318,15 +339,15 @@ fn steps(share: &Tile<'_>) -> impl Iterator<Item = (Range<usize>, Range<usize>)>
 dispatched! {
     /// For a single query, as in generation, the keys and values are read where they lie.
     fn attend_once<'a, S>(simd, head: &'a Head<'a>, out: &'a mut [f32]) {
-        let mut weights = vec![0.0; head.k.rows()];
-        for (i, weight) in weights.iter_mut().enumerate() {
-            *weight = vector::dot_on(simd, head.q.row(0), head.k.row(i));
+        let (mut weights, seen) = (vec![0.0; head.k.rows()], head.seen(0));
+        for i in seen.clone() {
+            weights[i] = vector::dot_on(simd, head.q.row(0), head.k.row(i));
         }
-        vector::softmax(&mut weights, head.heads.scale);
+        vector::softmax(&mut weights[seen.clone()], head.heads.scale);
         head.drop_out(0..1, &mut weights);
         out.fill(0.0);
-        for (i, &weight) in weights.iter().enumerate() {
-            vector::add_scaled_on(simd, out, weight, head.v.row(i));
+        for i in seen {
+            vector::add_scaled_on(simd, out, weights[i], head.v.row(i));
         }
     }
 }

@@ -201,6 +201,28 @@ pub(crate) fn sketched_left_vectors(
     Some(times(span.as_ref(), within.as_ref()))
 }
 
+/// The best approximation of `b · a` of at most `rank`, as `[U·Σ, Vᵀ]`, and the sum of the squares
+/// that it leaves out. The product itself is never formed.
+pub(crate) fn truncated(
+    b: MatRef<'_, f64>,
+    a: MatRef<'_, f64>,
+    rank: usize,
+) -> Option<([Mat<f64>; 2], f64)> {
+    let (inner, inputs) = a.shape();
+    let basis = if inner < inputs {
+        orthonormal(a.transpose().to_owned())
+    } else {
+        Mat::identity(inputs, inputs)
+    };
+    let small = times(b, times(a, basis.as_ref()).as_ref());
+    let svd = small.is_all_finite().then(|| small.thin_svd().ok())??;
+    let (u, values) = (svd.U(), svd.S().column_vector());
+    let rank = rank.min(u.ncols());
+    let left = Mat::from_fn(u.nrows(), rank, |i, j| u[(i, j)] * values[j]);
+    let right = times(svd.V().subcols(0, rank).transpose(), basis.transpose());
+    Some(([left, right], values.iter().skip(rank).map(|value| value * value).sum()))
+}
+
 /// An estimate, from below, of the ratio of a symmetric matrix's largest eigenvalue to its
 /// smallest; none unless it is positive definite.
 pub(crate) fn condition(mut matrix: Mat<f64>) -> Option<f64> {

@@ -36,6 +36,34 @@ impl Values {
         }
     }
 
+    /// The same in another precision.
+    pub fn to(self, precision: Precision) -> Self {
+        match self {
+            same if same.precision() == precision => same,
+            Self::F32(values) => Self::rounded(&values, precision),
+            narrow if precision == Precision::F32 => Self::F32(narrow.to_f32()),
+            narrow => Self::rounded(&narrow.to_f32(), precision),
+        }
+    }
+
+    pub fn zeros(len: usize, precision: Precision) -> Self {
+        match precision {
+            Precision::F32 => Self::F32(bytemuck::zeroed_vec(len)),
+            Precision::Bf16 => Self::Bf16(bytemuck::zeroed_vec(len)),
+            Precision::F16 => Self::F16(bytemuck::zeroed_vec(len)),
+        }
+    }
+
+    /// Sets those from `start` on to the nearest to `values`.
+    pub fn set(&mut self, start: usize, values: &[f32]) {
+        let range = start..start + values.len();
+        match self {
+            Self::F32(own) => own[range].copy_from_slice(values),
+            Self::Bf16(own) => own[range].convert_from_f32_slice(values),
+            Self::F16(own) => own[range].convert_from_f32_slice(values),
+        }
+    }
+
     pub fn precision(&self) -> Precision {
         match self {
             Self::F32(_) => Precision::F32,

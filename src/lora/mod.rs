@@ -11,6 +11,8 @@
 //! # Ok::<(), candle_tune::Error>(())
 //! ```
 
+mod attach;
+mod combine;
 mod config;
 mod decompose;
 mod init;
@@ -24,6 +26,9 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor, Var};
 
+pub(crate) use attach::{Start, adapters, attach};
+pub use combine::Combination;
+pub(crate) use combine::combine;
 pub use config::{Bias, Choice, Init, LoraConfig, Targets};
 pub(crate) use decompose::{Started, Target, targets};
 pub(crate) use plan::{Parameter, Training};
@@ -36,8 +41,8 @@ pub(crate) use targets::{Unmatched, select};
 use crate::error::{Result, ensure};
 use crate::kernels::{Matrix, heap};
 use crate::nn::{
-    Adapter, Lora, ModuleTree, Origin, Part, Trained, for_each_part, for_each_part_mut,
-    for_each_weight, for_each_weight_mut,
+    Lora, ModuleTree, Origin, Part, for_each_part, for_each_part_mut, for_each_weight,
+    for_each_weight_mut,
 };
 
 /// Puts a fresh adapter on the layers that `config` selects, and returns the [`plan`] it followed.
@@ -114,77 +119,6 @@ pub(crate) fn attach_unstarted(model: &mut impl ModuleTree, config: &LoraConfig)
     Ok(plan)
 }
 
-/// The values for one parameter of a plan.
-pub(crate) struct Start {
-    pub replacement: Option<Arc<Matrix>>,
-    /// For the owner alone.
-    pub trained: Option<Tensor>,
-    /// `[A, B]`
-    pub factors: Option<[Tensor; 2]>,
-    /// `[A₀, B₀]`
-    pub initial: Option<[Tensor; 2]>,
-    pub magnitude: Option<Tensor>,
-}
-
-/// Carries out a plan.
-pub(crate) fn attach(model: &mut impl ModuleTree, plan: &Plan, starts: Vec<Start>) -> Result<()> {
-    for_each_weight(model, |path, weight| {
-        ensure!(
-            weight.adapter.is_none(),
-            Config,
-            "`{path}` already has an adapter; train that one, or call `lora::remove` first"
-        );
-        Ok(())
-    })?;
-    let mut adapters = Vec::<Adapter>::new();
-    for (parameter, Start { replacement, trained, factors, initial, magnitude }) in
-        plan.parameters.iter().zip(starts)
-    {
-        let trained = match (trained, &parameter.training) {
-            (Some(values), _) => Some(Trained {
-                values: Var::from_tensor(&values)?,
-                indices: parameter.indices().cloned(),
-            }),
-            (None, training) => {
-                training.as_ref().and_then(|training| adapters[training.owner].trained.clone())
-            }
-        };
-        let lora = factors.zip(plan.layer_of(parameter)).map(|([a, b], layer)| -> Result<_> {
-            let (a, b) = (Var::from_tensor(&a)?, Var::from_tensor(&b)?);
-            let magnitude = magnitude.as_ref().map(Var::from_tensor).transpose()?;
-            Ok(Lora {
-                path: layer.path.clone(),
-                settings: plan.settings,
-                alpha: layer.alpha,
-                a,
-                b,
-                initial,
-                magnitude,
-            })
-        });
-        let (lora, vocabulary) = (lora.transpose()?, plan.vocabulary.clone());
-        adapters.push(Adapter {
-            replacement,
-            trained,
-            lora,
-            vocabulary,
-            enabled: true,
-            merged: None,
-        });
-    }
-    let has_effect = |adapter: &Adapter| {
-        adapter.replacement.is_some() || adapter.trained.is_some() || adapter.lora.is_some()
-    };
-    let mut adapters = adapters.into_iter();
-    for_each_part_mut(model, |part| match (part, adapters.next().filter(has_effect)) {
-        (Part::Matrix(weight), adapter) => weight.adapter = adapter,
-        (Part::Vector(vector), adapter) => {
-            vector.trained = adapter.and_then(|adapter| Some(adapter.trained?.values));
-            vector.enabled = true;
-        }
-    })
-}
-
 /// Takes the adapter off, merged or not, and leaves the base model.
 pub fn remove(model: &mut impl ModuleTree) -> Result<()> {
     for_each_part_mut(model, |part| match part {
@@ -204,6 +138,23 @@ pub fn set_enabled(model: &mut impl ModuleTree, enabled: bool) -> Result<()> {
     })
 }
 
+/// Multiplies the update of the adapter's factors by `scale`, in place of any earlier scale; 1 is
+/// the adapter as it was trained. As in PEFT, fully trained tensors and DoRA's magnitudes stay as
+/// they are. Merging and saving keep the scale.
+pub fn set_scale(model: &mut impl ModuleTree, scale: f64) -> Result<()> {
+    require_adapter(model)?;
+    ensure!((scale as f32).is_finite(), Config, "an adapter's scale cannot be {scale}");
+    for_each_weight(model, |_, weight| {
+        let is_merged = weight.adapter.as_ref().is_some_and(|adapter| adapter.merged.is_some());
+        ensure!(!is_merged, Config, "the adapter is merged; unmerge it before scaling it");
+        Ok(())
+    })?;
+    for_each_weight_mut(model, |weight| {
+        let factors = weight.adapter.iter_mut().flat_map(|adapter| &mut adapter.lora);
+        factors.for_each(|lora| lora.strength = scale);
+    })
+}
+
 /// Adds the adapter into the weights, so that a forward pass does no extra work.
 ///
 /// The merged weights are dense `f32` copies, of a quantized base too, and the base stays in memory
@@ -215,11 +166,7 @@ pub fn merge(model: &mut impl ModuleTree) -> Result<()> {
     let mut done = Vec::<(_, Arc<Matrix>)>::new();
     for_each_weight_mut(model, |weight| {
         let Some(adapter) = &weight.adapter else { return };
-        let sources = (
-            Arc::as_ptr(adapter.replacement.as_ref().unwrap_or(&weight.base)),
-            adapter.trained.as_ref().map(|trained| trained.values.id()),
-            adapter.lora.as_ref().map(|lora| lora.a.id()),
-        );
+        let sources = (Arc::as_ptr(&weight.base), adapter.sources());
         let same = done.iter().find(|(other, _)| *other == sources);
         let merged = same.map_or_else(|| Arc::new(weight.merged()), |(_, merged)| merged.clone());
         done.push((sources, merged.clone()));

@@ -58,6 +58,28 @@ impl Training {
 }
 
 impl Parameter {
+    /// One that comes from the checkpoint in `f32`, and has no adapter.
+    pub fn frozen(
+        path: &str,
+        part: &'static str,
+        kind: Option<Kind>,
+        shape: Vec<usize>,
+        tie: usize,
+    ) -> Self {
+        Self {
+            path: path.into(),
+            part,
+            kind,
+            base_rows: shape[0],
+            shape,
+            precision: Precision::F32,
+            is_new: false,
+            tie,
+            replaced: None,
+            training: None,
+        }
+    }
+
     pub fn name(&self) -> String {
         format!("{}.{}", self.path, self.part)
     }
@@ -123,6 +145,17 @@ impl PlannedLayer {
 }
 
 impl Plan {
+    /// The plan that changes nothing.
+    pub(crate) fn bare(parameters: Vec<Parameter>, info: ModelInfo) -> Self {
+        Self {
+            settings: Settings::default(),
+            layers: Vec::new(),
+            parameters,
+            info,
+            vocabulary: Arc::default(),
+        }
+    }
+
     /// The layers that have factors, in the model's order.
     pub fn layers(&self) -> &[PlannedLayer] {
         &self.layers

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Parameter, Plan, Training};
 use crate::error::Result;
 use crate::kernels::Precision;
-use crate::nn::{ModuleTree, Part, Pass, Settings, for_each_part};
+use crate::nn::{ModuleTree, Part, Pass, for_each_part};
 
 /// The plan that leaves the base model as it is.
 pub(crate) fn bare(model: &impl ModuleTree) -> Result<Plan> {
@@ -30,28 +30,14 @@ pub(crate) fn bare(model: &impl ModuleTree) -> Result<Plan> {
                 (None, vector.base.dims().into(), Precision::F32, is_new, index)
             }
         };
-        let (path, base_rows) = (path.into(), shape[0]);
         parameters.push(Parameter {
-            path,
-            part: name,
-            kind,
-            shape,
-            base_rows,
             precision,
             is_new,
-            tie,
-            replaced: None,
-            training: None,
+            ..Parameter::frozen(path, name, kind, shape, tie)
         });
         Ok(())
     })?;
-    Ok(Plan {
-        settings: Settings::default(),
-        layers: Vec::new(),
-        parameters,
-        info: model.info(),
-        vocabulary: Arc::default(),
-    })
+    Ok(Plan::bare(parameters, model.info()))
 }
 
 /// The plan of the adapter that the model has, whether it is on, off or merged.

@@ -12,6 +12,7 @@ use crate::kernels::activation::Function;
 use crate::module_tree;
 use crate::ops::AnyOp;
 
+#[derive(Clone)]
 pub(super) struct Bert {
     body: Named<Body>,
     head: Head,
@@ -20,6 +21,7 @@ pub(super) struct Bert {
     skipped: Option<u32>,
 }
 
+#[derive(Clone)]
 struct Body {
     embeddings: Embeddings,
     layer: Vec<Block>,

@@ -7,6 +7,7 @@ use candle_core::{Device, IndexOp, Tensor};
 
 use super::LoadOptions;
 use super::decoder::{self, Decoder, HEAD};
+use super::family::FAMILIES;
 use super::tokens::{self, Tokens, run};
 use crate::checkpoint::{Checkpoint, Tokenizer};
 use crate::data::Example;
@@ -17,8 +18,12 @@ use crate::nn::{Linear, ModelInfo, Pass, Weight};
 use crate::ops::{AnyOp, CrossEntropy, KvCache, Projection, Rows, Show, Total, chain, projections};
 use crate::quant::{self, QuantConfig};
 
-/// A GPT-2 or Llama model that predicts the next token. Weights stay in the precision of their
-/// file unless they are [quantized](LoadOptions::quantize); activations are `f32`.
+/// A GPT-2, Llama, Mistral, Qwen2 or Qwen3 model that predicts the next token. Weights stay in the
+/// precision of their file unless they are [quantized](LoadOptions::quantize); activations are `f32`.
+///
+/// A clone shares all tensors with its original, those of an adapter too. Several threads may use
+/// one model at once.
+#[derive(Clone)]
 pub struct CausalLm {
     pub(super) decoder: Box<dyn Decoder>,
     pub(super) lm_head: Linear,
@@ -46,9 +51,10 @@ impl CausalLm {
             decoder::load(checkpoint, &options, |weights, ends| weights.ends(ends))?.ok_or_else(
                 || {
                     checkpoint.config().error(format!(
-                "the architecture `{}` is not supported as a language model; gpt2 and llama are",
-                checkpoint.model_type()
-            ))
+                        "the architecture `{}` is not supported as a language model; gpt2, {} are",
+                        checkpoint.model_type(),
+                        FAMILIES.join(", ")
+                    ))
                 },
             )?;
         let info = ModelInfo {

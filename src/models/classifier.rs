@@ -4,11 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use candle_core::{Device, Tensor};
+use dyn_clone::DynClone;
 
 use super::LoadOptions;
 use super::bert::Bert;
 use super::deberta::Deberta;
 use super::decoder::{self, Decoder, Ends};
+use super::family::FAMILIES;
 use super::loader::Loader;
 use super::tokens::{self, Tokens};
 use crate::checkpoint::{Checkpoint, token_ids};
@@ -22,7 +24,8 @@ use crate::ops::{AnyOp, Rows, chain};
 use crate::quant::{self, QuantConfig};
 
 /// Gives a text, or a pair of texts, one of several labels. It is BERT, RoBERTa or DeBERTa v2 or
-/// v3 with its pooler and head, or GPT-2 or Llama with a `score` head.
+/// v3 with its pooler and head, or the body of any [`CausalLm`](super::CausalLm) with a `score` head.
+/// A clone shares all tensors with its original.
 ///
 /// # Train a classifier
 ///
@@ -46,6 +49,7 @@ use crate::quant::{self, QuantConfig};
 /// println!("{}", model.predict(&examples)?[0].label);
 /// # Ok::<(), candle_tune::Error>(())
 /// ```
+#[derive(Clone)]
 pub struct Classifier {
     network: Box<dyn Network>,
     /// Those of the head as it was loaded.
@@ -66,12 +70,14 @@ pub struct Prediction {
 }
 
 /// What an architecture supplies to a [`Classifier`].
-pub(super) trait Network: ModuleTree + Send + Sync {
+pub(super) trait Network: ModuleTree + DynClone + Send + Sync {
     fn outline(&self) -> Outline<'_>;
 
     /// From nothing to one row of logits per sequence.
     fn stages(&self, tokens: &Tokens<'_>) -> Vec<AnyOp>;
 }
+
+dyn_clone::clone_trait_object!(Network);
 
 pub(super) struct Outline<'a> {
     pub embedding: &'a Embedding,
@@ -236,6 +242,7 @@ impl fmt::Debug for Classifier {
 }
 
 /// A decoder with a head on the last token of each sequence that is not padding.
+#[derive(Clone)]
 struct Scored {
     decoder: Box<dyn Decoder>,
     score: Linear,
@@ -254,8 +261,9 @@ impl Scored {
         };
         let (decoder, (score, labels)) = decoder::load(checkpoint, options, ends)?.ok_or_else(|| {
             checkpoint.config().error(format!(
-                "the architecture `{}` is not supported as a classifier; bert, roberta, xlm-roberta, deberta-v2, gpt2 and llama are",
-                checkpoint.model_type()
+                "the architecture `{}` is not supported as a classifier; bert, roberta, xlm-roberta, deberta-v2, gpt2, {} are",
+                checkpoint.model_type(),
+                FAMILIES.join(", ")
             ))
         })?;
         let padding = token_ids(checkpoint.config(), "pad_token_id")?.first().copied();

@@ -21,6 +21,7 @@ const PREFIX: &str = "deberta.";
 const RELATIVE: &str = "deberta.encoder.rel_embeddings";
 const CONVOLUTION: &str = "deberta.encoder.conv.conv";
 
+#[derive(Clone)]
 pub(super) struct Deberta {
     embeddings: Embeddings,
     encoder: Encoder,
@@ -29,6 +30,7 @@ pub(super) struct Deberta {
     relative: Relative,
 }
 
+#[derive(Clone)]
 struct Encoder {
     layer: Vec<Block>,
     rel_embeddings: Option<Embedding>,
@@ -37,6 +39,7 @@ struct Encoder {
 }
 
 /// A branch beside the first block, which the larger v2 models have.
+#[derive(Clone)]
 struct Convolution {
     conv: Linear,
     norm: Norm,
@@ -49,6 +52,7 @@ module_tree!(Encoder { layer, rel_embeddings, norm as "LayerNorm", conv });
 module_tree!(Convolution { conv, norm as "LayerNorm" });
 
 /// How distances enter attention.
+#[derive(Clone)]
 struct Relative {
     /// Whether keys meet the distances' queries (`p2c`), and queries their keys (`c2p`).
     has_queries: bool,

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
+use dyn_clone::DynClone;
+
 use super::LoadOptions;
+use super::family::FAMILIES;
 use super::gpt2::Gpt2;
 use super::llama::Llama;
 use super::loader::Loader;
@@ -12,11 +15,11 @@ use crate::error::Result;
 use crate::nn::{Embedding, ModuleTree, Norm, Pass};
 use crate::ops::{AnyOp, Rows, chain, checkpointed, residual};
 
-pub(super) const HEAD: &str = "lm_head";
+pub(crate) const HEAD: &str = "lm_head";
 
 /// A stack of blocks, each of which adds an attention branch and then a feed-forward branch to
 /// its input.
-pub(super) trait Decoder: ModuleTree + Send + Sync {
+pub(super) trait Decoder: ModuleTree + DynClone + Send + Sync {
     fn outline(&self) -> Outline<'_>;
 
     /// From nothing to the first block's input.
@@ -28,6 +31,8 @@ pub(super) trait Decoder: ModuleTree + Send + Sync {
     /// The feed-forward branch of one block.
     fn feed_forward(&self, block: usize, pass: &Pass, rows: usize) -> AnyOp;
 }
+
+dyn_clone::clone_trait_object!(Decoder);
 
 pub(super) struct Outline<'a> {
     /// The base model's place in the task model. Files may leave it out.
@@ -62,7 +67,7 @@ pub(super) fn load<H>(
     }
     match checkpoint.config().require::<String>("model_type")?.as_str() {
         "gpt2" => Gpt2::load(checkpoint, options, ends).map(boxed),
-        "llama" => Llama::load(checkpoint, options, ends).map(boxed),
+        family if FAMILIES.contains(&family) => Llama::load(checkpoint, options, ends).map(boxed),
         _ => Ok(None),
     }
 }

@@ -9,7 +9,7 @@ use crate::checkpoint::token_ids;
 use crate::error::Result;
 use crate::json::Json;
 use crate::kernels::activation::Function;
-use crate::kernels::attention::Heads;
+use crate::kernels::attention::{Heads, Reach};
 use crate::module_tree;
 use crate::nn::{Embedding, Layer, LayerMut, Linear, ModuleTree, Norm, Pass, join_path};
 use crate::ops::{Activation, AnyOp, Mask, Positions, Rows, chain, checkpointed, residual};
@@ -66,7 +66,7 @@ impl Settings {
                 shared: heads,
                 size,
                 scale: (size as f32).sqrt().recip(),
-                causal: false,
+                reach: Reach::All,
             },
             inner: config::size(json, "intermediate_size", 4 * defaults.hidden)?,
             positions: config::size(json, "max_position_embeddings", 512)?,
@@ -81,6 +81,7 @@ impl Settings {
 }
 
 /// A module under a name that depends on the architecture.
+#[derive(Clone)]
 pub(super) struct Named<T>(pub &'static str, pub T);
 
 impl<T: ModuleTree> ModuleTree for Named<T> {
@@ -101,6 +102,7 @@ impl<T: ModuleTree> ModuleTree for Named<T> {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Embeddings {
     pub word_embeddings: Embedding,
     pub position_embeddings: Option<Embedding>,
@@ -109,12 +111,14 @@ pub(super) struct Embeddings {
     norm: Norm,
 }
 
+#[derive(Clone)]
 pub(super) struct Block {
     pub attention: Attention,
     intermediate: Linear,
     output: Output,
 }
 
+#[derive(Clone)]
 pub(super) struct Attention {
     pub query: Named<Linear>,
     pub key: Named<Linear>,
@@ -126,6 +130,7 @@ pub(super) struct Attention {
 }
 
 /// The end of a branch: a projection, and the norm after the residual sum.
+#[derive(Clone)]
 struct Output {
     dense: Linear,
     norm: Norm,
@@ -263,6 +268,7 @@ impl Block {
 }
 
 /// From each sequence's first token to its logits: a pooling layer, and then the classifier's.
+#[derive(Clone)]
 pub(super) struct Head {
     pub pooler: Named<Linear>,
     pub classifier: Named<Linear>,

@@ -5,16 +5,17 @@ use std::sync::Arc;
 use super::decoder::{Decoder, Ends, Outline, ReadEnds};
 use super::loader::Loader;
 use super::tokens::Tokens;
-use super::{LoadOptions, config};
+use super::{LoadOptions, Sizes, config};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
-use crate::kernels::attention::Heads;
+use crate::kernels::attention::{Heads, Reach};
 use crate::module_tree;
 use crate::nn::{Embedding, Linear, Norm, Pass};
 use crate::ops::{Activation, AnyOp, Mask, chain, residual};
 
 const PREFIX: &str = "transformer.";
 
+#[derive(Clone)]
 pub(super) struct Gpt2 {
     transformer: Transformer,
     activation: Activation,
@@ -23,6 +24,7 @@ pub(super) struct Gpt2 {
     resid_pdrop: f64,
 }
 
+#[derive(Clone)]
 struct Transformer {
     wte: Embedding,
     wpe: Embedding,
@@ -30,6 +32,7 @@ struct Transformer {
     ln_f: Norm,
 }
 
+#[derive(Clone)]
 struct Block {
     ln_1: Norm,
     attn: Attention,
@@ -37,12 +40,14 @@ struct Block {
     mlp: Mlp,
 }
 
+#[derive(Clone)]
 struct Attention {
     c_attn: Linear,
     c_proj: Linear,
     heads: Heads,
 }
 
+#[derive(Clone)]
 struct Mlp {
     c_fc: Linear,
     c_proj: Linear,
@@ -62,21 +67,13 @@ impl Gpt2 {
     ) -> Result<(Self, H)> {
         let json = checkpoint.config();
         config::refuse(json, &["add_cross_attention", "pruned_heads"])?;
-        // transformers also accepts the names that other architectures use.
-        let size =
-            |key, alias, default| config::size(json, key, config::size(json, alias, default)?);
-        let vocabulary = config::size(json, "vocab_size", 50_257)?;
-        let positions = size("n_positions", "max_position_embeddings", 1024)?;
-        let hidden = size("n_embd", "hidden_size", 768)?;
-        let layers = size("n_layer", "num_hidden_layers", 12)?;
-        let heads = size("n_head", "num_attention_heads", 12)?;
-        let inner = config::size(json, "n_inner", 4 * hidden)?;
-        if !hidden.is_multiple_of(heads) {
-            return Err(
-                json.error(format!("`n_embd` ({hidden}) is no multiple of `n_head` ({heads})"))
-            );
-        }
-        let size = hidden / heads;
+        let Sizes { vocabulary, hidden, inner, layers, queries: heads, size, tied, .. } =
+            Sizes::of_gpt2(json)?;
+        let positions = config::size(
+            json,
+            "n_positions",
+            config::size(json, "max_position_embeddings", 1024)?,
+        )?;
         let scale = if json.get_or("scale_attn_weights", true)? {
             (size as f32).sqrt().recip()
         } else {
@@ -88,7 +85,6 @@ impl Gpt2 {
         let dropout = |key| config::dropout(json, key, 0.1, options);
         let (embd_pdrop, attn_pdrop, resid_pdrop) =
             (dropout("embd_pdrop")?, dropout("attn_pdrop")?, dropout("resid_pdrop")?);
-        let tied = json.get_or("tie_word_embeddings", true)?;
 
         let mut weights = Loader::open(checkpoint, PREFIX, options)?;
         let norm = |weights: &mut Loader<'_>, path: &str| weights.layer_norm(path, hidden, epsilon);
@@ -103,7 +99,7 @@ impl Gpt2 {
                 attn: Attention {
                     c_attn: weights.conv1d(&path("attn.c_attn"), hidden, 3 * hidden)?,
                     c_proj: weights.conv1d(&path("attn.c_proj"), hidden, hidden)?,
-                    heads: Heads { queries: heads, shared: heads, size, scale, causal: true },
+                    heads: Heads { queries: heads, shared: heads, size, scale, reach: Reach::Past },
                 },
                 ln_2: norm(&mut weights, &path("ln_2"))?,
                 mlp: Mlp {

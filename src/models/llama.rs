@@ -1,20 +1,22 @@
-//! Llama, and the models that share its layout, such as SmolLM2.
+//! Llama, and the [families](super::family) that share its layout.
 
 use std::sync::Arc;
 
 use super::decoder::{Decoder, Ends, Outline, ReadEnds};
+use super::family::Family;
 use super::loader::Loader;
 use super::tokens::Tokens;
-use super::{LoadOptions, config, rope};
+use super::{LoadOptions, Sizes, config, rope};
 use crate::checkpoint::{Checkpoint, token_ids};
 use crate::error::Result;
-use crate::kernels::attention::Heads;
+use crate::kernels::attention::{Heads, Reach};
 use crate::module_tree;
 use crate::nn::{Embedding, Linear, Norm, Pass};
-use crate::ops::{Activation, Angles, AnyOp, Rope, chain};
+use crate::ops::{Activation, Angles, AnyOp, PerHead, Rope, chain};
 
 const PREFIX: &str = "model.";
 
+#[derive(Clone)]
 pub(super) struct Llama {
     model: Body,
     heads: Heads,
@@ -23,12 +25,14 @@ pub(super) struct Llama {
     attention_dropout: f64,
 }
 
+#[derive(Clone)]
 struct Body {
     embed_tokens: Embedding,
     layers: Vec<Block>,
     norm: Norm,
 }
 
+#[derive(Clone)]
 struct Block {
     input_layernorm: Norm,
     self_attn: Attention,
@@ -36,13 +40,18 @@ struct Block {
     mlp: Mlp,
 }
 
+#[derive(Clone)]
 struct Attention {
     q_proj: Linear,
     k_proj: Linear,
     v_proj: Linear,
     o_proj: Linear,
+    q_norm: Option<Norm>,
+    k_norm: Option<Norm>,
+    reach: Reach,
 }
 
+#[derive(Clone)]
 struct Mlp {
     gate_proj: Linear,
     up_proj: Linear,
@@ -52,7 +61,7 @@ struct Mlp {
 module_tree!(Llama { model });
 module_tree!(Body { embed_tokens, layers, norm });
 module_tree!(Block { input_layernorm, self_attn, post_attention_layernorm, mlp });
-module_tree!(Attention { q_proj, k_proj, v_proj, o_proj });
+module_tree!(Attention { q_proj, k_proj, v_proj, o_proj, q_norm, k_norm });
 module_tree!(Mlp { gate_proj, up_proj, down_proj });
 
 impl Llama {
@@ -62,66 +71,62 @@ impl Llama {
         ends: ReadEnds<H>,
     ) -> Result<(Self, H)> {
         let json = checkpoint.config();
-        let vocabulary = config::size(json, "vocab_size", 32_000)?;
-        let hidden = config::size(json, "hidden_size", 4096)?;
-        let inner = config::size(json, "intermediate_size", 11_008)?;
-        let layers = config::size(json, "num_hidden_layers", 32)?;
-        let queries = config::size(json, "num_attention_heads", 32)?;
-        let shared = config::size(json, "num_key_value_heads", queries)?;
-        let size = config::size(json, "head_dim", hidden / queries)?;
-        if !queries.is_multiple_of(shared) {
-            return Err(json.error(format!("`num_attention_heads` ({queries}) is no multiple of `num_key_value_heads` ({shared})")));
-        }
-        let heads =
-            Heads { queries, shared, size, scale: (size as f32).sqrt().recip(), causal: true };
+        let family = Family::read(checkpoint.model_type(), json)?;
+        let Sizes { vocabulary, hidden, inner, layers, queries, shared, size, tied } =
+            Sizes::of_family(json, &family)?;
+        let heads = Heads {
+            queries,
+            shared,
+            size,
+            scale: (size as f32).sqrt().recip(),
+            reach: Reach::Past,
+        };
         let frequencies = rope::frequencies(json, size)?;
         let epsilon = config::positive(json, "rms_norm_eps", Some(1e-6))?;
         let activation =
             Activation { function: config::activation(json, "hidden_act", "silu")?, gated: true };
         let attention_dropout = config::dropout(json, "attention_dropout", 0.0, options)?;
-        let (attention_bias, mlp_bias) =
-            (json.get_or("attention_bias", false)?, json.get_or("mlp_bias", false)?);
-        let tied = json.get_or("tie_word_embeddings", false)?;
+        let Family { qkv_bias, output_bias, mlp_bias, .. } = family;
 
         let mut weights = Loader::open(checkpoint, PREFIX, options)?;
-        let norm = |weights: &mut Loader<'_>, path: &str| {
-            Norm::rms(&weights.vector(&format!("{path}.weight"), hidden)?, epsilon)
+        let norm = |weights: &mut Loader<'_>, path: &str, width| {
+            Norm::rms(&weights.vector(&format!("{path}.weight"), width)?, epsilon)
         };
         let (mut embed_tokens, head) =
             ends(&mut weights, Ends { embedding: "model.embed_tokens", tied, vocabulary, hidden })?;
         embed_tokens.padding = token_ids(json, "pad_token_id")?.first().copied();
         let blocks = (0..layers).map(|i| {
             let path = |name| format!("model.layers.{i}.{name}");
+            let [q_norm, k_norm] = ["self_attn.q_norm", "self_attn.k_norm"].map(|name| {
+                family.head_norms.then(|| norm(&mut weights, &path(name), size)).transpose()
+            });
             let mut linear =
                 |name, inputs, outputs, bias| weights.linear(&path(name), inputs, outputs, bias);
             Ok(Block {
                 self_attn: Attention {
-                    q_proj: linear("self_attn.q_proj", hidden, heads.width(), attention_bias)?,
-                    k_proj: linear(
-                        "self_attn.k_proj",
-                        hidden,
-                        heads.shared_width(),
-                        attention_bias,
-                    )?,
-                    v_proj: linear(
-                        "self_attn.v_proj",
-                        hidden,
-                        heads.shared_width(),
-                        attention_bias,
-                    )?,
-                    o_proj: linear("self_attn.o_proj", heads.width(), hidden, attention_bias)?,
+                    q_proj: linear("self_attn.q_proj", hidden, heads.width(), qkv_bias)?,
+                    k_proj: linear("self_attn.k_proj", hidden, heads.shared_width(), qkv_bias)?,
+                    v_proj: linear("self_attn.v_proj", hidden, heads.shared_width(), qkv_bias)?,
+                    o_proj: linear("self_attn.o_proj", heads.width(), hidden, output_bias)?,
+                    q_norm: q_norm?,
+                    k_norm: k_norm?,
+                    reach: family.reach(json, i, layers)?,
                 },
                 mlp: Mlp {
                     gate_proj: linear("mlp.gate_proj", hidden, inner, mlp_bias)?,
                     up_proj: linear("mlp.up_proj", hidden, inner, mlp_bias)?,
                     down_proj: linear("mlp.down_proj", inner, hidden, mlp_bias)?,
                 },
-                input_layernorm: norm(&mut weights, &path("input_layernorm"))?,
-                post_attention_layernorm: norm(&mut weights, &path("post_attention_layernorm"))?,
+                input_layernorm: norm(&mut weights, &path("input_layernorm"), hidden)?,
+                post_attention_layernorm: norm(
+                    &mut weights,
+                    &path("post_attention_layernorm"),
+                    hidden,
+                )?,
             })
         });
         let layers = blocks.collect::<Result<_>>()?;
-        let model = Body { embed_tokens, layers, norm: norm(&mut weights, "model.norm")? };
+        let model = Body { embed_tokens, layers, norm: norm(&mut weights, "model.norm", hidden)? };
         weights.finish("model.layers.", &[".rotary_emb.inv_freq"])?;
         Ok((Self { model, heads, frequencies, activation, attention_dropout }, head))
     }
@@ -148,14 +153,21 @@ impl Decoder for Llama {
         let angles = Angles::new(&self.frequencies, &tokens.positions);
         let rope: AnyOp = Arc::new(Rope { angles, heads: self.heads.queries + self.heads.shared });
         let branch = |(i, block): (usize, &Block)| {
-            let Attention { q_proj, k_proj, v_proj, o_proj } = &block.self_attn;
-            chain([
-                block.input_layernorm.op(pass),
-                Linear::op(&[q_proj, k_proj, v_proj], pass, rows),
+            let Attention { q_proj, k_proj, v_proj, o_proj, q_norm, k_norm, reach } =
+                &block.self_attn;
+            let heads = Heads { reach: *reach, ..self.heads };
+            let keys = heads.width()..heads.width() + heads.shared_width();
+            let norms = [(q_norm, 0..keys.start), (k_norm, keys)].map(|(norm, cols)| {
+                Some(Arc::new(PerHead { op: norm.as_ref()?.op(pass), cols, size: heads.size })
+                    as AnyOp)
+            });
+            let before =
+                [block.input_layernorm.op(pass), Linear::op(&[q_proj, k_proj, v_proj], pass, rows)];
+            chain(before.into_iter().chain(norms.into_iter().flatten()).chain([
                 rope.clone(),
-                tokens.attend(i, self.heads, self.attention_dropout, None),
+                tokens.attend(i, heads, self.attention_dropout, None),
                 Linear::op(&[o_proj], pass, rows),
-            ])
+            ]))
         };
         self.model.layers.iter().enumerate().map(branch).collect()
     }

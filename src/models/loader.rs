@@ -15,14 +15,14 @@ use crate::data::Labels;
 use crate::error::{Result, ensure};
 use crate::kernels::random::{derive, key_of};
 use crate::kernels::{Matrix, Values};
+use crate::nn::matching::root;
 use crate::nn::{Embedding, Kind, Linear, Norm, Vector, Weight};
-use crate::quant::Shared;
+use crate::quant::{QuantConfig, Shared};
 
 pub(super) struct Loader<'a> {
     weights: Weights,
     checkpoint: &'a Checkpoint,
     options: &'a LoadOptions,
-    /// Such a checkpoint's dense linear layers were skipped on purpose, and stay dense.
     came_quantized: bool,
 }
 
@@ -59,23 +59,7 @@ impl<'a> Loader<'a> {
 
     /// The matrix of the layers at `paths`, as they are to hold it.
     fn prepare(&self, matrix: Matrix, kind: Kind, paths: &[&str]) -> Result<Arc<Matrix>> {
-        let root = paths[0].split('.').next().unwrap_or_default();
-        let is_end = !matches!(kind, Kind::Linear | Kind::Conv1D)
-            || [HEAD, "score", "classifier"].contains(&root);
-        let (is_dense, matrix) = (matrix.format().is_none(), Arc::new(matrix));
-        let left_dense = self.came_quantized && is_dense && !is_end;
-        let Some(config) = self.options.quantize.as_ref().filter(|_| !left_dense) else {
-            return Ok(matrix);
-        };
-        let shared =
-            Shared { matrix, paths: paths.iter().map(|&path| path.into()).collect(), kind, is_end };
-        ensure!(
-            is_dense || !config.skips(&shared),
-            Config,
-            "`{}` cannot be skipped, because the checkpoint stores it quantized; start from the dense model",
-            paths[0]
-        );
-        Ok(config.encode(&shared)?.map_or(shared.matrix, Arc::new))
+        as_loaded(matrix, kind, paths, self.options.quantize.as_ref(), self.came_quantized)
     }
 
     fn weight(&mut self, kind: Kind, path: &str, shape: [usize; 2]) -> Result<Weight> {
@@ -220,4 +204,30 @@ impl<'a> Loader<'a> {
     pub fn finish(self, layers: &str, buffers: &[&str]) -> Result<()> {
         self.weights.finish(layers, buffers)
     }
+}
+
+/// The matrix of the layers at `paths`, quantized if `config` says so. Where a checkpoint
+/// `came_quantized`, its dense linear layers were skipped on purpose, and stay dense.
+pub(crate) fn as_loaded(
+    matrix: Matrix,
+    kind: Kind,
+    paths: &[&str],
+    config: Option<&QuantConfig>,
+    came_quantized: bool,
+) -> Result<Arc<Matrix>> {
+    let is_end = !matches!(kind, Kind::Linear | Kind::Conv1D)
+        || [HEAD, "score", "classifier"].contains(&root(paths[0]));
+    let (is_dense, matrix) = (matrix.format().is_none(), Arc::new(matrix));
+    let Some(config) = config.filter(|_| !(came_quantized && is_dense && !is_end)) else {
+        return Ok(matrix);
+    };
+    let shared =
+        Shared { matrix, paths: paths.iter().map(|&path| path.into()).collect(), kind, is_end };
+    ensure!(
+        is_dense || !config.skips(&shared),
+        Config,
+        "`{}` cannot be skipped, because the checkpoint stores it quantized; start from the dense model",
+        paths[0]
+    );
+    Ok(config.encode(&shared)?.map_or(shared.matrix, Arc::new))
 }

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::CausalLm;
 use super::decoder::HEAD;
-use crate::checkpoint::{Entry, bitsandbytes};
+use crate::checkpoint::{Contents, Entry, bitsandbytes};
 use crate::error::{Result, ensure};
 use crate::kernels::{Matrix, Precision, Storage, Values};
 use crate::nn::{Adapter, Kind, Part, Pass, Weight, for_each_part, for_each_weight};
@@ -64,33 +64,27 @@ impl CausalLm {
             entries.extend(matrix_entries(shared, precision)?);
         }
         entries.extend(vectors.into_iter().map(|(name, values)| {
-            Entry::values(name, &[values.len()], &Values::rounded(&values, precision)).into_owned()
+            Entry::owned(name, &[values.len()], Values::rounded(&values, precision))
         }));
         let tokenizer = vocabulary.as_ref().and_then(|vocabulary| vocabulary.tokenizer.as_ref());
-        self.checkpoint.save_as(
-            folder.as_ref(),
-            self.config_for(&matrices, precision)?,
-            entries,
-            tokenizer,
-        )
+        let contents = Contents {
+            config: self.config_for(&matrices, precision)?,
+            tensors: entries,
+            shard_bytes: usize::MAX,
+            texts: tokenizer.iter().flat_map(|files| files.iter()).cloned().collect(),
+        };
+        self.checkpoint.save_as(folder.as_ref(), contents).map(drop)
     }
 
     /// The checkpoint's config, where it is still true of these matrices.
     fn config_for(&self, matrices: &[Shared], precision: Precision) -> Result<Map<String, Value>> {
-        let mut config = self.checkpoint.config().fields.clone();
+        let mut config = self.checkpoint.dense_config(precision)?;
         let outline = self.decoder.outline();
         let head = self.lm_head.weight.matrix();
         let tied = Arc::ptr_eq(outline.embedding.weight.matrix(), head);
         config.insert("tie_word_embeddings".into(), tied.into());
         config.insert("vocab_size".into(), self.vocab_size().into());
-        let dtype = match precision {
-            Precision::F32 => "float32",
-            Precision::Bf16 => "bfloat16",
-            Precision::F16 => "float16",
-        };
-        config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.into())));
 
-        config.shift_remove(bitsandbytes::CONFIG_KEY);
         let methods = quant::describe(matrices);
         ensure!(
             methods.len() <= 1,
@@ -143,10 +137,10 @@ fn matrix_entries(shared: &Shared, precision: Precision) -> Result<Vec<Entry<'_>
         }
         Storage::Dense(values) if *kind == Kind::Conv1D => {
             let values = Values::rounded(&values.to_f32(), precision).transposed(cols);
-            vec![Entry::values(name, &[cols, rows], &values).into_owned()]
+            vec![Entry::owned(name, &[cols, rows], values)]
         }
         Storage::Dense(values) if values.precision() != precision => {
-            vec![Entry::values(name, &[rows, cols], &Values::F32(values.to_f32())).into_owned()]
+            vec![Entry::owned(name, &[rows, cols], Values::F32(values.to_f32()))]
         }
         Storage::Dense(values) => vec![Entry::values(name, &[rows, cols], values)],
     })

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{Tensor, Var};
+use candle_core::{Tensor, TensorId, Var};
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::TokenizerFiles;
@@ -46,6 +46,7 @@ pub(crate) struct Vocabulary {
 }
 
 /// One matrix's part of an adapter. It applies in the order of its fields.
+#[derive(Clone)]
 pub(crate) struct Adapter {
     /// A frozen matrix in place of the base. It may have another number of rows.
     pub replacement: Option<Arc<Matrix>>,
@@ -67,11 +68,14 @@ pub(crate) struct Trained {
 }
 
 /// A low-rank update.
+#[derive(Clone)]
 pub(crate) struct Lora {
     /// The layer's path, which keys its dropout.
     pub path: String,
     pub settings: Settings,
     pub alpha: f64,
+    /// What the update is multiplied by, beyond alpha's scale.
+    pub strength: f64,
     /// `[rank, in]`
     pub a: Var,
     /// `[out, rank]`
@@ -83,6 +87,15 @@ pub(crate) struct Lora {
 }
 
 impl Adapter {
+    /// Tied layers stay one matrix under adapters that agree in this.
+    pub fn sources(&self) -> (Option<*const Matrix>, [Option<TensorId>; 2]) {
+        let trained = self.trained.as_ref().map(|trained| trained.values.id());
+        (
+            self.replacement.as_ref().map(Arc::as_ptr),
+            [trained, self.lora.as_ref().map(|lora| lora.a.id())],
+        )
+    }
+
     /// Whether its parts are used as they are, in a forward pass.
     pub fn is_live(&self) -> bool {
         self.enabled && self.merged.is_none()
@@ -95,6 +108,6 @@ impl Lora {
     }
 
     pub(super) fn scale(&self) -> f32 {
-        self.settings.scale(self.alpha, self.rank()) as f32
+        (self.strength * self.settings.scale(self.alpha, self.rank())) as f32
     }
 }

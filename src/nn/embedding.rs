@@ -9,7 +9,7 @@ use crate::error::{Result, ensure, error};
 use crate::ops::{self, AnyOp, Lookup};
 
 /// A frozen table with one row per token, plus an adapter's update once one is injected.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Embedding {
     pub(crate) weight: Weight,
     /// A token whose part of the adapter is never trained.

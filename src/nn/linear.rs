@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::ops::{AnyOp, Projection, projections};
 
 /// `x·Wᵀ + bias` with a frozen weight and bias, until an adapter changes them.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Linear {
     pub(crate) weight: Weight,
     pub(crate) bias: Option<Vector>,

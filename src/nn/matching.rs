@@ -15,9 +15,27 @@ pub(crate) fn has_part(path: &str, name: &str) -> bool {
     format!(".{path}.").contains(&format!(".{name}."))
 }
 
+/// The first part of a path.
+pub(crate) fn root(path: &str) -> &str {
+    path.split('.').next().unwrap_or(path)
+}
+
 /// The last part of a path.
 pub(crate) fn leaf(path: &str) -> &str {
     path.rsplit('.').next().unwrap_or(path)
+}
+
+/// Whether the layer is, by the usual names, the embedding of tokens.
+pub(crate) fn is_token_table(path: &str) -> bool {
+    ["embed_tokens", "wte", "word_embeddings", "shared", "embed_in", "tok_embeddings"]
+        .contains(&leaf(path))
+}
+
+/// Whether it is any embedding.
+pub(crate) fn is_table(path: &str) -> bool {
+    is_token_table(path)
+        || ["embedding", "embeddings"].iter().any(|end| path.ends_with(end))
+        || ["wpe", "embed_positions", "relative_attention_bias"].contains(&leaf(path))
 }
 
 /// A regular expression in Python's manner, look-around included.

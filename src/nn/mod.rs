@@ -2,6 +2,8 @@
 //!
 //! A model of your own is a struct of these layers that [`module_tree!`](crate::module_tree) has
 //! joined to the walk. [`Model`](crate::train::Model) shows one in full.
+//!
+//! A clone of a layer shares its tensors, as in candle: training one trains both.
 
 mod adapter;
 mod embedding;
@@ -23,6 +25,7 @@ pub(crate) use parameters::{
     for_each_weight_mut,
 };
 pub use tree::{Layer, LayerMut, ModelInfo, ModuleTree, join_path};
+pub(crate) use update::Update;
 pub(crate) use vector::Vector;
 pub(crate) use weight::{Kind, Weight};
 

@@ -10,7 +10,7 @@ use crate::kernels::norm::Normalizer;
 use crate::ops::{AnyOp, Normalize};
 
 /// A norm over the last dimension. Unlike candle's fused norms, it passes gradients on.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Norm {
     normalizer: Normalizer,
     pub(crate) weight: Vector,

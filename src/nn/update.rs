@@ -9,10 +9,12 @@ use crate::kernels::{View, ViewMut, vector};
 use crate::ops::{Floats, Operand};
 
 /// A matrix's whole change, as `left · right` in the layout of that matrix.
-pub(super) struct Update {
-    a: Vec<f32>,
-    b: Vec<f32>,
-    rank: usize,
+pub(crate) struct Update {
+    /// `[rank, in]`
+    pub a: Vec<f32>,
+    /// `[out, rank]`, with the scale in it.
+    pub b: Vec<f32>,
+    pub rank: usize,
     is_table: bool,
 }
 
@@ -78,9 +80,9 @@ impl Update {
             .expect("a vector in memory")
     }
 
-    /// Multiplies each output's weights by its gain.
-    pub fn rescale(&self, matrix: &mut [f32], gains: &[f32]) {
-        for (i, row) in matrix.chunks_mut(self.sides().1.cols()).enumerate() {
+    /// Multiplies each output's weights by its gain, in the rows of the matrix from `first` on.
+    pub fn rescale(&self, rows: &mut [f32], first: usize, gains: &[f32]) {
+        for (row, i) in rows.chunks_mut(self.sides().1.cols()).zip(first..) {
             if self.is_table {
                 row.iter_mut().zip(gains).for_each(|(value, gain)| *value *= gain);
             } else {

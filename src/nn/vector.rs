@@ -5,7 +5,7 @@ use candle_core::{DType, Device, Tensor, Var};
 use super::Pass;
 use crate::error::{Result, ensure};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Vector {
     /// In `f32`. Nothing ever writes to it.
     pub base: Tensor,

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 
 use super::update::Update;
 use super::{Adapter, Lora, Trained};
@@ -23,6 +23,7 @@ pub(crate) enum Kind {
     Convolution(usize),
 }
 
+#[derive(Clone)]
 pub(crate) struct Weight {
     pub kind: Kind,
     /// Tied layers share this, and nothing ever writes to it.
@@ -38,7 +39,7 @@ impl Weight {
     }
 
     /// Copies a matrix, in its own precision if that is 16 bits.
-    pub(super) fn from_tensor(kind: Kind, tensor: &Tensor) -> Result<Self> {
+    pub fn from_tensor(kind: Kind, tensor: &Tensor) -> Result<Self> {
         let (rows, cols) = tensor.dims2()?;
         ensure!(
             rows * cols > 0,
@@ -157,16 +158,48 @@ impl Weight {
 
     /// The matrix with all of its adapter, in `f32` because fewer bits would round much of that away.
     pub fn merged(&self) -> Matrix {
-        let operand = self.operand(self.adapter.as_ref(), &Pass::eval());
-        let ((rows, cols), mut values) = (operand.shape(), operand.to_f32());
-        if let Some(lora) = self.lora() {
-            let update = Update::new(lora, self.kind);
-            update.add_to(&mut values, 0);
-            if let Some(magnitude) = self.magnitude(lora, &Pass::eval()) {
-                update.rescale(&mut values, &magnitude.gains());
-            }
-        }
+        let (rows, cols) = self.operand(self.adapter.as_ref(), &Pass::eval()).shape();
+        let mut values = Vec::with_capacity(rows * cols);
+        self.merged_rows(|_, block| values.extend_from_slice(block));
         Matrix::new(Values::F32(values), rows, cols)
+    }
+
+    /// Hands `take` the rows of [`merged`](Self::merged) a few at a time, after the first one's index.
+    pub fn merged_rows(&self, mut take: impl FnMut(usize, &[f32])) {
+        const VALUES: usize = 1 << 20;
+        let operand = self.operand(self.adapter.as_ref(), &Pass::eval());
+        let (rows, cols) = operand.shape();
+        let update = self.lora().map(|lora| Update::new(lora, self.kind));
+        let magnitude = self.lora().and_then(|lora| self.magnitude(lora, &Pass::eval()));
+        let gains = magnitude.map(|magnitude| magnitude.gains());
+        for first in (0..rows).step_by(VALUES.div_ceil(cols)) {
+            let mut block = operand.rows(first..rows.min(first + VALUES.div_ceil(cols)));
+            if let Some(update) = &update {
+                update.add_to(&mut block, first);
+                gains.iter().for_each(|gains| update.rescale(&mut block, first, gains));
+            }
+            take(first, &block);
+        }
+    }
+
+    /// The matrix that a forward pass amounts to, formed within candle's graph.
+    pub fn in_graph(&self, pass: &Pass, device: &Device) -> Result<Tensor> {
+        let (operand, factors) = self.resolve(pass, 0);
+        let matrix = operand.portable(device)?;
+        let Some(Factors { a, b, scale, initial, magnitude, .. }) = factors else {
+            return Ok(matrix);
+        };
+        let times = |b: &Tensor, a: &Tensor| b.to_device(device)?.matmul(&a.to_device(device)?);
+        let update = match initial {
+            Some([a0, b0]) => (times(&b, &(a - &a0)?)? + times(&(&b - b0)?, &a0)?)?,
+            None => times(&b, &a)?,
+        };
+        let is_table = self.kind == Kind::Embedding;
+        let update = if is_table { update.t()? } else { update };
+        let matrix = (matrix + (update * f64::from(scale))?)?;
+        let Some(Magnitude { values, lengths }) = magnitude else { return Ok(matrix) };
+        let gains = (values / lengths)?.to_device(device)?.unsqueeze(usize::from(!is_table))?;
+        Ok(matrix.broadcast_mul(&gains)?)
     }
 }
 

@@ -87,7 +87,7 @@ impl Attention {
         first_token: usize,
         table: Option<&Tensor>,
     ) -> Result<Tensor> {
-        let Heads { queries, shared, size, scale, causal } = self.heads;
+        let Heads { queries, shared, size, scale, reach } = self.heads;
         let (rows, device) = (x.dim(0)?, x.device());
         let mut kv = x.narrow(1, self.heads.width(), 2 * self.heads.shared_width())?;
         if let Some(cache) = &self.cache {
@@ -98,17 +98,18 @@ impl Attention {
             })?;
         }
         let keys = kv.dim(0)?;
-        let future = (0..rows * keys).map(|at| {
-            if causal && at % keys > keys - rows + at / keys { f32::NEG_INFINITY } else { 0.0 }
+        let hidden = (0..rows * keys).map(|at| {
+            let seen = reach.seen(keys - rows + at / keys, keys);
+            if seen.contains(&(at % keys)) { 0.0 } else { f32::NEG_INFINITY }
         });
-        let future = Tensor::from_vec(future.collect(), (rows, keys), device)?;
+        let hidden = Tensor::from_vec(hidden.collect(), (rows, keys), device)?;
 
         let outputs = (0..queries).map(|index| {
             let head = |of: &Tensor, index: usize| of.narrow(1, index * size, size)?.contiguous();
             let group = index / (queries / shared);
             let (q, k) = (head(x, index)?, head(&kv, group)?);
             let scores = self.portable_terms(q.matmul(&k.t()?)?, [&q, &k], table, index)?;
-            let scores = ((scores * f64::from(scale))? + &future)?;
+            let scores = ((scores * f64::from(scale))? + &hidden)?;
             let weights = scores.broadcast_sub(&scores.max_keepdim(1)?.detach())?.exp()?;
             let mut weights = weights.broadcast_div(&weights.sum_keepdim(1)?)?;
             if let Some(mask) = &self.dropout {

@@ -66,7 +66,7 @@ impl Operand {
         }
     }
 
-    /// Some rows of one that is not transposed, row-major.
+    /// Some rows, row-major.
     pub fn rows(&self, rows: std::ops::Range<usize>) -> Vec<f32> {
         let (lent, cols) = (self.lend(), self.shape().1);
         let places = self.places(&Vec::from_iter(rows.start as u32..rows.end as u32));
@@ -97,7 +97,7 @@ impl Operand {
         }
     }
 
-    pub(super) fn portable(&self, device: &Device) -> Result<Tensor> {
+    pub fn portable(&self, device: &Device) -> Result<Tensor> {
         match self {
             Self::Frozen(matrix) => widened(matrix, device),
             Self::Whole { values, transposed } => {
@@ -167,6 +167,10 @@ impl Lent<'_> {
     /// `place` is the row's entry in [`Operand::places`].
     pub fn copy_row(&self, row: usize, place: Option<usize>, out: &mut [f32]) {
         match (self, place) {
+            (Self::Whole(values, true), _) => {
+                let values = values.view();
+                out.iter_mut().enumerate().for_each(|(i, out)| *out = values.row(i)[row]);
+            }
             (Self::Whole(values, _), _) | (Self::Patched(_, _, values), Some(_)) => {
                 out.copy_from_slice(values.view().row(place.unwrap_or(row)))
             }

@@ -128,6 +128,11 @@ impl Pass {
         Self { constants: Some(Arc::default()), ..Self::eval() }
     }
 
+    /// The same pass with gradients.
+    pub(crate) fn tracking(&self) -> Self {
+        Self { key: Some(0), ..self.clone() }
+    }
+
     /// What `compute` derives for `owner`: once if the pass is [frozen](Self::frozen).
     pub(crate) fn derived(&self, owner: &Var, compute: impl FnOnce() -> Tensor) -> Tensor {
         let Some(constants) = &self.constants else { return compute() };

@@ -5,7 +5,7 @@ use candle_core::Var;
 use super::*;
 use crate::kernels::Values;
 use crate::kernels::activation::Function;
-use crate::kernels::attention::Heads;
+use crate::kernels::attention::{Heads, Reach};
 use crate::kernels::norm::Normalizer;
 use crate::kernels::random::derive;
 use crate::kernels::simd::forced::on_every_path;
@@ -201,6 +201,17 @@ fn norms() {
 }
 
 #[test]
+fn norms_on_some_heads() {
+    let normalizer = Normalizer { centered: false, epsilon: 1e-3 };
+    for cols in [0..30, 30..40] {
+        let op = Arc::new(Normalize { normalizer, weight: var(&[10], 7), bias: None });
+        let op = Arc::new(PerHead { op, cols, size: 10 });
+        assert_forms_agree(op.clone(), var(&[9, 50], 1));
+        assert_forms_agree(op, tensor(&[9, 50], 1));
+    }
+}
+
+#[test]
 fn unfolding_stays_within_each_sequence() {
     for taps in [1, 3, 5] {
         assert_forms_agree(
@@ -228,17 +239,17 @@ fn rope() {
     assert_forms_agree(Arc::new(Rope { angles, heads: 3 }), var(&[5, 40], 1));
 }
 
-const HEADS: Heads = Heads { queries: 6, shared: 2, size: 10, scale: 0.7, causal: true };
+const HEADS: Heads = Heads { queries: 6, shared: 2, size: 10, scale: 0.7, reach: Reach::Past };
 
 #[test]
 fn attention_over_sequences_longer_and_shorter_than_a_block() {
-    for (dropout, causal) in
-        [(None, true), (mask("attention", 120), true), (mask("attention", 120), false)]
-    {
+    let dropped = [Reach::Past, Reach::All, Reach::Window(9), Reach::Window(60)];
+    let dropped = dropped.map(|reach| (mask("attention", 120), reach));
+    for (dropout, reach) in [(None, Reach::Past)].into_iter().chain(dropped) {
         let sequences = [0..103, 103..104, 104..120].into();
         assert_forms_agree(
             Arc::new(Attention {
-                heads: Heads { causal, ..HEADS },
+                heads: Heads { reach, ..HEADS },
                 sequences,
                 dropout,
                 cache: None,
@@ -251,9 +262,9 @@ fn attention_over_sequences_longer_and_shorter_than_a_block() {
 
 #[test]
 fn attention_over_a_sequence_that_threads_share() {
-    for causal in [true, false] {
+    for reach in [Reach::Past, Reach::All, Reach::Window(700)] {
         let op = Attention {
-            heads: Heads { queries: 2, shared: 1, size: 4, scale: 0.7, causal },
+            heads: Heads { queries: 2, shared: 1, size: 4, scale: 0.7, reach },
             sequences: [0..3, 3..1553].into(),
             dropout: mask("attention", 1553),
             cache: None,
@@ -277,7 +288,7 @@ fn attention_with_relative_positions() {
         let distances =
             Arc::new(crate::kernels::relative::Distances { rows, has_queries, has_keys });
         let op = Arc::new(Attention {
-            heads: Heads { queries: 2, causal: false, ..HEADS },
+            heads: Heads { queries: 2, reach: Reach::All, ..HEADS },
             sequences: [0..53, 53..54, 54..61].into(),
             dropout: mask("attention", 61),
             cache: None,

@@ -8,7 +8,7 @@ use super::adamw::AdamW;
 use super::evaluate::check_all;
 use super::folder::pins;
 use super::progress::Progress;
-use super::step::trainable;
+use super::step::{TRIAL_EXAMPLES, trainable};
 use super::{Event, Model, RunFolder, Summary, TrainConfig, Trainer};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::kernels::Pool;
@@ -95,6 +95,7 @@ impl Trainer {
             Config,
             "a warm-up starts at a rate of 0, so a run of one step would learn nothing"
         );
+        model.check_gradients(&Vec::from_iter(data.iter().take(TRIAL_EXAMPLES)))?;
         self.optimizer = AdamW::new(&parameters);
         Ok(steps)
     }

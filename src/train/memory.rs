@@ -82,6 +82,11 @@ impl TrainConfig {
             block.is_trained |= is_trained;
             if let Some(layer) = parameter.layer(0, 0.0) {
                 block.kept += layer.outputs + adapter.map_or(0, |adapter| adapter.rank);
+                // So is the input of a norm on its heads, such as `q_norm` after `q_proj`.
+                let norm = parameter.path.strip_suffix("_proj").map(|stem| format!("{stem}_norm"));
+                if plan.parameters.iter().any(|other| Some(&other.path) == norm.as_ref()) {
+                    block.kept += layer.outputs;
+                }
                 // DoRA keeps the output before its gains, and with dropout the dropped input.
                 if adapter.is_some() && plan.settings.dora {
                     block.kept +=

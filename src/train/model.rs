@@ -58,6 +58,13 @@ pub trait Model: ModuleTree {
         Ok(())
     }
 
+    /// Refuses a model whose gradients cannot be trusted. The trainer asks this before its first
+    /// step, with a few examples. [`Hosted`](crate::host::Hosted) tries finite differences here.
+    fn check_gradients(&self, batch: &[&Self::Example]) -> Result<()> {
+        let _ = batch;
+        Ok(())
+    }
+
     /// A checksum of an example, the same in every process, by which a [resumed](super::RunFolder)
     /// run knows its data. Without one, only the number of examples is compared.
     fn checksum(&self, example: &Self::Example) -> u64 {
@@ -119,7 +126,7 @@ impl Loss {
         self.count
     }
 
-    pub(super) fn value(&self) -> Result<f64> {
+    pub(crate) fn value(&self) -> Result<f64> {
         ensure!(
             self.sum.elem_count() == 1,
             Tensor,

@@ -17,6 +17,9 @@ use crate::nn::{ModuleTree, Pass, for_each_weight};
 use crate::ops::{Floats, Gradients};
 use crate::wording::some_of;
 
+/// What [`Model::check_gradients`] is given.
+pub(super) const TRIAL_EXAMPLES: usize = 2;
+
 /// Trains the adapter of any [`Model`].
 ///
 /// The same settings, data and starting adapter give the same result, bit for bit, at any number
@@ -135,6 +138,7 @@ impl Trainer {
                 Config,
                 "this trainer has trained another adapter; make a new one"
             );
+            model.check_gradients(&examples[..examples.len().min(TRIAL_EXAMPLES)])?;
             self.optimizer = AdamW::new(&parameters);
         }
         let done = self.optimizer.updates();

@@ -23,8 +23,8 @@ fn saving_gives_back_the_factors_that_peft_wrote_and_reloads_exactly() {
             let tensors = safetensors::load(folder.join(WEIGHTS), &Device::Cpu).unwrap();
             tensors
                 .into_iter()
-                .map(|(name, tensor)| (name, tensor.to_vec2().unwrap()))
-                .collect::<std::collections::BTreeMap<_, Vec<Vec<f32>>>>()
+                .map(|(name, tensor)| (name, (tensor.dims().to_vec(), values(&tensor))))
+                .collect::<std::collections::BTreeMap<_, _>>()
         });
         theirs.retain(|name, _| !name.contains("base_layer"));
         assert_eq!(ours, theirs);

@@ -31,6 +31,7 @@ struct State {
 }
 
 /// Serves `me/tiny` and `me/gated`: the Llama fixture on `main`, and the sharded one on `v2`.
+/// `me/tuned` has their adapters.
 struct Hub {
     endpoint: String,
     state: Arc<Mutex<State>>,
@@ -56,8 +57,8 @@ fn answer(mut stream: TcpStream, state: &mut State) {
     } else {
         ("llama", "a".repeat(40))
     };
-    let content =
-        fs::read(fixture(case).join("model").join(file)).ok().filter(|_| repo != "absent");
+    let folder = if repo == "tuned" { "adapter" } else { "model" };
+    let content = fs::read(fixture(case).join(folder).join(file)).ok().filter(|_| repo != "absent");
     let content = if is_data {
         (file == "train.csv").then(|| b"text\nthe cat sat".to_vec())
     } else {
@@ -165,6 +166,36 @@ fn a_revision_is_honoured_and_travels_with_the_adapter() {
     hub.assert_gives("llama3", "eval --model me/tiny --revision v2", &[]);
     hub.run("train --model me/tiny --revision v2 --lr 0 --out a", &[]).json();
     hub.assert_gives("llama3", "eval --adapter a", &[]);
+}
+
+#[test]
+fn an_adapter_comes_from_the_hub_too() {
+    let hub = Hub::new(&[]);
+    let eval = |case: &str, adapter: &str, env| {
+        hub.run(&format!("eval --model @{case}/model --adapter {adapter}"), env)
+    };
+    let offline = [("HF_HUB_OFFLINE", "1")];
+    eval("llama", "me/tuned", &offline[..]).assert_fails(&[
+        "me/tuned",
+        "adapter",
+        "HF_HUB_OFFLINE",
+    ]);
+    for env in [&[][..], &offline] {
+        assert_eq!(
+            eval("llama", "me/tuned", env).json(),
+            eval("llama", "@llama/adapter", env).json()
+        );
+    }
+    assert_eq!(hub.downloads("adapter_model.safetensors"), 1);
+    assert_eq!(
+        eval("llama3", "me/tuned@v2", &[]).json(),
+        eval("llama3", "@llama3/adapter", &[]).json()
+    );
+    eval("llama", "me/tiny", &[]).assert_fails(&["no folder `me/tiny`", "adapter_config.json"]);
+    eval("llama", "me/tuned@..", &[]).assert_fails(&["no adapter folder"]);
+    for line in ["inspect me/tuned", "merge --model @llama/model --adapter me/tuned --out merged"] {
+        Run::new(hub.home.path(), &format!("{line} --json"), &[]).json();
+    }
 }
 
 #[test]

@@ -12,7 +12,9 @@ mod classifiers;
 mod cli;
 mod corda;
 mod data;
+mod exporting;
 mod generation;
+mod hosting;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod hub;
 mod inits;
@@ -20,6 +22,7 @@ mod injection;
 #[cfg(feature = "cli")]
 mod machine_cli;
 mod memory;
+mod merging;
 mod own_model;
 mod peft;
 mod pickled;
@@ -31,6 +34,8 @@ mod reloading;
 mod runs;
 #[cfg(feature = "cli")]
 mod runs_cli;
+mod several;
+mod stock;
 mod support;
 mod texts;
 mod trained;

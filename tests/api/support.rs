@@ -5,8 +5,9 @@ use std::fmt::Debug;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use candle_tune::candle_core::{Device, Tensor, safetensors};
+use candle_tune::candle_core::{DType, Device, Tensor, safetensors};
 use candle_tune::data::Example;
+use candle_tune::merge::{self, MergeOptions, Merged};
 use candle_tune::nn::{ModuleTree, Pass};
 use candle_tune::quant::QuantConfig;
 use candle_tune::train::Model;
@@ -14,7 +15,8 @@ use candle_tune::{CausalLm, Checkpoint, LoadOptions, adapter, lora};
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub const CASES: [&str; 5] = ["gpt2", "gpt2-original", "llama", "llama3", "llama-linear-rope"];
+pub const CASES: [&str; 8] =
+    ["gpt2", "gpt2-original", "llama", "llama3", "llama-linear-rope", "mistral", "qwen2", "qwen3"];
 
 pub type Named = BTreeMap<String, Vec<f32>>;
 
@@ -50,6 +52,24 @@ pub fn adapted(case: &str) -> CausalLm {
 pub fn quantized(case: &str, config: impl Into<QuantConfig>) -> candle_tune::Result<CausalLm> {
     CausalLm::load(&checkpoint(case), LoadOptions::new().model_dropout(0.0).quantize(config))
 }
+
+/// The folder that merging the adapter into the base gives.
+pub fn merged(
+    base: impl AsRef<Path>,
+    adapter: impl AsRef<Path>,
+    options: MergeOptions,
+) -> (TempDir, merge::Report) {
+    let (folder, base) = (TempDir::new().unwrap(), Checkpoint::open(base).unwrap());
+    let report = Merged::open(&base, adapter, options).unwrap().save(&folder).unwrap();
+    (folder, report)
+}
+
+pub fn in_f32() -> MergeOptions {
+    MergeOptions::new().dtype(DType::F32)
+}
+
+/// The ids that the fixtures in `stock` were run on.
+pub const STOCK_IDS: [u32; 7] = [3, 14, 15, 9, 26, 5, 35];
 
 pub const FRAGILE: &str = "model.layers.0.mlp.down_proj";
 

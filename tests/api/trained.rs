@@ -46,6 +46,8 @@ pub fn assert_survives(model: &mut CausalLm, case: &str, ids: &[u32]) {
             (weights(&reloaded), plan.count()),
             (weights(model), lora::count(model).unwrap())
         );
+        let streamed = merged(fixture(case).join("model"), &folder, in_f32()).0;
+        assert_close("streamed", &logits_of(&load(&streamed).unwrap(), ids), &unmerged, 1e-5);
     }
     lora::merge(model).unwrap();
     let folder = tempfile::tempdir().unwrap();
@@ -68,6 +70,14 @@ fn logits_and_every_gradient_agree_with_peft() {
         let mut model = base(&case);
         adapter::load(&mut model, fixture(&name).join("adapter")).unwrap();
         assert_close(&name, &logits_of(&model, &ids), &reference(&name, "logits")[""], 1e-5);
+        let streamed =
+            merged(fixture(&case).join("model"), fixture(&name).join("adapter"), in_f32()).0;
+        assert_close(
+            &name,
+            &logits_of(&load(&streamed).unwrap(), &ids),
+            &reference(&name, "logits")[""],
+            1e-5,
+        );
         let (_, found) = gradients(&model, &[Example::new(ids.clone())], &Pass::train(0, 0));
         assert_all_close(&found, &reference(&name, "gradient."), 1e-4);
         assert_survives(&mut model, &case, &ids);

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from support import (
     FIXTURES,
@@ -66,6 +66,35 @@ def test_we_load_its_checkpoint_and_get_its_loss(name, method, tmp_path):
     model.save_pretrained(tmp_path / "model")
     ours = tune("eval", "--model", tmp_path / "model", "--data", data)
     assert_same_loss(ours, exactly(model), examples)
+
+
+@pytest.mark.parametrize("method", ["nf4", "int8"])
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_gradients_are_within_a_hundredth_of_those_on_decoded_weights(name, method, tmp_path):
+    examples, data = token_data(name, tmp_path)
+    tune("quantize", "--model", name, "--quantize", method, "--out", tmp_path / "base")
+    tune_flags = ["--model", tmp_path / "base", "--adapter", tmp_path / "start", "--data", data]
+    torch.manual_seed(0)
+    config = LoraConfig(r=8, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
+    model = get_peft_model(load(tmp_path / "base").dequantize(torch.float32), config).eval()
+    model.save_pretrained(tmp_path / "start")
+    rows = [torch.tensor([example["input_ids"]]) for example in examples]
+    for ids in rows:
+        share = (ids.numel() - 1) / sum(row.numel() - 1 for row in rows)
+        (model(ids, labels=ids).loss * share).backward()
+
+    # After one step, AdamW's first moment is a tenth of the gradient.
+    flags = "--steps 2 --save-every 1 --max-grad-norm 0 --model-dropout 0 --samples 0".split()
+    tune("train", *tune_flags, *flags, "--out", tmp_path / "out")
+    moments = load_file(tmp_path / "out/checkpoints/step-1/optimizer.safetensors")
+    norms = []
+    for key, tensor in model.get_base_model().named_parameters():
+        if tensor.requires_grad:
+            ours = 10 * moments[key.replace(".default", "") + ".exp_avg"]
+            norms.append([(ours - tensor.grad).norm(), tensor.grad.norm()])
+    errors, sizes = torch.tensor(norms).T
+    print(name, method, errors.norm() / sizes.norm(), (errors / sizes).max())  # with `pytest -s`
+    assert errors.norm() < 0.01 * sizes.norm()
 
 
 @pytest.mark.parametrize(("name", "method"), [(GPT2, "nf4"), (SMOL, "nf4"), (SMOL, "int8")])

@@ -39,11 +39,39 @@ pub struct ModelArgs {
     /// The model's branch, tag or commit on the hub
     #[arg(long)]
     revision: Option<String>,
-    /// An adapter folder to load
-    #[arg(long, value_name = "DIR")]
+    /// An adapter to load: a folder, or OWNER/NAME[@REVISION] on the hub
+    #[arg(long, value_name = "ID|DIR")]
     pub adapter: Option<PathBuf>,
     #[command(flatten)]
     hardware: HardwareArgs,
+}
+
+/// For the commands that turn an adapter into something else.
+#[derive(clap::Args)]
+pub struct AdapterArgs {
+    /// The adapter: a folder, or OWNER/NAME[@REVISION] on the hub
+    #[arg(long, value_name = "ID|DIR")]
+    adapter: PathBuf,
+    /// A hub id or a folder [default: the adapter's base model]
+    #[arg(long, value_name = "ID|DIR")]
+    model: Option<PathBuf>,
+    /// The model's branch, tag or commit on the hub
+    #[arg(long)]
+    revision: Option<String>,
+}
+
+impl AdapterArgs {
+    /// With the adapter's folder.
+    pub fn open(&self, console: &Console) -> Result<(Sources, PathBuf)> {
+        let sources = Sources::open(
+            self.model.as_ref(),
+            self.revision.clone(),
+            Some(&self.adapter),
+            console,
+        )?;
+        let folder = sources.adapter.clone().unwrap_or_default();
+        Ok((sources, folder))
+    }
 }
 
 #[derive(clap::Args)]
@@ -72,23 +100,54 @@ impl LabelArgs {
 }
 
 /// A checkpoint whose weights have not been read yet, and what its adapter says of it.
-pub struct Base<'a> {
-    args: &'a ModelArgs,
+pub struct Sources {
     pub checkpoint: Checkpoint,
-    info: Option<adapter::Info>,
+    /// The adapter's folder.
+    pub adapter: Option<PathBuf>,
+    pub info: Option<adapter::Info>,
     /// Whether the adapter names another model, or none.
     is_another: bool,
 }
 
+/// The same, with the flags that say how to load it.
+pub struct Base<'a> {
+    args: &'a ModelArgs,
+    sources: Sources,
+}
+
+impl std::ops::Deref for Base<'_> {
+    type Target = Sources;
+
+    fn deref(&self) -> &Sources {
+        &self.sources
+    }
+}
+
 impl ModelArgs {
     pub fn open(&self, console: &Console) -> Result<Base<'_>> {
-        let info = self.adapter.as_ref().map(adapter::Info::read).transpose()?;
+        let sources = Sources::open(
+            self.model.as_ref(),
+            self.revision.clone(),
+            self.adapter.as_deref(),
+            console,
+        )?;
+        Ok(Base { args: self, sources })
+    }
+}
+
+impl Sources {
+    pub fn open(
+        given: Option<&PathBuf>,
+        revision: Option<String>,
+        adapter: Option<&Path>,
+        console: &Console,
+    ) -> Result<Self> {
+        let adapter = adapter.map(|id| adapter::fetch(id, hub_options(console))).transpose()?;
+        let info = adapter.as_ref().map(adapter::Info::read).transpose()?;
         let (trained_on, trained_at) = info
             .clone()
             .map_or((None, None), |info| (info.base_model.map(PathBuf::from), info.revision));
-        let model = self
-            .model
-            .as_ref()
+        let model = given
             .or(trained_on.as_ref())
             .ok_or_else(|| usage("the adapter does not name its base model; give --model"))?;
         let is_another = trained_on.as_ref().is_none_or(|other| !is_same_model(other, model));
@@ -101,18 +160,22 @@ impl ModelArgs {
                 model.display()
             ));
         }
-        let revision = self
-            .revision
-            .clone()
+        let revision = revision
             .or(trained_at.filter(|_| trained_on.as_ref() == Some(model) && !model.is_dir()));
-        let checkpoint = open(model, revision, console).map_err(|fault| match self.model {
+        let checkpoint = open(model, revision, console).map_err(|fault| match given {
             Some(_) => fault,
             None => Error::new(
                 fault.kind(),
                 format!("cannot open the adapter's base model, so give --model: {fault}"),
             ),
         })?;
-        Ok(Base { args: self, checkpoint, info, is_another })
+        Ok(Self { checkpoint, adapter, info, is_another })
+    }
+
+    /// The adapter's quantization. Another checkpoint that is stored quantized cannot be made to match it.
+    pub fn inherited(&self) -> Option<QuantConfig> {
+        let recorded = self.info.as_ref()?.quantization.clone();
+        recorded.filter(|_| !(self.is_another && self.checkpoint.is_quantized()))
     }
 }
 
@@ -129,16 +192,10 @@ impl Base<'_> {
     }
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        match &self.args.adapter {
+        match &self.adapter {
             Some(folder) => adapter::tokenizer(&self.checkpoint, folder),
             None => self.checkpoint.tokenizer(),
         }
-    }
-
-    /// The adapter's quantization. Another checkpoint that is stored quantized cannot be made to match it.
-    fn inherited(&self) -> Option<QuantConfig> {
-        let recorded = self.info.as_ref()?.quantization.clone();
-        recorded.filter(|_| !(self.is_another && self.checkpoint.is_quantized()))
     }
 
     /// How [`load`](Self::load) will quantize the model.
@@ -153,14 +210,15 @@ impl Base<'_> {
         options: LoadOptions,
         console: &Console,
     ) -> Result<(T, Option<lora::Plan>)> {
-        let (Self { args, checkpoint, info, .. }, labels) = (self, labels.labels()?);
+        let (Self { args, sources: Sources { checkpoint, info, .. } }, labels) =
+            (self, labels.labels()?);
         let recorded = info.as_ref().and_then(|info| info.quantization.clone());
         let classifier = info.as_ref().filter(|_| T::NAME == TaskName::Classify);
         let wanted = labels.clone().or_else(|| classifier?.labels.clone());
         let options = with(options, wanted, LoadOptions::labels);
         let mut model: T =
             args.hardware.quantization.load(checkpoint, options, self.inherited(), console)?;
-        let plan = args
+        let plan = self
             .adapter
             .as_ref()
             .map(|folder| load_adapter(&mut model, folder, console))
@@ -251,4 +309,15 @@ pub fn open(model: &Path, revision: Option<String>, console: &Console) -> Result
 pub fn hub_options(console: &Console) -> HubOptions {
     let console = console.clone();
     HubOptions::new().on_progress(move |download| console.download(download))
+}
+
+/// Refuses an `--out` that a model cannot be saved into, before any work is done.
+pub fn check_empty(out: &Path) -> Result<()> {
+    if out.exists() && !out.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
+        return Err(usage(format!(
+            "{} is not an empty folder; choose another --out",
+            out.display()
+        )));
+    }
+    Ok(())
 }

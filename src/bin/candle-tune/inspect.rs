@@ -1,6 +1,6 @@
 //! `candle-tune inspect`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use candle_tune::adapter::{self, SaveOptions};
 use candle_tune::{CausalLm, Classifier, LoadOptions, Result, lora};
@@ -12,8 +12,8 @@ use crate::{Console, Report};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// An adapter folder, from candle-tune or from PEFT
-    #[arg(value_name = "DIR")]
+    /// An adapter from candle-tune or from PEFT: a folder, or OWNER/NAME[@REVISION] on the hub
+    #[arg(value_name = "ID|DIR")]
     adapter: PathBuf,
     /// List every tensor
     #[arg(long)]
@@ -24,7 +24,8 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, console: &Console) -> Result<Report> {
-    let (info, stored) = (adapter::Info::read(&args.adapter)?, adapter::inspect(&args.adapter)?);
+    let folder = &adapter::fetch(&args.adapter, args::hub_options(console))?;
+    let (info, stored) = (adapter::Info::read(folder)?, adapter::inspect(folder)?);
     let quantization = info.quantization.as_ref().map(ToString::to_string);
     let labels = info.labels.as_deref();
     let facts = [
@@ -59,9 +60,9 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
         );
         let options = args::with(options, info.labels, LoadOptions::labels);
         let plan = if info.is_classifier || checkpoint.is_for_classification() {
-            plan::<Classifier>(&checkpoint, options, args, console)
+            plan::<Classifier>(&checkpoint, options, folder, console)
         } else {
-            plan::<CausalLm>(&checkpoint, options, args, console)
+            plan::<CausalLm>(&checkpoint, options, folder, console)
         };
         let needed = adapter::forecast(&plan?, &SaveOptions::new())?;
         text += &format!(
@@ -76,10 +77,10 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
 fn plan<T: Task>(
     checkpoint: &candle_tune::Checkpoint,
     options: LoadOptions,
-    args: &Args,
+    folder: &Path,
     console: &Console,
 ) -> Result<lora::Plan> {
-    args::load_adapter(&mut T::load(checkpoint, options)?, &args.adapter, console)
+    args::load_adapter(&mut T::load(checkpoint, options)?, folder, console)
 }
 
 pub fn summary(report: &adapter::Report) -> Value {

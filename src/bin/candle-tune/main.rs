@@ -6,10 +6,12 @@ mod console;
 mod data;
 mod data_args;
 mod eval;
+mod export;
 mod generate;
 mod init_args;
 mod inspect;
 mod memory;
+mod merge;
 mod predict;
 mod preview;
 mod quant_args;
@@ -57,6 +59,10 @@ enum Command {
     Predict(predict::Args),
     /// Say what an adapter holds, how large that is, and why
     Inspect(inspect::Args),
+    /// Add an adapter into its base, and save a whole model for transformers and candle
+    Merge(merge::Args),
+    /// Write an adapter as a LoRA file for llama.cpp and Ollama
+    Export(export::Args),
     /// Quantize a model, report what that costs, and save it for candle-tune and transformers
     Quantize(quantize::Args),
     /// Time training steps on random tokens
@@ -100,6 +106,8 @@ fn run(cli: &Cli, settings: Settings, console: &Console) -> candle_tune::Result<
         Command::Generate(args) => return generate::run(args, cli.json, console),
         Command::Predict(args) => return predict::run(args, cli.json, console),
         Command::Inspect(args) => inspect::run(args, console),
+        Command::Merge(args) => merge::run(args, console),
+        Command::Export(args) => export::run(args, console),
         Command::Quantize(args) => quantize::run(args, console),
         Command::Bench(args) => bench::run(args, console),
     }?;

@@ -39,14 +39,7 @@ pub struct Args {
 
 pub fn run(args: &Args, console: &Console) -> Result<Report> {
     let config = args.quantization.config(None)?;
-    if let Some(out) = args.out.as_ref().filter(|out| out.exists())
-        && !out.read_dir().is_ok_and(|mut entries| entries.next().is_none())
-    {
-        return Err(usage(format!(
-            "{} is not an empty folder; choose another --out",
-            out.display()
-        )));
-    }
+    args.out.iter().try_for_each(|out| args::check_empty(out))?;
     let checkpoint = args::open(&args.model, args.revision.clone(), console)?;
     if config.is_none() && !checkpoint.is_quantized() {
         return Err(usage("choose a method with --quantize int8 or --quantize nf4"));

@@ -1,0 +1,148 @@
+//! An adapter's files, open but not yet on a model.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::fit::{Fit, Keys};
+use super::read_config::Declared;
+use super::record::Record;
+use super::values::{self, Bases};
+use super::{CLASSIFY, PREFIX, Reason, folder, read_config};
+use crate::checkpoint::{TEMPLATE, TensorFile, TokenizerFiles};
+use crate::error::{ErrorKind, Result, ensure};
+use crate::json::Json;
+use crate::lora::{LoraConfig, Plan, Start};
+use crate::nn::{Kind, Origin, Vocabulary};
+use crate::prompt::PromptFormat;
+use crate::quant::QuantConfig;
+use crate::text;
+use crate::wording::some_of;
+
+/// It prints as the subject of a message.
+pub(crate) struct Stored {
+    /// As the user gave it.
+    place: PathBuf,
+    folder: PathBuf,
+    base_model: Option<String>,
+    config: LoraConfig,
+    file: TensorFile,
+    pub json: Json,
+    pub record: Record,
+    pub tokenizer: Option<TokenizerFiles>,
+}
+
+/// A plan in which each tensor of the file has a place, and each place its tensor.
+pub(crate) struct Fitted {
+    /// In its [stored](Plan::stored) form.
+    pub plan: Plan,
+    keys: Vec<Keys>,
+}
+
+impl Stored {
+    pub fn open(id_or_folder: &Path) -> Result<Self> {
+        let folder = super::locate(id_or_folder)?;
+        let json = read_config::open(&folder)?;
+        let config = read_config::lora_config(&json)?;
+        let file = folder::open_weights(&folder)?;
+        let record = Record::read(&file)?;
+        let tokenizer = folder::tokenizer_files(&folder, &record)?;
+        let base_model =
+            json.get::<String>("base_model_name_or_path")?.filter(|name| !name.is_empty());
+        Ok(Self {
+            place: id_or_folder.into(),
+            folder,
+            base_model,
+            config,
+            file,
+            json,
+            record,
+            tokenizer,
+        })
+    }
+
+    /// Each tensor's name without PEFT's prefix, its shape, and why it is stored.
+    pub fn tensors(&self) -> Result<Vec<(String, &[usize], Reason)>> {
+        let declared = Declared::read(&self.json)?;
+        let describe = |key: String| {
+            let (name, shape) = (key.strip_prefix(PREFIX).unwrap_or(&key), self.file.shape(&key)?);
+            Some((name.into(), shape, self.record.reason(&declared, name, shape)))
+        };
+        Ok(self.file.names().into_iter().filter_map(describe).collect())
+    }
+
+    /// The one that it was trained with, or that lies in its folder.
+    pub fn chat_template(&self) -> Result<Option<String>> {
+        match self.record.prompt_format.as_ref().and_then(PromptFormat::chat_template) {
+            Some(chat) => Ok(Some(chat.source().into())),
+            None => folder::find(&self.folder, TEMPLATE)
+                .map(|path| text::read(&path, ErrorKind::Adapter))
+                .transpose(),
+        }
+    }
+
+    /// `bare` is the plan of the model without an adapter.
+    pub fn fit(&self, bare: Plan) -> Result<Fitted> {
+        let Self { config, json, file, record, tokenizer, .. } = self;
+        let fit = Fit::new(bare, config, json, file, record, tokenizer.is_some())?;
+        check_options(&fit.plan, json)?;
+        let faults = fit.faults();
+        ensure!(faults.is_empty(), Adapter, "{self} does not fit this model{faults}");
+        ensure!(
+            !fit.plan.layers().is_empty(),
+            Adapter,
+            "{self} has no factors, and its targets match no layer"
+        );
+        let vocabulary =
+            Arc::new(Vocabulary { tokenizer: tokenizer.clone(), labels: fit.labels()? });
+        Ok(Fitted { plan: Plan { vocabulary, ..fit.plan }, keys: fit.keys })
+    }
+
+    /// The plan as a model has it, and its values.
+    pub fn read(
+        &self,
+        Fitted { plan, keys }: Fitted,
+        bases: Bases<'_>,
+    ) -> Result<(Plan, Vec<Start>)> {
+        Ok((plan.unstored(), values::read(&plan, &keys, &self.file, bases)?))
+    }
+
+    /// Refuses a base that is not the one from training.
+    pub fn check_base(&self, has_its_weights: bool, quantization: &[QuantConfig]) -> Result<()> {
+        ensure!(
+            has_its_weights,
+            OtherBase,
+            "{self} was trained on other weights than this model's, so its results would differ"
+        );
+        ensure!(
+            self.record.origin != Origin::Quantization || self.record.quantization == quantization,
+            OtherBase,
+            "{self} began by making up for the errors of {} (LoftQ), which this model does not have",
+            some_of(&self.record.quantization, " and ")
+        );
+        Ok(())
+    }
+}
+
+impl fmt::Display for Stored {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the adapter in {}", self.place.display())?;
+        self.base_model.iter().try_for_each(|name| write!(f, ", made for {name},"))
+    }
+}
+
+fn check_options(plan: &Plan, json: &Json) -> Result<()> {
+    if json.is_set("ensure_weight_tying")
+        && plan.layers().iter().any(|layer| layer.kind == Kind::Embedding)
+    {
+        return Err(json
+            .error("candle-tune does not support `ensure_weight_tying` on an adapted embedding"));
+    }
+    let own = plan.info.task.or(plan.info.classifier.as_ref().map(|_| CLASSIFY));
+    match own.zip(json.get::<String>("task_type")?) {
+        Some((own, task)) if own != task && (own == CLASSIFY || task.ends_with("_CLS")) => {
+            Err(json.error(format!("`task_type` is {task}, but the model was loaded for {own}")))
+        }
+        _ => Ok(()),
+    }
+}

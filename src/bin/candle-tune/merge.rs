@@ -1,0 +1,87 @@
+//! `candle-tune merge`
+
+use std::path::PathBuf;
+
+use candle_tune::candle_core::DType;
+use candle_tune::merge::{MergeOptions, Merged};
+use candle_tune::{ErrorKind, Result};
+use serde_json::json;
+
+use crate::args::{self, AdapterArgs, with};
+use crate::quant_args::QuantArgs;
+use crate::{Console, Report};
+
+#[derive(clap::Args)]
+#[command(mut_arg("quantize", |arg| arg.help(
+    "Round the base like this before adding the adapter; the result is dense [default: as in training]"
+)))]
+pub struct Args {
+    #[command(flatten)]
+    sources: AdapterArgs,
+    #[command(flatten)]
+    quantization: QuantArgs,
+    /// A new or empty folder for the merged model
+    #[arg(long, value_name = "DIR", help_heading = "Output")]
+    out: PathBuf,
+    /// The type of its weights [default: the base's]
+    #[arg(long, ignore_case = true, help_heading = "Output")]
+    dtype: Option<Type>,
+    /// The most weights in one file [default: 5000]
+    #[arg(long, value_name = "MB", value_parser = megabytes, help_heading = "Output")]
+    shard_size: Option<usize>,
+}
+
+fn megabytes(text: &str) -> Result<usize, &'static str> {
+    let bytes = text.parse().ok().map(|size: f64| (size * 1e6) as usize);
+    bytes.filter(|&bytes| bytes > 0).ok_or("expected a number of megabytes above 0, such as 500")
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Type {
+    #[value(alias = "float32")]
+    F32,
+    #[value(alias = "bfloat16")]
+    Bf16,
+    #[value(alias = "float16")]
+    F16,
+}
+
+pub fn run(args: &Args, console: &Console) -> Result<Report> {
+    args::check_empty(&args.out)?;
+    let (sources, adapter) = args.sources.open(console)?;
+    let quantization = args.quantization.config(sources.inherited())?;
+    let recorded = sources.info.as_ref().and_then(|info| info.quantization.as_ref());
+    if let Some(config) = recorded.filter(|&config| {
+        Some(config) == quantization.as_ref() && !sources.checkpoint.is_quantized()
+    }) {
+        console.note(format_args!(
+            "the base goes through {config}, as when the adapter was trained; --quantize none takes its own weights"
+        ));
+    }
+    let dtype = args.dtype.map(|dtype| match dtype {
+        Type::F32 => DType::F32,
+        Type::Bf16 => DType::BF16,
+        Type::F16 => DType::F16,
+    });
+    let options = with(MergeOptions::new().quantization(quantization), dtype, MergeOptions::dtype);
+    let options = with(options, args.shard_size, MergeOptions::shard_size);
+    let merged = match Merged::open(&sources.checkpoint, &adapter, options.clone()) {
+        Err(fault) if fault.kind() == ErrorKind::OtherBase => {
+            console.warn(fault);
+            Merged::open(&sources.checkpoint, &adapter, options.other_base(true))
+        }
+        outcome => outcome,
+    }?;
+    console.note("merging");
+    let report = merged.save(&args.out)?;
+    if let Some(warning) = report.warning() {
+        console.warn(format_args!("{warning}; --dtype f32 keeps them"));
+    }
+    let json = json!({
+        "out": args.out.display().to_string(), "dtype": report.dtype.as_str(), "bytes": report.bytes,
+        "shards": report.shards, "untied": report.untied,
+        "rounding_error": report.rounding_error, "erased": report.erased,
+        "peak_rss_mib": crate::memory::peak_rss_mib(),
+    });
+    Ok(Report { text: format!("{report}\nthe model is in {}", args.out.display()), json })
+}

@@ -1,0 +1,155 @@
+//! A candle model's tensors as this crate's layers, which carry the adapter for it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use candle_core::{DType, Device, Shape, Tensor};
+use candle_nn::var_builder::SimpleBackend;
+use candle_nn::{Init, VarBuilder};
+
+use crate::error::{Result, ensure};
+use crate::models::HEAD;
+use crate::nn::matching::is_table;
+use crate::nn::{
+    BIAS, Embedding, Layer, LayerMut, Linear, ModelInfo, ModuleTree, Norm, Part, Pass, WEIGHT,
+    for_each_part, join_path,
+};
+
+pub(super) struct Shadow {
+    /// In the order that the model asks for them.
+    layers: Vec<(String, Box<dyn ModuleTree + Send + Sync>)>,
+    /// The tensors that no adapter can change.
+    others: HashMap<String, Tensor>,
+}
+
+struct Request {
+    name: String,
+    tensor: Tensor,
+    hint: Option<Init>,
+}
+
+/// Passes requests on, and keeps the answers.
+struct Recorder(VarBuilder<'static>, Arc<Mutex<Vec<Request>>>);
+
+impl Recorder {
+    fn keep(&self, name: &str, hint: Option<Init>, tensor: Tensor) -> Tensor {
+        let (mut requests, tensor) =
+            (self.1.lock().unwrap_or_else(PoisonError::into_inner), tensor.detach());
+        if !requests.iter().any(|earlier| earlier.name == name) {
+            requests.push(Request { name: name.into(), tensor: tensor.clone(), hint });
+        }
+        tensor
+    }
+}
+
+impl SimpleBackend for Recorder {
+    fn get(
+        &self,
+        shape: Shape,
+        name: &str,
+        hint: Init,
+        dtype: DType,
+        _: &Device,
+    ) -> candle_core::Result<Tensor> {
+        Ok(self.keep(name, Some(hint), self.0.get_with_hints_dtype(shape, name, hint, dtype)?))
+    }
+
+    fn get_unchecked(&self, name: &str, dtype: DType, _: &Device) -> candle_core::Result<Tensor> {
+        Ok(self.keep(name, None, self.0.get_unchecked_dtype(name, dtype)?))
+    }
+
+    fn contains_tensor(&self, name: &str) -> bool {
+        self.0.contains_tensor(name)
+    }
+}
+
+impl Shadow {
+    pub fn of<M>(
+        base: VarBuilder<'static>,
+        constructor: impl Fn(VarBuilder<'static>) -> candle_core::Result<M>,
+    ) -> Result<Self> {
+        let (dtype, device, requests) = (base.dtype(), base.device().clone(), Arc::default());
+        constructor(VarBuilder::from_backend(
+            Box::new(Recorder(base, Arc::clone(&requests))),
+            dtype,
+            device,
+        ))?;
+        let requests: Vec<Request> =
+            std::mem::take(&mut *requests.lock().unwrap_or_else(PoisonError::into_inner));
+
+        let (mut order, mut others) = (Vec::new(), HashMap::new());
+        for Request { name, tensor, hint } in requests {
+            let path = if name == WEIGHT { Some("") } else { name.strip_suffix(".weight") };
+            order.extend(
+                path.filter(|_| tensor.dtype().is_float() && tensor.rank() <= 2)
+                    .map(|path| (path.to_owned(), hint)),
+            );
+            others.insert(name, tensor);
+        }
+        let mut layers = Vec::<(_, Box<dyn ModuleTree + Send + Sync>)>::new();
+        for (path, hint) in order {
+            let [weight_name, bias_name] = [WEIGHT, BIAS].map(|part| join_path(&path, part));
+            let Some(&outputs) = others[&weight_name].dims().first() else { continue };
+            let weight = &others.remove(&weight_name).expect("it was asked for");
+            let is_drawn_as_table = matches!(hint, Some(Init::Randn { mean: 0.0, stdev: 1.0 }));
+            let has_bias = others.get(&bias_name).is_some_and(|bias| bias.dims() == [outputs]);
+            let bias = if has_bias { others.remove(&bias_name) } else { None };
+            let layer: Box<dyn ModuleTree + Send + Sync> = match weight.rank() {
+                // It only holds the vectors. The model has its own norm.
+                1 => Box::new(Norm::layer(weight, bias.as_ref(), 0.0)?),
+                _ if !has_bias && (is_drawn_as_table || is_table(&path)) => {
+                    Box::new(Embedding::new(weight)?)
+                }
+                _ => Box::new(Linear::new(weight, bias.as_ref())?),
+            };
+            layers.push((path, layer));
+        }
+        ensure!(
+            !layers.is_empty(),
+            Model,
+            "the constructor asked its VarBuilder for no matrix named `weight`, so there is no layer to adapt"
+        );
+        Ok(Self { layers, others })
+    }
+
+    pub fn info(&self) -> ModelInfo {
+        let head = self.layers.iter().map(|(path, _)| path).find(|path| *path == HEAD);
+        ModelInfo { head: head.cloned(), ..ModelInfo::new() }
+    }
+
+    /// All tensors by name, with the adapter in them.
+    pub fn tensors(&self, pass: &Pass, device: &Device) -> Result<HashMap<String, Tensor>> {
+        let mut tensors = self.others.clone();
+        for_each_part(self, |path, name, part| {
+            let tensor = match part {
+                Part::Matrix(weight) => weight.in_graph(pass, device)?,
+                Part::Vector(vector) => vector.resolve(pass),
+            };
+            tensors.insert(join_path(path, name), tensor);
+            Ok(())
+        })?;
+        Ok(tensors)
+    }
+}
+
+impl ModuleTree for Shadow {
+    fn visit(
+        &self,
+        path: &str,
+        visitor: &mut dyn FnMut(&str, Layer<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.layers
+            .iter()
+            .try_for_each(|(name, layer)| layer.visit(&join_path(path, name), visitor))
+    }
+
+    fn visit_mut(
+        &mut self,
+        path: &str,
+        visitor: &mut dyn FnMut(&str, LayerMut<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.layers
+            .iter_mut()
+            .try_for_each(|(name, layer)| layer.visit_mut(&join_path(path, name), visitor))
+    }
+}

@@ -1,0 +1,87 @@
+//! Carries out a plan, given its values.
+
+use std::sync::Arc;
+
+use candle_core::{Tensor, Var};
+
+use super::Plan;
+use crate::error::{Result, ensure};
+use crate::kernels::Matrix;
+use crate::nn::{Adapter, Lora, ModuleTree, Part, Trained, for_each_part_mut, for_each_weight};
+
+/// The values for one parameter of a plan.
+#[derive(Default)]
+pub(crate) struct Start {
+    pub replacement: Option<Arc<Matrix>>,
+    /// For the owner alone.
+    pub trained: Option<Tensor>,
+    /// `[A, B]`
+    pub factors: Option<[Tensor; 2]>,
+    /// `[A₀, B₀]`
+    pub initial: Option<[Tensor; 2]>,
+    pub magnitude: Option<Tensor>,
+}
+
+pub(crate) fn attach(model: &mut impl ModuleTree, plan: &Plan, starts: Vec<Start>) -> Result<()> {
+    for_each_weight(model, |path, weight| {
+        ensure!(
+            weight.adapter.is_none(),
+            Config,
+            "`{path}` already has an adapter; train that one, or call `lora::remove` first"
+        );
+        Ok(())
+    })?;
+    let mut adapters = adapters(plan, starts)?.into_iter();
+    for_each_part_mut(model, |part| match (part, adapters.next().flatten()) {
+        (Part::Matrix(weight), adapter) => weight.adapter = adapter,
+        (Part::Vector(vector), adapter) => {
+            vector.trained = adapter.and_then(|adapter| Some(adapter.trained?.values));
+            vector.enabled = true;
+        }
+    })
+}
+
+/// What the plan does to each of its parameters, if anything.
+pub(crate) fn adapters(plan: &Plan, starts: Vec<Start>) -> Result<Vec<Option<Adapter>>> {
+    let mut adapters = Vec::<Adapter>::new();
+    for (parameter, Start { replacement, trained, factors, initial, magnitude }) in
+        plan.parameters.iter().zip(starts)
+    {
+        let trained = match (trained, &parameter.training) {
+            (Some(values), _) => Some(Trained {
+                values: Var::from_tensor(&values)?,
+                indices: parameter.indices().cloned(),
+            }),
+            (None, training) => {
+                training.as_ref().and_then(|training| adapters[training.owner].trained.clone())
+            }
+        };
+        let lora = factors.zip(plan.layer_of(parameter)).map(|([a, b], layer)| -> Result<_> {
+            let (a, b) = (Var::from_tensor(&a)?, Var::from_tensor(&b)?);
+            let magnitude = magnitude.as_ref().map(Var::from_tensor).transpose()?;
+            Ok(Lora {
+                path: layer.path.clone(),
+                settings: plan.settings,
+                alpha: layer.alpha,
+                strength: 1.0,
+                a,
+                b,
+                initial,
+                magnitude,
+            })
+        });
+        let (lora, vocabulary) = (lora.transpose()?, plan.vocabulary.clone());
+        adapters.push(Adapter {
+            replacement,
+            trained,
+            lora,
+            vocabulary,
+            enabled: true,
+            merged: None,
+        });
+    }
+    let has_effect = |adapter: &Adapter| {
+        adapter.replacement.is_some() || adapter.trained.is_some() || adapter.lora.is_some()
+    };
+    Ok(adapters.into_iter().map(|adapter| Some(adapter).filter(has_effect)).collect())
+}

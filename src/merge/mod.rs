@@ -1,0 +1,120 @@
+//! A checkpoint with an adapter added in: for any candle model, or as a folder for any runtime.
+//!
+//! It works on tensors by their names, so it needs none of this crate's architectures.
+//!
+//! # Run an adapter on an unmodified candle model
+//!
+//! ```no_run
+//! use candle_transformers::models::llama::{Llama, LlamaConfig};
+//! use candle_tune::Checkpoint;
+//! use candle_tune::candle_core::{DType, Device};
+//! use candle_tune::merge::{MergeOptions, Merged};
+//!
+//! let base = Checkpoint::open("HuggingFaceTB/SmolLM2-135M")?;
+//! let merged = Merged::open(&base, "out", MergeOptions::new())?;
+//! let config = merged.config::<LlamaConfig>()?.into_config(false);
+//! let model = merged.build(DType::F32, &Device::Cpu, |vb| Llama::load(vb, &config))?;
+//! # Ok::<(), candle_tune::Error>(())
+//! ```
+//!
+//! # Write a merged model
+//!
+//! ```no_run
+//! # use candle_tune::merge::{MergeOptions, Merged};
+//! # let base = candle_tune::Checkpoint::open("HuggingFaceTB/SmolLM2-135M")?;
+//! println!("{}", Merged::open(&base, "out", MergeOptions::new())?.save("merged")?);
+//! # Ok::<(), candle_tune::Error>(())
+//! ```
+
+mod config;
+mod inventory;
+mod options;
+mod report;
+mod save;
+mod serve;
+mod tensors;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use inventory::Inventory;
+pub use options::MergeOptions;
+pub use report::Report;
+use tensors::Tensors;
+
+use crate::adapter::Stored;
+use crate::checkpoint::{Checkpoint, TEMPLATE, Weights};
+use crate::error::{Result, error};
+use crate::kernels::Precision;
+use crate::lora;
+
+/// A checkpoint and an adapter that fits it. Only the adapter is in memory: each merged tensor is
+/// made when it is asked for.
+pub struct Merged {
+    checkpoint: Checkpoint,
+    tensors: Arc<Tensors>,
+    config: Map<String, Value>,
+    /// The adapter's tokenizer and chat template.
+    texts: Vec<(&'static str, String)>,
+    /// The one that was chosen.
+    precision: Option<Precision>,
+    shard_bytes: usize,
+}
+
+impl Merged {
+    /// Checks an adapter from a folder or the hub against the checkpoint's tensors, as strictly as
+    /// [`adapter::load`](crate::adapter::load) does against a model.
+    pub fn open(
+        base: &Checkpoint,
+        adapter: impl AsRef<Path>,
+        options: MergeOptions,
+    ) -> Result<Self> {
+        crate::simd()?;
+        let (precision, stored) = (options.precision()?, Stored::open(adapter.as_ref())?);
+        let quantization = options.quantization_for(&stored, base)?;
+        let mut weights = Weights::open(base, "")?;
+        let inventory = Inventory::take(base, &mut weights, &stored)?;
+        let fitted = stored.fit(inventory.bare())?;
+        let mut tensors = Tensors::new(weights, inventory, quantization.clone());
+        if !options.other_base {
+            let agrees = match &stored.record.fingerprint {
+                Some(recorded) => recorded.agrees_with_adapted(&tensors.checksums(&fitted.plan)?),
+                None => true,
+            };
+            stored.check_base(agrees, quantization.as_slice())?;
+        }
+        let (plan, starts) = stored.read(fitted, &|index| tensors.base(index))?;
+        tensors.adapt(&plan, lora::adapters(&plan, starts)?);
+
+        let config = config::merged(base, &stored, &tensors, precision)?;
+        let mut texts =
+            Vec::from_iter(stored.tokenizer.iter().flat_map(|files| files.iter()).cloned());
+        texts.extend(stored.chat_template()?.map(|text| (TEMPLATE, text)));
+        let (checkpoint, tensors) = (base.clone(), Arc::new(tensors));
+        Ok(Self { checkpoint, tensors, config, texts, precision, shard_bytes: options.shard_bytes })
+    }
+
+    /// The merged model's `config.json`, as a candle model's config or as any other type. It has
+    /// the adapter's vocabulary and labels, says whether the head is still tied, and spells RoPE's
+    /// settings as candle reads them.
+    pub fn config<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_value(self.config.clone().into()).map_err(|cause| {
+            error!(
+                Model,
+                "the config of {} is no `{}`: {cause}",
+                self.checkpoint.name(),
+                std::any::type_name::<T>()
+            )
+        })
+    }
+}
+
+impl fmt::Debug for Merged {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Merged").field("base", &self.checkpoint.name()).finish_non_exhaustive()
+    }
+}

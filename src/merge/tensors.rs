@@ -1,0 +1,182 @@
+//! Makes the merged tensors, one at a time.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::inventory::{Inventory, Slot};
+use super::report::Rounding;
+use crate::adapter::Checksums;
+use crate::checkpoint::{Weights, precision_of};
+use crate::error::{Result, ensure};
+use crate::kernels::{Matrix, Precision, Values};
+use crate::lora::Plan;
+use crate::models::as_loaded;
+use crate::nn::{Adapter, Kind, Weight};
+use crate::ops::Floats;
+use crate::quant::QuantConfig;
+
+pub(super) struct Tensors {
+    weights: Mutex<Weights>,
+    pub inventory: Inventory,
+    quantization: Option<QuantConfig>,
+    came_quantized: bool,
+    /// For each slot: what the adapter does to it, and its shape after that.
+    pub adapters: Vec<Option<Adapter>>,
+    pub shapes: Vec<Vec<usize>>,
+}
+
+impl Tensors {
+    pub fn new(weights: Weights, inventory: Inventory, quantization: Option<QuantConfig>) -> Self {
+        Self {
+            came_quantized: weights.is_quantized(),
+            weights: weights.into(),
+            quantization,
+            adapters: Vec::new(),
+            shapes: inventory.slots.iter().map(|slot| slot.shape.clone()).collect(),
+            inventory,
+        }
+    }
+
+    pub fn adapt(&mut self, plan: &Plan, adapters: Vec<Option<Adapter>>) {
+        self.adapters = adapters;
+        self.adapters.resize(self.shapes.len(), None);
+        for (shape, parameter) in self.shapes.iter_mut().zip(&plan.parameters) {
+            shape.clone_from(&parameter.shape);
+        }
+    }
+
+    fn weights(&self) -> MutexGuard<'_, Weights> {
+        self.weights.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn source(&self, index: usize) -> &str {
+        let Slot { name, source, .. } = &self.inventory.slots[index];
+        source.as_ref().unwrap_or(name)
+    }
+
+    /// The head, if it is one matrix with the embedding even under the adapter.
+    pub fn tied_head(&self) -> Option<usize> {
+        let ends = self.inventory.tied_ends()?;
+        let [embedding, head] = ends.map(|end| self.adapters[end].as_ref().map(Adapter::sources));
+        (embedding == head).then_some(ends[1])
+    }
+
+    /// Whether the adapter sets a tied head and embedding apart.
+    pub fn unties(&self) -> bool {
+        self.inventory.tied_ends().is_some() && self.tied_head().is_none()
+    }
+
+    /// The type that most of the checkpoint's dense values have.
+    pub fn usual_precision(&self) -> Precision {
+        let count = |precision| {
+            let slots = self.inventory.slots.iter().filter(|slot| slot.place.is_some());
+            let slots = slots.filter(|slot| slot.dtype.and_then(precision_of) == Some(precision));
+            slots.map(|slot| slot.shape.iter().product::<usize>()).sum::<usize>()
+        };
+        let all = [Precision::F16, Precision::Bf16, Precision::F32];
+        all.into_iter().max_by_key(|&precision| count(precision)).unwrap_or(Precision::F32)
+    }
+
+    /// A matrix as the checkpoint holds it, but `[out, in]` where that is transposed.
+    fn stored(&self, index: usize) -> Result<Matrix> {
+        let (Slot { shape, kind, .. }, source) = (&self.inventory.slots[index], self.source(index));
+        let (first, rest) = (shape[0], shape[1..].iter().product());
+        let path = source.strip_suffix(".weight").unwrap_or(source);
+        match kind {
+            Some(Kind::Linear | Kind::Embedding) => {
+                self.weights().matrix(path, [first, rest], false)
+            }
+            Some(Kind::Conv1D) => self.weights().matrix(path, [rest, first], true),
+            _ => Ok(Matrix::new(self.weights().take(source, shape)?, first, rest)),
+        }
+    }
+
+    /// The matrix that the adapter is added to.
+    pub fn base(&self, index: usize) -> Result<Arc<Matrix>> {
+        let tied = self.inventory.tied_ends().filter(|ends| ends.contains(&index));
+        let slots: Vec<_> = tied
+            .map_or(vec![index], Vec::from)
+            .into_iter()
+            .map(|at| &self.inventory.slots[at])
+            .collect();
+        let paths: Vec<_> = slots.iter().map(|slot| slot.path()).collect();
+        let kind = slots[0].kind.unwrap_or(Kind::Linear);
+        as_loaded(
+            self.stored(index)?,
+            kind,
+            &paths,
+            self.quantization.as_ref(),
+            self.came_quantized,
+        )
+    }
+
+    /// Those of the matrices that have factors.
+    pub fn checksums(&self, plan: &Plan) -> Result<Checksums> {
+        let mut checksums = Checksums::default();
+        for (index, parameter) in plan.parameters.iter().enumerate() {
+            if parameter.kind.and(plan.layer_of(parameter)).is_some() {
+                checksums.add(self.stored(index)?.checksum());
+            }
+        }
+        Ok(checksums)
+    }
+
+    /// The bytes of a tensor that is no number to compute with, such as a list of positions.
+    pub fn foreign(&self, index: usize) -> Result<Option<(safetensors::Dtype, Vec<u8>)>> {
+        let dtype = self.inventory.slots[index].dtype;
+        let dtype =
+            dtype.filter(|&dtype| precision_of(dtype).is_none() && self.adapters[index].is_none());
+        dtype.map(|dtype| Ok((dtype, self.weights().bytes(self.source(index))?))).transpose()
+    }
+
+    /// Any other tensor. What `precision` does to the adapter's part in it goes into `rounding`.
+    pub fn values(
+        &self,
+        index: usize,
+        precision: Precision,
+        mut rounding: Option<&mut Rounding>,
+    ) -> Result<Values> {
+        let (slot, adapter) = (&self.inventory.slots[index], self.adapters[index].as_ref());
+        let stored = || self.weights().take(self.source(index), &slot.shape);
+        let is_plain = adapter.is_none()
+            && slot.dtype.is_some()
+            && (self.quantization.is_none() || slot.kind.is_none());
+        let whole = adapter.and_then(|adapter| adapter.trained.as_ref());
+        let values = if is_plain {
+            stored()?.to(precision)
+        } else if let Some(trained) = whole.filter(|_| slot.kind.is_none() || slot.source.is_none())
+        {
+            let exact = Floats::of(&trained.values);
+            if let Some(rounding) = rounding.filter(|_| slot.source.is_some()) {
+                rounding.add(&stored()?.to_f32(), &exact, precision);
+            }
+            Values::rounded(&exact, precision)
+        } else {
+            let base = self.base(index)?;
+            let kind = slot.kind.unwrap_or(Kind::Linear);
+            let weight = Weight { adapter: adapter.cloned(), ..Weight::new(kind, base.clone()) };
+            let mut values = Values::zeros(weight.rows() * base.cols(), precision);
+            weight.merged_rows(|first, block| {
+                values.set(first * base.cols(), block);
+                if let Some(rounding) = rounding.as_mut().filter(|_| adapter.is_some()) {
+                    // The rows of new tokens have no earlier value.
+                    let rows = base.rows().saturating_sub(first).min(block.len() / base.cols());
+                    let mut before = vec![0.0; rows * base.cols()];
+                    before
+                        .chunks_mut(base.cols())
+                        .zip(first..)
+                        .for_each(|(out, row)| base.copy_row(row, out));
+                    rounding.add(&before, &block[..before.len()], precision);
+                }
+            });
+            if kind == Kind::Conv1D { values.transposed(base.cols()) } else { values }
+        };
+        let dtype = super::options::dtype_of(precision).as_str();
+        ensure!(
+            values.is_finite(),
+            NonFinite,
+            "`{}` has values beyond the range of {dtype}",
+            slot.name
+        );
+        Ok(values)
+    }
+}

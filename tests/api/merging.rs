@@ -1,0 +1,245 @@
+//! Merging into a folder, without a model in memory.
+
+use std::fs;
+
+use candle_tune::adapter::{self, SaveOptions};
+use candle_tune::candle_core::{DType, Device, Tensor, safetensors};
+use candle_tune::data::Labels;
+use candle_tune::lora::{self, Init, LoraConfig, Targets};
+use candle_tune::merge::{MergeOptions, Merged};
+use candle_tune::nn::Pass;
+use candle_tune::quant::{QuantConfig, Quantization};
+use candle_tune::train::{TrainConfig, Trainer};
+use candle_tune::{CausalLm, Checkpoint, Classifier, ErrorKind, LoadOptions};
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::classifiers::{CLASSIFIERS, model_of, scores, texts};
+use crate::support::*;
+
+fn saved(model: &impl candle_tune::nn::ModuleTree) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    adapter::save(model, &folder, SaveOptions::new()).unwrap();
+    folder
+}
+
+fn tensors(folder: impl AsRef<std::path::Path>) -> std::collections::HashMap<String, Tensor> {
+    safetensors::load(folder.as_ref().join("model.safetensors"), &Device::Cpu).unwrap()
+}
+
+#[test]
+fn a_merged_model_gives_the_logits_of_peft_in_any_number_of_shards() {
+    for (case, limit) in CASES.into_iter().flat_map(|case| [(case, 1 << 30), (case, 8000)]) {
+        let options = in_f32().shard_size(limit);
+        let (folder, report) =
+            merged(fixture(case).join("model"), fixture(case).join("adapter"), options);
+        let found = load(&folder).unwrap().logits(examples(case)[0].ids(), &Pass::eval()).unwrap();
+        assert_close(case, &values(&found), &reference(case, "logits")[""], 1e-4);
+        assert_eq!((report.rounding_error, report.shards > 2), (0.0, limit == 8000));
+        let tokenizer = |folder: &std::path::Path| fs::read(folder.join("tokenizer.json")).unwrap();
+        assert_eq!(tokenizer(folder.path()), tokenizer(&fixture(case).join("model")));
+
+        let files = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());
+        let shards =
+            Vec::from_iter(files.filter(|path| path.extension().unwrap() == "safetensors"));
+        assert_eq!(shards.len(), report.shards);
+        for shard in shards.into_iter().map(|path| safetensors::load(path, &Device::Cpu).unwrap()) {
+            assert!(
+                shard.len() == 1
+                    || 4 * shard.values().map(Tensor::elem_count).sum::<usize>() <= limit
+            );
+        }
+    }
+}
+
+#[test]
+fn a_tied_head_is_written_only_if_the_adapter_sets_it_apart() {
+    for (target, untied) in [("c_attn", false), ("wte", true), ("lm_head", true)] {
+        let mut model = base("gpt2");
+        lora::inject(&mut model, &LoraConfig::new(2).targets(Targets::names([target]))).unwrap();
+        Trainer::new(TrainConfig::new().steps(3).learning_rate(0.1))
+            .fit(&mut model, &examples("gpt2"))
+            .unwrap();
+        let (folder, report) = merged(fixture("gpt2/model"), saved(&model), in_f32());
+        assert_eq!(
+            (report.untied, tensors(&folder).contains_key("lm_head.weight")),
+            (untied, untied)
+        );
+        assert_eq!(read_json(folder.path().join("config.json"))["tie_word_embeddings"], !untied);
+        assert_close(target, &logits(&load(&folder).unwrap()), &logits(&model), 1e-5);
+    }
+}
+
+#[test]
+fn either_end_of_a_tied_pair_or_both_may_be_in_the_file() {
+    let mut model = base("stock/llama");
+    adapter::load(&mut model, fixture("stock/llama/blocks")).unwrap();
+    for keeps_embedding in [true, false] {
+        let folder = copy("stock/llama/model");
+        edit_tensors(folder.path().join("model.safetensors"), |tensors| {
+            tensors.insert("lm_head.weight".into(), tensors["model.embed_tokens.weight"].clone());
+            tensors.retain(|name, _| keeps_embedding || !name.contains("embed_tokens"));
+        });
+        let folder = merged(&folder, fixture("stock/llama/blocks"), in_f32()).0;
+        assert!(!tensors(&folder).contains_key("lm_head.weight"));
+        let logits = |model: &CausalLm| values(&model.logits(&STOCK_IDS, &Pass::eval()).unwrap());
+        assert_close("logits", &logits(&load(&folder).unwrap()), &logits(&model), 1e-5);
+    }
+}
+
+#[test]
+fn the_report_says_what_rounding_did() {
+    let (start, _) = merged(
+        fixture("stock/llama/model"),
+        fixture("stock/llama/attention"),
+        MergeOptions::new().dtype(DType::BF16),
+    );
+    let mut model = load(&start).unwrap();
+    adapter::load(&mut model, fixture("stock/llama/blocks")).unwrap();
+    for (scale, warns) in [(1.0, false), (1e-3, true)] {
+        lora::set_scale(&mut model, scale).unwrap();
+        let (rounded, report) = merged(&start, saved(&model), MergeOptions::new());
+        let (exact, rounded, start) = (
+            tensors(merged(&start, saved(&model), in_f32()).0),
+            tensors(&rounded),
+            tensors(&start),
+        );
+        assert!(
+            rounded.values().all(|tensor| tensor.dtype() == DType::BF16)
+                && report.dtype == DType::BF16
+        );
+        let (mut error, mut update, mut erased, mut changed) = (0.0, 0.0, 0.0, 0.0);
+        for name in exact.keys() {
+            let [exact, rounded, start] = [&exact, &rounded, &start]
+                .map(|all| values(&all[name].to_dtype(DType::F32).unwrap()));
+            for ((exact, rounded), start) in
+                exact.iter().zip(rounded).zip(start).filter(|((exact, _), start)| **exact != *start)
+            {
+                (error, update) =
+                    (error + (rounded - exact).powi(2), update + (exact - start).powi(2));
+                (erased, changed) = (erased + f32::from(rounded == start), changed + 1.0);
+            }
+        }
+        assert_close("error", &[report.rounding_error as f32], &[(error / update).sqrt()], 1e-4);
+        assert_close("erased", &[report.erased as f32], &[erased / changed], 1e-6);
+        assert_eq!(report.warning().is_some(), warns, "{report}");
+        assert!(report.worst.as_ref().unwrap().1 > report.rounding_error);
+    }
+}
+
+#[test]
+fn a_quantized_base_is_decoded_so_that_the_result_is_the_trained_model() {
+    let nf4 = QuantConfig::new(Quantization::Nf4).skip(["mlp.c_proj"]).include(["lm_head"]);
+    let mut model = quantized("gpt2", nf4).unwrap();
+    adapter::load(&mut model, fixture("gpt2/adapter")).unwrap();
+    let logits_after = |base: &str, adapter: &std::path::Path, options| {
+        logits(&load(&merged(fixture(base), adapter, options).0).unwrap())
+    };
+    let adapter = saved(&model);
+    assert_close(
+        "as trained",
+        &logits_after("gpt2/model", adapter.path(), in_f32()),
+        &logits(&model),
+        1e-5,
+    );
+    let dense = logits_after("gpt2/model", adapter.path(), in_f32().quantization(None));
+    assert_close("dense", &dense, &logits(&adapted("gpt2")), 1e-5);
+
+    for case in ["gpt2+nf4", "gpt2+int8", "llama+nf4", "llama-linear-rope+fp4"] {
+        let (name, dense) = (format!("quantized/{case}"), case.split('+').next().unwrap());
+        let folder =
+            merged(fixture(&name).join("model"), fixture(dense).join("adapter"), in_f32()).0;
+        assert!(!Checkpoint::open(&folder).unwrap().is_quantized());
+        let found = load(&folder).unwrap().logits(examples(dense)[2].ids(), &Pass::eval()).unwrap();
+        assert_close(case, &values(&found), &reference(&name, "logits")[""], 1e-4);
+    }
+}
+
+#[test]
+fn a_classifier_gets_its_head_and_labels() {
+    let open = |folder: &std::path::Path, options| {
+        Classifier::load(&Checkpoint::open(folder).unwrap(), options).unwrap()
+    };
+    for case in CLASSIFIERS {
+        let (name, base) = (format!("classifiers/{case}"), fixture(&model_of(case)));
+        let folder = merged(&base, fixture(&name).join("adapter"), in_f32()).0;
+        let model = open(folder.path(), LoadOptions::new());
+        assert_close(case, &scores(&model, case), &reference(&name, "logits")[""], 1e-5);
+
+        let labels = Labels::new(["0", "1", "2", "\"other\""]).unwrap();
+        let mut model =
+            open(&base, LoadOptions::new().labels(labels.clone()).quantize(Quantization::Int8));
+        lora::inject(&mut model, &LoraConfig::new(2).targets(Targets::AllLinear)).unwrap();
+        Trainer::new(TrainConfig::new().steps(2).learning_rate(0.05))
+            .fit(&mut model, &texts(case))
+            .unwrap();
+        let found = open(merged(&base, saved(&model), in_f32()).0.path(), LoadOptions::new());
+        assert!(found.has_trained_head() && *found.labels() == labels);
+        assert_close(case, &scores(&found, case), &scores(&model, case), 1e-5);
+    }
+}
+
+#[test]
+fn another_base_is_refused_unless_it_is_meant() {
+    let (adapter, other) = (
+        saved(&adapted("llama")),
+        merged(fixture("llama/model"), fixture("llama/adapter"), in_f32()).0,
+    );
+    let open = |options| Merged::open(&Checkpoint::open(&other).unwrap(), &adapter, options);
+    assert_eq!(open(MergeOptions::new()).unwrap_err().kind(), ErrorKind::OtherBase);
+    open(MergeOptions::new().other_base(true)).unwrap();
+
+    let mut model = quantized("llama", Quantization::Nf4).unwrap();
+    lora::inject(&mut model, &LoraConfig::new(2).init(Init::LoftQ)).unwrap();
+    let open = |options| Merged::open(&checkpoint("llama"), saved(&model), options);
+    open(MergeOptions::new()).unwrap();
+    assert_fails(open(MergeOptions::new().quantization(None)), &["LoftQ"]);
+    assert_fails(
+        Merged::open(&checkpoint("gpt2"), &adapter, MergeOptions::new()),
+        &["does not fit", "no place"],
+    );
+}
+
+#[test]
+fn a_failed_merge_leaves_nothing_and_touches_nothing() {
+    let (folder, mut model) = (TempDir::new().unwrap(), adapted("llama"));
+    lora::set_scale(&mut model, 1e9).unwrap();
+    let open =
+        |dtype| Merged::open(&checkpoint("llama"), saved(&model), MergeOptions::new().dtype(dtype));
+    assert_fails(
+        open(DType::F16).unwrap().save(folder.path().join("out")),
+        &["beyond the range of f16"],
+    );
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+    assert_fails(open(DType::U8), &["f32, bf16 or f16"]);
+
+    fs::write(folder.path().join("notes.txt"), "mine").unwrap();
+    assert_fails(open(DType::F32).unwrap().save(&folder), &["not empty", "notes.txt"]);
+    assert_fails(open(DType::F32).unwrap().save(folder.path().join("notes.txt")), &["is a file"]);
+}
+
+#[cfg(feature = "cli")]
+#[test]
+fn the_command_writes_a_model_that_answers_as_the_adapter_does() {
+    use crate::cli::{TRAIN, run, workspace};
+
+    let folder = workspace();
+    let template = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{% endfor %}{% if add_generation_prompt %}[assistant] {% endif %}";
+    fs::write(folder.path().join("chat.jinja"), template).unwrap();
+    let flags = "--chat --chat-template chat.jinja --add-tokens <new> --targets all-linear --lr 0.02 --steps 20";
+    run(&folder, &format!("{TRAIN} {flags} --out a")).json();
+    let report =
+        run(&folder, "merge --json --adapter a --out m --dtype f32 --shard-size 0.01").json();
+    assert!(report["shards"].as_u64() > Some(1) && report["rounding_error"] == json!(0.0));
+    assert_eq!(fs::read_to_string(folder.path().join("m/chat_template.jinja")).unwrap(), template);
+    let answer = |source| {
+        run(&folder, &format!("generate --json {source} --prompt <new> --max-tokens 8")).json()["text"].clone()
+    };
+    assert_eq!(answer("--model m --chat"), answer("--adapter a"));
+
+    run(&folder, "merge --adapter a --out m").assert_fails(&["not an empty folder"]);
+    run(&folder, "merge --adapter a --out n --shard-size 0").assert_fails(&["megabytes"]);
+    run(&folder, "merge --adapter a --model @gpt2/model --out n").assert_fails(&["does not fit"]);
+    run(&folder, "export --adapter a --format gguf --out a.gguf")
+        .assert_fails(&["new or trained tokens"]);
+}

@@ -1,0 +1,134 @@
+"""Merged models in transformers, and exported adapters in llama.cpp."""
+
+import json
+
+import llama_cpp
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
+from support import FIXTURES, ORDERS, ROOT, SMOL, tune
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
+
+IDS = torch.tensor([[3, 14, 15, 9, 26, 5, 35]])
+
+
+def load_whole(kind, folder, **options):
+    model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
+    assert not report["missing_keys"] and not report["mismatched_keys"]
+    return model
+
+
+def greedy(model, tokenizer, prompt):
+    inputs = tokenizer(prompt, return_tensors="pt")
+    ids = model.generate(**inputs, max_new_tokens=32, do_sample=False)
+    return tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+def test_one_adapter_gives_one_text_in_four_runtimes(tmp_path):
+    adapter, file = tmp_path / "adapter", tmp_path / "adapter.gguf"
+    flags = f"--model {SMOL} --targets all-linear --rslora --steps 12 --lr 1e-3 --samples 0".split()
+    tune("train", *flags, "--data", ROOT / "examples/data/orders.jsonl", "--out", adapter)
+    prompts = [json.loads(ORDERS[-1])["prompt"], "Three large teas for table 9.\n", "Once upon a"]
+    flags = ["--adapter", adapter, "--max-tokens", 32]
+    ours = [tune("generate", *flags, "--prompt", prompt)["text"] for prompt in prompts]
+    assert ours[0].startswith('{"drink"')
+
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    peft = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)
+    assert [greedy(peft, tokenizer, prompt) for prompt in prompts] == ours
+    with peft.disable_adapter():
+        bare = greedy(peft, tokenizer, prompts[0])
+
+    report = tune("merge", "--adapter", adapter, "--out", tmp_path / "f32", "--dtype", "f32")
+    assert report["peak_rss_mib"] * 2**20 < report["bytes"] / 2
+    merged = load_whole(AutoModelForCausalLM, tmp_path / "f32")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "f32")
+    assert [greedy(merged, tokenizer, prompt) for prompt in prompts] == ours
+
+    report = tune("merge", "--adapter", adapter, "--out", tmp_path / "bf16", "--shard-size", 100)
+    rounded = load_whole(AutoModelForCausalLM, tmp_path / "bf16").state_dict()
+    assert report["shards"] == 3 and 0 < report["rounding_error"] < 1
+    assert all(
+        torch.equal(rounded[key], one.bfloat16()) for key, one in merged.state_dict().items()
+    )
+
+    tune("export", "--adapter", adapter, "--format", "gguf", "--out", file)
+    base = llama_cpp.convert(SMOL, tmp_path / "base.gguf", "smollm")
+    with llama_cpp.serving(base, file) as complete:
+        assert complete(prompts[0], 0, n_predict=32)["content"] == bare != ours[0]
+        assert [complete(prompt, 1, n_predict=32)["content"] for prompt in prompts] == ours
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
+@torch.no_grad()
+def test_llama_cpp_gives_the_probabilities_of_peft(family, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(FIXTURES / "llama/model")
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
+    targets = r".*(_proj|embed_tokens|lm_head)"
+    if family == "gpt2":
+        targets = "all-linear"
+    else:
+        sizes |= {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 16}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, vocab_size=len(tokenizer), initializer_range=0.2, **sizes)
+    model = AutoModelForCausalLM.from_config(config)
+    for part in [model, tokenizer]:
+        part.save_pretrained(tmp_path / "model")
+    patterns = {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {"o_proj": 9, "c_fc": 9}}
+    lora = LoraConfig(r=4, lora_alpha=2, target_modules=targets, use_rslora=True, **patterns)
+    model = get_peft_model(model, lora).eval()
+    for tensor in filter(lambda tensor: tensor.requires_grad, model.parameters()):
+        tensor.normal_(std=0.15)
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+
+    file = tmp_path / "adapter.gguf"
+    tune("export", "--model", tmp_path / "model", "--adapter", tmp_path / "adapter", "--out", file)
+    base = llama_cpp.convert(tmp_path / "model", tmp_path / "base.gguf")
+    with llama_cpp.serving(base, file) as complete:
+        # One token is asked for, and biased to be a whole character, which the server insists on.
+        letter = [[tokenizer.convert_tokens_to_ids("a"), 100]]
+        reply = complete(IDS[0].tolist(), 1, n_predict=1, n_probs=20, logit_bias=letter)
+    theirs = model(IDS).logits[0, -1].log_softmax(-1)
+    found = {
+        one["id"]: one["logprob"] for one in reply["completion_probabilities"][0]["top_logprobs"]
+    }
+    assert len(found) == 20
+    # llama.cpp takes GELU from a table in f16.
+    tolerance = 1e-2 if family == "gpt2" else 1e-4
+    assert found == pytest.approx({token: theirs[token].item() for token in found}, abs=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("kind", "base", "adapter"),
+    [
+        (AutoModelForCausalLM, "gpt2-original/model", "gpt2-original/adapter"),
+        (AutoModelForCausalLM, "llama3/model", "llama3/adapter"),
+        (AutoModelForCausalLM, "qwen3/model", "qwen3/adapter"),
+        (AutoModelForCausalLM, "stock/llama/model", "stock/llama/ends"),
+        (AutoModelForSeq2SeqLM, "stock/t5/model", "stock/t5/blocks"),
+        (AutoModelForSequenceClassification, "gpt2/model", "classifiers/gpt2/adapter"),
+    ]
+    + [
+        (AutoModelForSequenceClassification, f"{name}/model", f"{name}/adapter")
+        for name in ["classifiers/bert", "classifiers/roberta", "classifiers/deberta-v3"]
+    ],
+)
+@torch.no_grad()
+def test_transformers_loads_a_merged_model_and_gets_the_logits_of_peft(
+    kind, base, adapter, tmp_path
+):
+    base, adapter = FIXTURES / base, FIXTURES / adapter
+    tune("merge", "--model", base, "--adapter", adapter, "--out", tmp_path, "--dtype", "f32")
+    labels = {"num_labels": 3} if kind is AutoModelForSequenceClassification else {}
+    model = kind.from_pretrained(base, dtype=torch.float32, **labels)
+    inputs = {"input_ids": IDS} | ({"decoder_input_ids": IDS} if "t5" in base.parts else {})
+    wanted = PeftModel.from_pretrained(model, adapter)(**inputs).logits
+    merged = load_whole(kind, tmp_path)
+    assert merged.config.architectures == [type(merged).__name__]
+    torch.testing.assert_close(merged(**inputs).logits, wanted, atol=1e-4, rtol=1e-4)
