@@ -9,7 +9,7 @@ use super::read_config::Declared;
 use super::record::Record;
 use super::values::{self, Bases};
 use super::{CLASSIFY, PREFIX, Reason, folder, read_config};
-use crate::checkpoint::{TEMPLATE, TensorFile, TokenizerFiles};
+use crate::checkpoint::{Checkpoint, TEMPLATE, TensorFile, Tokenizer, TokenizerFiles};
 use crate::error::{ErrorKind, Result, ensure};
 use crate::json::Json;
 use crate::lora::{LoraConfig, Plan, Start};
@@ -79,6 +79,26 @@ impl Stored {
                 .map(|path| text::read(&path, ErrorKind::Adapter))
                 .transpose(),
         }
+    }
+
+    /// The further chat templates that transformers has saved in its folder, by their paths there.
+    pub fn other_templates(&self) -> Result<Vec<(String, String)>> {
+        const FOLDER: &str = "additional_chat_templates";
+        let files = std::fs::read_dir(self.folder.join(FOLDER)).into_iter().flatten().flatten();
+        let names = files
+            .filter_map(|file| file.file_name().into_string().ok())
+            .filter(|name| name.ends_with(".jinja"));
+        let read = |name| {
+            Ok((
+                format!("{FOLDER}/{name}"),
+                text::read(&self.folder.join(FOLDER).join(&name), ErrorKind::Adapter)?,
+            ))
+        };
+        names.map(read).collect()
+    }
+
+    pub fn load_tokenizer(&self, base: &Checkpoint) -> Result<Tokenizer> {
+        Tokenizer::load(base, self.tokenizer.clone().map(|files| (&*self.folder, files)))
     }
 
     /// `bare` is the plan of the model without an adapter.

@@ -28,6 +28,7 @@ use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::json::Json;
 
 const CONFIG: &str = "config.json";
+pub(crate) const GENERATION: &str = "generation_config.json";
 const WEIGHTS: &str = "model.safetensors";
 
 /// A model in the layout of transformers: `config.json`, weights and a tokenizer.
@@ -169,12 +170,16 @@ impl Checkpoint {
 
     /// The tokens at which the model's authors stop generating.
     pub(crate) fn stop_tokens(&self) -> Result<Vec<u32>> {
-        let generation = self.source.json("generation_config.json")?;
+        let generation = self.generation_config()?;
         let mut tokens = Vec::new();
         for config in generation.iter().chain([&self.config]) {
             tokens.extend(token_ids(config, "eos_token_id")?);
         }
         Ok(tokens)
+    }
+
+    pub(crate) fn generation_config(&self) -> Result<Option<Json>> {
+        self.source.json(GENERATION)
     }
 }
 

@@ -6,13 +6,15 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use super::{CONFIG, Checkpoint, Entry, WEIGHTS, bitsandbytes, write_tensors};
-use crate::error::{Error, Result, ensure, error};
+use super::{
+    CONFIG, Checkpoint, Entry, GENERATION, TokenizerFiles, WEIGHTS, bitsandbytes, write_tensors,
+};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::kernels::Precision;
 
-/// The files that are copied as they are, where a checkpoint has them.
+/// The files that are copied, where a checkpoint has them.
 const COMPANIONS: [&str; 15] = [
-    "generation_config.json",
+    GENERATION,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -35,8 +37,9 @@ pub(crate) struct Contents<'a> {
     pub tensors: Vec<Entry<'a>>,
     /// A larger tensor gets a shard to itself.
     pub shard_bytes: usize,
-    /// Files that take the place of the checkpoint's. Of two with one name, the later counts.
-    pub texts: Vec<(&'static str, String)>,
+    /// These take the place of the checkpoint's files, and `texts` that of all others.
+    pub tokenizer: Option<TokenizerFiles>,
+    pub texts: Vec<(String, String)>,
 }
 
 impl Checkpoint {
@@ -50,6 +53,11 @@ impl Checkpoint {
         };
         config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.into())));
         config.shift_remove(bitsandbytes::CONFIG_KEY);
+        // candle's Qwen2 wants a number here even where there is no window.
+        if self.model_type() == "qwen2" && !self.config.is_set("sliding_window") {
+            let context = self.config.get_or("max_position_embeddings", 32_768_usize)?;
+            config.insert("sliding_window".into(), context.into());
+        }
         // candle and transformers 4 know only the older spelling, and take defaults without it.
         let rope = self.config.object("rope_parameters")?;
         if let Some(rope) = rope.filter(|_| !self.config.is_set("rope_scaling")) {
@@ -68,17 +76,28 @@ impl Checkpoint {
     /// `folder` must be new or empty. The config arrives last, so a folder that has one is whole.
     /// Returns the number of shards.
     pub(crate) fn save_as(&self, folder: &Path, contents: Contents<'_>) -> Result<usize> {
-        let Contents { config, tensors, shard_bytes, texts } = contents;
+        let Contents { config, tensors, shard_bytes, tokenizer, texts } = contents;
         check_empty(folder)?;
         let mut files = Vec::<(String, _)>::new();
-        for name in COMPANIONS {
-            let bytes =
-                self.source.read(name, |path| fs::read(path).map_err(Error::io("read", path)))?;
+        for name in COMPANIONS
+            .into_iter()
+            .filter(|name| !tokenizer.as_ref().is_some_and(|own| own.hides(name)))
+        {
+            // transformers reads these as UTF-8 without a byte order mark.
+            let is_text = name.ends_with(".json") || name.ends_with(".jinja");
+            let bytes = self.source.read(name, |path| match is_text {
+                true => crate::text::read(path, ErrorKind::Model).map(String::into_bytes),
+                false => fs::read(path).map_err(Error::io("read", path)),
+            })?;
             files.extend(bytes.map(|bytes| (name.into(), bytes)));
         }
-        for (name, text) in texts {
+        let own = tokenizer
+            .iter()
+            .flat_map(TokenizerFiles::iter)
+            .map(|(name, text)| ((*name).into(), text.clone()));
+        for (name, text) in own.chain(texts) {
             files.retain(|file| file.0 != name);
-            files.push((name.into(), text.into_bytes()));
+            files.push((name, text.into_bytes()));
         }
         let (shards, index) = shards(tensors, shard_bytes);
         let index = index.map(|index| (format!("{WEIGHTS}.index.json"), index));
@@ -101,6 +120,11 @@ impl Checkpoint {
                 write_synced(&path, |out| out.write_all(&bytes))?;
                 names.extend(name.split('/').next().map(Into::into));
             }
+            // A subfolder is listed for each of its files.
+            names.retain({
+                let mut seen = std::collections::HashSet::new();
+                move |name| seen.insert(name.clone())
+            });
             names.iter().try_for_each(|name| fs::rename(stage.path().join(name), folder.join(name)))
         };
         write().map(|()| count).map_err(|fault| {

@@ -122,7 +122,7 @@ pub fn text(
 pub fn stream(
     model: &CausalLm,
     tokenizer: &Tokenizer,
-    Prompt { ids: prompt, lead, ends: end_texts }: &Prompt,
+    whole @ Prompt { ids: prompt, lead, ends: end_texts }: &Prompt,
     config: &GenerateConfig,
     mut on_text: impl FnMut(&str) -> Result<()>,
 ) -> Result<Generated> {
@@ -137,14 +137,7 @@ pub fn stream(
         Data,
         "the prompt is empty, and the model has no start token to begin with"
     );
-    // Training ends examples with the tokenizer's token, which the model's config may not list.
-    let mut ends: Vec<_> =
-        model.stop_tokens().iter().copied().chain(tokenizer.end_token().ok()).collect();
-    for text in end_texts {
-        if tokenizer.through_first_marker(text)?.is_some() {
-            ends.extend(tokenizer.locate(text)?.0.last());
-        }
-    }
+    let ends = [model.stop_tokens(), &whole.end_tokens(tokenizer)?].concat();
 
     let mut rng = ChaCha8Rng::seed_from_u64(config.seed);
     let mut session = Session::new(model);

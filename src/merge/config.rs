@@ -2,13 +2,77 @@
 
 use serde_json::{Map, Value, json};
 
-use super::inventory::{CLASSIFIER, Inventory};
+use super::inventory::{self, CLASSIFIER, Inventory};
 use super::tensors::Tensors;
 use crate::adapter::Stored;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure};
 use crate::kernels::Precision;
+use crate::models::HEAD;
+use crate::nn::Kind;
 use crate::nn::matching::root;
+
+/// Model types whose head is known to be `lm_head`, and to be the embedding's only other use.
+const CAN_UNTIE: [&str; 18] = [
+    "gpt2",
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "phi",
+    "phi3",
+    "olmo2",
+    "granite",
+    "starcoder2",
+    "opt",
+    "bloom",
+    "falcon",
+    "mamba",
+];
+
+/// Refuses a change to one end of a tied pair, unless the other can be given a matrix of its own.
+/// An encoder-decoder uses its embedding in more places, or scales its head by whether it is tied.
+fn check_sharing(
+    base: &Checkpoint,
+    stored: &Stored,
+    tensors: &Tensors,
+    has_decoder: bool,
+) -> Result<()> {
+    let Inventory { slots, task, is_headless, head, prefix, .. } = &tensors.inventory;
+    let vocabulary = base.config().get::<usize>("vocab_size")?;
+    let changes_embedding =
+        slots.iter().zip(&tensors.adapters).enumerate().any(|(index, (slot, adapter))| {
+            let is_table =
+                slot.kind == Some(Kind::Embedding) && slot.shape.first() == vocabulary.as_ref();
+            adapter.is_some() && (is_table || Some(index) == tensors.inventory.embedding)
+        });
+    let classes = inventory::classes(base, stored)?;
+    let has_head = !prefix.is_empty()
+        || classes.iter().any(|class| {
+            class.contains("LM") && !class.ends_with("LMModel")
+                || class.ends_with("PreTraining")
+                || class.ends_with("Generation")
+        });
+    let is_tied =
+        task.is_none() && !is_headless && base.config().get_or("tie_word_embeddings", true)?;
+    let has_hidden_head = is_tied && has_head && head.is_none();
+    let is_known = CAN_UNTIE.contains(&base.model_type())
+        || stored.tensors()?.iter().any(|(name, ..)| root(name) == HEAD);
+    ensure!(
+        !(changes_embedding && (has_decoder || has_hidden_head)
+            || tensors.unties() && (has_decoder || !is_known)),
+        Adapter,
+        "{stored} changes a token embedding or a head that {} shares between layers. These can be untied only in \
+         a causal language model of one of the types {}",
+        base.name(),
+        CAN_UNTIE.join(", ")
+    );
+    Ok(())
+}
 
 pub(super) fn merged(
     base: &Checkpoint,
@@ -16,25 +80,12 @@ pub(super) fn merged(
     tensors: &Tensors,
     precision: Option<Precision>,
 ) -> Result<Map<String, Value>> {
-    let Inventory { slots, task, is_headless, embedding, head, .. } = &tensors.inventory;
+    let Inventory { slots, task, embedding, head, .. } = &tensors.inventory;
     let mut config = base.dense_config(precision.unwrap_or_else(|| tensors.usual_precision()))?;
     let classes = base.config().list::<String>("architectures")?;
 
-    // These use the embedding in more places, or scale the head by whether it is tied.
     let has_decoder = base.config().is_set("is_encoder_decoder");
-    let has_hidden_head = task.is_none()
-        && !is_headless
-        && classes
-            .iter()
-            .any(|class| class.ends_with("MaskedLM") || class.ends_with("PreTraining"))
-        && base.config().get_or("tie_word_embeddings", true)?;
-    let changes_embedding = embedding.is_some_and(|index| tensors.adapters[index].is_some());
-    ensure!(
-        !((has_decoder || has_hidden_head) && (changes_embedding || tensors.unties())),
-        Adapter,
-        "{stored} changes a token embedding or a head that {} shares between layers, and only a causal language model's can be untied",
-        base.name()
-    );
+    check_sharing(base, stored, tensors, has_decoder)?;
     if head.is_some() && !has_decoder {
         config.insert("tie_word_embeddings".into(), tensors.tied_head().is_some().into());
     }
@@ -51,8 +102,10 @@ pub(super) fn merged(
         Some(family) => config.insert("architectures".into(), json!([format!("{family}{task}")])),
         None => config.shift_remove("architectures"),
     };
-    let is_last =
-        |name: &str| ["classifier", "score"].contains(&root(name)) && !name.contains(".dense.");
+    let is_last = |name: &str| {
+        ["classifier", "score", "classification_head"].contains(&root(name))
+            && !name.contains(".dense.")
+    };
     let Some(count) = slots
         .iter()
         .find(|slot| is_last(&slot.name) && slot.kind.is_some())

@@ -14,7 +14,23 @@ use crate::nn::matching::{has_part, is_table, is_token_table, leaf, root};
 use crate::nn::{BIAS, Kind, ModelInfo, WEIGHT};
 
 /// The last layers of models for other tasks than language modelling.
-const TASK_HEADS: [&str; 4] = ["classifier", "score", "pre_classifier", "qa_outputs"];
+const TASK_HEADS: [&str; 5] =
+    ["classifier", "score", "pre_classifier", "qa_outputs", "classification_head"];
+/// Those from pretraining, which make way for them.
+const OLD_HEADS: [&str; 12] = [
+    HEAD,
+    "cls",
+    "decoder",
+    "embed_out",
+    "predictions",
+    "sop_classifier",
+    "lm_predictions",
+    "mask_predictions",
+    "discriminator_predictions",
+    "vocab_transform",
+    "vocab_layer_norm",
+    "vocab_projector",
+];
 const POOLER: &str = "pooler";
 pub(super) const CLASSIFIER: &str = "ForSequenceClassification";
 
@@ -154,12 +170,13 @@ impl Inventory {
             |name: &str| TASK_HEADS.iter().chain(&[POOLER]).any(|part| has_part(name, part));
         let holds = |part: &str| own.iter().any(|(name, ..)| has_part(name, part));
         if let Some(task) = task {
-            // The heads from pretraining make way.
             let bodies = BTreeSet::from_iter(
                 factors.keys().filter(|path| !is_in_head(path)).map(|path| root(path)),
             );
             slots.retain(|slot| {
-                bodies.is_empty() || bodies.contains(root(&slot.name)) || is_in_head(&slot.name)
+                bodies.is_empty()
+                    || bodies.contains(root(&slot.name))
+                    || !OLD_HEADS.contains(&root(&slot.name))
             });
             for (name, shape, reason) in
                 own.iter().filter(|(name, ..)| is_in_head(name) && !has_part(name, "base_layer"))
@@ -176,7 +193,7 @@ impl Inventory {
 
         let is_headless = !naming.removed.is_empty();
         if task.is_none() && !is_headless {
-            let classes = checkpoint.config().list::<String>("architectures")?;
+            let classes = classes(checkpoint, stored)?;
             let is_language_model = holds(HEAD)
                 || task_type.as_deref() == Some("CAUSAL_LM")
                 || classes
@@ -222,6 +239,18 @@ impl Inventory {
         let ends = [self.embedding?, self.head?];
         (self.slots[ends[0]].source == self.slots[ends[1]].source).then_some(ends)
     }
+}
+
+/// transformers' names for the adapter's model. PEFT records it where it is given no task.
+pub(super) fn classes(checkpoint: &Checkpoint, stored: &Stored) -> Result<Vec<String>> {
+    let recorded = stored
+        .json
+        .object("auto_mapping")?
+        .map(|mapping| mapping.list("base_model_class"))
+        .transpose()?;
+    recorded
+        .filter(|classes| !classes.is_empty())
+        .map_or_else(|| checkpoint.config().list("architectures"), Ok)
 }
 
 fn is_embedding(slot: &Slot) -> bool {

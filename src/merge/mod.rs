@@ -33,6 +33,7 @@ mod report;
 mod save;
 mod serve;
 mod tensors;
+mod texts;
 
 use std::fmt;
 use std::path::Path;
@@ -47,7 +48,7 @@ pub use report::Report;
 use tensors::Tensors;
 
 use crate::adapter::Stored;
-use crate::checkpoint::{Checkpoint, TEMPLATE, Weights};
+use crate::checkpoint::{Checkpoint, TokenizerFiles, Weights};
 use crate::error::{Result, error};
 use crate::kernels::Precision;
 use crate::lora;
@@ -58,8 +59,9 @@ pub struct Merged {
     checkpoint: Checkpoint,
     tensors: Arc<Tensors>,
     config: Map<String, Value>,
-    /// The adapter's tokenizer and chat template.
-    texts: Vec<(&'static str, String)>,
+    /// The adapter's.
+    tokenizer: Option<TokenizerFiles>,
+    texts: Vec<(String, String)>,
     /// The one that was chosen.
     precision: Option<Precision>,
     shard_bytes: usize,
@@ -91,11 +93,18 @@ impl Merged {
         tensors.adapt(&plan, lora::adapters(&plan, starts)?);
 
         let config = config::merged(base, &stored, &tensors, precision)?;
-        let mut texts =
-            Vec::from_iter(stored.tokenizer.iter().flat_map(|files| files.iter()).cloned());
-        texts.extend(stored.chat_template()?.map(|text| (TEMPLATE, text)));
+        let (texts, tokenizer) =
+            (texts::of(base, &stored, tensors.inventory.task.is_none())?, stored.tokenizer);
         let (checkpoint, tensors) = (base.clone(), Arc::new(tensors));
-        Ok(Self { checkpoint, tensors, config, texts, precision, shard_bytes: options.shard_bytes })
+        Ok(Self {
+            checkpoint,
+            tensors,
+            config,
+            tokenizer,
+            texts,
+            precision,
+            shard_bytes: options.shard_bytes,
+        })
     }
 
     /// The merged model's `config.json`, as a candle model's config or as any other type. It has

@@ -45,6 +45,7 @@ impl Merged {
             config: self.config.clone(),
             tensors: entries,
             shard_bytes: self.shard_bytes,
+            tokenizer: self.tokenizer.clone(),
             texts: self.texts.clone(),
         };
         let shards = self.checkpoint.save_as(folder.as_ref(), contents)?;

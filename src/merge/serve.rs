@@ -107,7 +107,7 @@ impl SimpleBackend for Backend {
         let (own, wanted) = (&self.tensors.shapes[self.find(name)?], shape.dims());
         if own != wanted {
             return Err(candle_core::Error::Msg(format!(
-                "`{name}` is {own:?} with the adapter, but the model asks for {wanted:?}; `Merged::config` has its sizes"
+                "`{name}` is {own:?} with the adapter, but the model asks for {wanted:?}; give it the config from `Merged::config`, and see that it reads every size there"
             )));
         }
         self.get_unchecked(name, dtype, device)

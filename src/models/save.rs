@@ -71,7 +71,8 @@ impl CausalLm {
             config: self.config_for(&matrices, precision)?,
             tensors: entries,
             shard_bytes: usize::MAX,
-            texts: tokenizer.iter().flat_map(|files| files.iter()).cloned().collect(),
+            tokenizer: tokenizer.cloned(),
+            texts: Vec::new(),
         };
         self.checkpoint.save_as(folder.as_ref(), contents).map(drop)
     }

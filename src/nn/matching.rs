@@ -29,6 +29,7 @@ pub(crate) fn leaf(path: &str) -> &str {
 pub(crate) fn is_token_table(path: &str) -> bool {
     ["embed_tokens", "wte", "word_embeddings", "shared", "embed_in", "tok_embeddings"]
         .contains(&leaf(path))
+        || path == "backbone.embeddings"
 }
 
 /// Whether it is any embedding.

@@ -99,6 +99,18 @@ impl Prompt {
     pub fn ids(&self) -> &[u32] {
         &self.ids
     }
+
+    /// The tokens that end its answer. Training ends examples with the tokenizer's, which the
+    /// model's config may not list.
+    pub(crate) fn end_tokens(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+        let mut tokens = Vec::from_iter(tokenizer.end_token().ok());
+        for text in &self.ends {
+            if tokenizer.through_first_marker(text)?.is_some() {
+                tokens.extend(tokenizer.locate(text)?.0.last());
+            }
+        }
+        Ok(tokens)
+    }
 }
 
 impl PromptFormat {

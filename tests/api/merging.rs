@@ -243,3 +243,49 @@ fn the_command_writes_a_model_that_answers_as_the_adapter_does() {
     run(&folder, "export --adapter a --format gguf --out a.gguf")
         .assert_fails(&["new or trained tokens"]);
 }
+
+#[test]
+fn a_tied_embedding_is_changed_only_where_the_head_is_known() {
+    let mut model = base("gpt2");
+    lora::inject(&mut model, &LoraConfig::new(2).targets(Targets::names(["wte"]))).unwrap();
+    let (adapter, other) = (saved(&model), copy("gpt2/model"));
+    edit_json(other.path().join("config.json"), json!({ "model_type": "biogpt" }));
+    let merged = Merged::open(&Checkpoint::open(&other).unwrap(), &adapter, in_f32());
+    assert_fails(merged, &["shares between layers", "gpt2, llama"]);
+}
+
+#[test]
+fn the_files_of_two_tokenizers_are_not_mixed() {
+    let (base, adapter) = (copy("llama/model"), copy("llama/adapter"));
+    let write = |folder: &TempDir, name: &str, text: &str| {
+        let path = folder.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
+    };
+    write(&base, "special_tokens_map.json", r#"{"eos_token": "a"}"#);
+    write(&base, "chat_template.jinja", "the base's");
+    write(&base, "generation_config.json", "\u{feff}{\"eos_token_id\": 0, \"top_k\": 5}");
+    let (folder, _) = merged(&base, &adapter, in_f32());
+    assert_eq!(read_json(folder.path().join("generation_config.json"))["top_k"], 5);
+
+    write(
+        &adapter,
+        "tokenizer.json",
+        &fs::read_to_string(base.path().join("tokenizer.json")).unwrap(),
+    );
+    write(&adapter, "tokenizer_config.json", r#"{"eos_token": "b", "chat_template": "its own"}"#);
+    for name in ["rag", "tool_use"] {
+        write(&adapter, &format!("additional_chat_templates/{name}.jinja"), name);
+    }
+    let (folder, _) = merged(&base, &adapter, in_f32());
+    let has = |name| folder.path().join(name).exists();
+    assert!(!has("special_tokens_map.json") && !has("chat_template.jinja"));
+    assert!(
+        has("additional_chat_templates/rag.jinja")
+            && has("additional_chat_templates/tool_use.jinja")
+    );
+    let b = read_json(base.path().join("tokenizer.json"))["model"]["vocab"]["b"].clone();
+    assert_eq!(
+        read_json(folder.path().join("generation_config.json")),
+        json!({ "eos_token_id": [0, b], "top_k": 5 })
+    );
+}

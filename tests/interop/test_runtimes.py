@@ -6,10 +6,12 @@ import llama_cpp
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
-from support import FIXTURES, ORDERS, ROOT, SMOL, tune
+from support import FIXTURES, ORDERS, ROOT, SMOL, tune, write_jsonl
 from transformers import (
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
+    AutoModelForMaskedLM,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
@@ -63,6 +65,66 @@ def test_one_adapter_gives_one_text_in_four_runtimes(tmp_path):
     with llama_cpp.serving(base, file) as complete:
         assert complete(prompts[0], 0, n_predict=32)["content"] == bare != ours[0]
         assert [complete(prompt, 1, n_predict=32)["content"] for prompt in prompts] == ours
+
+
+def test_a_merged_chat_model_stops_at_the_end_of_its_turn(tmp_path):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello there"}]
+    data = write_jsonl(tmp_path / "chats.jsonl", [{"messages": chat}])
+    flags = f"--model {SMOL} --chat-template chatml --steps 12 --lr 3e-3 --samples 0".split()
+    tune(
+        "train",
+        *flags,
+        "--targets",
+        "q_proj,v_proj,lm_head",
+        "--data",
+        data,
+        "--out",
+        tmp_path / "a",
+    )
+    tune("merge", "--adapter", tmp_path / "a", "--out", tmp_path / "m", "--dtype", "f32")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "m")
+    inputs = tokenizer.apply_chat_template(
+        chat[:1], add_generation_prompt=True, return_tensors="pt"
+    )
+    ids = load_whole(AutoModelForCausalLM, tmp_path / "m").generate(**inputs, max_new_tokens=12)
+    assert tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :]) == "Hello there<|im_end|>"
+
+
+TINY = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 1, "vocab_size": 64}
+TINY |= {"initializer_range": 0.2, "pad_token_id": 0, "tie_word_embeddings": True}
+UNTIED = "mixtral gemma gemma2 gemma3_text phi phi3 olmo2 granite starcoder2 opt bloom falcon mamba"
+
+
+def adapt_and_merge(base, kind, lora, folder, **options):
+    torch.manual_seed(0)
+    base.save_pretrained(folder / "base")
+    model = get_peft_model(kind.from_pretrained(folder / "base", **options), lora).eval()
+    for tensor in filter(lambda tensor: tensor.requires_grad, model.parameters()):
+        tensor.normal_(std=0.2)
+    model.save_pretrained(folder / "adapter")
+    tune("merge", "--adapter", folder / "adapter", "--out", folder / "merged")
+    found = load_whole(kind, folder / "merged")(IDS).logits
+    torch.testing.assert_close(found, model(IDS).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "saved_as"),
+    [(family, AutoModelForCausalLM) for family in UNTIED.split()] + [("qwen3", AutoModel)],
+)
+@torch.no_grad()
+def test_other_families_are_untied_faithfully(family, saved_as, tmp_path):
+    sizes = {} if family in ["opt", "bloom", "falcon", "mamba"] else {"num_key_value_heads": 2}
+    sizes |= {"intermediate_size": 48, "head_dim": 8} if sizes else {}
+    base = saved_as.from_config(AutoConfig.for_model(family, **TINY, **sizes))
+    lora = LoraConfig(r=2, target_modules=r".*\.(embed_tokens|word_embeddings|embeddings)")
+    adapt_and_merge(base, AutoModelForCausalLM, lora, tmp_path)
+
+
+@torch.no_grad()
+def test_a_classifier_keeps_what_it_shares_with_the_old_head(tmp_path):
+    base = AutoModelForMaskedLM.from_config(AutoConfig.for_model("modernbert", **TINY))
+    lora = LoraConfig(r=2, target_modules=["Wqkv"], task_type="SEQ_CLS")
+    adapt_and_merge(base, AutoModelForSequenceClassification, lora, tmp_path, num_labels=3)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])

@@ -33,6 +33,17 @@ impl TokenizerFiles {
     pub fn iter(&self) -> impl Iterator<Item = &(&'static str, String)> {
         self.0.iter()
     }
+
+    /// Whether the model's file of this name would override what these say.
+    pub fn hides(&self, name: &str) -> bool {
+        let own = |name: &str| self.iter().find(|file| file.0 == name).map(|file| &file.1);
+        let Some(settings) = own(SETTINGS) else { return false };
+        if name.ends_with(".jinja") {
+            return serde_json::from_str::<Value>(settings)
+                .is_ok_and(|settings| !settings["chat_template"].is_null());
+        }
+        own(TOKENIZER).is_some() && [SPECIAL, ADDED].contains(&name)
+    }
 }
 
 impl fmt::Debug for TokenizerFiles {
@@ -69,6 +80,7 @@ impl Origin {
     ) -> Result<Option<T>> {
         match self.own(name) {
             Some((path, text)) => parse(&path, text).map(Some),
+            None if self.own.as_ref().is_some_and(|(_, files)| files.hides(name)) => Ok(None),
             None => self
                 .checkpoint
                 .source
