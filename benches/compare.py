@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
 
-from support import HERE, MODELS, Command, Figures, candle_tune, figures, python
+from support import HERE, MODELS, Command, Figures, binary, candle_tune, figures, python
 
 ORDERS = HERE.parent / "examples/data/orders.jsonl"
 
@@ -103,7 +103,15 @@ def job(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
                 yield Row(name, candle_tune("train", *both, *ours), peer, itemgetter(key))
 
 
-WORKS = {work.__name__: work for work in [step, checkpointing, long, start, generate, job]}
+def ranks(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    """Here the peer is one rank of ours. It needs Open MPI."""
+    for model in args.model or MODELS[:1]:
+        one = (binary("mpi"), "bench", "--json", "--threads", "1", "--model", model)
+        name = f"{Path(model).name} step, two ranks beside one: tokens/s"
+        yield Row(name, ("mpirun", "-n", "2", *one), one, itemgetter("tokens_per_second"))
+
+
+WORKS = {work.__name__: work for work in [step, checkpointing, long, start, generate, job, ranks]}
 
 
 def measure(rows: list[Row], rounds: int) -> None:
@@ -124,7 +132,9 @@ def measure(rows: list[Row], rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("works", nargs="*", help=f"some of {', '.join(WORKS)}; by default all")
+    parser.add_argument(
+        "works", nargs="*", help=f"some of {', '.join(WORKS)}; by default not ranks"
+    )
     parser.add_argument("--model", action="append", help="may be repeated")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
@@ -142,7 +152,7 @@ def main() -> None:
 
     print("| Work | candle-tune | Peer | Ratio (range) |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        for name in args.works or WORKS:
+        for name in args.works or list(WORKS)[:-1]:
             measure(list(WORKS[name](args, Path(folder))), args.rounds)
 
 

@@ -2,8 +2,8 @@
 """Measure the peak memory of `candle-tune train`, beside its own estimate. It needs Linux.
 
 `steps` takes 1,000 steps on examples of varying lengths. `lengths` takes one step on a single
-example of up to 8,192 tokens. `7b` trains a model of Llama-2-7B's shapes, whose random weights
-take 13 GB in the temporary folder.
+example of up to 8,192 tokens. `7b` trains and merges a model of Llama-2-7B's shapes with random
+weights, which takes 27 GB in the temporary folder.
 """
 
 import argparse
@@ -16,8 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
-from safetensors.torch import save_file
+from shapes import write_llama
 from support import MODELS, Command, candle_tune, figures
 
 
@@ -61,38 +60,14 @@ def lengths(folder: Path) -> None:
             report(f"{length} tokens {flags}".strip(), run)
 
 
-def write_llama_7b(folder: Path) -> None:
-    hidden, inner, layers, vocabulary = 4096, 11_008, 32, 32_000
-    config = {"model_type": "llama", "hidden_size": hidden, "intermediate_size": inner}
-    config |= {"num_hidden_layers": layers, "num_attention_heads": 32, "vocab_size": vocabulary}
-    block = {f"self_attn.{part}_proj": (hidden, hidden) for part in "qkvo"}
-    block |= {f"mlp.{part}_proj": (inner, hidden) for part in ["gate", "up"]}
-    block |= {"mlp.down_proj": (hidden, inner)}
-    block |= {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
-    shards = [{f"model.layers.{i}.{name}": block[name] for name in block} for i in range(layers)]
-    ends = dict.fromkeys(["model.embed_tokens", "lm_head"], (vocabulary, hidden))
-    shards.append(ends | {"model.norm": (hidden,)})
-
-    def weight(shape: tuple[int, ...]) -> torch.Tensor:
-        return (torch.randn(shape).mul_(0.02) if len(shape) == 2 else torch.ones(shape)).bfloat16()
-
-    folder.mkdir()
-    homes = {}
-    for index, shapes in enumerate(shards, 1):
-        file = f"model-{index:05}-of-{len(shards):05}.safetensors"
-        tensors = {f"{name}.weight": weight(shape) for name, shape in shapes.items()}
-        save_file(tensors, folder / file)
-        homes |= dict.fromkeys(tensors, file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
-    (folder / "config.json").write_text(json.dumps(config))
-
-
 def llama_7b(folder: Path) -> None:
-    write_llama_7b(folder / "model")
+    write_llama("7b", folder / "model")
     # The second step is the first to find all of the optimizer's state in memory.
     flags = "--steps 2 --batch-size 1 --quantize nf4 --gradient-checkpointing"
     run = figures(train(folder / "model", [512, 512], folder, flags))
     report(f"7B, {run['wall_seconds']:.0f} s in all", run)
+    merged = figures(candle_tune("merge", "--adapter", folder / "out", "--out", folder / "merged"))
+    print(f"merging it: peak {merged['peak_rss_mib']:.0f} MiB; {merged['wall_seconds']:.0f} s")
 
 
 def main() -> None:
@@ -101,7 +76,6 @@ def main() -> None:
     parser.add_argument("work", choices=works)
     work = works[parser.parse_args().work]
     random.seed(0)
-    torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         work(Path(folder))
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -16,9 +17,12 @@ Figures = dict[str, float]
 
 
 @functools.cache
-def binary() -> str:
-    """Builds the command as `cargo install` does."""
+def binary(features: str = "") -> str:
+    """Builds the command as `cargo install` does, unless CANDLE_TUNE names one."""
+    if "CANDLE_TUNE" in os.environ:
+        return os.environ["CANDLE_TUNE"]
     build = ["cargo", "build", "--locked", "--release", "--message-format=json-render-diagnostics"]
+    build += ["--features", features]
     lines = subprocess.check_output(build, cwd=HERE.parent, text=True).splitlines()
     return next(path for line in lines if (path := json.loads(line).get("executable")))
 

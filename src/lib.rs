@@ -32,6 +32,7 @@
 //! ```
 //!
 //! To classify texts, see [`Classifier`]. For QLoRA, see [`quant`]. For a start from the data, see [`corda`].
+//! For GPUs, see [`Backend`], and for several machines, [`train::Cluster`].
 //! To run an adapter on any candle model, see [`merge`], and to train one there, [`host`].
 //! To build a model from this crate's layers, see [`train::Model`]; to write your own loop, see
 //! [`train::Trainer::step`]. Build with `--release`: a debug build is many times slower.
@@ -40,6 +41,8 @@ pub mod adapter;
 mod checkpoint;
 pub mod corda;
 pub mod data;
+mod device;
+pub mod doctor;
 mod error;
 pub mod generate;
 pub mod host;
@@ -61,6 +64,7 @@ pub use candle_core;
 /// The matching version of candle's layers, for [`merge`] and [`host`].
 pub use candle_nn;
 pub use checkpoint::{Checkpoint, Download, HubOptions, Tokenizer};
+pub use device::Backend;
 pub use error::{Error, ErrorKind, Result};
 pub use models::{CausalLm, Classifier, LoadOptions, Prediction};
 

@@ -90,6 +90,13 @@ pub(super) fn attached(folder: &Path) -> Vec<&'static str> {
     TOKENIZER_FILES.into_iter().filter(is_attached).collect()
 }
 
+/// The files that make up the adapter in `folder`, with their names.
+pub(crate) fn files(folder: &Path) -> Vec<(&'static str, PathBuf)> {
+    let names = attached(folder).into_iter().chain([CONFIG]);
+    let others = names.filter_map(|name| Some((name, find(folder, name)?)));
+    others.chain([(WEIGHTS, folder.join(WEIGHTS))]).collect()
+}
+
 /// The files besides the weights that a save may write or remove.
 fn companions() -> impl Iterator<Item = &'static str> {
     TOKENIZER_FILES.into_iter().chain([CONFIG])

@@ -33,6 +33,7 @@ mod write_config;
 pub use fetch::fetch;
 use fetch::locate;
 pub(crate) use fingerprint::{Checksums, Fingerprint};
+pub(crate) use folder::files;
 pub use folder::{exists, prepare};
 pub use gguf::{Exported, export_gguf};
 pub use info::{Info, tokenizer};

@@ -104,7 +104,7 @@ pub fn save(
         let item = items
             .iter()
             .find(|item| matches!(&item.source, Source::Matrix(layer) if layer == path));
-        entries.extend(item.map(|item| whole(weight, item)));
+        entries.extend(item.map(|item| whole(weight, item)).transpose()?);
         Ok(())
     })?;
 
@@ -169,19 +169,20 @@ fn tensors(model: &impl ModuleTree, plan: &Plan) -> Result<Vec<(String, Tensor)>
         Ok(())
     })?;
     let tensor = |(name, var): (String, candle_core::Var)| {
-        let tensor = joined.remove(&name).unwrap_or_else(|| var.into_inner());
-        (name, tensor)
+        let tensor = joined.remove(&name).unwrap_or_else(|| var.as_detached_tensor());
+        Ok((name, tensor.to_device(&candle_core::Device::Cpu)?))
     };
-    Ok(lora::parameters(model)?.into_iter().map(tensor).collect())
+    lora::parameters(model)?.into_iter().map(tensor).collect()
 }
 
-fn whole(weight: &Weight, Item { name, shape, precision, .. }: &Item) -> Entry<'static> {
+fn whole(weight: &Weight, Item { name, shape, precision, .. }: &Item) -> Result<Entry<'static>> {
+    let weight = weight.on_cpu()?;
     let values = Values::rounded(
         &weight.operand(weight.adapter.as_ref(), &Pass::eval()).to_f32(),
         *precision,
     );
     let values = if weight.kind == Kind::Conv1D { values.transposed(shape[0]) } else { values };
-    Entry::owned(format!("{PREFIX}{name}"), shape, values)
+    Ok(Entry::owned(format!("{PREFIX}{name}"), shape, values))
 }
 
 fn report(items: &[Item], file_bytes: Option<u64>, origin: Origin) -> Report {

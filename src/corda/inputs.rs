@@ -3,6 +3,9 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use candle_core::{DType, Result, Tensor};
+
+use crate::device::{Backend, Sum, Term};
 use crate::kernels::covariance::Covariances;
 use crate::kernels::{Buffer, Matrix, vector};
 use crate::lora::Target;
@@ -68,6 +71,8 @@ pub(super) struct Sums {
     pub tokens: Vec<AtomicUsize>,
     /// The calls in this batch's pass so far.
     pub calls: AtomicUsize,
+    /// The sums on a device, until they are [fetched](Self::fetch).
+    placed: Mutex<Vec<Option<Tensor>>>,
 }
 
 impl Sums {
@@ -76,27 +81,68 @@ impl Sums {
             covariances: Covariances::new(inputs.iter().map(Input::width)),
             tokens: inputs.iter().map(|_| AtomicUsize::new(0)).collect(),
             calls: AtomicUsize::new(0),
+            placed: Mutex::new(vec![None; inputs.len()]),
             inputs,
         }
+    }
+
+    /// Counts a call, and gives the inputs that it is for.
+    fn read_by(&self, weights: &[&Arc<Matrix>], rows: &Owners, count: usize) -> Vec<usize> {
+        self.calls.fetch_add(1, Relaxed);
+        let is_read = |&index: &usize| {
+            let Input { layers, is_table, .. } = &self.inputs[index];
+            weights.iter().any(|weight| Arc::ptr_eq(weight, &layers[0].base))
+                && *is_table == matches!(rows, Owners::Table)
+        };
+        let read = Vec::from_iter((0..self.inputs.len()).filter(is_read));
+        read.iter().for_each(|&index| _ = self.tokens[index].fetch_add(count, Relaxed));
+        read
+    }
+
+    /// Moves what a device has summed into `covariances`.
+    pub fn fetch(&self) -> Result<()> {
+        for (index, sum) in
+            self.placed.lock().unwrap_or_else(PoisonError::into_inner).iter_mut().enumerate()
+        {
+            if let Some(sum) = sum.take() {
+                self.covariances.add_sum(index, &sum.flatten_all()?.to_vec1()?);
+            }
+        }
+        Ok(())
     }
 }
 
 impl Probe for Sums {
     fn input(&self, weights: &[&Arc<Matrix>], x: &Buffer, rows: &Owners) {
-        self.calls.fetch_add(1, Relaxed);
-        for (index, input) in self.inputs.iter().enumerate() {
-            let is_read = weights.iter().any(|weight| Arc::ptr_eq(weight, &input.layers[0].base));
-            if is_read && input.is_table == matches!(rows, Owners::Table) {
-                let divisors = rows.examples(x.rows()).into_iter().flat_map(|rows| {
-                    std::iter::repeat_n(
-                        divisor(&x[rows.start * x.cols()..rows.end * x.cols()]),
-                        rows.len(),
-                    )
-                });
-                self.covariances.add(index, x, &divisors.collect::<Vec<_>>());
-                self.tokens[index].fetch_add(x.rows(), Relaxed);
-            }
+        for index in self.read_by(weights, rows, x.rows()) {
+            let divisors = rows.examples(x.rows()).into_iter().flat_map(|rows| {
+                std::iter::repeat_n(
+                    divisor(&x[rows.start * x.cols()..rows.end * x.cols()]),
+                    rows.len(),
+                )
+            });
+            self.covariances.add(index, x, &divisors.collect::<Vec<_>>());
         }
+    }
+
+    fn placed_input(
+        &self,
+        weights: &[&Arc<Matrix>],
+        x: &Tensor,
+        rows: &Owners,
+        backend: &Backend,
+    ) -> Result<()> {
+        for index in self.read_by(weights, rows, x.dim(0)?) {
+            let examples = rows
+                .examples(x.dim(0)?)
+                .into_iter()
+                .map(|rows| divided(&x.narrow(0, rows.start, rows.len())?));
+            let x = Tensor::cat(&examples.collect::<Result<Vec<_>>>()?, 0)?;
+            let sum = &mut self.placed.lock().unwrap_or_else(PoisonError::into_inner)[index];
+            let more = Sum { start: sum.take(), terms: vec![Term::new(&x.t()?, x.clone())] };
+            *sum = Some(backend.engine().products(&[more], DType::F32)?);
+        }
+        Ok(())
     }
 
     fn is_done(&self) -> bool {
@@ -108,4 +154,11 @@ impl Probe for Sums {
 /// be zero where all are negative, so it is kept within a factor of the largest magnitude.
 fn divisor(values: &[f32]) -> f32 {
     vector::max(values).abs().max(1e-3 * vector::absmax(values)).max(f32::MIN_POSITIVE)
+}
+
+/// One example's inputs over their [`divisor`], on their device.
+fn divided(x: &Tensor) -> Result<Tensor> {
+    let x = x.to_dtype(DType::F32)?;
+    let floor = (x.abs()?.max_all()? * 1e-3)?.maximum(f32::MIN_POSITIVE)?;
+    x.broadcast_div(&x.max_all()?.abs()?.maximum(&floor)?)
 }

@@ -83,7 +83,11 @@ fn start<M: Model>(
         let outputs = model
             .outputs(sample, &Pass::eval())
             .map_err(|fault| fault.at("the calibration data"))?;
-        Ok(outputs.flatten_all()?.to_dtype(DType::F64)?.to_vec1()?)
+        Ok(outputs
+            .flatten_all()?
+            .to_device(&candle_core::Device::Cpu)?
+            .to_dtype(DType::F64)?
+            .to_vec1()?)
     };
     let before = outputs(model)?;
     ensure!(

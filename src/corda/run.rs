@@ -55,6 +55,7 @@ impl<M: Model> Run<'_, M> {
                     .report(Progress::Reading { done: read, total: passes * examples.len() });
             }
             drop(pass);
+            sums.fetch()?;
             heap::release();
             let next = AtomicUsize::new(0);
             let work = |_| {
@@ -111,7 +112,11 @@ fn decompose(
 ) -> Result<Vec<(Started, LayerReport)>> {
     let (layers, tokens) = (&sums.inputs[index].layers, sums.tokens[index].load(Relaxed));
     let path = &layers[0].layer.path;
-    ensure!(tokens > 0, Data, "no calibration data reached `{path}`, so CorDA cannot start it");
+    ensure!(
+        tokens > 0,
+        Data,
+        "no calibration data reached `{path}`, so CorDA cannot start it. It sees only layers of this crate that the model calls, and none of a hosted model"
+    );
     let damped = |damping| sums.covariances.damped(index, damping);
     let found = DAMPINGS
         .into_iter()

@@ -7,7 +7,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use candle_core::{Device, Tensor, TensorId, Var};
+use candle_core::{Tensor, TensorId, Var};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
@@ -22,7 +22,7 @@ use crate::wording::some_of;
 /// How far a step moves a layer's weights, as a share of their norm.
 const STEP: f64 = 0.025;
 /// Multiples of it to try in turn: smaller for a loss with kinks, larger for a noisy one.
-const RETRIES: [f64; 4] = [1.0, 0.25, 0.0625, 4.0];
+const RETRIES: [f64; 7] = [1.0, 0.25, 0.0625, 4.0, 1.6e-2, 4e-3, 1e-3];
 /// The error that a slope may have, as a share of a typical slope.
 const TOLERANCE: f64 = 0.05;
 /// The share of a loss that its rounding can change.
@@ -37,7 +37,8 @@ const ADVICE: &str = "candle's fused ops have no backward pass, and cut gradient
   `LayerNorm::forward` and `layer_norm` by `layer_norm_slow`,
   `rope`, `rope_i` and `rope_thd` by `rope_slow` or `rope_i_slow`,
 and use no KV cache, `slice_set`, `QMatMul` or `detach` in training.
-The architectures of `CausalLm` and `Classifier` need none of this";
+The architectures of `CausalLm` and `Classifier` need none of this.
+For a loss that stops gradients on purpose, or jumps, there is `Hosted::without_gradient_check`";
 
 /// The loss of one batch, with a graph if the argument says so.
 type LossOf<'a> = &'a dyn Fn(bool) -> Result<Loss>;
@@ -53,8 +54,9 @@ struct Subject {
     gradient: Option<Tensor>,
 }
 
-/// Leaves the model's tensors as it found them, bit for bit.
-pub(super) fn gradients(model: &impl ModuleTree, loss: LossOf<'_>) -> Result<()> {
+/// Leaves the model's tensors as it found them, bit for bit. Returns whether there was anything to
+/// check: a loss that is flat here agrees with any cut.
+pub(super) fn gradients(model: &impl ModuleTree, loss: LossOf<'_>) -> Result<bool> {
     let parameters = lora::parameters(model)?;
     let saved = parameters.iter().map(|(_, var)| var.as_detached_tensor().copy());
     let saved = saved.collect::<candle_core::Result<Vec<_>>>()?;
@@ -63,7 +65,11 @@ pub(super) fn gradients(model: &impl ModuleTree, loss: LossOf<'_>) -> Result<()>
     outcome
 }
 
-fn compare(model: &impl ModuleTree, parameters: &[(String, Var)], loss: LossOf<'_>) -> Result<()> {
+fn compare(
+    model: &impl ModuleTree,
+    parameters: &[(String, Var)],
+    loss: LossOf<'_>,
+) -> Result<bool> {
     let steps = steps(model)?;
     let tracked = loss(true)?;
     let (value, again) = (tracked.value()?, loss(false)?.value()?);
@@ -111,7 +117,8 @@ fn compare(model: &impl ModuleTree, parameters: &[(String, Var)], loss: LossOf<'
         .map(|(what, names, more)| format!("What {what}:\n  {}{more}\n", some_of(names, "\n  ")))
         .collect();
     if faults.is_empty() {
-        return Ok(());
+        let gradients = roles.values().flatten().filter_map(|one| one.gradient.as_ref());
+        return Ok(gradients.map(|gradient| scalar(gradient.abs())).sum::<Result<f64>>()? > 0.0);
     }
     Err(error!(
         Model,
@@ -122,7 +129,7 @@ fn compare(model: &impl ModuleTree, parameters: &[(String, Var)], loss: LossOf<'
 fn normal(like: &Tensor, key: u64) -> Result<Tensor> {
     let mut rng = ChaCha8Rng::seed_from_u64(key);
     let values = (0..like.elem_count()).map(|_| rng.sample::<f32, _>(StandardNormal));
-    Ok(Tensor::from_vec(values.collect(), like.shape(), &Device::Cpu)?)
+    Ok(Tensor::from_vec(values.collect(), like.shape(), like.device())?)
 }
 
 fn scalar(tensor: candle_core::Result<Tensor>) -> Result<f64> {
@@ -135,7 +142,7 @@ fn steps(model: &impl ModuleTree) -> Result<HashMap<TensorId, f64>> {
     let mut steps = HashMap::new();
     for_each_part(model, |path, _, part| {
         let served = || match part {
-            Part::Matrix(weight) => weight.in_graph(&Pass::eval(), &Device::Cpu),
+            Part::Matrix(weight) => weight.in_graph(&Pass::eval()),
             Part::Vector(vector) => Ok(vector.resolve(&Pass::eval())),
         };
         let step_of = |var: &Var| -> Result<f64> {

@@ -43,7 +43,7 @@ use candle_nn::VarBuilder;
 
 use shadow::Shadow;
 
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::nn::{Layer, LayerMut, ModelInfo, ModuleTree, Pass, for_each_weight};
 use crate::train::{Loss, Model};
 
@@ -106,7 +106,7 @@ impl<M, E> Hosted<M, E> {
     }
 
     fn build_for(&self, pass: &Pass) -> Result<M> {
-        let tensors = self.shadow.tensors(pass, &self.device)?;
+        let tensors = self.shadow.tensors(pass)?;
         Ok((self.constructor)(VarBuilder::from_tensors(tensors, self.dtype, &self.device))?)
     }
 }
@@ -160,12 +160,23 @@ impl<M, E> Model for Hosted<M, E> {
         }
         // The model itself is in evaluation either way, so that its dropout is off. DoRA's
         // gradient takes its lengths for constants, so they must stay as they are first found.
-        let pass = Pass::frozen();
-        check::gradients(self, &|is_tracked| {
-            let mut model =
-                self.build_for(&if is_tracked { pass.tracking() } else { pass.clone() })?;
-            (self.loss)(&mut model, batch, &pass)
-        })
+        for pair in batch.chunks(2) {
+            let pass = Pass::frozen();
+            let loss = |is_tracked| {
+                let mut model =
+                    self.build_for(&if is_tracked { pass.tracking() } else { pass.clone() })?;
+                (self.loss)(&mut model, pair, &pass)
+            };
+            if check::gradients(self, &loss)? {
+                return Ok(());
+            }
+        }
+        Err(error!(
+            Data,
+            "the first {} examples give no gradient, so the model's cannot be checked; put one first that does, \
+             or use `Hosted::without_gradient_check`",
+            batch.len()
+        ))
     }
 }
 

@@ -118,11 +118,11 @@ impl Shadow {
     }
 
     /// All tensors by name, with the adapter in them.
-    pub fn tensors(&self, pass: &Pass, device: &Device) -> Result<HashMap<String, Tensor>> {
+    pub fn tensors(&self, pass: &Pass) -> Result<HashMap<String, Tensor>> {
         let mut tensors = self.others.clone();
         for_each_part(self, |path, name, part| {
             let tensor = match part {
-                Part::Matrix(weight) => weight.in_graph(pass, device)?,
+                Part::Matrix(weight) => weight.in_graph(pass)?,
                 Part::Vector(vector) => vector.resolve(pass),
             };
             tensors.insert(join_path(path, name), tensor);

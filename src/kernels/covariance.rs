@@ -76,6 +76,15 @@ impl Covariances {
         }
     }
 
+    /// Adds a whole `XᵀX` to one sum.
+    pub fn add_sum(&self, index: usize, whole: &[f32]) {
+        let ((start, width), mut values) = (self.places[index], self.values());
+        for (cols, start) in slabs(start, width) {
+            let parts = whole.chunks(width).skip(cols.start).flat_map(|row| &row[cols.clone()]);
+            values[start..].iter_mut().zip(parts).for_each(|(sum, &part)| *sum += f64::from(part));
+        }
+    }
+
     /// One sum in full, with `damping` times the mean of its diagonal added to the diagonal.
     pub fn damped(&self, index: usize, damping: f64) -> Mat<f64> {
         let (start, width) = self.places[index];

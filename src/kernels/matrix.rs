@@ -5,6 +5,7 @@ use std::ops::Range;
 use pulp::Simd;
 use rayon::prelude::*;
 
+use super::copies::Copies;
 use super::quantized::{Format, Quantized};
 use super::rounding::KnownSteps;
 use super::simd::dispatched;
@@ -27,6 +28,8 @@ pub(crate) struct Matrix {
     pub(super) steps: KnownSteps,
     /// The checksum of the dense matrix that it was quantized from, if that is known.
     origin: Option<u64>,
+    /// On devices.
+    pub copies: Copies,
 }
 
 impl Matrix {
@@ -43,7 +46,15 @@ impl Matrix {
     }
 
     fn holding(storage: Storage, rows: usize, cols: usize) -> Self {
-        Self { storage, rows, cols, is_uneven: false, steps: KnownSteps::default(), origin: None }
+        Self {
+            storage,
+            rows,
+            cols,
+            is_uneven: false,
+            steps: KnownSteps::default(),
+            origin: None,
+            copies: Copies::default(),
+        }
     }
 
     pub fn rows(&self) -> usize {

@@ -3,9 +3,11 @@
 //! Threads split a kernel's outputs and never a sum, so results do not depend on their number.
 
 pub(crate) mod activation;
+pub(crate) mod adamw;
 mod arena;
 pub(crate) mod attention;
 mod buffer;
+mod copies;
 pub(crate) mod covariance;
 pub(crate) mod gemm;
 pub(crate) mod heap;

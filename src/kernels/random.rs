@@ -18,9 +18,25 @@ pub(crate) fn key_of(name: &str) -> u64 {
     name.bytes().fold(0, |key, byte| derive(key, byte.into()))
 }
 
+/// [`dropout`] for one token at one place in the model. Attention has a `variant` for each head.
+pub(crate) fn dropout_at(
+    row: &mut [f32],
+    token: u64,
+    place: u64,
+    variant: usize,
+    probability: f32,
+) {
+    dropout(row, derive(derive(token, place), variant as u64), probability);
+}
+
+/// A value is dropped if its hash is below this.
+pub(crate) fn dropout_threshold(probability: f32) -> u32 {
+    (f64::from(probability) * 2f64.powi(32)) as u32
+}
+
 /// Zeroes each value with the given probability and scales the others up to keep the mean.
 /// Which are zeroed depends on `key` and their index alone.
-pub(crate) fn dropout(row: &mut [f32], key: u64, probability: f32) {
+fn dropout(row: &mut [f32], key: u64, probability: f32) {
     /// MurmurHash3's finalizer.
     #[inline(always)]
     fn mix(mut h: u32) -> u32 {
@@ -28,7 +44,7 @@ pub(crate) fn dropout(row: &mut [f32], key: u64, probability: f32) {
         h = (h ^ (h >> 13)).wrapping_mul(0xc2b2_ae35);
         h ^ (h >> 16)
     }
-    let threshold = (f64::from(probability) * 2f64.powi(32)) as u32;
+    let threshold = dropout_threshold(probability);
     let gain = (1.0 - probability).recip();
     let (low, high) = (key as u32, (key >> 32) as u32);
     vectorized! {

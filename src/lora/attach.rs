@@ -7,7 +7,9 @@ use candle_core::{Tensor, Var};
 use super::Plan;
 use crate::error::{Result, ensure};
 use crate::kernels::Matrix;
-use crate::nn::{Adapter, Lora, ModuleTree, Part, Trained, for_each_part_mut, for_each_weight};
+use crate::nn::{
+    Adapter, Lora, ModuleTree, Part, Trained, for_each_part_mut, for_each_weight, settle,
+};
 
 /// The values for one parameter of a plan.
 #[derive(Default)]
@@ -38,7 +40,8 @@ pub(crate) fn attach(model: &mut impl ModuleTree, plan: &Plan, starts: Vec<Start
             vector.trained = adapter.and_then(|adapter| Some(adapter.trained?.values));
             vector.enabled = true;
         }
-    })
+    })?;
+    super::or_remove(model, settle)
 }
 
 /// What the plan does to each of its parameters, if anything.

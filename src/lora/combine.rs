@@ -7,7 +7,7 @@ use super::config::check_rank;
 use super::{Plan, Start, attach, current};
 use crate::error::{Result, ensure, error};
 use crate::kernels::{parallel, spectrum};
-use crate::nn::{ModuleTree, Part, Settings, Update, Weight, for_each_part};
+use crate::nn::{ModuleTree, Part, Settings, Update, Weight, for_each_part, for_each_weight};
 
 /// How [`Adapters::combine`](crate::adapter::Adapters::combine) makes one adapter of several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +39,14 @@ impl<'a> Source<'a> {
             Config,
             "`{name}` uses DoRA, whose update is not of low rank, so it cannot be combined"
         );
+        for_each_weight(model, |_, weight| {
+            ensure!(
+                weight.adapter.is_some() == weight.active().is_some(),
+                Config,
+                "`{name}` is switched off; switch it on, or leave it out"
+            );
+            Ok(())
+        })?;
         let (mut rest, mut matrices) = (Vec::new(), Vec::new());
         for_each_part(model, |_, _, part| {
             let trained = part.trained().filter(|_| plan.owns(rest.len()));
@@ -51,7 +59,7 @@ impl<'a> Source<'a> {
                 ..Start::default()
             });
             matrices.push(if let Part::Matrix(weight) = part {
-                Some(weight.clone())
+                Some(weight.on_cpu()?)
             } else {
                 None
             });
@@ -159,9 +167,14 @@ fn layer(sources: &[Source<'_>], index: usize, how: Combination) -> Result<Optio
     let mut b = Mat::from_fn(outputs, rows.len(), |i, j| columns[j][i]);
     let mut squares = [0.0; 2];
     if let Combination::Svd(rank) = how {
+        let noise = 1e-24 * a.squared_norm_l2() * b.squared_norm_l2();
         ([b, a], squares[0]) = spectrum::truncated(b.as_ref(), a.as_ref(), rank)
             .ok_or_else(|| error!(NonFinite, "the factors of `{path}` hold NaN or infinity"))?;
         squares[1] = squares[0] + b.squared_norm_l2();
+        // Of updates that cancel, only rounding is left.
+        if squares[1] <= noise {
+            squares = [0.0; 2];
+        }
     }
     Ok(Some(Combined { factors: [tensor(a.as_ref())?, tensor(b.as_ref())?], squares }))
 }

@@ -39,10 +39,10 @@ pub(crate) use survey::{bare, current};
 pub(crate) use targets::{Unmatched, select};
 
 use crate::error::{Result, ensure};
-use crate::kernels::{Matrix, heap};
+use crate::kernels::heap;
 use crate::nn::{
-    Lora, ModuleTree, Origin, Part, for_each_part, for_each_part_mut, for_each_weight,
-    for_each_weight_mut,
+    Lora, ModuleTree, Origin, Part, Weight, for_each_part, for_each_part_mut, for_each_weight,
+    for_each_weight_mut, settle,
 };
 
 /// Puts a fresh adapter on the layers that `config` selects, and returns the [`plan`] it followed.
@@ -79,14 +79,16 @@ pub(crate) fn restart(model: &mut impl ModuleTree, starts: Vec<Started>) -> Resu
                 .cloned();
         }
     })?;
+    settle(model)?;
     for_each_weight(model, |path, weight| {
         let Some(lora) = weight.lora() else {
             return Ok(());
         };
         if let Some([a, b]) = starts.get(path) {
-            lora.a.set(a).and_then(|()| lora.b.set(b))?;
+            lora.a.set(&a.to_device(lora.a.device())?)?;
+            lora.b.set(&b.to_device(lora.b.device())?)?;
         }
-        Ok(lora.magnitude.iter().try_for_each(|magnitude| magnitude.set(&weight.lengths(lora)))?)
+        Ok(lora.magnitude.iter().try_for_each(|magnitude| magnitude.set(&weight.lengths(lora)?))?)
     })
 }
 
@@ -163,14 +165,18 @@ pub fn set_scale(model: &mut impl ModuleTree, scale: f64) -> Result<()> {
 /// again, if you want that.
 pub fn merge(model: &mut impl ModuleTree) -> Result<()> {
     require_adapter(model)?;
-    let mut done = Vec::<(_, Arc<Matrix>)>::new();
+    let sources =
+        |weight: &Weight| Some((Arc::as_ptr(&weight.base), weight.adapter.as_ref()?.sources()));
+    let mut merged = HashMap::new();
+    for_each_weight(model, |_, weight| {
+        if let Some(sources) = sources(weight).filter(|sources| !merged.contains_key(sources)) {
+            merged.insert(sources, Arc::new(weight.merged()?));
+        }
+        Ok(())
+    })?;
     for_each_weight_mut(model, |weight| {
-        let Some(adapter) = &weight.adapter else { return };
-        let sources = (Arc::as_ptr(&weight.base), adapter.sources());
-        let same = done.iter().find(|(other, _)| *other == sources);
-        let merged = same.map_or_else(|| Arc::new(weight.merged()), |(_, merged)| merged.clone());
-        done.push((sources, merged.clone()));
-        weight.adapter.iter_mut().for_each(|adapter| adapter.merged = Some(merged.clone()));
+        let own = sources(weight).map(|sources| merged[&sources].clone());
+        weight.adapter.iter_mut().for_each(|adapter| adapter.merged = own.clone());
     })
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use candle_core::{Device, IndexOp, Tensor};
+use candle_core::{IndexOp, Tensor};
 
 use super::LoadOptions;
 use super::decoder::{self, Decoder, HEAD};
@@ -11,6 +11,7 @@ use super::family::FAMILIES;
 use super::tokens::{self, Tokens, run};
 use crate::checkpoint::{Checkpoint, Tokenizer};
 use crate::data::Example;
+use crate::device::Backend;
 use crate::error::{Result, ensure};
 use crate::kernels::parallel::in_pool;
 use crate::module_tree;
@@ -19,7 +20,7 @@ use crate::ops::{AnyOp, CrossEntropy, KvCache, Projection, Rows, Show, Total, ch
 use crate::quant::{self, QuantConfig};
 
 /// A GPT-2, Llama, Mistral, Qwen2 or Qwen3 model that predicts the next token. Weights stay in the
-/// precision of their file unless they are [quantized](LoadOptions::quantize); activations are `f32`.
+/// precision of their file unless they are [quantized](LoadOptions::quantize).
 ///
 /// A clone shares all tensors with its original, those of an adapter too. Several threads may use
 /// one model at once.
@@ -77,12 +78,17 @@ impl CausalLm {
         quant::describe(&quant::matrices(self, Weight::matrix).ok()?).into_iter().next()
     }
 
+    /// Where it computes; see [`move_to`](crate::nn::move_to).
+    pub fn backend(&self) -> &Backend {
+        &self.lm_head.weight.backend
+    }
+
     /// The number of token ids.
     pub fn vocab_size(&self) -> usize {
         self.decoder.outline().embedding.weight.rows()
     }
 
-    /// The logits after each token of one sequence, `[tokens, vocabulary]`. Training through
+    /// The logits after each token of one sequence, `[tokens, vocabulary]` in `f32`. Training through
     /// [`Model::loss`](crate::train::Model::loss) never builds this tensor.
     pub fn logits(&self, ids: &[u32], pass: &Pass) -> Result<Tensor> {
         self.check_ids(ids, 0)?;
@@ -90,6 +96,7 @@ impl CausalLm {
         run(
             self.decoder.stages(&Tokens::new([ids], pass), (0..ids.len() as u32).collect(), head),
             pass,
+            self.backend(),
         )
     }
 
@@ -105,7 +112,11 @@ impl CausalLm {
             let unseen = projections(vec![Projection { probe: None, ..head.clone() }]);
             chain([Arc::new(Show(head)) as AnyOp, Arc::new(Rows(last)), unseen])
         };
-        run(self.decoder.stages(&tokens, (0..tokens.len() as u32).collect(), head), pass)
+        run(
+            self.decoder.stages(&tokens, (0..tokens.len() as u32).collect(), head),
+            pass,
+            self.backend(),
+        )
     }
 
     /// Refuses a sequence that the model cannot read after `earlier` tokens.
@@ -140,14 +151,15 @@ impl CausalLm {
             .map_err(|fault| example.locate(fault))
     }
 
-    /// The summed loss of the supervised tokens, their count, and how many were guessed right.
+    /// The summed loss of the supervised tokens, their count, and how many were guessed right. The
+    /// last is left out in training, where it would have to wait for the device.
     pub(crate) fn cross_entropy(
         &self,
         batch: &[&Example],
         pass: &Pass,
-    ) -> Result<(Tensor, usize, usize)> {
+    ) -> Result<(Tensor, usize, Option<usize>)> {
         let count = batch.iter().map(|example| example.targets().count()).sum();
-        let parts = tokens::parts(batch.iter().map(|example| scored_len(example)));
+        let parts = tokens::parts(batch.iter().map(|example| scored_len(example)), self.backend());
         let passes = pass.split(parts.iter().map(|part| part.start));
         let mut total = Total(Vec::new());
         for (part, pass) in parts.iter().map(|part| &batch[part.clone()]).zip(passes) {
@@ -157,10 +169,12 @@ impl CausalLm {
             }
         }
         if count == 0 {
-            return Ok((Tensor::new(0f32, &Device::Cpu)?, 0, 0));
+            return Ok((Tensor::new(0f32, self.backend().device())?, 0, Some(0)));
         }
-        let scores = run(vec![Arc::new(total)], pass)?;
-        Ok((scores.i((0, 0))?, count, scores.i((0, 1))?.to_scalar::<f32>()? as usize))
+        let scores = run(vec![Arc::new(total)], pass, self.backend())?;
+        let right =
+            (!pass.is_training()).then(|| scores.i((0, 1))?.to_scalar::<f32>()).transpose()?;
+        Ok((scores.i((0, 0))?, count, right.map(|right| right as usize)))
     }
 
     /// The stages that end in the scores of [`CrossEntropy`].
@@ -219,8 +233,11 @@ impl<'a> Session<'a> {
         let positions = (self.len as u32..).take(ids.len()).collect();
         let tokens = Tokens { positions, caches: &self.caches, ..Tokens::new([ids], &self.pass) };
         let head = |pass: &Pass| Linear::op(&[&self.model.lm_head], pass, 1);
-        let logits =
-            run(self.model.decoder.stages(&tokens, vec![ids.len() as u32 - 1], head), &self.pass)?;
+        let logits = run(
+            self.model.decoder.stages(&tokens, vec![ids.len() as u32 - 1], head),
+            &self.pass,
+            self.model.backend(),
+        )?;
         self.len += ids.len();
         Ok(logits.flatten_all()?.to_vec1()?)
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use candle_core::{Device, Tensor};
+use candle_core::Tensor;
 use dyn_clone::DynClone;
 
 use super::LoadOptions;
@@ -15,6 +15,7 @@ use super::loader::Loader;
 use super::tokens::{self, Tokens};
 use crate::checkpoint::{Checkpoint, token_ids};
 use crate::data::{Labels, TextExample};
+use crate::device::{Backend, row_losses};
 use crate::error::{Result, ensure, error};
 use crate::kernels::parallel::in_pool;
 use crate::kernels::vector;
@@ -127,6 +128,11 @@ impl Classifier {
         &self.network.outline().head.1.weight
     }
 
+    /// Where it computes; see [`move_to`](crate::nn::move_to).
+    pub fn backend(&self) -> &Backend {
+        &self.head().backend
+    }
+
     /// The labels, in the order of the logits. They are the adapter's if it has any.
     pub fn labels(&self) -> &Labels {
         self.head()
@@ -157,7 +163,7 @@ impl Classifier {
             tokens.types.extend(example.types().iter().filter(|_| has_types));
             tokens.types.resize(end, 0);
         }
-        tokens::run(self.network.stages(&tokens), pass)
+        tokens::run(self.network.stages(&tokens), pass, self.backend())
     }
 
     /// Classifies the examples, a few at a time. Their own labels are ignored.
@@ -216,7 +222,7 @@ impl Classifier {
         label.and_then(|label| self.labels().index(label)).map_err(|fault| example.locate(fault))
     }
 
-    /// The summed loss, and each example's class with the model's guess.
+    /// The summed loss, and unless in training, each example's class with the model's guess.
     pub(crate) fn cross_entropy(
         &self,
         batch: &[&TextExample],
@@ -225,13 +231,11 @@ impl Classifier {
         let classes =
             batch.iter().map(|example| self.class_of(example)).collect::<Result<Vec<_>>>()?;
         let logits = self.logits(batch, pass)?;
-        let targets = Tensor::from_iter(classes.iter().map(|&class| class as u32), &Device::Cpu)?
-            .unsqueeze(1)?;
-        let guesses = logits.to_vec2::<f32>()?.into_iter().map(|row| vector::argmax(&row));
-        Ok((
-            crate::ops::row_losses(&logits, &targets)?.sum_all()?,
-            classes.into_iter().zip(guesses).collect(),
-        ))
+        let targets =
+            Tensor::from_iter(classes.iter().map(|&class| class as u32), logits.device())?;
+        let rows = if pass.is_training() { Vec::new() } else { logits.to_vec2::<f32>()? };
+        let guesses = classes.into_iter().zip(rows.iter().map(|row| vector::argmax(row)));
+        Ok((row_losses(&logits, &targets.unsqueeze(1)?)?.sum_all()?, guesses.collect()))
     }
 }
 

@@ -6,7 +6,7 @@ use candle_core::{IndexOp, Tensor};
 
 use super::CausalLm;
 use super::decoder::HEAD;
-use super::tokens::{nothing, run};
+use super::tokens::run;
 use crate::checkpoint::Weights;
 use crate::data::Example;
 use crate::error::{Result, ensure};
@@ -43,7 +43,8 @@ impl CausalLm {
             sums.sum::<Result<f64>>().map(|sum| (tokens > 0).then(|| sum / tokens as f64))
         };
         let pass = Pass::eval().with_probe(Arc::new(Originals::default()));
-        let after = batches.iter().map(|batch| run(self.loss_stages(batch, &pass)?, &pass));
+        let after =
+            batches.iter().map(|batch| run(self.loss_stages(batch, &pass)?, &pass, self.backend()));
         let mut report =
             Report { tokens, loss_after: mean(after.collect::<Result<_>>()?)?, ..Report::new() };
 
@@ -67,7 +68,7 @@ impl CausalLm {
             _ if path == HEAD => last,
             _ => 0,
         };
-        let mut activations = vec![nothing()?; batches.len()];
+        let mut activations = vec![ops::nothing(self.backend())?; batches.len()];
         for stage in 0..=last {
             let mut originals = Originals::default();
             for shared in &quantized {
@@ -84,7 +85,12 @@ impl CausalLm {
             let originals = Arc::new(originals);
             let pass = pass.with_probe(originals.clone());
             for (x, batch) in activations.iter_mut().zip(&batches) {
-                *x = ops::apply(self.loss_stages(batch, &pass)?.swap_remove(stage), x, &pass)?;
+                *x = ops::apply(
+                    self.loss_stages(batch, &pass)?.swap_remove(stage),
+                    x,
+                    &pass,
+                    self.backend(),
+                )?;
             }
             for Original { path, error, .. } in &originals.0 {
                 let error = error.lock().unwrap_or_else(PoisonError::into_inner).value();

@@ -13,7 +13,7 @@ use super::tokens::Tokens;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::nn::{Embedding, ModuleTree, Norm, Pass};
-use crate::ops::{AnyOp, Rows, chain, checkpointed, residual};
+use crate::ops::{AnyOp, Precise, Rows, chain, checkpointed, residual};
 
 pub(crate) const HEAD: &str = "lm_head";
 
@@ -96,7 +96,7 @@ impl dyn Decoder {
             let block = chain([residual(attention), rest]);
             ops.push(if pass.checkpointing() { checkpointed(block) } else { block });
         }
-        ops.push(chain([outline.final_norm.op(pass), head(&wanted)]));
+        ops.push(chain([outline.final_norm.op(pass), Arc::new(Precise(head(&wanted)))]));
         ops
     }
 }

@@ -11,7 +11,6 @@ use crate::checkpoint::{Contents, Entry, bitsandbytes};
 use crate::error::{Result, ensure};
 use crate::kernels::{Matrix, Precision, Storage, Values};
 use crate::nn::{Adapter, Kind, Part, Pass, Weight, for_each_part, for_each_weight};
-use crate::ops::Floats;
 use crate::quant::{self, Shared};
 
 impl CausalLm {
@@ -50,10 +49,7 @@ impl CausalLm {
         let mut vectors = Vec::new();
         for_each_part(self, |path, name, part| {
             if let Part::Vector(vector) = part {
-                vectors.push((
-                    format!("{path}.{name}"),
-                    Floats::of(&vector.resolve(&Pass::eval())).to_vec(),
-                ));
+                vectors.push((format!("{path}.{name}"), vector.resolve(&Pass::eval()).to_vec1()?));
             }
             Ok(())
         })?;

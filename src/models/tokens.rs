@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::Tensor;
 
+use crate::device::Backend;
 use crate::error::{Result, ensure};
 use crate::kernels::attention::Heads;
 use crate::nn::{Embedding, Pass};
@@ -61,13 +62,20 @@ impl Tokens<'_> {
 /// ones are no faster, since their activations fall out of the caches.
 pub(crate) const PART_TOKENS: usize = 768;
 
+/// The same on a GPU, which takes this many to be kept busy.
+const GPU_PART_TOKENS: usize = 4096;
+
 /// Cuts a batch of examples of these lengths into parts of about equal size.
-pub(super) fn parts(lengths: impl Iterator<Item = usize> + Clone) -> Vec<Range<usize>> {
+pub(super) fn parts(
+    lengths: impl Iterator<Item = usize> + Clone,
+    backend: &Backend,
+) -> Vec<Range<usize>> {
+    let most = if backend.device().is_cpu() { PART_TOKENS } else { GPU_PART_TOKENS };
     let total: usize = lengths.clone().sum();
-    let even = total.div_ceil(total.div_ceil(PART_TOKENS).max(1));
+    let even = total.div_ceil(total.div_ceil(most).max(1));
     let (mut parts, mut tokens) = (Vec::<Range<usize>>::new(), 0);
     for (i, len) in lengths.enumerate() {
-        match parts.last_mut().filter(|_| tokens < even && tokens + len <= PART_TOKENS) {
+        match parts.last_mut().filter(|_| tokens < even && tokens + len <= most) {
             Some(part) => (part.end, tokens) = (i + 1, tokens + len),
             None => {
                 parts.push(i..i + 1);
@@ -97,15 +105,8 @@ pub(super) fn check_ids(
 }
 
 /// Runs a whole model.
-pub(super) fn run(stages: Vec<AnyOp>, pass: &Pass) -> Result<Tensor> {
-    let Some(probe) = pass.probe() else {
-        return Ok(ops::apply(chain(stages), &nothing()?, pass)?);
-    };
-    let mut needed = stages.into_iter().take_while(|_| !probe.is_done());
-    needed.try_fold(nothing()?, |x, stage| Ok(ops::apply(stage, &x, pass)?))
-}
-
-/// The input of the first stage.
-pub(super) fn nothing() -> Result<Tensor> {
-    Ok(Tensor::zeros((0, 0), DType::F32, &Device::Cpu)?)
+pub(super) fn run(stages: Vec<AnyOp>, pass: &Pass, backend: &Backend) -> Result<Tensor> {
+    let (start, apply) = (ops::nothing(backend)?, |x, op| Ok(ops::apply(op, &x, pass, backend)?));
+    let Some(probe) = pass.probe() else { return apply(start, chain(stages)) };
+    stages.into_iter().take_while(|_| !probe.is_done()).try_fold(start, apply)
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::checkpoint::TokenizerFiles;
 use crate::data::Labels;
 use crate::kernels::Matrix;
+use crate::ops::{Factors, Pass};
 
 /// The settings of a whole adapter. A layer's own rank and alpha may differ.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -105,6 +106,12 @@ impl Adapter {
 impl Lora {
     pub fn rank(&self) -> usize {
         self.a.dims()[0]
+    }
+
+    /// As `pass` uses them, without dropout or DoRA.
+    pub(super) fn factors(&self, pass: &Pass) -> Factors {
+        let (a, b, initial) = (pass.tensor(&self.a), pass.tensor(&self.b), self.initial.clone());
+        Factors { a, b, scale: self.scale(), dropout: None, initial, magnitude: None }
     }
 
     pub(super) fn scale(&self) -> f32 {

@@ -22,7 +22,7 @@ impl Embedding {
         Ok(Self { weight: Weight::from_tensor(Kind::Embedding, table)?, padding: None })
     }
 
-    /// Maps integer ids of any shape to `[.., dim]` in `f32`.
+    /// Maps integer ids of any shape to `[.., dim]` in `f32`, on the table's device.
     pub fn forward(&self, ids: &Tensor, pass: &Pass) -> Result<Tensor> {
         ensure!(
             ids.dtype().is_int(),
@@ -32,11 +32,8 @@ impl Embedding {
         );
         let flat = ids.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()?;
         let flat = flat.into_iter().map(|id| self.check(id)).collect::<Result<_>>()?;
-        let y = ops::apply(
-            self.op(flat, pass),
-            &Tensor::zeros((0, 0), DType::F32, ids.device())?,
-            pass,
-        )?;
+        let backend = &self.weight.backend;
+        let y = ops::apply(self.op(flat, pass), &ops::nothing(backend)?, pass, backend)?;
         Ok(y.reshape([ids.dims(), &[self.weight.base.cols()]].concat())?)
     }
 

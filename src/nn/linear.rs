@@ -14,7 +14,8 @@ pub struct Linear {
 }
 
 impl Linear {
-    /// Copies `weight`, `[out, in]`, and `bias`, `[out]`. A 16-bit weight stays in 16 bits.
+    /// Copies `weight`, `[out, in]`, and `bias`, `[out]`. A 16-bit weight stays in 16 bits. The layer
+    /// computes on the weight's device, and on a GPU in `bf16` if the weight is.
     pub fn new(weight: &Tensor, bias: Option<&Tensor>) -> Result<Self> {
         let weight = Weight::from_tensor(Kind::Linear, weight)?;
         let bias = bias.map(|bias| Vector::new(bias, weight.base.rows())).transpose()?;
@@ -23,7 +24,9 @@ impl Linear {
 
     /// Maps `[.., in]` to `[.., out]`.
     pub fn forward(&self, x: &Tensor, pass: &Pass) -> Result<Tensor> {
-        forward_rows(x, self.weight.base.cols(), pass, |rows| Self::op(&[self], pass, rows))
+        forward_rows(x, self.weight.base.cols(), pass, &self.weight.backend, |rows| {
+            Self::op(&[self], pass, rows)
+        })
     }
 
     pub(crate) fn projection(&self, pass: &Pass, rows: usize) -> Projection {

@@ -11,6 +11,7 @@ mod linear;
 pub(crate) mod matching;
 mod norm;
 mod parameters;
+mod placing;
 mod tree;
 mod update;
 mod vector;
@@ -24,6 +25,8 @@ pub(crate) use parameters::{
     BIAS, Part, PartRef, WEIGHT, for_each_part, for_each_part_mut, for_each_weight,
     for_each_weight_mut,
 };
+pub use placing::move_to;
+pub(crate) use placing::{backend_of, settle};
 pub use tree::{Layer, LayerMut, ModelInfo, ModuleTree, join_path};
 pub(crate) use update::Update;
 pub(crate) use vector::Vector;
@@ -31,16 +34,18 @@ pub(crate) use weight::{Kind, Weight};
 
 pub use crate::ops::Pass;
 
-use candle_core::{DType, Tensor};
+use candle_core::Tensor;
 
+use crate::device::{self, Backend};
 use crate::error::{Result, ensure};
 use crate::ops::{self, AnyOp};
 
-/// Runs a row-wise op on `[.., width]`, in `f32`, and returns the input's dtype.
+/// Runs a row-wise op on `[.., width]`, and returns the input's dtype.
 fn forward_rows(
     x: &Tensor,
     width: usize,
     pass: &Pass,
+    backend: &Backend,
     op: impl FnOnce(usize) -> AnyOp,
 ) -> Result<Tensor> {
     let mut dims = x.dims().to_vec();
@@ -52,7 +57,14 @@ fn forward_rows(
     );
     let rows = dims.iter().product();
     ensure!(rows > 0, Tensor, "a layer was given the empty shape {:?}", x.dims());
-    let y = ops::apply(op(rows), &x.to_dtype(DType::F32)?.reshape((rows, width))?, pass)?;
+    ensure!(
+        x.device().same_device(backend.device()),
+        Tensor,
+        "a layer on {} was given an input on {}, or on another opening of that device",
+        device::name(backend.device()),
+        device::name(x.device())
+    );
+    let y = ops::apply(op(rows), &x.reshape((rows, width))?, pass, backend)?;
     dims.push(y.dim(1)?);
     Ok(y.reshape(dims)?.to_dtype(x.dtype())?)
 }

@@ -39,7 +39,9 @@ impl Norm {
 
     /// Normalizes `[.., width]`.
     pub fn forward(&self, x: &Tensor, pass: &Pass) -> Result<Tensor> {
-        forward_rows(x, self.weight.base.elem_count(), pass, |_| self.op(pass))
+        forward_rows(x, self.weight.base.elem_count(), pass, &self.weight.backend, |_| {
+            self.op(pass)
+        })
     }
 
     pub(crate) fn op(&self, pass: &Pass) -> AnyOp {

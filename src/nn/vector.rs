@@ -3,12 +3,16 @@
 use candle_core::{DType, Device, Tensor, Var};
 
 use super::Pass;
+use crate::device::Backend;
 use crate::error::{Result, ensure};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Vector {
-    /// In `f32`. Nothing ever writes to it.
+    /// In `f32`, on the CPU. Nothing ever writes to it.
     pub base: Tensor,
+    /// The same on the backend's device.
+    pub placed: Tensor,
+    pub backend: Backend,
     /// An adapter's values, which take the place of the base while it is `enabled`.
     pub trained: Option<Var>,
     pub enabled: bool,
@@ -24,12 +28,14 @@ impl Vector {
             tensor.dims()
         );
         let base = Tensor::new(tensor.to_dtype(DType::F32)?.to_vec1::<f32>()?, &Device::Cpu)?;
-        Ok(Self { base, trained: None, enabled: true })
+        let (placed, backend) =
+            (base.to_device(tensor.device())?, Backend::of(tensor.device(), tensor.dtype())?);
+        Ok(Self { base, placed, backend, trained: None, enabled: true })
     }
 
     /// The values that a forward pass uses.
     pub fn resolve(&self, pass: &Pass) -> Tensor {
         let trained = self.trained.as_ref().filter(|_| self.enabled && pass.probe().is_none());
-        trained.map_or_else(|| self.base.clone(), |var| pass.tensor(var))
+        trained.map_or_else(|| self.placed.clone(), |var| pass.tensor(var))
     }
 }

@@ -3,12 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 
 use super::update::Update;
 use super::{Adapter, Lora, Trained};
+use crate::device::{Backend, Sum, Term};
 use crate::error::{Result, ensure};
-use crate::kernels::{Matrix, Values};
+use crate::kernels::{Matrix, Values, even_spans};
 use crate::ops::{Factors, Magnitude, Operand, Pass};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,11 +32,13 @@ pub(crate) struct Weight {
     /// Whether the checkpoint lacks this layer, so that its base was drawn at random.
     pub is_new: bool,
     pub adapter: Option<Adapter>,
+    /// Where it computes, and where its adapter's tensors are.
+    pub backend: Backend,
 }
 
 impl Weight {
     pub fn new(kind: Kind, base: impl Into<Arc<Matrix>>) -> Self {
-        Self { kind, base: base.into(), is_new: false, adapter: None }
+        Self { kind, base: base.into(), is_new: false, adapter: None, backend: Backend::cpu() }
     }
 
     /// Copies a matrix, in its own precision if that is 16 bits.
@@ -53,7 +56,8 @@ impl Weight {
             DType::F16 => Values::F16(flat.to_vec1()?),
             _ => Values::F32(flat.to_dtype(DType::F32)?.to_vec1()?),
         };
-        Ok(Self::new(kind, Matrix::new(values, rows, cols)))
+        let backend = Backend::of(tensor.device(), tensor.dtype())?;
+        Ok(Self { backend, ..Self::new(kind, Matrix::new(values, rows, cols)) })
     }
 
     /// The base's shape in a checkpoint.
@@ -126,14 +130,9 @@ impl Weight {
         let factors = self.active().and_then(|adapter| adapter.lora.as_ref()).map(|lora| {
             let probability =
                 if self.kind == Kind::Embedding { 0.0 } else { lora.settings.dropout };
-            Factors {
-                a: pass.tensor(&lora.a),
-                b: pass.tensor(&lora.b),
-                scale: lora.scale(),
-                dropout: pass.mask(&lora.path, probability, rows),
-                initial: lora.initial.clone(),
-                magnitude: self.magnitude(lora, pass),
-            }
+            let (dropout, magnitude) =
+                (pass.mask(&lora.path, probability, rows), self.magnitude(lora, pass));
+            Factors { dropout, magnitude, ..lora.factors(pass) }
         });
         (self.operand(self.active(), pass), factors)
     }
@@ -144,27 +143,42 @@ impl Weight {
     }
 
     /// The length of each output's weights, with `lora`, its own factors, added.
-    pub fn lengths(&self, lora: &Lora) -> Tensor {
-        Update::new(lora, self.kind).lengths(&self.operand(self.adapter.as_ref(), &Pass::eval()))
+    pub fn lengths(&self, lora: &Lora) -> candle_core::Result<Tensor> {
+        let operand = self.operand(self.adapter.as_ref(), &Pass::eval());
+        if self.backend.is_fused() {
+            return Ok(Update::new(lora, self.kind).lengths(&operand));
+        }
+        let (is_table, (rows, cols)) = (self.kind == Kind::Embedding, operand.shape());
+        let ([left, right], mut parts) = (lora.factors(&Pass::eval()).sides(is_table)?, Vec::new());
+        for rows in even_spans(rows, self.backend.chunk().div_ceil(cols)) {
+            let terms = vec![Term::new(&left.narrow(0, rows.start, rows.len())?, right.clone())];
+            let ids = Vec::from_iter(rows.map(|row| row as u32));
+            let start = Some(operand.placed_rows(&ids, &self.backend, DType::F32)?);
+            let block = self.backend.engine().products(&[Sum { start, terms }], DType::F32)?;
+            parts.push(block.sqr()?.sum_keepdim(usize::from(!is_table))?);
+        }
+        let squares = Tensor::cat(&parts, 0)?.sum(usize::from(!is_table))?;
+        (squares.eq(0.0)?.to_dtype(DType::F32)? + squares)?.sqrt()
     }
 
     fn magnitude(&self, lora: &Lora, pass: &Pass) -> Option<Magnitude> {
         let values = lora.magnitude.as_ref()?;
         Some(Magnitude {
             values: pass.tensor(values),
-            lengths: pass.derived(values, || self.lengths(lora)),
+            lengths: pass.derived(values, || self.lengths(lora).map_err(Arc::new)),
         })
     }
 
     /// The matrix with all of its adapter, in `f32` because fewer bits would round much of that away.
-    pub fn merged(&self) -> Matrix {
+    pub fn merged(&self) -> Result<Matrix> {
         let (rows, cols) = self.operand(self.adapter.as_ref(), &Pass::eval()).shape();
         let mut values = Vec::with_capacity(rows * cols);
-        self.merged_rows(|_, block| values.extend_from_slice(block));
-        Matrix::new(Values::F32(values), rows, cols)
+        self.on_cpu()?.merged_rows(|_, block| values.extend_from_slice(block));
+        Ok(Matrix::new(Values::F32(values), rows, cols))
     }
 
     /// Hands `take` the rows of [`merged`](Self::merged) a few at a time, after the first one's index.
+    /// It must be [on the CPU](Self::on_cpu).
     pub fn merged_rows(&self, mut take: impl FnMut(usize, &[f32])) {
         const VALUES: usize = 1 << 20;
         let operand = self.operand(self.adapter.as_ref(), &Pass::eval());
@@ -183,22 +197,16 @@ impl Weight {
     }
 
     /// The matrix that a forward pass amounts to, formed within candle's graph.
-    pub fn in_graph(&self, pass: &Pass, device: &Device) -> Result<Tensor> {
+    pub fn in_graph(&self, pass: &Pass) -> Result<Tensor> {
         let (operand, factors) = self.resolve(pass, 0);
-        let matrix = operand.portable(device)?;
-        let Some(Factors { a, b, scale, initial, magnitude, .. }) = factors else {
-            return Ok(matrix);
-        };
-        let times = |b: &Tensor, a: &Tensor| b.to_device(device)?.matmul(&a.to_device(device)?);
-        let update = match initial {
-            Some([a0, b0]) => (times(&b, &(a - &a0)?)? + times(&(&b - b0)?, &a0)?)?,
-            None => times(&b, &a)?,
-        };
+        let matrix = operand.in_graph(&self.backend)?;
+        let Some(factors) = factors else { return Ok(matrix) };
         let is_table = self.kind == Kind::Embedding;
-        let update = if is_table { update.t()? } else { update };
-        let matrix = (matrix + (update * f64::from(scale))?)?;
-        let Some(Magnitude { values, lengths }) = magnitude else { return Ok(matrix) };
-        let gains = (values / lengths)?.to_device(device)?.unsqueeze(usize::from(!is_table))?;
+        let [left, right] = factors.sides(is_table)?;
+        let matrix = (matrix + left.matmul(&right)?)?;
+        let Some(magnitude) = factors.magnitude else { return Ok(matrix) };
+        let gains =
+            (&magnitude.values / magnitude.lengths()?)?.unsqueeze(usize::from(!is_table))?;
         Ok(matrix.broadcast_mul(&gains)?)
     }
 }

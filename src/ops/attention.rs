@@ -12,14 +12,25 @@ use crate::kernels::relative::{Distances, Relative};
 
 /// One layer's rows `[keys | values]` for the tokens so far of one sequence.
 #[derive(Clone, Default)]
-pub(crate) struct KvCache(Arc<Mutex<Vec<f32>>>);
+pub(crate) struct KvCache {
+    rows: Arc<Mutex<Vec<f32>>>,
+    /// For the portable form.
+    placed: Arc<Mutex<Option<Tensor>>>,
+}
 
 impl KvCache {
     /// Appends `new`, and hands all rows to `then`.
     fn extend<T>(&self, new: View<'_>, then: impl FnOnce(View<'_>) -> T) -> T {
-        let mut rows = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut rows = self.rows.lock().unwrap_or_else(PoisonError::into_inner);
         (0..new.rows()).for_each(|i| rows.extend_from_slice(new.row(i)));
         then(View::new(&rows, rows.len() / new.cols(), new.cols()))
+    }
+
+    /// Appends `new`, and returns all rows.
+    pub(super) fn extend_placed(&self, new: &Tensor) -> Result<Tensor> {
+        let mut rows = self.placed.lock().unwrap_or_else(PoisonError::into_inner);
+        let all = Tensor::cat(&Vec::from_iter(rows.iter().chain([&new.contiguous()?])), 0)?;
+        Ok(rows.insert(all).clone())
     }
 }
 
@@ -50,91 +61,9 @@ impl Attention {
     fn relative<'a>(&'a self, table: Option<&'a Value>) -> Option<Relative<'a>> {
         Some(Relative { table: table?.data.view(), distances: &self.positions.as_ref()?.distances })
     }
-
-    /// What the distances add to one head's `scores`.
-    fn portable_terms(
-        &self,
-        mut scores: Tensor,
-        [q, k]: [&Tensor; 2],
-        table: Option<&Tensor>,
-        head: usize,
-    ) -> Result<Tensor> {
-        let Some((Positions { distances, .. }, table)) = self.positions.as_ref().zip(table) else {
-            return Ok(scores);
-        };
-        let len = q.dim(0)?;
-        let rows = (0..len * len).map(|at| distances.window(len)[len - 1 + at / len - at % len]);
-        let rows = Tensor::from_iter(rows, q.device())?.reshape((len, len))?;
-        let vectors =
-            |cols: Range<usize>| table.narrow(1, cols.start, cols.len())?.t()?.contiguous();
-        let [queries, keys] = distances.columns(head, self.heads.size, self.heads.width());
-        if let Some(cols) = queries {
-            scores = (scores
-                + k.matmul(&vectors(cols)?)?
-                    .gather(&rows.t()?.contiguous()?, 1)?
-                    .t()?
-                    .contiguous()?)?;
-        }
-        if let Some(cols) = keys {
-            scores = (scores + q.matmul(&vectors(cols)?)?.gather(&rows, 1)?)?;
-        }
-        Ok(scores)
-    }
-
-    fn portable_sequence(
-        &self,
-        x: &Tensor,
-        first_token: usize,
-        table: Option<&Tensor>,
-    ) -> Result<Tensor> {
-        let Heads { queries, shared, size, scale, reach } = self.heads;
-        let (rows, device) = (x.dim(0)?, x.device());
-        let mut kv = x.narrow(1, self.heads.width(), 2 * self.heads.shared_width())?;
-        if let Some(cache) = &self.cache {
-            let (new, cols) = (kv.flatten_all()?.to_vec1()?, kv.dim(1)?);
-            kv = cache.extend(View::new(&new, rows, cols), |all| {
-                let values = (0..all.rows()).flat_map(|i| all.row(i)).copied().collect();
-                Tensor::from_vec(values, (all.rows(), cols), device)
-            })?;
-        }
-        let keys = kv.dim(0)?;
-        let hidden = (0..rows * keys).map(|at| {
-            let seen = reach.seen(keys - rows + at / keys, keys);
-            if seen.contains(&(at % keys)) { 0.0 } else { f32::NEG_INFINITY }
-        });
-        let hidden = Tensor::from_vec(hidden.collect(), (rows, keys), device)?;
-
-        let outputs = (0..queries).map(|index| {
-            let head = |of: &Tensor, index: usize| of.narrow(1, index * size, size)?.contiguous();
-            let group = index / (queries / shared);
-            let (q, k) = (head(x, index)?, head(&kv, group)?);
-            let scores = self.portable_terms(q.matmul(&k.t()?)?, [&q, &k], table, index)?;
-            let scores = ((scores * f64::from(scale))? + &hidden)?;
-            let weights = scores.broadcast_sub(&scores.max_keepdim(1)?.detach())?.exp()?;
-            let mut weights = weights.broadcast_div(&weights.sum_keepdim(1)?)?;
-            if let Some(mask) = &self.dropout {
-                weights = mask.apply_portable(&weights, first_token, index)?;
-            }
-            weights.matmul(&head(&kv, shared + group)?)
-        });
-        Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 1)
-    }
 }
 
 impl Op for Attention {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        let table =
-            self.positions.as_ref().map(|positions| positions.table.portable(x)).transpose()?;
-        let outputs = self.sequences.iter().map(|rows| {
-            self.portable_sequence(
-                &x.narrow(0, rows.start, rows.len())?,
-                rows.start,
-                table.as_ref(),
-            )
-        });
-        Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 0)
-    }
-
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         let table = self
             .positions

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
+use candle_core::Tensor;
 
 use super::{AnyOp, Backward, Op, Value, through};
 use crate::kernels::{Buffer, vector};
@@ -28,18 +28,14 @@ pub(super) fn beside(ops: impl IntoIterator<Item = AnyOp>) -> AnyOp {
     if ops.len() == 1 { ops.remove(0) } else { Arc::new(Beside(ops)) }
 }
 
-/// The same op, whose fused form keeps only its input and runs again in the backward pass.
+/// The same op, which keeps only its input and runs again in the backward pass.
 pub(crate) fn checkpointed(op: AnyOp) -> AnyOp {
     Arc::new(Checkpointed(op))
 }
 
-struct Chain(Vec<AnyOp>);
+pub(super) struct Chain(pub Vec<AnyOp>);
 
 impl Op for Chain {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        self.0.iter().try_fold(x.clone(), |x, op| op.portable(&x))
-    }
-
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         let (y, steps) = forward(&self.0, x, needs_dx);
         (y, in_reverse(steps, needs_dx))
@@ -77,13 +73,9 @@ fn in_reverse(steps: Vec<Backward>, needs_dx: bool) -> Option<Backward> {
     })
 }
 
-struct Sum(AnyOp, AnyOp);
+pub(super) struct Sum(pub AnyOp, pub AnyOp);
 
 impl Op for Sum {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        self.0.portable(x)? + self.1.portable(x)?
-    }
-
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         let (y, first) = self.0.clone().fused(x.clone(), needs_dx);
         let (other, second) = self.1.clone().fused(x, needs_dx);
@@ -114,13 +106,9 @@ fn added(mut sum: Arc<Buffer>, part: Arc<Buffer>) -> Arc<Buffer> {
     sum
 }
 
-struct Beside(Vec<AnyOp>);
+pub(super) struct Beside(pub Vec<AnyOp>);
 
 impl Op for Beside {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        Tensor::cat(&self.0.iter().map(|op| op.portable(x)).collect::<Result<Vec<_>>>()?, 1)
-    }
-
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         let (mut parts, mut steps, mut width) = (Vec::new(), Vec::new(), 0);
         for op in &self.0 {
@@ -150,13 +138,9 @@ impl Op for Beside {
     }
 }
 
-struct Checkpointed(AnyOp);
+pub(super) struct Checkpointed(pub AnyOp);
 
 impl Op for Checkpointed {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        self.0.portable(x)
-    }
-
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         let (y, discarded) = self.0.clone().fused(x.clone(), needs_dx);
         let backward = discarded.map(|_| -> Backward {
@@ -170,14 +154,24 @@ impl Op for Checkpointed {
     }
 }
 
+/// The same op, whose linear layers give `f32` at any precision. In `bf16`, logits near 100 would be
+/// rounded to halves.
+pub(crate) struct Precise(pub AnyOp);
+
+impl Op for Precise {
+    fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
+        self.0.clone().fused(x, needs_dx)
+    }
+
+    fn trainable(&self) -> Vec<Tensor> {
+        self.0.trainable()
+    }
+}
+
 /// Picks rows of the input.
 pub(crate) struct Rows(pub Vec<u32>);
 
 impl Op for Rows {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        x.index_select(&Tensor::new(self.0.as_slice(), x.device())?, 0)
-    }
-
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         let (rows, cols) = (x.data.rows(), x.data.cols());
         let mut y = x.data.pool().take(self.0.len(), cols);

@@ -2,18 +2,16 @@
 
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
-
 use super::{AnyOp, Backward, Op, Value, chain, through};
 use crate::kernels::Buffer;
-use crate::kernels::random::{derive, dropout};
+use crate::kernels::random::dropout_at;
 
 /// One draw of dropout for a matrix. As an op, it applies itself.
 #[derive(Clone)]
 pub(crate) struct Mask {
-    row_keys: Arc<[u64]>,
-    place: u64,
-    probability: f32,
+    pub(super) row_keys: Arc<[u64]>,
+    pub(super) place: u64,
+    pub(super) probability: f32,
 }
 
 impl Mask {
@@ -33,35 +31,16 @@ impl Mask {
 
     /// Masks one row. Attention draws once per head, as `variant`.
     pub(super) fn apply_row(&self, row: usize, variant: usize, values: &mut [f32]) {
-        let key = derive(derive(self.row_keys[row], self.place), variant as u64);
-        dropout(values, key, self.probability);
+        dropout_at(values, self.row_keys[row], self.place, variant, self.probability);
     }
 
     pub(super) fn apply(&self, mut x: Buffer) -> Buffer {
         x.for_each_row(|row, values| self.apply_row(row, 0, values));
         x
     }
-
-    /// Masks a matrix whose first row is row `first` of the mask.
-    pub(super) fn apply_portable(
-        &self,
-        x: &Tensor,
-        first: usize,
-        variant: usize,
-    ) -> Result<Tensor> {
-        let mut factors = vec![1.0; x.elem_count()];
-        for (values, row) in factors.chunks_mut(x.dim(1)?).zip(first..) {
-            self.apply_row(row, variant, values);
-        }
-        x * Tensor::from_vec(factors, x.shape(), x.device())?
-    }
 }
 
 impl Op for Mask {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        self.apply_portable(x, 0, 0)
-    }
-
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         let y = self.apply(x.into_owned());
         (y.into(), through(needs_dx, move |dy| self.apply(Arc::unwrap_or_clone(dy))))
@@ -80,10 +59,6 @@ impl Complement {
 }
 
 impl Op for Complement {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        x - self.0.portable(x)?
-    }
-
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         (self.apply(&x.data).into(), through(needs_dx, move |dy| self.apply(&dy)))
     }

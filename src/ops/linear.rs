@@ -37,6 +37,17 @@ impl Factors {
         tracked([&self.a, &self.b])
     }
 
+    /// `[left, right]`, whose product is the update in the layout of a table or of a linear layer.
+    /// With initial factors that is `B·(A − A₀) + (B − B₀)·A₀`, which starts at exactly zero.
+    pub fn sides(&self, is_table: bool) -> Result<[Tensor; 2]> {
+        let (mut a, mut b) = (self.a.clone(), self.b.clone());
+        if let Some([a0, b0]) = &self.initial {
+            (a, b) = (Tensor::cat(&[&(a - a0)?, a0], 0)?, Tensor::cat(&[&b, &(&b - b0)?], 1)?);
+        }
+        let b = (b * f64::from(self.scale))?;
+        Ok(if is_table { [a.t()?, b.t()?] } else { [b, a] })
+    }
+
     fn dropped<'a>(&self, x: &'a Buffer) -> Cow<'a, Buffer> {
         self.dropout.as_ref().map_or(Cow::Borrowed(x), |mask| Cow::Owned(mask.apply(x.clone())))
     }
@@ -121,24 +132,10 @@ impl Projection {
         part
     }
 
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        let device = x.device();
-        let mut y = x.matmul(&self.weight.portable(device)?.t()?)?;
-        if let Some(bias) = &self.bias {
-            y = y.broadcast_add(&bias.to_device(device)?)?;
-        }
-        if let Some(Factors { a, b, scale, dropout, initial, .. }) = &self.factors {
-            let update = |x: &Tensor, a: &Tensor, b: &Tensor| {
-                x.matmul(&a.to_device(device)?.t()?)?.matmul(&b.to_device(device)?.t()?)?
-                    * f64::from(*scale)
-            };
-            let dropped = dropout.as_ref().map_or(Ok(x.clone()), |mask| mask.portable(x))?;
-            let change = initial
-                .iter()
-                .try_fold(update(&dropped, a, b)?, |change, [a, b]| change - update(x, a, b)?);
-            y = (y + change?)?;
-        }
-        Ok(y)
+    /// Whether a gradient of its tensors depends on the input.
+    pub(super) fn needs_input(&self) -> bool {
+        self.weight.trainable().is_some()
+            || self.factors.as_ref().is_some_and(|factors| factors.a.track_op())
     }
 
     fn trainable(&self) -> Vec<Tensor> {
@@ -161,7 +158,7 @@ pub(super) struct Projections(pub Vec<Projection>);
 
 impl Projections {
     /// Each layer with its columns of the output.
-    fn parts(&self) -> impl Iterator<Item = (&Projection, Range<usize>)> {
+    pub(super) fn parts(&self) -> impl Iterator<Item = (&Projection, Range<usize>)> {
         self.0.iter().scan(0, |end, layer| {
             let start = *end;
             *end += layer.weight.shape().0;
@@ -229,11 +226,7 @@ impl Projections {
         if !needs_dx && self.trainable().is_empty() {
             return None;
         }
-        let needs_x = |layer: &Projection| {
-            layer.weight.trainable().is_some()
-                || layer.factors.as_ref().is_some_and(|factors| factors.a.track_op())
-        };
-        let x = self.0.iter().any(needs_x).then(|| x.keep());
+        let x = self.0.iter().any(Projection::needs_input).then(|| x.keep());
         Some(Box::new(move |dy, gradients| {
             let mut adapters = Vec::new();
             for ((layer, cols), u) in self.parts().zip(&inner) {
@@ -293,10 +286,6 @@ impl Projections {
 }
 
 impl Op for Projections {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        Tensor::cat(&self.0.iter().map(|layer| layer.portable(x)).collect::<Result<Vec<_>>>()?, 1)
-    }
-
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         probe::show(&self.0, &x.data);
         let inner = self.inner(&x.data);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
+use candle_core::Tensor;
 
 use super::linear::back_through_b;
 use super::{Backward, Factors, Floats, Op, Operand, Value};
@@ -19,21 +19,6 @@ pub(crate) struct Lookup {
 }
 
 impl Op for Lookup {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        let device = x.device();
-        let ids = Tensor::new(self.ids.as_slice(), device)?;
-        let learns = self.ids.iter().map(|&id| u8::from(Some(id) != self.padding));
-        let learns = Tensor::from_iter(learns, device)?.unsqueeze(1)?;
-        let rows = |table: Tensor| {
-            let rows = table.index_select(&ids, 0)?;
-            learns.broadcast_as(rows.shape())?.where_cond(&rows, &rows.detach())
-        };
-        let y = rows(self.table.portable(device)?)?;
-        let Some(Factors { a, b, scale, .. }) = &self.factors else { return Ok(y) };
-        let u = rows(a.to_device(device)?.t()?.contiguous()?)?;
-        y + (u.matmul(&b.to_device(device)?.t()?)? * f64::from(*scale))?
-    }
-
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         let (vocabulary, dim) = self.table.shape();
         let places = self.table.places(&self.ids);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::Tensor;
 
 use super::{AnyOp, Backward, Gradients, Op, Projection, Value, projections};
 use crate::kernels::{Buffer, View, even_spans, parallel, vector};
@@ -43,21 +43,7 @@ fn score(logits: &mut Buffer, targets: &[u32]) -> Vec<(f32, bool)> {
     .concat()
 }
 
-/// The cross-entropy of each row, `[rows, 1]`, for `targets` of that shape.
-pub(crate) fn row_losses(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
-    let shifted = logits.broadcast_sub(&logits.max_keepdim(1)?.detach())?;
-    shifted.exp()?.sum_keepdim(1)?.log()? - shifted.gather(targets, 1)?
-}
-
 impl Op for CrossEntropy {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        let logits = projections(vec![self.head.clone()]).portable(x)?;
-        let targets = Tensor::new(self.targets.as_slice(), x.device())?.unsqueeze(1)?;
-        let losses = row_losses(&logits, &targets)?;
-        let right = logits.detach().argmax_keepdim(1)?.eq(&targets)?.to_dtype(DType::F32)?;
-        Tensor::cat(&[losses, right], 1)?.sum_keepdim(0)
-    }
-
     /// Takes each chunk's gradients at once, while its logits are there; the backward pass only
     /// scales them.
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
@@ -115,11 +101,6 @@ fn scaling(mut own: Gradients, trainable: Vec<Tensor>, dx: Option<Buffer>) -> Op
 pub(crate) struct Total(pub Vec<AnyOp>);
 
 impl Op for Total {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        let scores = self.0.iter().map(|part| part.portable(x)).collect::<Result<Vec<_>>>()?;
-        Tensor::cat(&scores, 0)?.sum_keepdim(0)
-    }
-
     /// Takes each part's gradients at once, so that only one part's activations exist at a time.
     fn fused(self: Arc<Self>, x: Value, _: bool) -> (Value, Option<Backward>) {
         let (mut total, mut own) = (x.data.pool().zeros(1, 2), Gradients::default());

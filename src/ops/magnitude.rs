@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
+use candle_core::{Error, Result, Tensor};
 
 use super::dropout::Complement;
 use super::{
@@ -15,13 +15,24 @@ pub(crate) struct Magnitude {
     /// One per output.
     pub values: Tensor,
     /// The lengths that the outputs' weights have with the factors added. They count as constants.
-    pub lengths: Tensor,
+    pub lengths: Lengths,
 }
 
+/// A device may fail to compute them, which is told when the op runs.
+pub(crate) type Lengths = std::result::Result<Tensor, Arc<Error>>;
+
 impl Magnitude {
+    pub fn lengths(&self) -> Result<&Tensor> {
+        self.lengths.as_ref().map_err(Error::msg)
+    }
+
+    fn lengths_on_cpu(&self) -> Floats<'_> {
+        Floats::of(self.lengths.as_ref().expect("the CPU does not fail"))
+    }
+
     /// What each output is multiplied by.
     pub fn gains(&self) -> Vec<f32> {
-        let lengths = Floats::of(&self.lengths);
+        let lengths = self.lengths_on_cpu();
         Floats::of(&self.values)
             .iter()
             .zip(lengths.iter())
@@ -55,18 +66,12 @@ pub(super) fn alone(layer: Projection) -> AnyOp {
     }
 }
 
-struct Rescale {
-    magnitude: Magnitude,
-    bias: Option<Tensor>,
+pub(super) struct Rescale {
+    pub magnitude: Magnitude,
+    pub bias: Option<Tensor>,
 }
 
 impl Op for Rescale {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        let Magnitude { values, lengths } = &self.magnitude;
-        let y = x.broadcast_mul(&(values / lengths)?.to_device(x.device())?)?;
-        self.bias.iter().try_fold(y, |y, bias| y.broadcast_add(&bias.to_device(x.device())?))
-    }
-
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         let gains = self.magnitude.gains();
         let kept = self.magnitude.values.track_op().then(|| x.clone().keep());
@@ -89,7 +94,7 @@ impl Op for Rescale {
                         .zip(dy.row(i))
                         .for_each(|((sum, x), dy)| *sum += x * dy);
                 }
-                let lengths = Floats::of(&self.magnitude.lengths);
+                let lengths = self.magnitude.lengths_on_cpu();
                 sums.iter_mut().zip(lengths.iter()).for_each(|(sum, length)| *sum /= length);
                 gradients.add(&self.magnitude.values, sums);
             }

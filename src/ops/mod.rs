@@ -1,12 +1,14 @@
 //! Differentiable operations on `[rows, features]` matrices.
 //!
-//! Every [`Op`] has a portable form in candle's tensor operations, which is the tests' reference,
-//! and a fused form with a hand-written backward pass. Ops compose into larger ops, and
-//! [`apply`] enters one of any size into candle's graph as a single node.
+//! Every [`Op`] has a fused form for the CPU and a [portable] one for any device. Ops compose into
+//! larger ops, and [`apply`] enters one of any size into candle's graph as a single node.
 
 mod attention;
+pub(crate) mod cases;
 mod compose;
 mod dropout;
+mod floats;
+mod gradients;
 mod graph;
 mod linear;
 mod lookup;
@@ -16,44 +18,43 @@ mod operand;
 mod pass;
 mod per_head;
 mod pointwise;
+mod portable;
 mod probe;
 mod rope;
 #[cfg(test)]
 mod tests;
 mod unfold;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use candle_core::{Device, Result, Tensor, TensorId};
+use candle_core::Tensor;
 
 pub(crate) use attention::{Attention, KvCache, Positions};
-pub(crate) use compose::{Rows, chain, checkpointed, residual, sum};
+pub(crate) use compose::{Precise, Rows, chain, checkpointed, residual, sum};
 pub(crate) use dropout::Mask;
-pub(crate) use graph::{Collector, Floats, apply};
+pub(crate) use floats::Floats;
+use gradients::Gradients;
+pub(crate) use graph::{Collector, apply, nothing};
 use linear::Projections;
 pub(crate) use linear::{Factors, Projection, projections};
 pub(crate) use lookup::Lookup;
-pub(crate) use loss::{CrossEntropy, Total, row_losses};
-pub(crate) use magnitude::Magnitude;
+pub(crate) use loss::{CrossEntropy, Total};
+pub(crate) use magnitude::{Lengths, Magnitude};
 pub(crate) use operand::Operand;
 pub use pass::Pass;
 pub(crate) use per_head::PerHead;
 pub(crate) use pointwise::{Activation, Normalize};
+use portable::Portable;
 pub(crate) use probe::{Owners, Probe, Probing, Show};
-pub(crate) use rope::Angles;
-pub(crate) use rope::Rope;
+pub(crate) use rope::{Angles, Rope};
 pub(crate) use unfold::Unfold;
 
-use crate::kernels::{Buffer, Matrix, View, vector};
+use crate::kernels::Buffer;
 
 /// An op that is ready to run. It holds its weights, so frozen ones never enter a graph.
 pub(crate) type AnyOp = Arc<dyn Op>;
 
-pub(crate) trait Op: Send + Sync {
-    /// The op in candle's own differentiable operations, on any device.
-    fn portable(&self, x: &Tensor) -> Result<Tensor>;
-
+pub(crate) trait Op: Portable + Send + Sync {
     /// The op on the CPU kernels. There is a backward pass if `needs_dx` or the op is
     /// [`trainable`](Self::trainable); otherwise nothing is kept for one.
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>);
@@ -113,46 +114,6 @@ impl From<Buffer> for Value {
     fn from(data: Buffer) -> Self {
         Self { data: Arc::new(data), remake: None }
     }
-}
-
-/// The gradients of trainable tensors, row-major.
-#[derive(Default)]
-pub(crate) struct Gradients(HashMap<TensorId, Vec<f32>>);
-
-impl Gradients {
-    /// The gradient so far, to add to.
-    fn of(&mut self, tensor: &Tensor) -> &mut [f32] {
-        self.0.entry(tensor.id()).or_insert_with(|| vec![0.0; tensor.elem_count()])
-    }
-
-    pub fn remove(&mut self, tensor: &Tensor) -> Option<Vec<f32>> {
-        self.0.remove(&tensor.id())
-    }
-
-    /// The gradient so far, to add to and then to give back by [`add`](Self::add).
-    fn take(&mut self, tensor: &Tensor) -> Vec<f32> {
-        self.remove(tensor).unwrap_or_else(|| vec![0.0; tensor.elem_count()])
-    }
-
-    fn add(&mut self, tensor: &Tensor, part: Vec<f32>) {
-        match self.0.get_mut(&tensor.id()) {
-            Some(sum) => vector::add_scaled(sum, 1.0, &part),
-            None => _ = self.0.insert(tensor.id(), part),
-        }
-    }
-
-    /// Adds to the gradient of a bias, if there is one that is trained.
-    fn add_to_bias(&mut self, bias: Option<&Tensor>, dy: View<'_>) {
-        if let Some(bias) = bias.filter(|bias| bias.track_op()) {
-            let sum = self.of(bias);
-            (0..dy.rows()).for_each(|row| vector::add_scaled(sum, 1.0, dy.row(row)));
-        }
-    }
-}
-
-/// A frozen matrix in `f32`, for the portable forms.
-fn widened(matrix: &Matrix, device: &Device) -> Result<Tensor> {
-    Tensor::from_vec(matrix.to_f32(), (matrix.rows(), matrix.cols()), device)
 }
 
 /// Those of the tensors that need a gradient.

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
-use super::{Floats, Gradients, widened};
+use super::{Floats, Gradients};
+use crate::device::Backend;
 use crate::kernels::gemm::{Rhs, Write, product};
 use crate::kernels::{Buffer, Matrix, View, ViewMut, vector};
 
@@ -97,23 +98,55 @@ impl Operand {
         }
     }
 
-    pub fn portable(&self, device: &Device) -> Result<Tensor> {
+    /// Some rows on the backend's device, outside any graph.
+    pub fn placed_rows(&self, ids: &[u32], backend: &Backend, dtype: DType) -> Result<Tensor> {
+        let pick = |all: Tensor, ids: &[u32]| all.index_select(&Tensor::new(ids, all.device())?, 0);
+        let frozen = |base, ids: &[u32]| backend.engine().rows(&*backend.packed(base)?, ids, dtype);
         match self {
-            Self::Frozen(matrix) => widened(matrix, device),
+            Self::Frozen(base) => frozen(base, ids),
             Self::Whole { values, transposed } => {
-                let values = values.to_device(device)?.flatten_from(1)?;
-                if *transposed { values.t()?.contiguous() } else { Ok(values) }
+                pick(flat(&values.detach(), *transposed)?, ids)?.to_dtype(dtype)
             }
-            Self::Patched { base, indices, values } => {
-                let mut order: Vec<_> = (0..self.shape().0 as u32).collect();
-                indices
-                    .iter()
-                    .zip(base.rows() as u32..)
-                    .for_each(|(&at, place)| order[at as usize] = place);
-                let all = Tensor::cat(&[widened(base, device)?, values.to_device(device)?], 0)?;
-                all.index_select(&Tensor::new(order, device)?, 0)
+            Self::Patched { base, values, .. } => {
+                let old = Vec::from_iter(ids.iter().map(|&id| id.min(base.rows() as u32 - 1)));
+                let all = Tensor::cat(&[frozen(base, &old)?, values.detach().to_dtype(dtype)?], 0)?;
+                let place = |(place, row): (Option<usize>, _)| {
+                    place.map_or(row, |at| (ids.len() + at) as u32)
+                };
+                pick(all, &Vec::from_iter(self.places(ids).into_iter().zip(0..).map(place)))
             }
         }
+    }
+
+    /// All of it in `f32`, within candle's graph.
+    pub fn in_graph(&self, backend: &Backend) -> Result<Tensor> {
+        let widened = |base: &Matrix| {
+            if backend.is_fused() {
+                return Tensor::from_vec(
+                    base.to_f32(),
+                    (base.rows(), base.cols()),
+                    backend.device(),
+                );
+            }
+            let all = Vec::from_iter(0..base.rows() as u32);
+            backend.engine().rows(&*backend.packed(base)?, &all, DType::F32)
+        };
+        match self {
+            Self::Frozen(base) => widened(base),
+            Self::Whole { values, transposed } => flat(values, *transposed),
+            Self::Patched { base, values, .. } => {
+                let all = Tensor::cat(&[&widened(base)?, values], 0)?;
+                all.index_select(&Tensor::new(self.order(base), backend.device())?, 0)
+            }
+        }
+    }
+
+    /// For each row of a patched matrix, its place among those of `base` and then of the patch.
+    pub(super) fn order(&self, base: &Matrix) -> Vec<u32> {
+        let all = Vec::from_iter(0..self.shape().0 as u32);
+        let place =
+            |(place, row): (Option<usize>, _)| place.map_or(row, |at| (base.rows() + at) as u32);
+        self.places(&all).into_iter().zip(0..).map(place).collect()
     }
 
     /// For each of `ids`, its row in the trained values, if it has one.
@@ -205,6 +238,12 @@ impl Lent<'_> {
         let picked = columns(dy, indices, dx);
         product(dx.view_mut(), Write::Add, picked.view(), change.view());
     }
+}
+
+/// Trained values as `[rows, columns]`.
+fn flat(values: &Tensor, transposed: bool) -> Result<Tensor> {
+    let values = values.flatten_from(1)?;
+    if transposed { values.t()?.contiguous() } else { Ok(values) }
 }
 
 /// Some columns of `all`, which has as many rows as `like`.

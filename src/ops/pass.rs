@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{Tensor, TensorId, Var};
 
-use super::{Collector, Mask, Owners, Probe, Probing};
+use super::{Collector, Lengths, Mask, Owners, Probe, Probing};
 use crate::kernels::Pool;
 use crate::kernels::random::{derive, key_of};
 
@@ -22,10 +22,10 @@ pub struct Pass {
     token_keys: Option<Arc<[u64]>>,
     checkpointing: bool,
     pool: Pool,
-    collector: Collector,
+    collector: Option<Collector>,
     probe: Option<Probing>,
     /// What was computed from trainable tensors, if these cannot change while the pass is in use.
-    constants: Option<Arc<Mutex<HashMap<TensorId, Tensor>>>>,
+    constants: Option<Arc<Mutex<HashMap<TensorId, Lengths>>>>,
 }
 
 impl Pass {
@@ -37,7 +37,7 @@ impl Pass {
             token_keys: None,
             checkpointing: false,
             pool: Pool::default(),
-            collector: Collector::default(),
+            collector: None,
             probe: None,
             constants: None,
         }
@@ -134,7 +134,7 @@ impl Pass {
     }
 
     /// What `compute` derives for `owner`: once if the pass is [frozen](Self::frozen).
-    pub(crate) fn derived(&self, owner: &Var, compute: impl FnOnce() -> Tensor) -> Tensor {
+    pub(crate) fn derived(&self, owner: &Var, compute: impl FnOnce() -> Lengths) -> Lengths {
         let Some(constants) = &self.constants else { return compute() };
         let mut constants = constants.lock().unwrap_or_else(PoisonError::into_inner);
         constants.entry(owner.id()).or_insert_with(compute).clone()
@@ -148,8 +148,13 @@ impl Pass {
         &self.pool
     }
 
-    pub(crate) fn collector(&self) -> &Collector {
-        &self.collector
+    /// The same pass, whose variables leave their gradients with `collector` and not with candle.
+    pub(crate) fn collected_by(self, collector: &Collector) -> Self {
+        Self { collector: Some(collector.clone()), ..self }
+    }
+
+    pub(super) fn collector(&self) -> Option<&Collector> {
+        self.collector.as_ref()
     }
 
     /// A trainable tensor as this pass should use it: tracked only in training.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
+use candle_core::Tensor;
 
 use super::{AnyOp, Backward, Op, Value};
 use crate::kernels::Buffer;
@@ -37,15 +37,6 @@ impl PerHead {
 }
 
 impl Op for PerHead {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        let (Range { start, end }, (rows, width)) = (self.cols.clone(), x.dims2()?);
-        let heads = x.narrow(1, start, end - start)?.reshape(((), self.size))?;
-        let heads = self.op.portable(&heads)?.reshape((rows, end - start))?;
-        let mut parts = vec![x.narrow(1, 0, start)?, heads, x.narrow(1, end, width - end)?];
-        parts.retain(|part| part.elem_count() > 0);
-        Tensor::cat(&parts, 1)
-    }
-
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         let (heads, inner) = self.op.clone().fused(self.heads(&x.data).into(), needs_dx);
         let y = self.with_heads(x.into_owned(), &heads.data);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
+use candle_core::Tensor;
 
 use super::{Backward, Floats, Op, Value, through, tracked};
 use crate::kernels::Buffer;
@@ -25,20 +25,6 @@ impl Normalize {
 }
 
 impl Op for Normalize {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        let x = if self.normalizer.centered {
-            x.broadcast_sub(&x.mean_keepdim(1)?)?
-        } else {
-            x.clone()
-        };
-        let deviation = (x.sqr()?.mean_keepdim(1)? + f64::from(self.normalizer.epsilon))?.sqrt()?;
-        let y = x.broadcast_div(&deviation)?.broadcast_mul(&self.weight.to_device(x.device())?)?;
-        match &self.bias {
-            Some(bias) => y.broadcast_add(&bias.to_device(x.device())?),
-            None => Ok(y),
-        }
-    }
-
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         let y = self.forward(&x.data);
         let x = x.keep();
@@ -70,18 +56,6 @@ pub(crate) struct Activation {
 }
 
 impl Op for Activation {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        let parts = x.chunk(if self.gated { 2 } else { 1 }, 1)?;
-        let y = match self.function {
-            Function::Gelu => parts[0].gelu_erf(),
-            Function::GeluTanh => parts[0].gelu(),
-            Function::Relu => parts[0].relu(),
-            Function::Silu => parts[0].silu(),
-            Function::Tanh => parts[0].tanh(),
-        }?;
-        parts[1..].iter().try_fold(y, |y, up| y * up)
-    }
-
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         let Self { function, gated } = *self;
         let y = activation::forward(function, gated, &x.data);

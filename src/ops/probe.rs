@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use super::{Backward, Op, Operand, Projection, Value};
-use crate::kernels::{Buffer, Matrix};
+use crate::device::Backend;
+use crate::kernels::{Buffer, Matrix, Pool, View};
 
 /// No adapter takes part in a pass with a probe.
 pub(crate) trait Probe: Send + Sync {
@@ -17,6 +18,19 @@ pub(crate) trait Probe: Send + Sync {
 
     /// Sees what linear layers are about to multiply by such `weights`.
     fn input(&self, weights: &[&Arc<Matrix>], x: &Buffer, rows: &Owners);
+
+    /// The same in a portable form. By default the input is fetched from its device.
+    fn placed_input(
+        &self,
+        weights: &[&Arc<Matrix>],
+        x: &Tensor,
+        rows: &Owners,
+        _: &Backend,
+    ) -> Result<()> {
+        let values = x.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
+        self.input(weights, &Pool::default().copy(View::new(&values, x.dim(0)?, x.dim(1)?)), rows);
+        Ok(())
+    }
 
     /// Whether the rest of the pass may be left out, and its result be anything.
     fn is_done(&self) -> bool {
@@ -57,24 +71,29 @@ pub(crate) struct Probing {
     pub rows: Owners,
 }
 
-/// Shows the input of these layers to their probe.
-pub(super) fn show(layers: &[Projection], x: &Buffer) {
-    let Some(Probing { probe, rows }) = &layers[0].probe else { return };
-    let weights = layers.iter().filter_map(|layer| match &layer.weight {
+fn bases(layers: &[Projection]) -> Vec<&Arc<Matrix>> {
+    let bases = layers.iter().filter_map(|layer| match &layer.weight {
         Operand::Frozen(base) | Operand::Patched { base, .. } => Some(base),
         Operand::Whole { .. } => None,
     });
-    probe.input(&weights.collect::<Vec<_>>(), x, rows);
+    bases.collect()
+}
+
+/// Shows the input of these layers to their probe.
+pub(super) fn show(layers: &[Projection], x: &Buffer) {
+    let Some(Probing { probe, rows }) = &layers[0].probe else { return };
+    probe.input(&bases(layers), x, rows);
+}
+
+pub(super) fn show_placed(layers: &[Projection], x: &Tensor, backend: &Backend) -> Result<()> {
+    let Some(Probing { probe, rows }) = &layers[0].probe else { return Ok(()) };
+    probe.placed_input(&bases(layers), x, rows, backend)
 }
 
 /// Shows a layer's input to its probe, and passes that input on. It is for evaluation only.
 pub(crate) struct Show(pub Projection);
 
 impl Op for Show {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        Ok(x.clone())
-    }
-
     fn fused(self: Arc<Self>, x: Value, _: bool) -> (Value, Option<Backward>) {
         show(std::slice::from_ref(&self.0), &x.data);
         (x, None)

@@ -2,16 +2,14 @@
 
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
-
 use super::{Backward, Op, Value, through};
 use crate::kernels::{Buffer, vector};
 
 /// Cosines and sines, `[tokens, head size / 2]`.
 pub(crate) struct Angles {
-    cos: Vec<f32>,
-    sin: Vec<f32>,
-    half: usize,
+    pub(super) cos: Vec<f32>,
+    pub(super) sin: Vec<f32>,
+    pub(super) half: usize,
 }
 
 impl Angles {
@@ -47,20 +45,6 @@ impl Rope {
 }
 
 impl Op for Rope {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        let Angles { cos, sin, half } = &self.angles;
-        let (rows, cols) = x.dims2()?;
-        let width = self.heads * 2 * half;
-        let cos = Tensor::from_slice(cos, (rows, 1, *half), x.device())?;
-        let sin = Tensor::from_slice(sin, (rows, 1, *half), x.device())?;
-        let heads = x.narrow(1, 0, width)?.reshape((rows, self.heads, 2 * half))?;
-        let (a, b) = (heads.narrow(2, 0, *half)?, heads.narrow(2, *half, *half)?);
-        let first = (a.broadcast_mul(&cos)? - b.broadcast_mul(&sin)?)?;
-        let second = (b.broadcast_mul(&cos)? + a.broadcast_mul(&sin)?)?;
-        let turned = Tensor::cat(&[first, second], 2)?.reshape((rows, width))?;
-        Tensor::cat(&[turned, x.narrow(1, width, cols - width)?], 1)
-    }
-
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         let y = self.rotate(x.into_owned(), 1.0);
         (y.into(), through(needs_dx, move |dy| self.rotate(Arc::unwrap_or_clone(dy), -1.0)))

@@ -3,8 +3,6 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
-
 use super::{Backward, Op, Value, through};
 
 /// Column `c · taps + t` of a row is column `c` of the row `t - taps / 2` further on, or zero where
@@ -16,22 +14,13 @@ pub(crate) struct Unfold {
 }
 
 impl Unfold {
-    fn neighbour(&self, row: usize, tap: usize) -> Option<usize> {
+    pub(super) fn neighbour(&self, row: usize, tap: usize) -> Option<usize> {
         let sequence = &self.sequences[self.sequences.partition_point(|rows| rows.end <= row)];
         (row + tap).checked_sub(self.taps / 2).filter(|other| sequence.contains(other))
     }
 }
 
 impl Op for Unfold {
-    fn portable(&self, x: &Tensor) -> Result<Tensor> {
-        let (rows, padded) = (x.dim(0)?, x.pad_with_zeros(0, 0, 1)?);
-        let taps = (0..self.taps).map(|tap| {
-            let others = (0..rows).map(|row| self.neighbour(row, tap).unwrap_or(rows) as u32);
-            padded.index_select(&Tensor::from_iter(others, x.device())?, 0)
-        });
-        Tensor::stack(&taps.collect::<Result<Vec<_>>>()?, 2)?.flatten_from(1)
-    }
-
     fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
         let (taps, cols) = (self.taps, x.data.cols());
         let mut y = x.data.pool().zeros(x.data.rows(), cols * taps);

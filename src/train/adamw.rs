@@ -1,55 +1,55 @@
-//! AdamW, as PyTorch computes it, with a way back from the last update and to the best values.
+//! AdamW's state, with a way back from the last update and to the best values.
 
-use candle_core::{Tensor, Var};
+use candle_core::{DType, Tensor, Var};
 use rayon::prelude::*;
 
 use super::TrainConfig;
 use crate::checkpoint::{Entry, TensorFile};
+use crate::device::Backend;
 use crate::error::Result;
+use crate::kernels::adamw::Rule;
+use crate::kernels::{Precision, Values};
 use crate::ops::Floats;
 
 const PARTS: [&str; 3] = ["exp_avg", "exp_avg_sq", "best"];
 
-/// A trainable tensor and its optimizer state.
+/// A trainable tensor and its optimizer state, on one device.
 struct Slot {
     name: String,
     var: Var,
     /// As in the trainer of transformers, biases and norms do not decay.
     decays: bool,
     is_b: bool,
-    mean: Vec<f32>,
-    square: Vec<f32>,
-    /// The values before the last update.
-    previous: Vec<f32>,
+    /// Its rows are the two moments, and the values before the last update.
+    state: Tensor,
     /// The values at the best evaluation.
-    best: Vec<f32>,
+    best: Option<Tensor>,
 }
 
 #[derive(Default)]
 pub(super) struct AdamW {
     slots: Vec<Slot>,
     updates: usize,
+    /// Whether the slots hold the values before the last update.
+    can_undo: bool,
     /// The updates behind the best values, if any are kept.
     best: Option<usize>,
     undone: bool,
 }
 
 impl AdamW {
-    pub fn new(parameters: &[(String, Var)]) -> Self {
+    pub fn new(parameters: &[(String, Var)]) -> Result<Self> {
         let slot = |(name, var): &(String, Var)| {
-            let zeros = || vec![0.0; var.elem_count()];
-            Slot {
-                mean: zeros(),
-                square: zeros(),
-                previous: Vec::new(),
-                best: Vec::new(),
+            Ok(Slot {
+                state: Tensor::zeros((3, var.elem_count()), DType::F32, var.device())?,
+                best: None,
                 name: name.clone(),
                 var: var.clone(),
                 decays: var.rank() > 1 || name.ends_with(".lora_magnitude_vector"),
                 is_b: name.ends_with(".lora_B.weight"),
-            }
+            })
         };
-        Self { slots: parameters.iter().map(slot).collect(), ..Self::default() }
+        Ok(Self { slots: parameters.iter().map(slot).collect::<Result<_>>()?, ..Self::default() })
     }
 
     pub fn updates(&self) -> usize {
@@ -63,12 +63,12 @@ impl AdamW {
     /// Takes a step along `factor * gradients`.
     pub fn update(
         &mut self,
-        gradients: Vec<Vec<f32>>,
-        factor: f64,
-        rate: f64,
+        gradients: Vec<Tensor>,
+        [factor, rate]: [f64; 2],
         config: &TrainConfig,
+        backend: &Backend,
     ) -> Result<()> {
-        self.updates += 1;
+        (self.updates, self.can_undo) = (self.updates + 1, true);
         let (beta1, beta2) = config.betas;
         let correction = |beta: f64| 1.0 - beta.powf(self.updates as f64);
         let [factor, root, epsilon, new1, new2] =
@@ -76,33 +76,35 @@ impl AdamW {
                 .map(|value| value as f32);
         let first = correction(beta1);
 
-        self.slots.par_iter_mut().zip(gradients).try_for_each(|(slot, mut values)| {
-            let rate = if slot.is_b { rate * config.lr_ratio } else { rate };
-            let keep = if slot.decays { (1.0 - rate * config.weight_decay) as f32 } else { 1.0 };
-            let step = (rate / first) as f32;
-            slot.previous.clear();
-            slot.previous.extend_from_slice(&Floats::of(&slot.var));
-            // Each gradient gives its place to the new value.
-            for (((value, old), mean), square) in
-                values.iter_mut().zip(&slot.previous).zip(&mut slot.mean).zip(&mut slot.square)
-            {
-                let gradient = *value * factor;
-                *mean += new1 * (gradient - *mean);
-                *square += new2 * (gradient * gradient - *square);
-                *value = old * keep - step * *mean / (square.sqrt() / root + epsilon);
+        let update = |(Slot { var, decays, is_b, state, .. }, gradient): (&Slot, Tensor)| {
+            let rate = if *is_b { rate * config.lr_ratio } else { rate };
+            let keep = if *decays { (1.0 - rate * config.weight_decay) as f32 } else { 1.0 };
+            let rule =
+                Rule { factor, new1, new2, root, epsilon, keep, step: (rate / first) as f32 };
+            if !backend.is_fused() {
+                return backend.engine().adamw(rule, &var.as_detached_tensor(), state, &gradient);
             }
-            set(&slot.var, values)
-        })
+            Floats::edit(var, |values| {
+                Floats::edit(state, |state| {
+                    rule.apply(values, state, &Floats::of(&gradient));
+                    Ok(())
+                })
+            })
+        };
+        Ok(match backend.is_fused() {
+            true => self.slots.par_iter().zip(gradients).try_for_each(update),
+            false => self.slots.iter().zip(gradients).try_for_each(update),
+        }?)
     }
 
     /// Puts back the values from before the last update, and returns the number of updates behind
     /// them. The moments stay ahead, so no update may follow.
     pub fn undo(&mut self) -> Result<usize> {
         self.undone = true;
-        if self.slots.iter().any(|slot| !slot.previous.is_empty()) {
-            self.slots
-                .iter_mut()
-                .try_for_each(|slot| set(&slot.var, std::mem::take(&mut slot.previous)))?;
+        if std::mem::take(&mut self.can_undo) {
+            for Slot { var, state, .. } in &self.slots {
+                var.set(&state.get(2)?.reshape(var.shape())?)?;
+            }
             self.updates -= 1;
         }
         Ok(self.updates)
@@ -112,32 +114,39 @@ impl AdamW {
         self.undone
     }
 
-    pub fn mark_best(&mut self) {
+    pub fn mark_best(&mut self) -> Result<()> {
+        for slot in &mut self.slots {
+            slot.best = Some(slot.var.as_detached_tensor().copy()?);
+        }
         self.best = Some(self.updates);
-        self.slots.iter_mut().for_each(|slot| slot.best = Floats::of(&slot.var).to_vec());
+        Ok(())
     }
 
     /// Puts back the best values if any are kept, and returns the number of updates behind them.
     pub fn go_back_to_best(&mut self) -> Result<Option<usize>> {
-        if self.best.is_some() {
-            self.slots
-                .iter_mut()
-                .try_for_each(|slot| set(&slot.var, std::mem::take(&mut slot.best)))?;
+        for Slot { var, best, .. } in &mut self.slots {
+            best.take().iter().try_for_each(|best| var.set(best))?;
         }
         Ok(self.best.take())
     }
 
-    /// What a checkpoint holds of it. The moments have PyTorch's names.
-    pub fn entries(&self) -> Vec<Entry<'_>> {
+    /// What a checkpoint holds of it, each fetched when it is written. The moments have PyTorch's names.
+    pub fn entries(&self) -> Result<Vec<Entry<'_>>> {
         let mut entries = Vec::new();
-        for Slot { name, var, mean, square, best, .. } in &self.slots {
-            for (part, values) in
-                PARTS.into_iter().zip([mean, square, best]).filter(|(_, values)| !values.is_empty())
-            {
-                entries.push(Entry::floats(format!("{name}.{part}"), var.dims(), values));
+        for Slot { name, var, state, best, .. } in &self.slots {
+            let tensors = [state.get(0)?, state.get(1)?].into_iter().chain(best.clone());
+            for (part, tensor) in PARTS.into_iter().zip(tensors) {
+                let values =
+                    move || Ok(Values::F32(tensor.flatten_all()?.force_contiguous()?.to_vec1()?));
+                entries.push(Entry::later(
+                    format!("{name}.{part}"),
+                    var.dims(),
+                    Precision::F32,
+                    values,
+                ));
             }
         }
-        entries
+        Ok(entries)
     }
 
     /// Takes up the [`entries`](Self::entries) from after so many updates.
@@ -148,20 +157,20 @@ impl AdamW {
         best: Option<usize>,
     ) -> Result<()> {
         (self.updates, self.best) = (updates, best);
-        let parts = 2 + usize::from(best.is_some());
-        for Slot { name, var, mean, square, best, .. } in &mut self.slots {
-            for (part, values) in PARTS.into_iter().zip([mean, square, best]).take(parts) {
+        for slot in &mut self.slots {
+            let Slot { name, var, state, .. } = &*slot;
+            let read = |part: &str| {
                 let key = format!("{name}.{part}");
                 if file.shape(&key) != Some(var.dims()) {
                     return Err(file.fault(&key, "is missing, or does not fit the adapter"));
                 }
-                *values = file.read(&key)?.to_f32();
+                Ok(Tensor::from_vec(file.read(&key)?.to_f32(), var.shape(), var.device())?)
+            };
+            for (row, part) in PARTS[..2].iter().enumerate() {
+                state.slice_set(&read(part)?.reshape((1, ()))?, 0, row)?;
             }
+            slot.best = best.map(|_| read(PARTS[2])).transpose()?;
         }
         Ok(())
     }
-}
-
-fn set(var: &Var, values: Vec<f32>) -> Result<()> {
-    Ok(var.set(&Tensor::from_vec(values, var.shape(), var.device())?)?)
 }

@@ -81,7 +81,7 @@ impl TrainConfig {
         epochs: usize,
         /// The optimizer steps to take instead of whole epochs. The data repeats as needed.
         steps: usize,
-        /// The examples in a batch; 8.
+        /// The examples in a batch, over all [ranks](super::Cluster); 8.
         batch_size: usize,
         /// The batches in one optimizer step; one. Trading batch size for this saves memory and
         /// changes the result only by rounding.

@@ -42,34 +42,59 @@ impl Trainer {
         &self,
         model: &M,
         data: &[M::Example],
-        mut on_event: impl FnMut(Event) -> Result<()>,
+        on_event: impl FnMut(Event) -> Result<()>,
     ) -> Result<Evaluation> {
-        self.config.validate()?;
-        check_all(model, data, "the evaluation data")?;
-        let pass = Pass::eval().for_part(0, false, &self.pool);
-        let (mut sum, mut tokens, mut correct, mut done) = (0.0, 0, Some(0), 0);
-        let mut guesses = Vec::new();
-        for batch in data.chunks(self.config.batch_size) {
-            self.check_stop()?;
-            let loss = model.loss(&batch.iter().collect::<Vec<_>>(), &pass)?;
-            sum += loss.value()?;
-            ensure!(sum.is_finite(), NonFinite, "the evaluation loss is {sum}");
-            tokens += loss.count;
-            correct = correct.zip(loss.correct).map(|(so_far, more)| so_far + more);
-            guesses.extend(loss.guesses);
-            done += batch.len();
-            on_event(Event::Evaluating { done, examples: data.len() })?;
-        }
+        let all = self
+            .cluster
+            .together(|| self.cluster.exchange("evaluating", self.tally(model, data, on_event)?))?;
+        let tokens = all.iter().map(|tally| tally.tokens).sum();
         ensure!(tokens > 0, Data, "the evaluation data has no supervised token");
-        let accuracy = correct.map(|correct| correct as f64 / tokens as f64);
+        let correct = all.iter().map(|tally| tally.correct).sum::<Option<usize>>();
         Ok(Evaluation {
-            loss: sum / tokens as f64,
-            accuracy,
-            macro_f1: macro_f1(&guesses),
+            loss: all.iter().map(|tally| tally.sum).sum::<f64>() / tokens as f64,
+            accuracy: correct.map(|correct| correct as f64 / tokens as f64),
+            macro_f1: macro_f1(&Vec::from_iter(all.into_iter().flat_map(|tally| tally.guesses))),
             tokens,
             examples: data.len(),
         })
     }
+
+    /// Of this rank's share. The events count as if the other ranks kept pace.
+    fn tally<M: Model>(
+        &self,
+        model: &M,
+        data: &[M::Example],
+        mut on_event: impl FnMut(Event) -> Result<()>,
+    ) -> Result<Tally> {
+        self.config.validate()?;
+        check_all(model, data, "the evaluation data")?;
+        let own = &data[self.cluster.share(data.iter().map(|example| model.tokens(example)))];
+        let (pass, mut done) = (Pass::eval().for_part(0, false, &self.pool), 0);
+        let mut tally = Tally { sum: 0.0, tokens: 0, correct: Some(0), guesses: Vec::new() };
+        for batch in own.chunks(self.config.batch_size.div_ceil(self.cluster.size())) {
+            self.check_stop()?;
+            let loss = model.loss(&batch.iter().collect::<Vec<_>>(), &pass)?;
+            tally.sum += loss.value()?;
+            ensure!(tally.sum.is_finite(), NonFinite, "the evaluation loss is {}", tally.sum);
+            tally.tokens += loss.count;
+            tally.correct = tally.correct.zip(loss.correct).map(|(so_far, more)| so_far + more);
+            tally.guesses.extend(loss.guesses);
+            done += batch.len();
+            on_event(Event::Evaluating {
+                done: done * data.len() / own.len(),
+                examples: data.len(),
+            })?;
+        }
+        Ok(tally)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Tally {
+    sum: f64,
+    tokens: usize,
+    correct: Option<usize>,
+    guesses: Vec<(usize, usize)>,
 }
 
 fn macro_f1(guesses: &[(usize, usize)]) -> Option<f64> {

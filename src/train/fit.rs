@@ -4,11 +4,10 @@ use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 
-use super::adamw::AdamW;
 use super::evaluate::check_all;
 use super::folder::pins;
 use super::progress::Progress;
-use super::step::{TRIAL_EXAMPLES, trainable};
+use super::step::trainable;
 use super::{Event, Model, RunFolder, Summary, TrainConfig, Trainer};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::kernels::Pool;
@@ -34,9 +33,12 @@ impl Trainer {
         eval_data: Option<&[M::Example]>,
         on_event: impl FnMut(Event, &M) -> Result<()>,
     ) -> Result<Summary> {
-        let steps = self.prepare(model, data, eval_data)?;
-        let (folder, progress) = (None, Progress::default());
-        Run { trainer: self, model, data, eval_data, steps, folder, progress, on_event }.complete()
+        self.cluster.clone().together(|| {
+            let steps = self.prepare(model, data, eval_data)?;
+            let (folder, progress) = (None, Progress::default());
+            Run { trainer: self, model, data, eval_data, steps, folder, progress, on_event }
+                .complete()
+        })
     }
 
     /// Like [`fit_with`](Self::fit_with), but keeps checkpoints and metrics in `folder`, and leaves
@@ -54,15 +56,24 @@ impl Trainer {
         eval_data: Option<&[M::Example]>,
         on_event: impl FnMut(Event, &M) -> Result<()>,
     ) -> Result<Summary> {
-        self.config.validate()?;
-        folder.restore_adapter(pins::of(&self.config, model, data, eval_data)?, model)?;
-        let steps = self.prepare(model, data, eval_data)?;
-        if folder.is_finished() {
-            return Ok(folder.progress().summary(steps));
-        }
-        folder.begin(&mut self.optimizer)?;
-        let (progress, folder) = (folder.progress(), Some(folder));
-        Run { trainer: self, model, data, eval_data, steps, folder, progress, on_event }.complete()
+        self.cluster.clone().together(|| {
+            self.config.validate()?;
+            folder.restore_adapter(pins::of(&self.config, model, data, eval_data)?, model)?;
+            let steps = self.prepare(model, data, eval_data)?;
+            let steps_saved = self.cluster.exchange("resuming", folder.step())?;
+            ensure!(
+                steps_saved.iter().all(|step| *step == folder.step()),
+                Config,
+                "the ranks have found different checkpoints; open the folder by `Cluster::folder`"
+            );
+            if folder.is_finished() {
+                return Ok(folder.progress().summary(steps));
+            }
+            folder.begin(&mut self.optimizer)?;
+            let (progress, folder) = (folder.progress(), Some(folder));
+            Run { trainer: self, model, data, eval_data, steps, folder, progress, on_event }
+                .complete()
+        })
     }
 
     /// Checks everything, makes a fresh optimizer, and returns the length of the run.
@@ -74,7 +85,7 @@ impl Trainer {
     ) -> Result<usize> {
         let config = &self.config;
         config.validate()?;
-        let parameters = trainable(model)?;
+        trainable(model)?;
         check_all(model, data, "the training data")?;
         eval_data.map(|data| check_all(model, data, "the evaluation data")).transpose()?;
         ensure!(
@@ -95,8 +106,7 @@ impl Trainer {
             Config,
             "a warm-up starts at a rate of 0, so a run of one step would learn nothing"
         );
-        model.check_gradients(&Vec::from_iter(data.iter().take(TRIAL_EXAMPLES)))?;
-        self.optimizer = AdamW::new(&parameters);
+        self.begin(model, &Vec::from_iter(data), [Some(data), eval_data])?;
         Ok(steps)
     }
 }
@@ -115,7 +125,7 @@ struct Run<'a, M: Model, F> {
 impl<M: Model, F: FnMut(Event, &M) -> Result<()>> Run<'_, M, F> {
     fn complete(mut self) -> Result<Summary> {
         self.emit(Event::Started { steps: self.steps, done: self.progress.step })?;
-        let outcome = self.take_steps();
+        let outcome = self.trainer.cluster.clone().together(|| self.take_steps());
         self.free_activations();
         match outcome {
             Err(fault) if fault.kind() == ErrorKind::Interrupted => {
@@ -176,19 +186,21 @@ impl<M: Model, F: FnMut(Event, &M) -> Result<()>> Run<'_, M, F> {
             outcome => outcome?,
         };
         if self.progress.add_evaluation(evaluation, self.trainer.config.keeps_best()) {
-            self.trainer.optimizer.mark_best();
+            self.trainer.optimizer.mark_best()?;
         }
         self.emit(Event::Evaluated { step, evaluation })
     }
 
     fn save(&mut self) -> Result<()> {
         let step = self.progress.step;
-        if self.folder.is_some() {
-            self.free_activations();
-            self.try_weights(&format!("step {step}"))?;
+        if self.folder.as_ref().is_none_or(|folder| folder.is_copy()) {
+            return Ok(());
         }
-        let Some(folder) = &mut self.folder else { return Ok(()) };
-        folder.save(self.model, &self.trainer.optimizer, &self.progress)?;
+        self.free_activations();
+        self.try_weights(&format!("step {step}"))?;
+        if let Some(folder) = &mut self.folder {
+            folder.save(self.model, &self.trainer.optimizer, &self.progress)?;
+        }
         self.emit(Event::Saved { step })
     }
 

@@ -2,17 +2,20 @@
 //! can be [resumed](RunFolder).
 
 mod adamw;
+mod cluster;
 mod config;
 mod evaluate;
 mod events;
 mod fit;
 mod folder;
+mod gradients;
 mod memory;
 mod model;
 mod progress;
 mod schedule;
 mod step;
 
+pub use cluster::Cluster;
 pub use config::TrainConfig;
 pub use evaluate::Evaluation;
 pub use events::{Event, Summary};

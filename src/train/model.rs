@@ -1,6 +1,6 @@
 //! What the trainer asks of a model.
 
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 
 use crate::data::{Example, TextExample};
 use crate::error::{Result, ensure};
@@ -59,7 +59,7 @@ pub trait Model: ModuleTree {
     }
 
     /// Refuses a model whose gradients cannot be trusted. The trainer asks this before its first
-    /// step, with a few examples. [`Hosted`](crate::host::Hosted) tries finite differences here.
+    /// step, with its first examples. [`Hosted`](crate::host::Hosted) tries finite differences here.
     fn check_gradients(&self, batch: &[&Self::Example]) -> Result<()> {
         let _ = batch;
         Ok(())
@@ -72,7 +72,8 @@ pub trait Model: ModuleTree {
         0
     }
 
-    /// The rows that an example gives the layers. [CorDA](crate::corda) counts its data in these.
+    /// The rows that an example gives the layers. [CorDA](crate::corda) counts its data in these, and
+    /// [ranks](super::Cluster) share a step by them.
     fn tokens(&self, example: &Self::Example) -> usize {
         let _ = example;
         1
@@ -127,13 +128,18 @@ impl Loss {
     }
 
     pub(crate) fn value(&self) -> Result<f64> {
+        Ok(self.scalar()?.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.to_scalar()?)
+    }
+
+    /// Without its graph.
+    pub(super) fn scalar(&self) -> Result<Tensor> {
         ensure!(
             self.sum.elem_count() == 1,
             Tensor,
             "a loss must be one number, not of shape {:?}",
             self.sum.dims()
         );
-        Ok(self.sum.reshape(())?.to_dtype(DType::F64)?.to_scalar()?)
+        Ok(self.sum.detach().reshape(())?)
     }
 }
 
@@ -146,7 +152,7 @@ impl Model for CausalLm {
 
     fn loss(&self, batch: &[&Example], pass: &Pass) -> Result<Loss> {
         let (sum, count, correct) = self.cross_entropy(batch, pass)?;
-        Ok(Loss::new(sum, count).with_correct(correct))
+        Ok(Loss { correct, ..Loss::new(sum, count) })
     }
 
     fn checksum(&self, example: &Example) -> u64 {

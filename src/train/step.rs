@@ -9,25 +9,27 @@ use std::time::{Duration, Instant};
 use candle_core::Var;
 
 use super::adamw::AdamW;
-use super::{Model, Schedule, TrainConfig};
+use super::folder::pins;
+use super::gradients::Totals;
+use super::{Cluster, Model, Schedule, TrainConfig};
 use crate::error::{Error, Result, ensure, error};
 use crate::kernels::{Pool, parallel};
 use crate::lora;
-use crate::nn::{ModuleTree, Pass, for_each_weight};
-use crate::ops::{Floats, Gradients};
-use crate::wording::some_of;
+use crate::nn::{ModuleTree, backend_of, for_each_weight};
+use crate::ops::Floats;
 
 /// What [`Model::check_gradients`] is given.
-pub(super) const TRIAL_EXAMPLES: usize = 2;
+const TRIAL_EXAMPLES: usize = 64;
 
 /// Trains the adapter of any [`Model`].
 ///
 /// The same settings, data and starting adapter give the same result, bit for bit, at any number
-/// of threads on one kind of CPU.
+/// of threads on one kind of CPU. Another number of [ranks](Cluster) changes it only by rounding.
 pub struct Trainer {
     pub(super) config: TrainConfig,
     pub(super) optimizer: AdamW,
     pub(super) pool: Pool,
+    pub(super) cluster: Cluster,
     stop: Arc<AtomicBool>,
 }
 
@@ -49,17 +51,22 @@ pub struct Step {
     pub duration: Duration,
 }
 
-/// The sums over a step's batches.
-struct Totals {
-    loss: f64,
-    count: usize,
-    gradients: Vec<Vec<f32>>,
-}
-
 impl Trainer {
     /// A trainer that has taken no step. The settings are checked when it is first used.
     pub fn new(config: TrainConfig) -> Self {
-        Self { config, optimizer: AdamW::default(), pool: Pool::default(), stop: Arc::default() }
+        Self {
+            config,
+            optimizer: AdamW::default(),
+            pool: Pool::default(),
+            cluster: Cluster::default(),
+            stop: Arc::default(),
+        }
+    }
+
+    /// Shares steps and evaluations with the other ranks of `cluster`.
+    #[must_use]
+    pub fn across(self, cluster: &Cluster) -> Self {
+        Self { cluster: cluster.clone(), ..self }
     }
 
     /// Once `flag` is set, as by a signal handler, training and evaluating end before their next
@@ -99,6 +106,45 @@ impl Trainer {
         model: &mut M,
         examples: &[impl Borrow<M::Example>],
     ) -> Result<Step> {
+        let examples = Vec::from_iter(examples.iter().map(Borrow::borrow));
+        self.cluster.clone().together(|| {
+            let (total, parameters) = (self.length()?, trainable(model)?);
+            if !self.optimizer.is_for(parameters.iter().map(|(_, var)| var)) {
+                ensure!(
+                    self.optimizer.updates() == 0,
+                    Config,
+                    "this trainer has trained another adapter; make a new one"
+                );
+                self.begin(model, &examples, [None; 2])?;
+            }
+            self.take_step(model, &examples, total)
+        })
+    }
+
+    /// Makes a fresh optimizer, once the gradients can be trusted and all ranks are alike.
+    pub(super) fn begin<M: Model>(
+        &mut self,
+        model: &M,
+        first: &[&M::Example],
+        data: [Option<&[M::Example]>; 2],
+    ) -> Result<()> {
+        let parameters = trainable(model)?;
+        model.check_gradients(&first[..first.len().min(TRIAL_EXAMPLES)])?;
+        if self.cluster.size() > 1 {
+            self.cluster.check_alike(pins::of(
+                &self.config,
+                model,
+                data[0].unwrap_or_default(),
+                data[1],
+            )?)?;
+            self.cluster.share_adapter(model, &parameters)?;
+        }
+        self.optimizer = AdamW::new(&parameters)?;
+        Ok(())
+    }
+
+    /// The steps of a run that is taken one [`step`](Self::step) at a time, if it can go on.
+    fn length(&self) -> Result<usize> {
         self.config.validate()?;
         ensure!(
             !self.optimizer.is_undone(),
@@ -120,7 +166,7 @@ impl Trainer {
             Config,
             "the schedule ended after {total} steps, so another would learn nothing"
         );
-        self.take_step(model, &examples.iter().map(Borrow::borrow).collect::<Vec<_>>(), total)
+        Ok(total)
     }
 
     pub(super) fn take_step<M: Model>(
@@ -130,25 +176,15 @@ impl Trainer {
         total: usize,
     ) -> Result<Step> {
         let started = Instant::now();
-        let parameters = trainable(model)?;
-        let vars = parameters.iter().map(|(_, var)| var);
-        if !self.optimizer.is_for(vars) {
-            ensure!(
-                self.optimizer.updates() == 0,
-                Config,
-                "this trainer has trained another adapter; make a new one"
-            );
-            model.check_gradients(&examples[..examples.len().min(TRIAL_EXAMPLES)])?;
-            self.optimizer = AdamW::new(&parameters);
-        }
-        let done = self.optimizer.updates();
-        let Totals { loss, count, gradients } = self.accumulate(model, examples, &parameters)?;
+        let (parameters, backend, done) =
+            (trainable(model)?, backend_of(model)?, self.optimizer.updates());
+        let Totals { loss, count, gradients, squares } =
+            self.totals(model, examples, &parameters, &backend)?;
 
         let loss = loss / count as f64;
         if !loss.is_finite() {
             return Err(self.diverged(&format!("the loss is {loss} at step {}", done + 1)));
         }
-        let squares = parallel::map(&gradients, |values| squares(values));
         if let Some(at) = squares.iter().position(|square| !square.is_finite()) {
             return Err(self.diverged(&format!(
                 "the gradient of `{}` is not finite at step {}",
@@ -162,9 +198,16 @@ impl Trainer {
             if max_grad_norm > 0.0 { (max_grad_norm / (grad_norm + 1e-6)).min(1.0) } else { 1.0 };
 
         let learning_rate = schedule.rate(learning_rate, warmup, done, total);
-        self.optimizer.update(gradients, clip / count as f64, learning_rate, &self.config)?;
+        self.optimizer.update(
+            gradients,
+            [clip / count as f64, learning_rate],
+            &self.config,
+            &backend,
+        )?;
+        // A GPU is not waited for again. There the next loss shows it, and the update is undone then.
         let are_finite = parallel::map(&parameters, |(_, var)| {
-            Floats::of(var).iter().fold(true, |all, value| all & value.is_finite())
+            !var.device().is_cpu()
+                || Floats::of(var).iter().fold(true, |all, value| all & value.is_finite())
         });
         if let Some(((name, _), _)) = parameters.iter().zip(are_finite).find(|(_, finite)| !finite)
         {
@@ -182,51 +225,6 @@ impl Trainer {
         })
     }
 
-    fn accumulate<M: Model>(
-        &self,
-        model: &M,
-        examples: &[&M::Example],
-        parameters: &[(String, Var)],
-    ) -> Result<Totals> {
-        let TrainConfig { seed, batch_size, gradient_checkpointing, .. } = self.config;
-        let (mut total, mut count, mut sums) = (0.0, 0, Gradients::default());
-        for (index, batch) in examples.chunks(batch_size).enumerate() {
-            self.check_stop()?;
-            let pass = Pass::train(seed, self.optimizer.updates()).for_part(
-                index * batch_size,
-                gradient_checkpointing,
-                &self.pool,
-            );
-            let loss = model.loss(batch, &pass)?;
-            if loss.count == 0 {
-                continue;
-            }
-            total += loss.value()?;
-            count += loss.count;
-            sums = pass.collector().backward(
-                &loss.sum,
-                parameters.iter().map(|(_, var)| var),
-                sums,
-            )?;
-        }
-        ensure!(count > 0, Data, "the step's examples have no supervised token to learn from");
-        let (mut gradients, mut missing) = (Vec::new(), Vec::new());
-        for (name, var) in parameters {
-            match sums.remove(var) {
-                Some(gradient) => gradients.push(gradient),
-                None => missing.push(name),
-            }
-        }
-        ensure!(
-            missing.is_empty(),
-            Model,
-            "no gradient reached {}. Either the loss does not use these layers, or an op after them cuts the graph, as `detach` \
-             and candle's fused norms, softmax and RoPE do",
-            some_of(missing, ", ")
-        );
-        Ok(Totals { loss: total, count, gradients })
-    }
-
     /// Goes back to the best adapter or the last good one, and says so.
     pub(super) fn diverged(&mut self, what: &str) -> Error {
         let kept = match (self.optimizer.undo(), self.optimizer.go_back_to_best()) {
@@ -237,15 +235,6 @@ impl Trainer {
         };
         error!(NonFinite, "{what}. The model keeps {kept} a lower learning rate")
     }
-}
-
-/// The sum of the squares, in parts that the compiler can take side by side.
-fn squares(values: &[f32]) -> f64 {
-    let mut parts = [0.0; 8];
-    for chunk in values.chunks(parts.len()) {
-        parts.iter_mut().zip(chunk).for_each(|(part, &value)| *part += f64::from(value).powi(2));
-    }
-    parts.iter().sum()
 }
 
 /// The adapter's tensors, if it is in a state to be trained.

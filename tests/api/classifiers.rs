@@ -38,7 +38,7 @@ fn three_labels() -> LoadOptions {
     LoadOptions::new().labels(Labels::new(0..3).unwrap())
 }
 
-fn with_peft_adapter(case: &str, options: LoadOptions) -> Classifier {
+pub fn with_peft_adapter(case: &str, options: LoadOptions) -> Classifier {
     let mut model = bare(case, options);
     adapter::load(&mut model, fixture(&format!("classifiers/{case}/adapter"))).unwrap();
     model

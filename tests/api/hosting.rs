@@ -223,3 +223,50 @@ fn the_weights_in_the_graph_are_those_of_peft() {
     adapter::save(&model, &folder, SaveOptions::new()).unwrap();
     adapter::load(&mut ours, &folder).unwrap();
 }
+
+/// Layers of width 16 with `between` after each, on a loss of which the first `flat` examples have none.
+fn stack(
+    seed: usize,
+    flat: u32,
+    between: fn(&Tensor) -> Result<Tensor>,
+) -> Hosted<Vec<nn::Linear>, u32> {
+    let waves = |key: usize, len: usize| {
+        (0..len).map(move |i| ((i * i + 131 * key + i * key) as f32).sin())
+    };
+    let weight = |i| {
+        Tensor::from_iter(waves(8 * seed + i, 256).map(|v| v / 2.0), &Device::Cpu)?
+            .reshape((16, 16))
+    };
+    let tensors = (0..8).map(|i| (format!("l{i}.weight"), weight(i).unwrap())).collect();
+    let mut model = Hosted::new(
+        VarBuilder::from_tensors(tensors, DType::F32, &Device::Cpu),
+        |vb| (0..8).map(|i| nn::linear_no_bias(16, 16, vb.pp(format!("l{i}")))).collect(),
+        move |layers: &mut Vec<nn::Linear>, batch: &[&u32], _| {
+            let x = batch.iter().flat_map(|&&at| waves(at as usize, 16));
+            let x = Tensor::from_iter(x, &Device::Cpu)?.reshape(((), 16))?;
+            let y = layers.iter().try_fold(x.clone(), |x, layer| between(&layer.forward(&x)?))?;
+            let margins = Tensor::from_iter(
+                batch.iter().map(|&&at| if at < flat { 1e9_f32 } else { 0.0 }),
+                &Device::Cpu,
+            )?;
+            Ok(Loss::new(((y - x)?.sqr()?.sum(1)? - margins)?.relu()?.sum_all()?, batch.len()))
+        },
+    )
+    .unwrap();
+    lora::inject(&mut model, &LoraConfig::new(4).targets(Targets::AllLinear)).unwrap();
+    model
+}
+
+#[test]
+fn kinks_are_not_taken_for_cuts() {
+    for seed in 0..40 {
+        stack(seed, 0, Tensor::relu).check_gradients(&[&0, &1]).unwrap();
+    }
+}
+
+#[test]
+fn examples_without_a_gradient_do_not_hide_a_cut() {
+    let cut = |x: &Tensor| x + x.detach().tanh()?;
+    assert_fails(stack(0, 2, cut).check_gradients(&[&0, &1, &2, &3]), &["wrong gradient"]);
+    assert_fails(stack(0, 2, cut).check_gradients(&[&0, &1]), &["give no gradient"]);
+}

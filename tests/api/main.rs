@@ -2,6 +2,9 @@
 
 mod adapter_files;
 mod adapter_sizes;
+mod backends;
+#[cfg(feature = "cli")]
+mod backends_cli;
 mod bitsandbytes;
 mod chats;
 mod checkpoints;

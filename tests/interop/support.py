@@ -1,5 +1,6 @@
 """Running the release binary, and comparing its results with those of a Python model."""
 
+import functools
 import json
 import os
 import subprocess
@@ -25,13 +26,20 @@ ROWS = [json.loads(line) for line in ORDERS[:8]] + [
 ]
 
 
+@functools.cache
+def binary():
+    build = "cargo build --locked --release --features mpi --message-format=json-render-diagnostics"
+    lines = subprocess.check_output(build.split(), cwd=ROOT, text=True).splitlines()
+    return next(path for line in lines if (path := json.loads(line).get("executable")))
+
+
 def tune(*args, threads=None):
     (line,) = tune_lines(*args, threads=threads)
     return line
 
 
 def tune_lines(*args, threads=None):
-    command = ["cargo", "run", "--quiet", "--release", "--", *map(str, args), "--json"]
+    command = [binary(), *map(str, args), "--json"]
     env = os.environ | ({"RAYON_NUM_THREADS": str(threads)} if threads else {})
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

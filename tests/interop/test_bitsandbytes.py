@@ -76,7 +76,10 @@ def test_gradients_are_within_a_hundredth_of_those_on_decoded_weights(name, meth
     tune_flags = ["--model", tmp_path / "base", "--adapter", tmp_path / "start", "--data", data]
     torch.manual_seed(0)
     config = LoraConfig(r=8, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
-    model = get_peft_model(load(tmp_path / "base").dequantize(torch.float32), config).eval()
+    model = load(tmp_path / "base").dequantize(torch.float32)
+    for tensor in model.parameters():  # transformers leaves the others in the file's 16 bits
+        tensor.data = tensor.data.float()
+    model = get_peft_model(model, config).eval()
     model.save_pretrained(tmp_path / "start")
     rows = [torch.tensor([example["input_ids"]]) for example in examples]
     for ids in rows:

@@ -6,10 +6,12 @@ use candle_tune::data::Labels;
 use candle_tune::prompt::PromptFormat;
 use candle_tune::quant::QuantConfig;
 use candle_tune::{
-    Checkpoint, Error, ErrorKind, HubOptions, LoadOptions, Result, Tokenizer, adapter, lora,
+    Backend, Checkpoint, Error, ErrorKind, HubOptions, LoadOptions, Result, Tokenizer, adapter,
+    lora, nn,
 };
 
 use crate::console::Console;
+use crate::device_args::DeviceArgs;
 use crate::quant_args::QuantArgs;
 use crate::task::{Task, TaskName};
 
@@ -78,9 +80,20 @@ impl AdapterArgs {
 pub struct HardwareArgs {
     #[command(flatten)]
     pub quantization: QuantArgs,
-    /// Where to compute
-    #[arg(long, default_value = "auto", value_parser = ["auto", "cpu"])]
-    device: String,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+impl HardwareArgs {
+    pub fn backend(&self, console: &Console) -> Result<Backend> {
+        let backend = self.device.backend()?;
+        if self.device.misses_a_gpu() {
+            console.warn("no GPU was found, so the CPU computes; --device cuda says why");
+        } else if !backend.is_fused() {
+            console.note(format_args!("computing on {backend}"));
+        }
+        Ok(backend)
+    }
 }
 
 #[derive(clap::Args, Default)]
@@ -113,6 +126,7 @@ pub struct Sources {
 pub struct Base<'a> {
     args: &'a ModelArgs,
     sources: Sources,
+    pub backend: Backend,
 }
 
 impl std::ops::Deref for Base<'_> {
@@ -125,13 +139,14 @@ impl std::ops::Deref for Base<'_> {
 
 impl ModelArgs {
     pub fn open(&self, console: &Console) -> Result<Base<'_>> {
+        let backend = self.hardware.backend(console)?;
         let sources = Sources::open(
             self.model.as_ref(),
             self.revision.clone(),
             self.adapter.as_deref(),
             console,
         )?;
-        Ok(Base { args: self, sources })
+        Ok(Base { args: self, sources, backend })
     }
 }
 
@@ -210,7 +225,7 @@ impl Base<'_> {
         options: LoadOptions,
         console: &Console,
     ) -> Result<(T, Option<lora::Plan>)> {
-        let (Self { args, sources: Sources { checkpoint, info, .. } }, labels) =
+        let (Self { args, sources: Sources { checkpoint, info, .. }, backend }, labels) =
             (self, labels.labels()?);
         let recorded = info.as_ref().and_then(|info| info.quantization.clone());
         let classifier = info.as_ref().filter(|_| T::NAME == TaskName::Classify);
@@ -218,6 +233,7 @@ impl Base<'_> {
         let options = with(options, wanted, LoadOptions::labels);
         let mut model: T =
             args.hardware.quantization.load(checkpoint, options, self.inherited(), console)?;
+        nn::move_to(&mut model, backend)?;
         let plan = self
             .adapter
             .as_ref()

@@ -4,13 +4,14 @@ use std::path::PathBuf;
 
 use candle_tune::data::Example;
 use candle_tune::lora::{self, LoraConfig, Targets};
-use candle_tune::train::{Schedule, TrainConfig, Trainer};
-use candle_tune::{LoadOptions, Result};
+use candle_tune::train::{Cluster, Schedule, TrainConfig, Trainer};
+use candle_tune::{LoadOptions, Result, nn};
 use rand::{Rng, SeedableRng};
 use serde_json::json;
 
 use crate::args::{self, HardwareArgs, usage};
 use crate::memory::peak_rss_mib;
+use crate::ranks::RankArgs;
 use crate::{Console, Report};
 
 #[derive(clap::Args)]
@@ -20,13 +21,10 @@ pub struct Args {
     model: PathBuf,
     #[command(flatten)]
     hardware: HardwareArgs,
-    /// The precision of the arithmetic
-    #[arg(long, default_value = "float32", value_parser = ["float32"])]
-    dtype: String,
     /// The rank, on all linear layers but the head
     #[arg(long, default_value_t = 16)]
     rank: usize,
-    /// Sequences in a step
+    /// Sequences in a step, over all ranks
     #[arg(long, default_value_t = 4)]
     batch: usize,
     /// Tokens in a sequence
@@ -44,16 +42,20 @@ pub struct Args {
     /// Changes nothing here; it lets one command line serve this and peft_step.py
     #[arg(long)]
     compile: bool,
+    #[command(flatten)]
+    pub ranks: RankArgs,
 }
 
-pub fn run(args: &Args, console: &Console) -> Result<Report> {
+pub fn run(args: &Args, cluster: &Cluster, console: &Console) -> Result<Report> {
     if args.steps == 0 || args.seq < 2 {
         return Err(usage("--steps must be at least 1, and --seq at least 2"));
     }
+    let backend = args.hardware.backend(console)?;
     let checkpoint = args::open(&args.model, None, console)?;
     let options = LoadOptions::new().model_dropout(0.0);
     let mut model: candle_tune::CausalLm =
         args.hardware.quantization.load(&checkpoint, options, None, console)?;
+    nn::move_to(&mut model, &backend)?;
     let quantize = model.quantization().map_or("none".into(), |config| config.method().to_string());
     let plan = lora::inject(&mut model, &LoraConfig::new(args.rank).targets(Targets::AllLinear))?;
     let config = TrainConfig::new()
@@ -63,7 +65,8 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
         .max_grad_norm(0.0);
     let mut trainer = Trainer::new(
         config.batch_size(args.batch).gradient_checkpointing(args.gradient_checkpointing),
-    );
+    )
+    .across(cluster);
 
     let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(0);
     let (vocabulary, total) = (model.vocab_size() as u32, args.warmup.saturating_add(args.steps));
@@ -80,13 +83,19 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     let median = (timed[(timed.len() - 1) / 2] + timed[timed.len() / 2]) / 2.0;
     let (speed, peak) = ((args.batch * args.seq) as f64 / median, peak_rss_mib());
 
+    let on_gpu = backend.peak_memory().map(|bytes| bytes as f64 / f64::from(1 << 20));
+    let shown = |peak: Option<f64>, place| {
+        peak.map_or(String::new(), |peak| format!(", peak {place} {peak:.0} MiB"))
+    };
     Ok(Report {
         text: format!(
-            "{speed:.1} tokens/s{}",
-            peak.map_or(String::new(), |peak| format!(", peak memory {peak:.0} MiB"))
+            "{speed:.1} tokens/s{}{}",
+            shown(peak, "memory"),
+            shown(on_gpu, "GPU memory")
         ),
         json: json!({
-            "model": args.model.display().to_string(), "quantize": quantize, "dtype": args.dtype, "device": "cpu",
+            "model": args.model.display().to_string(), "quantize": quantize, "dtype": backend.dtype().as_str(),
+            "device": backend.to_string(), "ranks": cluster.size(), "peak_gpu_mib": on_gpu,
             "rank": args.rank, "batch": args.batch, "seq": args.seq, "steps": args.steps, "warmup": args.warmup,
             "gradient_checkpointing": args.gradient_checkpointing, "threads": rayon::current_num_threads(), "simd": candle_tune::simd()?,
             "tokens_per_second": speed, "peak_rss_mib": peak, "trainable": plan.count().trainable,

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,10 @@ use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-pub struct Console(Arc<Mutex<Option<Task>>>);
+pub struct Console {
+    task: Arc<Mutex<Option<Task>>>,
+    is_silent: Arc<AtomicBool>,
+}
 
 struct Task {
     name: String,
@@ -23,11 +27,20 @@ struct Task {
 
 impl Console {
     pub fn new() -> Self {
-        Self(Arc::default())
+        Self { task: Arc::default(), is_silent: Arc::default() }
+    }
+
+    /// For the ranks after the first, which speaks for all.
+    pub fn silence(&self) {
+        self.is_silent.store(true, Relaxed);
+    }
+
+    fn is_silent(&self) -> bool {
+        self.is_silent.load(Relaxed)
     }
 
     fn task(&self) -> MutexGuard<'_, Option<Task>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.task.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn clear(&self) {
@@ -39,7 +52,9 @@ impl Console {
     /// A closed standard error must not end a run, so failures to write are ignored.
     pub fn note(&self, line: impl Display) {
         self.clear();
-        let _ = writeln!(io::stderr(), "{line}");
+        if !self.is_silent() {
+            let _ = writeln!(io::stderr(), "{line}");
+        }
     }
 
     pub fn warn(&self, line: impl Display) {
@@ -52,6 +67,9 @@ impl Console {
 
     /// A part of the result, at once.
     pub fn print(&self, text: &str) -> Result<()> {
+        if self.is_silent() {
+            return Ok(());
+        }
         self.clear();
         match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
             Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
@@ -63,7 +81,9 @@ impl Console {
 
     /// Shows how far the named task is: as a bar on a terminal, and otherwise as a line now and then.
     pub fn progress(&self, name: &str, done: u64, total: u64, detail: String) {
-        if self.task().as_ref().is_some_and(|task| task.name != name) {
+        if self.is_silent() {
+            return;
+        } else if self.task().as_ref().is_some_and(|task| task.name != name) {
             self.clear();
         }
         let mut task = self.task();

@@ -5,6 +5,8 @@ mod bench;
 mod console;
 mod data;
 mod data_args;
+mod device_args;
+mod doctor;
 mod eval;
 mod export;
 mod generate;
@@ -16,6 +18,7 @@ mod predict;
 mod preview;
 mod quant_args;
 mod quantize;
+mod ranks;
 mod run_files;
 mod settings;
 mod signals;
@@ -26,6 +29,7 @@ mod train_args;
 use std::process::ExitCode;
 
 use candle_tune::ErrorKind;
+use candle_tune::train::Cluster;
 use clap::{Parser, Subcommand};
 
 use console::Console;
@@ -67,6 +71,8 @@ enum Command {
     Quantize(quantize::Args),
     /// Time training steps on random tokens
     Bench(bench::Args),
+    /// Check a device's kernels and a few training steps against the CPU, and time them
+    Doctor(doctor::Args),
 }
 
 /// A command's result, for people and for programs.
@@ -77,8 +83,20 @@ struct Report {
 
 fn main() -> ExitCode {
     let console = Console::new();
-    match settings::parse::<Cli>(&console).and_then(|(cli, settings)| run(&cli, settings, &console))
-    {
+    // Dropping it waits for the other ranks, so none ends the job before rank 0 has said why.
+    let mut cluster = Cluster::default();
+    let outcome = settings::parse::<Cli>(&console).and_then(|(cli, settings)| {
+        cluster = match &cli.command {
+            Command::Train(args) => args.ranks.join()?,
+            Command::Bench(args) => args.ranks.join()?,
+            _ => Cluster::default(),
+        };
+        if cluster.rank() > 0 {
+            console.silence();
+        }
+        cluster.together(|| run(&cli, settings, &cluster, &console))
+    });
+    match outcome.map_err(device_args::with_advice) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.kind() == ErrorKind::Interrupted => {
             console.note(error);
@@ -91,16 +109,21 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(cli: &Cli, settings: Settings, console: &Console) -> candle_tune::Result<()> {
+fn run(
+    cli: &Cli,
+    settings: Settings,
+    cluster: &Cluster,
+    console: &Console,
+) -> candle_tune::Result<()> {
     if cfg!(debug_assertions) && matches!(cli.command, Command::Train(_) | Command::Bench(_)) {
         console.warn("this is a debug build, so training will be slow; build with --release");
     }
-    if let Some(threads) = cli.threads {
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global();
+    if let Some(threads) = cli.threads.map(usize::from).or_else(|| ranks::threads(cluster)) {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
         pool.map_err(|cause| args::usage(format!("cannot start {threads} threads: {cause}")))?;
     }
     let report = match &cli.command {
-        Command::Train(args) => train::run(args, settings, console),
+        Command::Train(args) => train::run(args, settings, cluster, console),
         Command::Preview(args) => preview::run(args, console),
         Command::Eval(args) => eval::run(args, console),
         Command::Generate(args) => return generate::run(args, cli.json, console),
@@ -109,7 +132,8 @@ fn run(cli: &Cli, settings: Settings, console: &Console) -> candle_tune::Result<
         Command::Merge(args) => merge::run(args, console),
         Command::Export(args) => export::run(args, console),
         Command::Quantize(args) => quantize::run(args, console),
-        Command::Bench(args) => bench::run(args, console),
+        Command::Bench(args) => bench::run(args, cluster, console),
+        Command::Doctor(args) => doctor::run(args, cli.json, console),
     }?;
     console.result(&if cli.json { report.json.to_string() } else { report.text })
 }

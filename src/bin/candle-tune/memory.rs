@@ -61,11 +61,12 @@ impl Weights {
         };
         let (chosen, smallest) =
             (bytes(quantization.clone())?, bytes(Some(Quantization::Nf4.into()))?);
-        // The report reads a block or a quantized head densely again, and takes logits.
+        // The report reads a block densely again, and later a quantized head, beside its logits.
         let passing = match quantization {
             Some(config) => {
                 let ends = bytes(Some(config.method().into()))?.saturating_sub(chosen);
-                ends + (bytes(None)? / 4).min(128 << 20)
+                let block = (bytes(None)? / 4).min(128 << 20);
+                block.max(ends + block / 2)
             }
             None => 0,
         };
@@ -77,6 +78,8 @@ impl Weights {
 pub struct Run<'a> {
     pub weights: Weights,
     pub config: TrainConfig,
+    /// The ranks of the job, and those that share this machine's memory.
+    pub ranks: [usize; 2],
     /// The examples in a step.
     pub step_size: usize,
     pub plan: &'a Plan,
@@ -87,20 +90,27 @@ pub struct Run<'a> {
 }
 
 impl MemoryArgs {
-    /// The limit in bytes, and whose it is.
-    fn limit(&self, total: usize) -> (usize, String) {
+    /// The limit in bytes for one of the machine's `ranks`, and whose it is.
+    fn limit(&self, total: usize, ranks: usize) -> (usize, String) {
         match self.max_memory.map(|size| (size * GIB) as usize) {
             Some(limit) => (limit, format!("--max-memory allows {}", shown(limit))),
             None if total == 0 => (usize::MAX, String::new()),
             None => {
-                (total, format!("the machine has {} (--max-memory overrides that)", shown(total)))
+                let sharing = if ranks > 1 { format!(" for {ranks} ranks") } else { String::new() };
+                (
+                    total / ranks,
+                    format!(
+                        "the machine has {}{sharing} (--max-memory overrides that)",
+                        shown(total)
+                    ),
+                )
             }
         }
     }
 
     /// Refuses weights that would exhaust the memory while they are read.
     pub fn check_weights(&self, Weights { chosen: needed, smallest, .. }: Weights) -> Result<()> {
-        let (limit, whose) = self.limit(resident_and_total().1);
+        let (limit, whose) = self.limit(resident_and_total().1, 1);
         if needed <= limit {
             return Ok(());
         }
@@ -121,7 +131,8 @@ impl MemoryArgs {
         let held = resident.max(run.weights.chosen);
         let held = held.saturating_sub(usize::from(run.is_loaded) * 4 * run.plan.count().trainable);
         let (adapter, activations) = run.needs(&run.config, usize::MAX);
-        let (peak, (limit, whose)) = (held + adapter + activations, self.limit(total));
+        let (peak, (limit, whose)) =
+            (held + adapter + activations, self.limit(total, run.ranks[1]));
         let words = format!(
             "about {} of memory: {} for the model and the data, {} for the adapter and its optimizer, {} for activations",
             shown(peak),
@@ -143,6 +154,8 @@ impl Run<'_> {
         let cut = |lengths: &Vec<usize>| Vec::from_iter(lengths.iter().map(|&len| len.min(length)));
         let [lengths, held_out] = self.lengths.each_ref().map(cut);
         let Memory { adapter, activations, .. } = config.memory(self.plan, &lengths, &held_out);
+        // The reduction has the gradients twice more.
+        let adapter = adapter + usize::from(self.ranks[0] > 1) * 8 * self.plan.count().trainable;
         (adapter, activations.max(self.weights.passing.saturating_sub(adapter)))
     }
 
@@ -154,12 +167,12 @@ impl Run<'_> {
             adapter + activations
         };
         let (mut config, mut length, mut changes) = (self.config.clone(), longest, Vec::new());
-        let size = self.step_size;
+        let size = self.step_size.div_ceil(self.ranks[0]);
         let steps: [(&dyn Fn(TrainConfig) -> TrainConfig, _); 2] = [
             (&|config| config.gradient_checkpointing(true), "--gradient-checkpointing".into()),
             (
                 &|config| config.batch_size(1).grad_accum(size),
-                format!("--batch-size 1 --grad-accum {size}"),
+                format!("--batch-size {} --grad-accum {size}", self.ranks[0]),
             ),
         ];
         for (change, flags) in steps {

@@ -30,10 +30,20 @@ const REPLACES: [(&str, &str); 8] = [
     ("overwrite", "resume"),
 ];
 /// These say where a run goes, what it runs on and how it is shown, not what it is.
-const NOT_OF_THE_RUN: [&str; 8] =
-    ["config", "out", "resume", "overwrite", "json", "show-plan", "threads", "max-memory"];
+const NOT_OF_THE_RUN: [&str; 10] = [
+    "alone",
+    "rank-timeout",
+    "config",
+    "out",
+    "resume",
+    "overwrite",
+    "json",
+    "show-plan",
+    "threads",
+    "max-memory",
+];
 /// These may change when a run is resumed. Data and model are compared by content, not by path.
-const NOT_PINNED: [&str; 15] = [
+const NOT_PINNED: [&str; 17] = [
     "model",
     "adapter",
     "revision",
@@ -43,6 +53,8 @@ const NOT_PINNED: [&str; 15] = [
     "calibration-data",
     "calibration-memory",
     "device",
+    "dtype",
+    "portable",
     "gradient-checkpointing",
     "save-every",
     "keep-checkpoints",

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use candle_tune::adapter::{self, Embeddings, SaveOptions};
 use candle_tune::prompt::PromptFormat;
-use candle_tune::train::{Event, RunFolder, Summary, Trainer};
+use candle_tune::train::{Cluster, Event, RunFolder, Summary, Trainer};
 use candle_tune::{CausalLm, Classifier, Error, ErrorKind, LoadOptions, Result, lora, quant};
 use clap::ValueEnum;
 use serde_json::{Value, json};
@@ -17,6 +17,7 @@ use crate::data::{Counts, Reader, TrainingData};
 use crate::data_args::{DataArgs, MixArgs};
 use crate::init_args::InitArgs;
 use crate::memory::{self, MemoryArgs};
+use crate::ranks::RankArgs;
 use crate::run_files::samples::{self, Sample};
 use crate::run_files::{self, Outcome};
 use crate::settings::{self, Settings};
@@ -55,6 +56,8 @@ pub struct Args {
     run: RunArgs,
     #[command(flatten)]
     memory: MemoryArgs,
+    #[command(flatten)]
+    pub ranks: RankArgs,
 }
 
 #[derive(clap::Args)]
@@ -134,15 +137,33 @@ impl OutputArgs {
     }
 }
 
-pub fn run(args: &Args, settings: Settings, console: &Console) -> Result<Report> {
-    let trainer = Trainer::new(args.run.config()?).stop_on(signals::stop_flag());
-    let folder = args.output.folder(console)?;
+pub fn run(
+    args: &Args,
+    settings: Settings,
+    cluster: &Cluster,
+    console: &Console,
+) -> Result<Report> {
+    let trainer = Trainer::new(args.run.config()?).stop_on(signals::stop_flag()).across(cluster);
+    let folder = cluster.folder(|| args.output.folder(console))?;
+    let (ranks, step_size) =
+        (cluster.size(), args.run.batch_size.saturating_mul(args.run.grad_accum));
+    if step_size < ranks {
+        console.warn(format_args!(
+            "--batch-size is that of all {ranks} ranks together, so some will be idle"
+        ));
+    } else if ranks > 1 {
+        console.note(format_args!("{ranks} ranks share each step of {step_size} examples"));
+    }
     let base = args.model.open(console)?;
     match base.task(args.task) {
-        TaskName::CausalLm => Job::<CausalLm>::new(args, &base, &folder, settings, console)
-            .and_then(|(job, model)| job.run(model, trainer, folder)),
-        TaskName::Classify => Job::<Classifier>::new(args, &base, &folder, settings, console)
-            .and_then(|(job, model)| job.run(model, trainer, folder)),
+        TaskName::CausalLm => {
+            Job::<CausalLm>::new(args, &base, &folder, settings, cluster, console)
+                .and_then(|(job, model)| job.run(model, trainer, folder))
+        }
+        TaskName::Classify => {
+            Job::<Classifier>::new(args, &base, &folder, settings, cluster, console)
+                .and_then(|(job, model)| job.run(model, trainer, folder))
+        }
     }
 }
 
@@ -155,8 +176,10 @@ struct Job<'a, T: Task> {
     data: TrainingData<T>,
     format: Option<PromptFormat>,
     trainable: usize,
-    /// Of the peak memory, in bytes.
-    estimate: usize,
+    /// Of the peak memory of the CPU's fused kernels, in bytes.
+    estimate: Option<usize>,
+    /// Whether this is the rank that writes files.
+    is_first: bool,
     /// CorDA's figures.
     calibration: Option<Value>,
 }
@@ -167,6 +190,7 @@ impl<'a, T: Task> Job<'a, T> {
         base: &Base<'_>,
         folder: &RunFolder,
         mut settings: Settings,
+        cluster: &Cluster,
         console: &'a Console,
     ) -> Result<(Self, T)> {
         let (init, seed, is_resumed) = (args.start.init()?, args.run.seed, folder.step().is_some());
@@ -205,15 +229,19 @@ impl<'a, T: Task> Job<'a, T> {
         let config = args.lora.config(&reader.tokenizer, seed).init(init);
         let plan = loaded.clone().map_or_else(|| lora::plan(&model, &config), Ok)?;
         adapter::forecast(&plan, &args.output.saving(None))?;
-        let (estimate, needs) = args.memory.check_run(&memory::Run {
+        let own_batch = args.run.batch_size.div_ceil(cluster.size());
+        let run = memory::Run {
             weights,
-            config: args.run.config()?,
+            config: args.run.config()?.batch_size(own_batch),
+            ranks: [cluster.size(), cluster.local_size()],
             step_size: args.run.batch_size.saturating_mul(args.run.grad_accum),
             plan: &plan,
             lengths: [&*data.examples, data.held_out.as_deref().unwrap_or_default()]
                 .map(|examples| examples.iter().map(|example| T::ids(example).len()).collect()),
             is_loaded: loaded.is_some(),
-        })?;
+        };
+        let (estimate, needs) =
+            base.backend.is_fused().then(|| args.memory.check_run(&run)).transpose()?.unzip();
         let mut calibration = None;
         if loaded.is_none() && !is_resumed {
             let data = (calibration_data.as_deref().unwrap_or(&data.examples), args.run.batch_size);
@@ -225,7 +253,7 @@ impl<'a, T: Task> Job<'a, T> {
         } else {
             plan.count().to_string()
         });
-        console.note(needs);
+        needs.into_iter().for_each(|needs| console.note(needs));
 
         T::NAME
             .to_possible_value()
@@ -250,6 +278,7 @@ impl<'a, T: Task> Job<'a, T> {
                 format,
                 trainable,
                 estimate,
+                is_first: cluster.rank() == 0,
                 calibration,
             },
             model,
@@ -265,6 +294,13 @@ impl<'a, T: Task> Job<'a, T> {
         let (data, held_out) = (&self.data.examples, self.data.held_out.as_deref());
         let (was_finished, resumed_at) = (folder.is_finished(), folder.step());
 
+        if !self.is_first {
+            let on_event = |event, _: &T| {
+                if matches!(event, Event::Started { .. }) { signals::catch() } else { Ok(()) }
+            };
+            let summary = trainer.fit_in(&mut folder, &mut model, data, held_out, on_event)?;
+            return Ok(report(&summary, out, self.trainable));
+        }
         let mut holds_another_run = adapter::exists(out) && resumed_at.unwrap_or(0) == 0;
         let (mut total, mut quantization) = (0, None);
         let on_event = |event, model: &T| {
@@ -300,7 +336,8 @@ impl<'a, T: Task> Job<'a, T> {
             self.describe(&model, &folder, &summary, is_hurried)?;
         }
         let mut report = report(&summary, out, self.trainable);
-        report.json["estimated_peak_mib"] = (self.estimate as f64 / f64::from(1 << 20)).into();
+        report.json["estimated_peak_mib"] =
+            self.estimate.map(|bytes| bytes as f64 / f64::from(1 << 20)).into();
         report.json["peak_rss_mib"] = memory::peak_rss_mib().into();
         report.json["saved"] = inspect::summary(&saved);
         report.json["data"] = Counts::of::<T>(data).json();

@@ -22,7 +22,7 @@ use crate::train::progress::Progress;
 const VERSION: u64 = 1;
 const RUN: &str = "run.json";
 const STATE: &str = "state.json";
-const OPTIMIZER: &str = "optimizer.safetensors";
+pub(super) const OPTIMIZER: &str = "optimizer.safetensors";
 const PARTIAL: &str = ".partial";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -116,10 +116,9 @@ impl Checkpoints {
     ) -> Result<()> {
         let (partial, path) = (self.0.join(PARTIAL), self.path(state.progress.step));
         self.remove_partial()?;
-        let mut rest = || {
-            write_synced(&partial.join(OPTIMIZER), |out| {
-                write_tensors(out, optimizer.entries(), [])
-            })?;
+        let entries = optimizer.entries()?;
+        let rest = || {
+            write_synced(&partial.join(OPTIMIZER), |out| write_tensors(out, entries, []))?;
             state.files = checksums(&partial)?;
             write(&partial.join(STATE), Some(&state))?;
             sync_folder(&partial);

@@ -1,6 +1,7 @@
 //! The folder of one run: its adapter, its checkpoints and its metrics.
 
 mod checkpoints;
+mod copy;
 mod metrics;
 pub(super) mod pins;
 mod tensorboard;
@@ -62,9 +63,11 @@ pub struct RunFolder {
     saving: SaveOptions,
     metrics: Option<Metrics>,
     last_save: Instant,
+    /// On a rank that writes nothing, where `path` is.
+    copy: Option<tempfile::TempDir>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 enum Stage {
     New,
     Saved,
@@ -111,6 +114,7 @@ impl RunFolder {
             saving: SaveOptions::new(),
             metrics: None,
             last_save: Instant::now(),
+            copy: None,
         };
         ensure!(
             !folder.checkpoints.has_foreign(),
@@ -242,15 +246,24 @@ impl RunFolder {
         self.state.progress.clone()
     }
 
+    pub(super) fn is_copy(&self) -> bool {
+        self.copy.is_some()
+    }
+
+    /// The folder of the adapter to go on from.
+    fn saved(&self) -> Option<PathBuf> {
+        match self.stage {
+            Stage::New => None,
+            Stage::Saved => Some(self.checkpoints.path(self.state.progress.step)),
+            Stage::Finished => Some(self.path.clone()),
+        }
+    }
+
     /// Puts the saved adapter on the model, unless something has changed.
     pub(super) fn restore_adapter(&mut self, own: Pins, model: &mut impl ModuleTree) -> Result<()> {
-        let saved = match self.stage {
-            Stage::New => {
-                (self.state.given, self.state.own) = (self.given.clone(), own);
-                return Ok(());
-            }
-            Stage::Saved => self.checkpoints.path(self.state.progress.step),
-            Stage::Finished => self.path.clone(),
+        let Some(saved) = self.saved() else {
+            (self.state.given, self.state.own) = (self.given.clone(), own);
+            return Ok(());
         };
         let mut restore = || {
             self.state.given.check(&self.given)?;
@@ -265,14 +278,6 @@ impl RunFolder {
 
     /// From here on the folder is written to.
     pub(super) fn begin(&mut self, optimizer: &mut AdamW) -> Result<()> {
-        adapter::prepare(&self.path)?;
-        if self.lock.is_none() {
-            fs::create_dir_all(&self.checkpoints.0).map_err(Error::io("write to", &self.path))?;
-            self.lock()?;
-            if self.checkpoints.has_run() {
-                return Err(self.taken());
-            }
-        }
         let Progress { step, best, .. } = self.state.progress;
         if self.stage == Stage::Saved {
             optimizer.restore(
@@ -280,6 +285,17 @@ impl RunFolder {
                 step,
                 best.map(|(step, _)| step),
             )?;
+        }
+        if self.is_copy() {
+            return Ok(());
+        }
+        adapter::prepare(&self.path)?;
+        if self.lock.is_none() {
+            fs::create_dir_all(&self.checkpoints.0).map_err(Error::io("write to", &self.path))?;
+            self.lock()?;
+            if self.checkpoints.has_run() {
+                return Err(self.taken());
+            }
         }
         self.damaged.drain(..).try_for_each(|step| self.checkpoints.set_aside(step))?;
         if self.stage == Stage::New {
@@ -330,6 +346,10 @@ impl RunFolder {
     }
 
     pub(super) fn finish(&mut self, model: &impl ModuleTree, progress: &Progress) -> Result<()> {
+        if self.is_copy() {
+            (self.stage, self.state.progress) = (Stage::Finished, progress.clone());
+            return Ok(());
+        }
         adapter::save(model, &self.path, self.saving.clone())?;
         self.metrics.take().iter().try_for_each(Metrics::sync)?;
         (self.stage, self.state.progress) = (Stage::Finished, progress.clone());

@@ -15,13 +15,22 @@ use crate::{lora, quant};
 pub(in crate::train) struct Pins(pub(super) BTreeMap<String, String>);
 
 impl Pins {
-    /// A name that only one side has is passed over, so that a later release can pin more.
+    /// For a run that is resumed.
     pub(super) fn check(&self, now: &Self) -> Result<()> {
-        let changed = |(name, then): (&String, &String)| {
-            now.0
-                .get(name)
-                .filter(|now| *now != then)
-                .map(|now| format!("{name} was {then}, and is now {now}"))
+        self.compare(now, |name, then, now| format!("{name} was {then}, and is now {now}"))
+    }
+
+    /// For those of rank 0.
+    pub fn check_rank(&self, other: &Self, rank: usize) -> Result<()> {
+        self.compare(other, |name, own, other| {
+            format!("{name} is {own} on rank 0, but {other} on rank {rank}")
+        })
+    }
+
+    /// A name that only one side has is passed over, so that a later release can pin more.
+    fn compare(&self, other: &Self, words: impl Fn(&str, &str, &str) -> String) -> Result<()> {
+        let changed = |(name, own): (&String, &String)| {
+            other.0.get(name).filter(|other| *other != own).map(|other| words(name, own, other))
         };
         let changes: Vec<_> = self.0.iter().filter_map(changed).collect();
         ensure!(changes.is_empty(), Config, "{}", some_of(changes, "; "));

@@ -1,0 +1,325 @@
+// The CUDA kernels. They read and write f32 or bf16, and compute in f32. None uses atomics, so
+// results repeat. src/device/engine.rs says what each computes.
+
+#include "views.cuh"
+
+// `in` may have one row for all.
+KERNEL copy_rows(View out, View in) {
+    OWN_VALUES(out);
+    store(out, row, col, load(in, in.rows == 1 ? 0 : row, col));
+}
+
+// Row `row` of `out` is row `ids[row]` of a quantized matrix, or without ids row `first + row`.
+// Four-bit codes come in blocks of 2^shift values; a shift of 0 stands for int8.
+KERNEL decode(View out, View ids, View codes, View table, View scales, View scale_codes,
+              View scale_table, Int first, Int shift, float offset) {
+    OWN_VALUES(out);
+    const Int source = ids.data ? Int(*place<unsigned>(ids, 0, row)) : first + row;
+    const Int start = source * out.cols + col;
+    const Int count = out.cols - col;
+    Values values = {};
+    if (shift == 0) {
+        const float scale = get(scales, 0, source);
+        EACH(i) if (i < count) {
+            values[i] = *place<signed char>(codes, 0, start + i) * (1.0f / 127.0f) * scale;
+        }
+        store(out, row, col, values);
+        return;
+    }
+    auto scale_at = [&](Int at) {
+        const Int block = at >> shift;
+        if (!scale_codes.data) return get(scales, 0, block);
+        const unsigned code = *place<unsigned char>(scale_codes, 0, block);
+        return *place<float>(scale_table, 0, code) * *place<float>(scales, 0, block / 256) + offset;
+    };
+    // The table has a pair for each byte, and the second of the first sixteen are the levels.
+    auto level = [&](unsigned byte, int half) {
+        return *place<float>(table, half ? byte & 15 : byte >> 4 & 15, 1);
+    };
+    const unsigned char* bytes = place<unsigned char>(codes, 0, start / 2);
+    if (start % WIDTH == 0 && is_aligned(bytes, 4)) {
+        CHECK(start / 2 + 4 <= codes.cols);
+        const unsigned word = *reinterpret_cast<const unsigned*>(bytes);
+        const float scale = scale_at(start);
+        EACH(i) values[i] = level(word >> (i / 2 * 8), i % 2) * scale;
+    } else {
+        EACH(i) if (i < count) {
+            const Int at = start + i;
+            values[i] = level(*place<unsigned char>(codes, 0, at / 2), at % 2) * scale_at(at);
+        }
+    }
+    store(out, row, col, values);
+}
+
+struct Moments {
+    float mean, factor;
+};
+
+INLINE Moments moments(const View& x, Int row, Int centered, float epsilon) {
+    float mean = 0.0f, squares = 0.0f;
+    if (centered) {
+        OWN_COLUMNS(x) {
+            Values values = load(x, row, col);
+            EACH(i) mean += values[i];
+        }
+        mean = reduce(mean, Plus()) / x.cols;
+    }
+    OWN_COLUMNS(x) {
+        Values values = load(x, row, col);
+        EACH(i) if (col + i < x.cols) squares += (values[i] - mean) * (values[i] - mean);
+    }
+    const float variance = reduce(squares, Plus()) / x.cols;
+    // An overflow gives NaN. A row of zeros would hide that the model has diverged.
+    return {mean, 1.0f / sqrtf(variance + epsilon) + (variance - variance)};
+}
+
+KERNEL normalize_rows(View y, View x, View weight, View bias, Int centered, float epsilon) {
+    const Int row = blockIdx.x;
+    const Moments of = moments(x, row, centered, epsilon);
+    OWN_COLUMNS(x) {
+        Values values = load(x, row, col), gains = load(weight, 0, col), shifts = {};
+        if (bias.data) shifts = load(bias, 0, col);
+        EACH(i) values[i] = (values[i] - of.mean) * of.factor * gains[i] + shifts[i];
+        store(y, row, col, values);
+    }
+}
+
+KERNEL normalize_back(View dx, View x, View weight, View dy, Int centered, float epsilon) {
+    const Int row = blockIdx.x;
+    const Moments of = moments(x, row, centered, epsilon);
+    float mean = 0.0f, along = 0.0f;
+    OWN_COLUMNS(x) {
+        Values values = load(x, row, col), gains = load(weight, 0, col), slopes = load(dy, row, col);
+        EACH(i) {
+            mean += slopes[i] * gains[i];
+            along += slopes[i] * gains[i] * (values[i] - of.mean);
+        }
+    }
+    mean = centered ? reduce(mean, Plus()) / x.cols : 0.0f;
+    along = reduce(along, Plus()) * of.factor * of.factor / x.cols;
+    OWN_COLUMNS(x) {
+        Values values = load(x, row, col), gains = load(weight, 0, col), slopes = load(dy, row, col);
+        EACH(i) values[i] = of.factor * (slopes[i] * gains[i] - mean - (values[i] - of.mean) * along);
+        store(dx, row, col, values);
+    }
+}
+
+enum Function { GELU, GELU_TANH, RELU, SILU, TANH };
+
+struct Point {
+    float value, slope;
+};
+
+INLINE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+
+INLINE Point point(Int function, float x) {
+    switch (function) {
+        case GELU: {
+            const float below = 0.5f * erfcf(-0.70710678f * x);
+            return {x * below, below + x * 0.39894228f * expf(-0.5f * x * x)};
+        }
+        case GELU_TANH: {
+            const float linear = 1.59576912f, cubic = linear * 0.044715f;
+            const float s = sigmoid(x * (linear + cubic * x * x));
+            return {x * s, s + x * s * (1.0f - s) * (linear + 3.0f * cubic * x * x)};
+        }
+        case RELU:
+            return {x <= 0.0f ? 0.0f : x, x <= 0.0f ? 0.0f : 1.0f};
+        case SILU: {
+            const float s = sigmoid(x);
+            return {x * s, s + x * s * (1.0f - s)};
+        }
+        default: {
+            const float y = tanhf(x);
+            return {y, 1.0f - y * y};
+        }
+    }
+}
+
+// f(x), times `up` if there is one.
+KERNEL activate(View y, View x, View up, Int function) {
+    OWN_VALUES(y);
+    Values values = load(x, row, col);
+    EACH(i) values[i] = point(function, values[i]).value;
+    if (up.data) {
+        Values factors = load(up, row, col);
+        EACH(i) values[i] *= factors[i];
+    }
+    store(y, row, col, values);
+}
+
+KERNEL activate_back(View dx, View dup, View x, View up, View dy, Int function) {
+    OWN_VALUES(dy);
+    Values values = load(x, row, col), slopes = load(dy, row, col), factors;
+    EACH(i) factors[i] = 1.0f;
+    if (up.data) factors = load(up, row, col);
+    EACH(i) {
+        const Point at = point(function, values[i]);
+        values[i] = slopes[i] * factors[i] * at.slope;
+        factors[i] = slopes[i] * at.value;
+    }
+    store(dx, row, col, values);
+    if (up.data) store(dup, row, col, factors);
+}
+
+// A row of `angles` is [cosines | sines], as wide as a head. Columns from `width` on are copied.
+KERNEL rotate_heads(View y, View x, View angles, Int width, float sign) {
+    OWN_VALUES(y);
+    const unsigned half = angles.cols / 2;
+    Values values = load(x, row, col);
+    unsigned within = unsigned(col) % (2 * half);
+    EACH(i) if (col + i < width) {
+        const bool is_first = within < half;
+        const unsigned pair = is_first ? within : within - half;
+        const float other = is_first ? -get(x, row, col + i + half) : get(x, row, col + i - half);
+        values[i] = values[i] * get(angles, row, pair) + other * sign * get(angles, row, half + pair);
+        within = within + 1 == 2 * half ? 0 : within + 1;
+    }
+    store(y, row, col, values);
+}
+
+// The hashes of src/kernels/random.rs, so that a GPU drops what the CPU drops.
+INLINE unsigned long long mix64(unsigned long long z) {
+    z += 0x9e3779b97f4a7c15ull;
+    z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9ull;
+    z = (z ^ (z >> 27)) * 0x94d049bb133111ebull;
+    return z ^ (z >> 31);
+}
+
+INLINE unsigned mix32(unsigned h) {
+    h = (h ^ (h >> 16)) * 0x85ebca6bu;
+    h = (h ^ (h >> 13)) * 0xc2b2ae35u;
+    return h ^ (h >> 16);
+}
+
+// One row's dropout. With a threshold of 0 it keeps everything.
+struct Mask {
+    unsigned long long key;
+    unsigned threshold;
+    float gain;
+
+    __device__ float at(Int col) const {
+        if (threshold == 0) return gain;
+        return mix32(mix32(unsigned(key) + unsigned(col)) ^ unsigned(key >> 32)) < threshold ? 0.0f : gain;
+    }
+};
+
+INLINE Mask mask_of(const View& keys, Int row, Int where, Int variant, Int threshold, float gain) {
+    if (!keys.data) return {0, 0, 1.0f};
+    const unsigned long long key = mix64(mix64(*place<unsigned long long>(keys, 0, row)) ^ where);
+    return {mix64(mix64(key) ^ variant), unsigned(threshold), gain};
+}
+
+KERNEL drop_out(View y, View x, View keys, Int where, Int threshold, float gain) {
+    OWN_VALUES(y);
+    const Mask mask = mask_of(keys, row, where, 0, threshold, gain);
+    Values values = load(x, row, col);
+    EACH(i) values[i] *= mask.at(col + i);
+    store(y, row, col, values);
+}
+
+// Attention's weights after dropout, and given their gradient, that of the scores too. A row of
+// `queries` is the first column that it sees, the end of these, its token and its head.
+KERNEL softmax(View weights, View dscores, View scores, View dweights, View queries, View keys,
+               Int first_key, float scale, Int where, Int threshold, float gain) {
+    const Int row = blockIdx.x;
+    auto field = [&](int index) { return Int(*place<unsigned>(queries, row, index)); };
+    const Int start = field(0), end = field(1);
+    const Mask mask = mask_of(keys, field(2), where, field(3), threshold, gain);
+    auto sees = [&](Int col) { return start <= col && col < end; };
+    auto sees_some = [&](Int col) { return start < col + WIDTH && col < end; };
+
+    float largest = -INFINITY, total = 0.0f, along = 0.0f;
+    OWN_COLUMNS(scores) if (sees_some(col)) {
+        Values values = load(scores, row, col);
+        EACH(i) if (sees(col + i)) largest = fmaxf(largest, values[i] * scale);
+    }
+    largest = reduce(largest, Larger());
+    OWN_COLUMNS(scores) if (sees_some(col)) {
+        Values values = load(scores, row, col), slopes = {};
+        if (dweights.data) slopes = load(dweights, row, col);
+        EACH(i) if (sees(col + i)) {
+            const float share = expf(values[i] * scale - largest);
+            total += share;
+            if (dweights.data) along += share * mask.at(first_key + col + i) * slopes[i];
+        }
+    }
+    const float factor = 1.0f / reduce(total, Plus());
+    if (dweights.data) along = reduce(along, Plus()) * factor;
+    OWN_COLUMNS(scores) {
+        Values kept = {}, changes = {};
+        if (sees_some(col)) {
+            Values values = load(scores, row, col), slopes = {};
+            if (dweights.data) slopes = load(dweights, row, col);
+            EACH(i) if (sees(col + i)) {
+                const float weight = expf(values[i] * scale - largest) * factor;
+                const float keep = mask.at(first_key + col + i);
+                kept[i] = weight * keep;
+                changes[i] = scale * weight * (keep * slopes[i] - along);
+            }
+        }
+        store(weights, row, col, kept);
+        if (dweights.data) store(dscores, row, col, changes);
+    }
+}
+
+// Each row's cross-entropy, whether its first largest logit is the target's, and the gradient.
+KERNEL score(View scores, View dlogits, View logits, View targets) {
+    const Int row = blockIdx.x, target = *place<unsigned>(targets, 0, row);
+    float largest = -INFINITY, total = 0.0f, earlier = 0.0f;
+    OWN_COLUMNS(logits) {
+        Values values = load(logits, row, col);
+        EACH(i) if (col + i < logits.cols) largest = fmaxf(largest, values[i]);
+    }
+    largest = reduce(largest, Larger());
+    OWN_COLUMNS(logits) {
+        Values values = load(logits, row, col);
+        EACH(i) if (col + i < logits.cols) {
+            total += expf(values[i] - largest);
+            if (col + i < target && values[i] == largest) earlier = 1.0f;
+        }
+    }
+    total = reduce(total, Plus());
+    earlier = reduce(earlier, Larger());
+    if (threadIdx.x == 0) {
+        const float logit = get(logits, row, target);
+        set(scores, row, 0, largest - logit + logf(total));
+        set(scores, row, 1, logit == largest && earlier == 0.0f);
+    }
+    const float factor = 1.0f / total;
+    if (dlogits.data) OWN_COLUMNS(logits) {
+        Values values = load(logits, row, col);
+        EACH(i) values[i] = expf(values[i] - largest) * factor - (col + i == target);
+        store(dlogits, row, col, values);
+    }
+}
+
+// Each block writes the sum of some of the squares of one long row.
+KERNEL add_squares(View parts, View x) {
+    float total = 0.0f;
+    const Int step = Int(gridDim.x) * blockDim.x * WIDTH;
+    for (Int col = (Int(blockIdx.x) * blockDim.x + threadIdx.x) * WIDTH; col < x.cols; col += step) {
+        Values values = load(x, 0, col);
+        EACH(i) total += values[i] * values[i];
+    }
+    total = reduce(total, Plus());
+    if (threadIdx.x == 0) set(parts, 0, blockIdx.x, total);
+}
+
+// The rows of `state` are the two moments, and the values before the update.
+KERNEL adamw(View parameter, View state, View gradient, float factor, float new1, float new2,
+             float root, float epsilon, float keep, float step) {
+    OWN_VALUES(parameter);
+    Values values = load(parameter, row, col), slopes = load(gradient, row, col);
+    Values means = load(state, 0, col), squares = load(state, 1, col);
+    store(state, 2, col, values);
+    EACH(i) {
+        const float slope = slopes[i] * factor;
+        means[i] += new1 * (slope - means[i]);
+        squares[i] += new2 * (slope * slope - squares[i]);
+        values[i] = values[i] * keep - step * means[i] / (sqrtf(squares[i]) / root + epsilon);
+    }
+    store(state, 0, col, means);
+    store(state, 1, col, squares);
+    store(parameter, row, col, values);
+}

@@ -1,0 +1,159 @@
+//! The few computations that the portable forms of the ops are made of.
+//!
+//! Activations are matrices in `f32` or `bf16`, which no graph tracks. Arithmetic and sums are in
+//! `f32`, and unless a `dtype` is given the result has the type of the first argument.
+
+use std::sync::Arc;
+
+use candle_core::{DType, Result, Tensor};
+
+use super::Packed;
+use crate::kernels::activation::Function;
+use crate::kernels::adamw::Rule;
+use crate::kernels::norm::Normalizer;
+
+pub(crate) trait Engine: Send + Sync {
+    /// The sums side by side.
+    fn products(&self, sums: &[Sum], dtype: DType) -> Result<Tensor>;
+
+    /// `lhs[i] · rhs[i]` for each matrix of a batch.
+    fn batched(&self, lhs: &Tensor, rhs: &Tensor, dtype: DType) -> Result<Tensor>;
+
+    /// Some rows of a frozen matrix, decoded.
+    fn rows(&self, matrix: &Packed, ids: &[u32], dtype: DType) -> Result<Tensor>;
+
+    fn normalize(
+        &self,
+        x: &Tensor,
+        how: Normalizer,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+    ) -> Result<Tensor>;
+
+    fn normalize_back(
+        &self,
+        x: &Tensor,
+        how: Normalizer,
+        weight: &Tensor,
+        dy: &Tensor,
+    ) -> Result<Tensor>;
+
+    /// `f(x)`, or if `gated`, `f(gate) * up` for rows `[gate | up]`.
+    fn activate(&self, x: &Tensor, function: Function, gated: bool) -> Result<Tensor>;
+
+    fn activate_back(
+        &self,
+        x: &Tensor,
+        function: Function,
+        gated: bool,
+        dy: &Tensor,
+    ) -> Result<Tensor>;
+
+    /// Turns the first `heads` heads of each row by its `[cosines | sines]`, or back if `sign` is -1.
+    fn rotate(&self, x: &Tensor, angles: &Tensor, heads: usize, sign: f32) -> Result<Tensor>;
+
+    fn drop_out(&self, x: &Tensor, draw: &Draw) -> Result<Tensor>;
+
+    /// Attention's weights, after dropout.
+    fn softmax(&self, scores: &Tensor, how: Softmax<'_>, dtype: DType) -> Result<Tensor>;
+
+    /// The same weights, and from their gradient that of the scores.
+    fn softmax_back(
+        &self,
+        scores: &Tensor,
+        how: Softmax<'_>,
+        dweights: &Tensor,
+        dtype: DType,
+    ) -> Result<[Tensor; 2]>;
+
+    /// `[cross-entropy, whether the guess is right]` for each row of logits, and if a type is given
+    /// for it, the gradient.
+    fn score(
+        &self,
+        logits: &Tensor,
+        targets: &Tensor,
+        gradient: Option<DType>,
+    ) -> Result<(Tensor, Option<Tensor>)>;
+
+    /// One row for each tensor, whose sum is that of its squares.
+    fn squares(&self, tensors: &[Tensor]) -> Result<Tensor>;
+
+    /// Updates `values` in place, and `state`: the two moments and the values before, as its rows.
+    fn adamw(&self, rule: Rule, values: &Tensor, state: &Tensor, gradient: &Tensor) -> Result<()>;
+}
+
+/// `start + Σ terms`. If there are terms, `start` may have one row for all.
+pub(crate) struct Sum {
+    pub start: Option<Tensor>,
+    pub terms: Vec<Term>,
+}
+
+/// `scale · lhs · rhs`. Both have one type, and may be transposed or narrowed views.
+pub(crate) struct Term {
+    pub lhs: Tensor,
+    pub rhs: Rhs,
+    pub scale: f32,
+}
+
+#[derive(Clone)]
+pub(crate) enum Rhs {
+    Tensor(Tensor),
+    Frozen { matrix: Arc<Packed>, transposed: bool },
+}
+
+impl Term {
+    pub fn new(lhs: &Tensor, rhs: impl Into<Rhs>) -> Self {
+        Self { lhs: lhs.clone(), rhs: rhs.into(), scale: 1.0 }
+    }
+
+    pub fn times(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+}
+
+impl Rhs {
+    pub fn t(&self) -> Result<Self> {
+        Ok(match self.clone() {
+            Self::Tensor(tensor) => Self::Tensor(tensor.t()?),
+            Self::Frozen { matrix, transposed } => Self::Frozen { matrix, transposed: !transposed },
+        })
+    }
+
+    pub fn shape(&self) -> Result<(usize, usize)> {
+        match self {
+            Self::Tensor(tensor) => tensor.dims2(),
+            Self::Frozen { matrix, transposed: false } => Ok((matrix.rows, matrix.cols)),
+            Self::Frozen { matrix, transposed: true } => Ok((matrix.cols, matrix.rows)),
+        }
+    }
+}
+
+impl From<Tensor> for Rhs {
+    fn from(tensor: Tensor) -> Self {
+        Self::Tensor(tensor)
+    }
+}
+
+/// One draw of dropout.
+pub(crate) struct Draw {
+    /// A key for each token, on the host and as `i64` on the device.
+    pub keys: (Arc<[u64]>, Tensor),
+    pub place: u64,
+    pub probability: f32,
+}
+
+/// What the rows of a block of attention's scores stand for.
+pub(crate) struct Queries {
+    /// `[start, end, token, head]`, on the host and on the device. A row sees the columns
+    /// `start..end`; one that sees none gets weights of zero.
+    pub rows: (Vec<[u32; 4]>, Tensor),
+    /// The position of the first column in its sequence.
+    pub first_key: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Softmax<'a> {
+    pub queries: &'a Queries,
+    pub scale: f32,
+    pub dropout: Option<&'a Draw>,
+}

@@ -1,0 +1,34 @@
+//! What others have made of a value, kept for as long as that value.
+
+use std::any::Any;
+use std::sync::{Arc, Mutex, PoisonError};
+
+#[derive(Default)]
+pub(crate) struct Copies(Mutex<Vec<Arc<dyn Any + Send + Sync>>>);
+
+impl Copies {
+    /// The copy that `fits`, which is made if there is none.
+    pub fn get<T: Any + Send + Sync, E>(
+        &self,
+        fits: impl Fn(&T) -> bool,
+        make: impl FnOnce() -> Result<T, E>,
+    ) -> Result<Arc<T>, E> {
+        let all = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let known =
+            all().iter().filter_map(|copy| copy.clone().downcast().ok()).find(|copy| fits(copy));
+        if let Some(known) = known {
+            return Ok(known);
+        }
+        // The lock is not held meanwhile, since a thread of the pool that waits may come back here.
+        let made = Arc::new(make()?);
+        all().push(made.clone());
+        Ok(made)
+    }
+}
+
+/// They say nothing of the value.
+impl PartialEq for Copies {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,112 @@
+//! Moves layers between backends.
+
+use std::collections::HashMap;
+
+use candle_core::{Device, Tensor, TensorId, Var};
+
+use super::{ModuleTree, Part, Vector, Weight, for_each_part, for_each_part_mut};
+use crate::device::Backend;
+use crate::error::Result;
+
+/// Makes the model compute on `backend`, with its adapter if it has one. Do it before training: a
+/// trainer and any clone of the model keep the adapter's tensors where they were.
+///
+/// Quantized weights stay packed on the device. The host keeps its own copy of the frozen weights,
+/// for initializers, merging and saving.
+///
+/// # Errors
+///
+/// If the device's memory runs out, the model is left in part on either backend. Move it back.
+pub fn move_to(model: &mut impl ModuleTree, backend: &Backend) -> Result<()> {
+    place(model, Some(backend))
+}
+
+/// Brings what has been put on the model to where its layers are.
+pub(crate) fn settle(model: &mut impl ModuleTree) -> Result<()> {
+    place(model, None)
+}
+
+/// Where the model's first layer is.
+pub(crate) fn backend_of(model: &impl ModuleTree) -> Result<Backend> {
+    let mut first = None;
+    for_each_part(model, |_, _, part| {
+        first.get_or_insert_with(|| match part {
+            Part::Matrix(weight) => weight.backend.clone(),
+            Part::Vector(vector) => vector.backend.clone(),
+        });
+        Ok(())
+    })?;
+    Ok(first.unwrap_or_else(Backend::cpu))
+}
+
+fn place(model: &mut impl ModuleTree, backend: Option<&Backend>) -> Result<()> {
+    let (mut mover, mut outcome) = (Mover::default(), Ok(()));
+    for_each_part_mut(model, |part| {
+        if outcome.is_ok() {
+            outcome = match part {
+                Part::Matrix(weight) => mover.weight(weight, backend),
+                Part::Vector(vector) => mover.vector(vector, backend),
+            };
+        }
+    })?;
+    outcome
+}
+
+impl Weight {
+    /// A copy whose values the fused kernels can read.
+    pub fn on_cpu(&self) -> Result<Self> {
+        let mut copy = self.clone();
+        Mover::default().weight(&mut copy, Some(&Backend::cpu()))?;
+        Ok(copy)
+    }
+}
+
+/// The variables that have moved, so that tied layers go on sharing theirs.
+#[derive(Default)]
+struct Mover(HashMap<TensorId, Var>);
+
+impl Mover {
+    fn var(&mut self, var: &mut Var, device: &Device) -> Result<()> {
+        if let Some(moved) = self.0.get(&var.id()) {
+            *var = moved.clone();
+        } else if !var.device().same_device(device) {
+            let moved = Var::from_tensor(&var.as_detached_tensor().to_device(device)?)?;
+            self.0.insert(std::mem::replace(var, moved.clone()).id(), moved);
+        }
+        Ok(())
+    }
+
+    fn weight(&mut self, weight: &mut Weight, backend: Option<&Backend>) -> Result<()> {
+        let backend = backend.unwrap_or(&weight.backend).clone();
+        if !backend.is_fused() {
+            backend.packed(weight.matrix())?;
+        }
+        if let Some(adapter) = &mut weight.adapter {
+            let mut vars =
+                Vec::from_iter(adapter.trained.as_mut().map(|trained| &mut trained.values));
+            if let Some(lora) = &mut adapter.lora {
+                lora.initial
+                    .iter_mut()
+                    .flatten()
+                    .try_for_each(|factor| moved(factor, backend.device()))?;
+                vars.extend([&mut lora.a, &mut lora.b].into_iter().chain(&mut lora.magnitude));
+            }
+            vars.into_iter().try_for_each(|var| self.var(var, backend.device()))?;
+        }
+        weight.backend = backend;
+        Ok(())
+    }
+
+    fn vector(&mut self, vector: &mut Vector, backend: Option<&Backend>) -> Result<()> {
+        let backend = backend.unwrap_or(&vector.backend).clone();
+        moved(&mut vector.placed, backend.device())?;
+        vector.trained.iter_mut().try_for_each(|var| self.var(var, backend.device()))?;
+        vector.backend = backend;
+        Ok(())
+    }
+}
+
+fn moved(tensor: &mut Tensor, device: &Device) -> Result<()> {
+    *tensor = tensor.to_device(device)?;
+    Ok(())
+}

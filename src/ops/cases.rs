@@ -1,0 +1,400 @@
+//! Small instances of every op, in awkward sizes, by which one backend is compared with another.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Result, Tensor, Var};
+use half::bf16;
+
+use super::*;
+use crate::device::Backend;
+use crate::kernels::activation::Function;
+use crate::kernels::attention::{Heads, Reach};
+use crate::kernels::norm::Normalizer;
+use crate::kernels::quantized::{Format, Quantization};
+use crate::kernels::random::derive;
+use crate::kernels::relative::Distances;
+use crate::kernels::{Matrix, Values};
+
+/// An op with its input.
+pub(crate) type Case = (AnyOp, Tensor);
+type Cases = Result<Vec<Case>>;
+type Make = fn(&Maker) -> Cases;
+
+pub(crate) const ALL: [(&str, Make); 15] = [
+    ("linear layers", Maker::linear_layers),
+    ("int8 and 4-bit weights", Maker::quantized),
+    ("initial factors and DoRA", Maker::initial_factors_and_magnitudes),
+    ("trained weights, rows and biases", Maker::trained),
+    ("embeddings", Maker::embeddings),
+    ("norms", Maker::norms),
+    ("activations", Maker::activations),
+    ("RoPE", Maker::rope),
+    ("attention", Maker::attention),
+    ("long attention", Maker::long_attention),
+    ("relative attention", Maker::relative_attention),
+    ("convolutions", Maker::unfolding),
+    ("loss", Maker::losses),
+    ("dropout and residuals", Maker::composed),
+    ("gradient checkpointing", Maker::recomputed),
+];
+
+/// The output, then the gradient of each tracked tensor under a random weighting of the output.
+pub(crate) fn results((op, x): &Case, backend: &Backend) -> Result<Vec<Vec<f32>>> {
+    let y = apply(op.clone(), x, &Pass::eval(), backend)?;
+    let store = (&y * Maker(y.device().clone()).tensor(y.dims(), 9)?)?.sum_all()?.backward()?;
+    let tracked = op.trainable().into_iter().chain(x.track_op().then(|| x.clone()));
+    let gradients = tracked.map(|tensor| {
+        store.get(&tensor).map_or_else(|| tensor.zeros_like(), |found| Ok(found.clone()))
+    });
+    [Ok(y)]
+        .into_iter()
+        .chain(gradients)
+        .map(|tensor| tensor?.detach().flatten_all()?.to_vec1())
+        .collect()
+}
+
+/// The largest difference in any tensor, as a share of the reference's largest value there. A
+/// result that is not finite, or a reference that is all zeros, gives infinity.
+pub(crate) fn error(found: &[Vec<f32>], reference: &[Vec<f32>]) -> f64 {
+    let largest = |values: &mut dyn Iterator<Item = f32>| {
+        values.fold(
+            0.0,
+            |most: f32, value| if value.is_nan() { f32::INFINITY } else { most.max(value.abs()) },
+        )
+    };
+    let error = |(found, reference): (&Vec<f32>, &Vec<f32>)| {
+        let gap = largest(&mut found.iter().zip(reference).map(|(a, b)| a - b));
+        if found.len() == reference.len() {
+            gap / largest(&mut reference.iter().copied())
+        } else {
+            f32::NAN
+        }
+    };
+    let is_whole = found.len() == reference.len();
+    if is_whole {
+        largest(&mut found.iter().zip(reference).map(error)).into()
+    } else {
+        f64::INFINITY
+    }
+}
+
+/// What [`error`] may be in a type of activations.
+pub(crate) fn tolerance(dtype: DType) -> f64 {
+    if dtype == DType::F32 { 1e-5 } else { 3e-2 }
+}
+
+pub(super) const HEADS: Heads =
+    Heads { queries: 6, shared: 2, size: 10, scale: 0.7, reach: Reach::Past };
+
+/// Between -1 and 1, and exact in `bf16`.
+pub(crate) fn numbers(len: usize, key: u64) -> Vec<f32> {
+    let number = |i| (derive(key, i) >> 40) as f32 / (1 << 23) as f32 - 1.0;
+    (0..len as u64).map(|i| bf16::from_f32(number(i)).to_f32()).collect()
+}
+
+fn mask(place: &str, rows: usize) -> Option<Mask> {
+    Pass::train(3, 1).mask(place, 0.3, rows)
+}
+
+fn matrix(rows: usize, cols: usize) -> Arc<Matrix> {
+    let values = numbers(rows * cols, rows as u64).into_iter().map(|v| bf16::from_f32(v / 4.0));
+    Arc::new(Matrix::new(Values::Bf16(values.collect()), rows, cols))
+}
+
+fn bare(weight: Operand) -> Projection {
+    Projection { weight, bias: None, factors: None, probe: None }
+}
+
+pub(super) fn attention(heads: Heads, sequences: &[Range<usize>], has_dropout: bool) -> Attention {
+    let dropout = mask("attention", sequences[sequences.len() - 1].end).filter(|_| has_dropout);
+    Attention { heads, sequences: sequences.into(), dropout, cache: None, positions: None }
+}
+
+/// Makes the cases on a device.
+pub(crate) struct Maker(pub Device);
+
+impl Maker {
+    pub(super) fn tensor(&self, dims: &[usize], key: u64) -> Result<Tensor> {
+        Tensor::from_vec(numbers(dims.iter().product(), key), dims, &self.0)
+    }
+
+    pub(super) fn var(&self, dims: &[usize], key: u64) -> Result<Tensor> {
+        Ok(Var::from_tensor(&self.tensor(dims, key)?)?.into_inner())
+    }
+
+    /// With an input that needs a gradient.
+    fn case(&self, op: AnyOp, dims: [usize; 2]) -> Result<Case> {
+        Ok((op, self.var(&dims, 1)?))
+    }
+
+    /// With such an input, and with one that does not.
+    fn both(&self, op: AnyOp, dims: [usize; 2]) -> Result<[Case; 2]> {
+        Ok([self.case(op.clone(), dims)?, (op, self.tensor(&dims, 1)?)])
+    }
+
+    fn factors(
+        &self,
+        inputs: usize,
+        outputs: usize,
+        dropout: Option<Mask>,
+    ) -> Result<Option<Factors>> {
+        let (a, b) = (self.var(&[3, inputs], 5)?, self.var(&[outputs, 3], 6)?);
+        Ok(Some(Factors { a, b, scale: 0.4, dropout, initial: None, magnitude: None }))
+    }
+
+    pub(super) fn projection(
+        &self,
+        inputs: usize,
+        outputs: usize,
+        dropout: Option<Mask>,
+    ) -> Result<Projection> {
+        let (bias, factors) =
+            (Some(self.tensor(&[outputs], 4)?), self.factors(inputs, outputs, dropout)?);
+        Ok(Projection { bias, factors, ..bare(Operand::Frozen(matrix(outputs, inputs))) })
+    }
+
+    fn whole(&self, dims: &[usize], transposed: bool) -> Result<Operand> {
+        Ok(Operand::Whole { values: self.var(dims, 11)?, transposed })
+    }
+
+    fn patched(&self, indices: &[u32], rows: usize, cols: usize) -> Result<Operand> {
+        let values = self.var(&[indices.len(), cols], 12)?;
+        Ok(Operand::Patched { base: matrix(rows, cols), indices: indices.into(), values })
+    }
+
+    fn norm(&self, centered: bool, width: usize, is_trained: bool) -> Result<AnyOp> {
+        let vector =
+            |key| if is_trained { self.var(&[width], key) } else { self.tensor(&[width], key) };
+        let (normalizer, bias) =
+            (Normalizer { centered, epsilon: 1e-3 }, centered.then(|| vector(8)));
+        Ok(Arc::new(Normalize { normalizer, weight: vector(7)?, bias: bias.transpose()? }))
+    }
+
+    fn loss(&self, head: Projection, rows: usize) -> Result<Case> {
+        let (classes, width) = head.weight.shape();
+        let targets = (0..rows).map(|i| ((classes - 1 + 7 * i) % classes) as u32).collect();
+        self.case(Arc::new(CrossEntropy { head, targets, frugal: false }), [rows, width])
+    }
+
+    fn linear_layers(&self) -> Cases {
+        let mut cases = Vec::new();
+        for (rows, width) in [(1, 37), (2, 37), (53, 37), (53, 40)] {
+            let (plain, dropped) =
+                (self.projection(width, 41, None)?, self.projection(width, 18, mask("v", rows))?);
+            let layers = vec![plain, bare(Operand::Frozen(matrix(5, width))), dropped];
+            cases.extend(self.both(projections(layers), [rows, width])?);
+        }
+        let layer = projections(vec![self.projection(9, 9, None)?]);
+        cases.push(self.case(chain([layer.clone(), layer]), [4, 9])?);
+        Ok(cases)
+    }
+
+    /// Too narrow for the CPU's integer products, which are not exact.
+    fn quantized(&self) -> Cases {
+        let plain = Format { double: false, block: 32, ..Format::new(Quantization::Nf4) };
+        let mut cases = Vec::new();
+        for format in Quantization::ALL.map(Format::new).into_iter().chain([plain]) {
+            for width in [37, 64, 72] {
+                let table = Operand::Frozen(Arc::new(
+                    matrix(601, width).quantized(format).expect("it is finite"),
+                ));
+                cases.push(self.case(projections(vec![bare(table.clone())]), [5, width])?);
+                for ids in [vec![600, 0, 311, 0], vec![7, 8, 9]] {
+                    let (rows, table) = (ids.len(), table.clone());
+                    let op = Lookup { table, factors: None, padding: None, ids };
+                    cases.push(self.case(residual(Arc::new(op)), [rows, width])?);
+                }
+            }
+        }
+        Ok(cases)
+    }
+
+    fn initial_factors_and_magnitudes(&self) -> Cases {
+        let mut cases = Vec::new();
+        for (has_initial, has_magnitude) in [(true, false), (false, true), (true, true)] {
+            let layer = |outputs, dropout| -> Result<_> {
+                let mut layer = self.projection(37, outputs, dropout)?;
+                let initial = [self.tensor(&[3, 37], 20)?, self.tensor(&[outputs, 3], 21)?];
+                let lengths = Ok((self.tensor(&[outputs], 23)? + 2.0)?);
+                let magnitude = Magnitude { values: self.var(&[outputs], 22)?, lengths };
+                layer.bias = Some(self.var(&[outputs], 4)?);
+                layer.factors = layer.factors.map(|factors| Factors {
+                    initial: has_initial.then_some(initial),
+                    magnitude: has_magnitude.then_some(magnitude),
+                    ..factors
+                });
+                Ok(layer)
+            };
+            let layers =
+                vec![layer(41, None)?, self.projection(37, 5, None)?, layer(18, mask("v", 53))?];
+            cases.extend(self.both(projections(layers), [53, 37])?);
+            cases.push(self.loss(layer(43, mask("head", 300))?, 300)?);
+        }
+        Ok(cases)
+    }
+
+    fn trained(&self) -> Cases {
+        let weights = [
+            self.whole(&[23, 18], false)?,
+            self.whole(&[18, 23], true)?,
+            self.whole(&[23, 6, 3], false)?,
+            self.patched(&[22, 3, 21], 21, 18)?,
+        ];
+        let mut cases = Vec::new();
+        for (weight, rows) in weights.iter().flat_map(|weight| [(weight, 1), (weight, 300)]) {
+            let (bias, factors) = (Some(self.var(&[23], 4)?), self.factors(18, 23, None)?);
+            let full = Projection { bias, factors, ..bare(weight.clone()) };
+            let layers = vec![self.projection(18, 5, None)?, bare(weight.clone()), full.clone()];
+            cases.extend(self.both(projections(layers), [rows, 18])?);
+            cases.push(self.loss(full, rows)?);
+        }
+        Ok(cases)
+    }
+
+    fn embeddings(&self) -> Cases {
+        let tables = [
+            Operand::Frozen(matrix(23, 19)),
+            self.whole(&[23, 19], false)?,
+            self.patched(&[22, 7, 21, 4], 21, 19)?,
+        ];
+        let mut cases = Vec::new();
+        for table in tables {
+            for factors in [self.factors(23, 19, None)?, None] {
+                let op = Lookup {
+                    table: table.clone(),
+                    factors,
+                    padding: Some(7),
+                    ids: vec![4, 0, 22, 4, 7, 7, 1],
+                };
+                cases.push(self.case(residual(Arc::new(op)), [7, 19])?);
+            }
+        }
+        Ok(cases)
+    }
+
+    fn norms(&self) -> Cases {
+        let mut cases = Vec::new();
+        for (centered, width) in [(false, 77), (true, 77), (false, 4096), (true, 9001)] {
+            cases.push(self.case(self.norm(centered, width, false)?, [9, width])?);
+            cases.extend(self.both(self.norm(centered, width, true)?, [9, width])?);
+        }
+        for cols in [0..30, 30..40] {
+            let op = PerHead { op: self.norm(false, 10, true)?, cols, size: 10 };
+            cases.extend(self.both(Arc::new(op), [9, 50])?);
+        }
+        Ok(cases)
+    }
+
+    fn activations(&self) -> Cases {
+        let functions =
+            [Function::Gelu, Function::GeluTanh, Function::Relu, Function::Silu, Function::Tanh];
+        let mut cases = Vec::<Case>::new();
+        for (gated, width) in [(false, 74), (true, 74), (true, 1024)] {
+            let x = Var::from_tensor(&(self.tensor(&[5, width], 1)? * 8.0)?)?.into_inner();
+            cases
+                .extend(functions.map(|function| {
+                    (Arc::new(Activation { function, gated }) as AnyOp, x.clone())
+                }));
+        }
+        Ok(cases)
+    }
+
+    fn rope(&self) -> Cases {
+        let case = |half: usize| {
+            let frequencies = Vec::from_iter((0..half).map(|i| 0.6_f32.powi(i as i32)));
+            let angles = Angles::new(&frequencies, &[0, 1, 2, 0, 900]);
+            self.case(Arc::new(Rope { angles, heads: 3 }), [5, 8 * half])
+        };
+        [1, 5, 32].into_iter().map(case).collect()
+    }
+
+    fn attention(&self) -> Cases {
+        let reaches = [Reach::Past, Reach::All, Reach::Window(9), Reach::Window(60)];
+        let mut cases = Vec::new();
+        for (has_dropout, reach) in
+            [(false, Reach::Past)].into_iter().chain(reaches.map(|reach| (true, reach)))
+        {
+            let op = attention(
+                Heads { reach, ..HEADS },
+                &[0..11, 11..114, 114..115, 115..131],
+                has_dropout,
+            );
+            cases.push(self.case(Arc::new(op), [131, 100])?);
+        }
+        Ok(cases)
+    }
+
+    fn long_attention(&self) -> Cases {
+        let case = |reach| {
+            let heads = Heads { queries: 2, shared: 1, size: 4, scale: 0.7, reach };
+            self.case(Arc::new(attention(heads, &[0..3, 3..1553], true)), [1553, 16])
+        };
+        [Reach::Past, Reach::All, Reach::Window(700)].into_iter().map(case).collect()
+    }
+
+    fn relative_attention(&self) -> Cases {
+        let mut cases = Vec::new();
+        for (has_queries, has_keys) in [(true, true), (true, false), (false, true)] {
+            let rows = (0..2 * 53 - 1).map(|distance: u32| (distance.max(20) - 20) / 3).collect();
+            let table =
+                self.whole(&[29, 20 * (usize::from(has_queries) + usize::from(has_keys))], false)?;
+            let table =
+                Arc::new(Lookup { table, factors: None, padding: None, ids: (0..29).collect() });
+            let positions = Some(Positions {
+                table,
+                distances: Arc::new(Distances { rows, has_queries, has_keys }),
+            });
+            let op = attention(
+                Heads { queries: 2, reach: Reach::All, ..HEADS },
+                &[0..53, 53..54, 54..61],
+                true,
+            );
+            cases.extend(self.both(Arc::new(Attention { positions, ..op }), [61, 60])?);
+        }
+        Ok(cases)
+    }
+
+    fn unfolding(&self) -> Cases {
+        let case = |taps| {
+            self.case(Arc::new(Unfold { taps, sequences: [0..6, 6..7, 7..9].into() }), [9, 4])
+        };
+        [1, 3, 5].into_iter().map(case).collect()
+    }
+
+    fn losses(&self) -> Cases {
+        let (table, head) = (self.whole(&[23, 19], false)?, self.projection(19, 23, None)?);
+        let part = |ids: Vec<u32>| {
+            let targets = ids.iter().map(|id| (id + 5) % 23).collect();
+            let lookup: AnyOp =
+                Arc::new(Lookup { table: table.clone(), factors: None, padding: None, ids });
+            chain([lookup, Arc::new(CrossEntropy { head: head.clone(), targets, frugal: false })])
+        };
+        let total = Total(vec![part(vec![4, 0, 22]), part(vec![4]), part((0..23).collect())]);
+        Ok(vec![
+            self.loss(self.projection(21, 43, mask("head", 600))?, 600)?,
+            self.loss(self.projection(8, 9000, None)?, 20)?,
+            (Arc::new(total), self.tensor(&[1, 1], 1)?),
+        ])
+    }
+
+    fn composed(&self) -> Cases {
+        let branch = chain([
+            self.norm(true, 13, false)?,
+            projections(vec![self.projection(13, 22, mask("up", 8))?]),
+            Arc::new(Activation { function: Function::Silu, gated: true }),
+            projections(vec![self.projection(11, 13, None)?]),
+        ]);
+        let (block, mut cases) = (residual(Mask::after(branch, mask("out", 8))), Vec::new());
+        for rows in [vec![6, 1, 6], vec![5, 0]] {
+            cases.extend(self.both(chain([block.clone(), Arc::new(Rows(rows))]), [8, 13])?);
+        }
+        cases.push(self.case(block, [8, 13])?);
+        Ok(cases)
+    }
+
+    /// The same as [`composed`](Self::composed).
+    fn recomputed(&self) -> Cases {
+        Ok(self.composed()?.into_iter().map(|(op, x)| (checkpointed(op), x)).collect())
+    }
+}

@@ -1,0 +1,103 @@
+"""Data-parallel training on Open MPI, over loopback."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+from support import FIXTURES, binary, write_jsonl
+
+ENV = os.environ | {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+MPIRUN = "mpirun --oversubscribe --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"
+# In batches of four, the last has one example, so that a rank is left without any.
+LENGTHS = [30, 3, 17, 5, 2, 26, 9, 9, 12]
+
+
+@pytest.fixture
+def flags(tmp_path):
+    rows = [{"input_ids": [(7 * n + i * i) % 200 for i in range(n)]} for n in LENGTHS]
+    data = write_jsonl(tmp_path / "data.jsonl", rows)
+    run = "--targets all-linear --dropout 0.2 --model-dropout 0.1 --batch-size 4 --samples 0"
+    return ["--model", FIXTURES / "gpt2/model", "--data", data, "--eval-data", data, *run.split()]
+
+
+def start(ranks, *args):
+    launcher = [*MPIRUN.split(), "-n", ranks] if ranks > 1 else []
+    command = map(str, [*launcher, binary(), "train", "--json", *args])
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(list(command), env=ENV, text=True, **pipes)
+
+
+def train(ranks, *args):
+    process = start(ranks, *args)
+    out, errors = process.communicate(timeout=120)
+    assert process.returncode == 0, errors
+    return json.loads(out), errors
+
+
+def assert_same_adapter(folder, other):
+    found, expected = (load_file(one / "adapter_model.safetensors") for one in [folder, other])
+    assert found.keys() == expected.keys()
+    assert min(tensor.abs().max() for tensor in expected.values()) > 1e-3
+    gap = max((found[key] - expected[key]).abs().max() for key in expected)
+    print(f"the adapters differ by {gap:.1e}")  # with `pytest -s`
+    assert gap < 1e-5
+
+
+@pytest.mark.parametrize(("ranks", "more"), [(2, ""), (3, "--quantize nf4 --init olora")])
+def test_several_ranks_give_the_adapter_of_one(ranks, more, flags, tmp_path):
+    flags += ["--epochs", 4, "--lr", 2e-3, *more.split()]
+    alone, _ = train(1, *flags, "--out", tmp_path / "one")
+    together, log = train(ranks, *flags, "--out", tmp_path / "several")
+    assert_same_adapter(tmp_path / "several", tmp_path / "one")
+    for key in ["steps", "train_loss", "eval_loss_before", "eval_loss_after"]:
+        assert together[key] == pytest.approx(alone[key], abs=1e-5)
+    assert log.count("step 0: evaluation") == 1 and f"{ranks} ranks" in log
+
+
+def rank_of(launcher, rank):
+    tasks = Path(f"/proc/{launcher.pid}/task").glob("*/children")
+    children = [pid for task in tasks for pid in task.read_text().split()]
+    mark = f"OMPI_COMM_WORLD_RANK={rank}\0".encode()
+    return next(int(pid) for pid in children if mark in Path(f"/proc/{pid}/environ").read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("rank", "how", "words", "ranks_after"),
+    [
+        (1, signal.SIGKILL, "signal 9", 3),
+        (0, signal.SIGKILL, "signal 9", 1),
+        (1, signal.SIGSTOP, "has waited 5 s", 2),
+        (1, signal.SIGTERM, "is saved", 2),
+    ],
+)
+def test_losing_a_rank_ends_the_job_and_it_resumes(rank, how, words, ranks_after, flags, tmp_path):
+    flags += ["--steps", 600, "--lr", 1e-4, "--save-every", 20]
+    out = tmp_path / "broken"
+    job = start(2, *flags, "--out", out, "--rank-timeout", 5)
+    while not (out / "adapter_model.safetensors").exists():
+        assert job.poll() is None, job.communicate()[1]
+        time.sleep(0.002)
+    os.kill(rank_of(job, rank), how)
+    result, errors = job.communicate(timeout=60)
+    assert job.returncode != 0 and words in result + errors
+
+    _, log = train(ranks_after, "--resume", "--out", out)
+    assert "resuming after step" in log
+    train(1, *flags, "--out", tmp_path / "whole")
+    assert_same_adapter(out, tmp_path / "whole")
+
+
+def test_a_fault_on_one_rank_is_reported_once(flags, tmp_path):
+    line = ["-n", 1, binary(), "train", *flags, "--out", tmp_path / "out"]
+    for change, words in [
+        (["--seed", 1], "the seed is 0 on rank 0, but 1 on rank 1"),
+        (["--data", tmp_path / "missing.jsonl"], "rank 1: "),
+    ]:
+        command = map(str, [*MPIRUN.split(), *line, ":", *line, *change])
+        done = subprocess.run(list(command), env=ENV, capture_output=True, text=True, timeout=60)
+        assert done.returncode != 0 and words in done.stderr and done.stderr.count("error: ") == 1
