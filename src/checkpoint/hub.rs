@@ -192,6 +192,13 @@ impl Repo {
                 None => Ok(Fetched::File(path)),
             },
             (Err(HFError::EntryNotFound { .. }), _) => Ok(Fetched::Absent),
+            // Another process is downloading it, such as another rank, and hf-hub waits only briefly.
+            (Err(HFError::CacheLockTimeout { path }), _) => {
+                std::fs::File::open(&path)
+                    .and_then(|lock| lock.lock())
+                    .map_err(Error::io("lock", &path))?;
+                self.download(name, cached)
+            }
             (Err(cause @ HFError::Request { .. }), Some(_)) => {
                 let kind = if self.kind == Kind::Model { "models" } else { "datasets" };
                 cache::remove_partial(&self.cache, &format!("{kind}/{}", self.id), started);
@@ -223,10 +230,6 @@ impl Repo {
                 )
             }
             HFError::Request { .. } => self.unreachable(name, &root_cause(cause)),
-            HFError::CacheLockTimeout { .. } => error!(
-                Hub,
-                "another process is downloading {name} of {id}; try again when it is done"
-            ),
             _ => {
                 error!(Hub, "cannot download {name} of {id} into {}: {cause}", self.cache.display())
             }

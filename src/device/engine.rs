@@ -19,6 +19,9 @@ pub(crate) trait Engine: Send + Sync {
     /// `lhs[i] · rhs[i]` for each matrix of a batch.
     fn batched(&self, lhs: &Tensor, rhs: &Tensor, dtype: DType) -> Result<Tensor>;
 
+    /// Adds the same in place, to the rows from `first` on of each matrix of `sums`.
+    fn add_batched(&self, sums: &Tensor, first: usize, lhs: &Tensor, rhs: &Tensor) -> Result<()>;
+
     /// Some rows of a frozen matrix, decoded.
     fn rows(&self, matrix: &Packed, ids: &[u32], dtype: DType) -> Result<Tensor>;
 

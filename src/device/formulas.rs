@@ -56,6 +56,11 @@ pub(crate) fn row_losses(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
     shifted.exp()?.sum_keepdim(1)?.log()? - shifted.gather(targets, 1)?
 }
 
+/// Adds `part` in place, to the rows from `first` on of each matrix of `sums`.
+pub(crate) fn add_at(sums: &Tensor, first: usize, part: &Tensor) -> Result<()> {
+    sums.slice_set(&(sums.narrow(1, first, part.dim(1)?)? + part)?, 1, first)
+}
+
 fn activated(x: &Tensor, function: Function, gated: bool) -> Result<Tensor> {
     let parts = x.chunk(if gated { 2 } else { 1 }, 1)?;
     let y = match function {
@@ -185,6 +190,10 @@ impl Engine for Formulas {
 
     fn batched(&self, lhs: &Tensor, rhs: &Tensor, dtype: DType) -> Result<Tensor> {
         product(lhs, rhs, dtype)?.to_dtype(dtype)
+    }
+
+    fn add_batched(&self, sums: &Tensor, first: usize, lhs: &Tensor, rhs: &Tensor) -> Result<()> {
+        add_at(sums, first, &self.batched(lhs, rhs, sums.dtype())?)
     }
 
     fn rows(&self, matrix: &Packed, ids: &[u32], dtype: DType) -> Result<Tensor> {

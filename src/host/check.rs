@@ -58,7 +58,7 @@ struct Subject {
 /// check: a loss that is flat here agrees with any cut.
 pub(super) fn gradients(model: &impl ModuleTree, loss: LossOf<'_>) -> Result<bool> {
     let parameters = lora::parameters(model)?;
-    let saved = parameters.iter().map(|(_, var)| var.as_detached_tensor().copy());
+    let saved = parameters.iter().map(|(_, var)| var.as_detached_tensor().force_contiguous());
     let saved = saved.collect::<candle_core::Result<Vec<_>>>()?;
     let outcome = compare(model, &parameters, loss);
     parameters.iter().zip(&saved).try_for_each(|((_, var), values)| var.set(values))?;
@@ -87,7 +87,7 @@ fn compare(
             name: name.clone(),
             var: var.clone(),
             step: steps[&var.id()],
-            centre: var.as_detached_tensor().copy()?,
+            centre: var.as_detached_tensor().force_contiguous()?,
             gradient: store.get(var).map(Tensor::detach),
         });
     }
@@ -147,7 +147,8 @@ fn steps(model: &impl ModuleTree) -> Result<HashMap<TensorId, f64>> {
         };
         let step_of = |var: &Var| -> Result<f64> {
             const PROBE: f64 = 0.01;
-            let (values, before) = (var.as_detached_tensor().copy()?, served()?.copy()?);
+            let (values, before) =
+                (var.as_detached_tensor().force_contiguous()?, served()?.force_contiguous()?);
             var.set(&(&values + (normal(var, 0)? * PROBE)?)?)?;
             let change = scalar((served()? - &before)?.sqr());
             var.set(&values)?;

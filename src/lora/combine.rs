@@ -53,7 +53,7 @@ impl<'a> Source<'a> {
             rest.push(Start {
                 replacement: part.adapter().and_then(|adapter| adapter.replacement.clone()),
                 trained: trained
-                    .map(|var| var.as_tensor().copy())
+                    .map(|var| var.as_tensor().force_contiguous())
                     .transpose()?
                     .map(|own| own.detach()),
                 ..Start::default()

@@ -116,7 +116,7 @@ impl AdamW {
 
     pub fn mark_best(&mut self) -> Result<()> {
         for slot in &mut self.slots {
-            slot.best = Some(slot.var.as_detached_tensor().copy()?);
+            slot.best = Some(slot.var.as_detached_tensor().force_contiguous()?);
         }
         self.best = Some(self.updates);
         Ok(())

@@ -60,12 +60,7 @@ impl Trainer {
             self.config.validate()?;
             folder.restore_adapter(pins::of(&self.config, model, data, eval_data)?, model)?;
             let steps = self.prepare(model, data, eval_data)?;
-            let steps_saved = self.cluster.exchange("resuming", folder.step())?;
-            ensure!(
-                steps_saved.iter().all(|step| *step == folder.step()),
-                Config,
-                "the ranks have found different checkpoints; open the folder by `Cluster::folder`"
-            );
+            self.cluster.check_alike(folder.for_ranks())?;
             if folder.is_finished() {
                 return Ok(folder.progress().summary(steps));
             }
@@ -135,6 +130,15 @@ impl<M: Model, F: FnMut(Event, &M) -> Result<()>> Run<'_, M, F> {
                     Interrupted,
                     "the run was stopped after step {done} of {}", self.steps
                 ));
+            }
+            // Rank 0 has found that out on its own, before a save.
+            Err(fault)
+                if fault.kind() == ErrorKind::NonFinite
+                    && !self.trainer.optimizer.is_undone()
+                    && self.trainer.cluster.rank() > 0 =>
+            {
+                self.trainer.diverged("");
+                return Err(fault);
             }
             outcome => outcome?,
         }

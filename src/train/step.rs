@@ -131,12 +131,8 @@ impl Trainer {
         let parameters = trainable(model)?;
         model.check_gradients(&first[..first.len().min(TRIAL_EXAMPLES)])?;
         if self.cluster.size() > 1 {
-            self.cluster.check_alike(pins::of(
-                &self.config,
-                model,
-                data[0].unwrap_or_default(),
-                data[1],
-            )?)?;
+            let pins = pins::of(&self.config, model, data[0].unwrap_or_default(), data[1])?;
+            self.cluster.check_alike(pins.for_ranks(model)?)?;
             self.cluster.share_adapter(model, &parameters)?;
         }
         self.optimizer = AdamW::new(&parameters)?;

@@ -1,14 +1,18 @@
 """Data-parallel training on Open MPI, over loopback."""
 
+import hashlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from threading import Thread
 
 import pytest
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import FIXTURES, binary, write_jsonl
 
 ENV = os.environ | {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
@@ -92,12 +96,55 @@ def test_losing_a_rank_ends_the_job_and_it_resumes(rank, how, words, ranks_after
     assert_same_adapter(out, tmp_path / "whole")
 
 
-def test_a_fault_on_one_rank_is_reported_once(flags, tmp_path):
-    line = ["-n", 1, binary(), "train", *flags, "--out", tmp_path / "out"]
-    for change, words in [
-        (["--seed", 1], "the seed is 0 on rank 0, but 1 on rank 1"),
-        (["--data", tmp_path / "missing.jsonl"], "rank 1: "),
+def test_a_rank_that_differs_or_fails_is_reported_once(flags, tmp_path):
+    stale = shutil.copytree(FIXTURES / "gpt2/model", tmp_path / "stale")
+    weights = load_file(stale / "model.safetensors")
+    save_file({key: 1.5 * value for key, value in weights.items()}, stale / "model.safetensors")
+    flags += ["--seed", 0, "--dtype", "f32", "--out", tmp_path / "out"]
+    for flag, value, words in [
+        ("--seed", 1, "the seed is 0 on rank 0, but 1 on rank 1"),
+        ("--dtype", "bf16", "the device is the CPU in f32 on rank 0"),
+        ("--model", stale, "the checksum of the base weights"),
+        ("--model-dropout", 0.4, "--model-dropout"),
+        ("--data", tmp_path / "missing.jsonl", "rank 1: "),
     ]:
-        command = map(str, [*MPIRUN.split(), *line, ":", *line, *change])
+        other, rank = flags.copy(), ["-n", 1, binary(), "train"]
+        other[other.index(flag) + 1] = value
+        command = map(str, [*MPIRUN.split(), *rank, *flags, ":", *rank, *other])
         done = subprocess.run(list(command), env=ENV, capture_output=True, text=True, timeout=60)
         assert done.returncode != 0 and words in done.stderr and done.stderr.count("error: ") == 1
+
+
+class SlowHub(BaseHTTPRequestHandler):
+    """The weights take longer than hf-hub waits for its lock."""
+
+    def do_HEAD(self):
+        file = FIXTURES / "gpt2/model" / Path(self.path).name
+        self.body = file.read_bytes() if file.is_file() else b""
+        self.send_response(200 if self.body else 404)
+        self.send_header("X-Repo-Commit", "c" * 40)
+        self.send_header("Content-Length", len(self.body))
+        self.send_header("ETag", f'"{hashlib.sha256(self.body).hexdigest()}"')
+        if not self.body:
+            self.send_header("X-Error-Code", "EntryNotFound")
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.server.fetched.append(Path(self.path).name)
+        size = len(self.body) // (12 if self.path.endswith(".safetensors") else 1) + 1
+        for first in range(0, len(self.body), size):
+            time.sleep(first > 0)
+            self.wfile.write(self.body[first : first + size])
+
+
+def test_ranks_share_a_long_download(flags, tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), SlowHub) as hub:
+        hub.fetched, flags[1] = [], "someone/tiny"
+        Thread(target=hub.serve_forever, daemon=True).start()
+        monkeypatch.setitem(ENV, "HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        monkeypatch.setitem(ENV, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setitem(ENV, "NO_PROXY", "127.0.0.1")
+        train(2, *flags, "--out", tmp_path / "out")
+        hub.shutdown()
+    assert hub.fetched.count("model.safetensors") == 1

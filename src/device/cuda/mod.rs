@@ -159,6 +159,11 @@ impl<D: Driver> Engine for Kernels<D> {
         Ok(out)
     }
 
+    fn add_batched(&self, sums: &Tensor, first: usize, lhs: &Tensor, rhs: &Tensor) -> Result<()> {
+        let out = sums.narrow(1, first, lhs.dim(1)?)?;
+        self.0.gemm(&Gemm::new(&self.0, [&out, lhs, rhs], 1.0, 1.0)?)
+    }
+
     fn rows(&self, matrix: &Packed, ids: &[u32], dtype: DType) -> Result<Tensor> {
         match &matrix.form {
             Form::Coded(coded) => self.decode(matrix, coded, ids, dtype),

@@ -8,7 +8,7 @@ use candle_core::{Result, Tensor};
 
 use super::tiles::{Group, Tile, Tiling};
 use super::{Context, Held, Outcome, Portable, backward};
-use crate::device::{Draw, Softmax, differentiate};
+use crate::device::{Draw, Softmax, add_at, differentiate};
 use crate::kernels::attention::Heads;
 use crate::kernels::random::key_of;
 use crate::kernels::relative::Distances;
@@ -28,11 +28,6 @@ struct Call {
 
 /// `[queries, keys, values]` of a tile, each `[matrices, rows, head size]`.
 type Parts = [Tensor; 3];
-
-fn add_to(sum: &mut Option<Tensor>, part: Tensor) -> Result<()> {
-    *sum = Some(sum.take().map_or(Ok(part.clone()), |sum| sum + &part)?);
-    Ok(())
-}
 
 impl Call {
     fn pick(&self, from: &Tensor, indices: &Tensor, group: &Group) -> Result<Tensor> {
@@ -132,10 +127,13 @@ impl Call {
     fn backward(&self, dy: &Tensor) -> Result<(Tensor, Option<Tensor>)> {
         let (engine, dtype) = (self.on.engine(), self.on.dtype());
         let dy = self.on.narrowed(dy)?.reshape(((), self.op.heads.size))?;
-        let (mut all, mut dtable) = (Vec::new(), None);
+        let (mut all, mut dtable) = (Vec::new(), None::<Tensor>);
         for group in &self.tiling.groups {
             let wide = if group.tiles.len() > 1 || self.table.is_some() { F32 } else { dtype };
-            let mut sums = [None, None];
+            let zeros = || {
+                Tensor::zeros((group.matrices, group.len, self.op.heads.size), wide, dy.device())
+            };
+            let (dk, dv) = (zeros()?, zeros()?);
             self.for_tiles(group, |tile, parts| {
                 let ([q, k, v], dy) = (&parts, self.pick(&dy, &tile.outputs, group)?);
                 let [weights, dscores] = {
@@ -148,24 +146,23 @@ impl Call {
                     )?
                 }
                 .map(|rows| rows.reshape((group.matrices, (), tile.positions[1].len())));
-                let (dv, dscores) = (engine.batched(&weights?.t()?, &dy, wide)?, dscores?);
+                let (first, dscores) = (tile.positions[1].start, dscores?);
+                engine.add_batched(&dv, first, &weights?.t()?, &dy)?;
+                engine.add_batched(&dk, first, &dscores.t()?, q)?;
                 let mut dq = engine.batched(&dscores, k, wide)?;
-                let mut dk = engine.batched(&dscores.t()?, q, wide)?;
                 if let Some(table) = &self.table {
                     let inputs = [q.clone(), k.clone(), table.clone()];
                     let more =
                         differentiate(&inputs, &dscores, |inputs| self.relative(tile, inputs))?;
-                    (dq, dk) = ((dq + &more[0])?, (dk + &more[1])?);
-                    add_to(&mut dtable, more[2].clone())?;
+                    dq = (dq + &more[0])?;
+                    add_at(&dk, first, &more[1])?;
+                    dtable =
+                        Some(dtable.take().map_or(Ok(more[2].clone()), |sum| &more[2] + &sum)?);
                 }
                 all.push(self.on.narrowed(&dq)?);
-                let Range { start, end } = tile.positions[1];
-                let mut pairs = sums.iter_mut().zip([dk, dv]);
-                pairs.try_for_each(|(sum, part)| {
-                    add_to(sum, part.pad_with_zeros(1, start, group.len - end)?)
-                })
+                Ok(())
             })?;
-            all.extend(sums.into_iter().flatten());
+            all.extend([dk, dv]);
         }
         Ok((self.join(&all, &self.tiling.gradients)?, dtable))
     }

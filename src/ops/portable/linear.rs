@@ -93,13 +93,14 @@ impl Projection {
     fn forward(&self, x: &Tensor, mut terms: Vec<Term>, on: &Context) -> Result<Sum> {
         let (bias, base) =
             (self.bias.as_ref().map(Tensor::detach), Term::new(x, self.weight.placed(on)?.t()?));
-        let Operand::Patched { base: matrix, values, .. } = &self.weight else {
+        let Operand::Patched { base: matrix, indices, values } = &self.weight else {
             terms.push(base);
             return Ok(Sum { start: bias, terms });
         };
         let own = Term::new(x, on.narrowed(values)?.t()?);
         let both = [base, own].map(|term| Sum { start: None, terms: vec![term] });
-        let order = on.indices(&self.weight.order(matrix))?;
+        let order =
+            on.once(indices, matrix.rows() as u64, || on.indices(&self.weight.order(matrix)))?;
         let y = on.engine().products(&both, F32)?.index_select(&order, 1)?;
         Ok(Sum { start: Some(bias.iter().try_fold(y, |y, bias| y.broadcast_add(bias))?), terms })
     }

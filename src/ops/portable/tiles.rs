@@ -99,6 +99,8 @@ impl Builder<'_> {
         let longest = sequences[0].len();
         let len = (past + longest).next_multiple_of(ALIGNMENT);
         let step = self.on.backend.chunk() / (sequences.len() * queries * len);
+        // Each tile reads all of its keys, which fewer queries would not repay.
+        let step = step.max(self.on.backend.chunk() >> 16);
         let step = if step >= longest { longest } else { (step / ALIGNMENT).max(1) * ALIGNMENT };
         let spans = (0..longest).step_by(step).map(|first| first..longest.min(first + step));
         let tiles = spans.map(|span| self.tile(sequences, span)).collect::<Result<_>>()?;

@@ -246,6 +246,16 @@ impl RunFolder {
         self.state.progress.clone()
     }
 
+    /// What all ranks must agree in.
+    pub(super) fn for_ranks(&self) -> Pins {
+        let mut pins = self.given.clone();
+        pins.0.insert(
+            "the step to resume from".into(),
+            self.step().map_or("none".into(), |step| step.to_string()),
+        );
+        pins
+    }
+
     pub(super) fn is_copy(&self) -> bool {
         self.copy.is_some()
     }

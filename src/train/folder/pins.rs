@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::adapter::Fingerprint;
 use crate::error::{Result, ensure};
 use crate::kernels::random::{derive, key_of};
+use crate::nn::{ModuleTree, backend_of};
 use crate::train::{Model, Schedule, TrainConfig};
 use crate::wording::some_of;
 use crate::{lora, quant};
@@ -18,6 +20,22 @@ impl Pins {
     /// For a run that is resumed.
     pub(super) fn check(&self, now: &Self) -> Result<()> {
         self.compare(now, |name, then, now| format!("{name} was {then}, and is now {now}"))
+    }
+
+    /// With what ranks must share beyond that. A resumed run leaves the weights to its adapter's
+    /// fingerprint, and may change its device.
+    pub fn for_ranks(mut self, model: &impl ModuleTree) -> Result<Self> {
+        let backend = backend_of(model)?;
+        let device = if backend.device().is_cpu() { "the CPU" } else { "a GPU" };
+        let more = [
+            (
+                "the checksum of the base weights",
+                format!("{:016x}", key_of(&format!("{:?}", Fingerprint::of(model)?))),
+            ),
+            ("the device", format!("{device} in {}", backend.dtype().as_str())),
+        ];
+        self.0.extend(more.map(|(name, value)| (name.into(), value)));
+        Ok(self)
     }
 
     /// For those of rank 0.
