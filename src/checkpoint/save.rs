@@ -118,13 +118,10 @@ impl Checkpoint {
                 let path = stage.path().join(&name);
                 path.parent().map(fs::create_dir_all).transpose()?;
                 write_synced(&path, |out| out.write_all(&bytes))?;
-                names.extend(name.split('/').next().map(Into::into));
+                // A subfolder moves once, with all its files.
+                let top = name.split('/').next().map(String::from);
+                names.extend(top.filter(|top| !names.contains(top)));
             }
-            // A subfolder is listed for each of its files.
-            names.retain({
-                let mut seen = std::collections::HashSet::new();
-                move |name| seen.insert(name.clone())
-            });
             names.iter().try_for_each(|name| fs::rename(stage.path().join(name), folder.join(name)))
         };
         write().map(|()| count).map_err(|fault| {

@@ -11,7 +11,7 @@ use crate::kernels::{Matrix, Precision, Values};
 use crate::lora::Plan;
 use crate::models::as_loaded;
 use crate::nn::{Adapter, Kind, Weight};
-use crate::ops::Floats;
+use crate::ops::{Floats, Operand};
 use crate::quant::QuantConfig;
 
 pub(super) struct Tensors {
@@ -160,11 +160,7 @@ impl Tensors {
                 if let Some(rounding) = rounding.as_mut().filter(|_| adapter.is_some()) {
                     // The rows of new tokens have no earlier value.
                     let rows = base.rows().saturating_sub(first).min(block.len() / base.cols());
-                    let mut before = vec![0.0; rows * base.cols()];
-                    before
-                        .chunks_mut(base.cols())
-                        .zip(first..)
-                        .for_each(|(out, row)| base.copy_row(row, out));
+                    let before = Operand::Frozen(base.clone()).rows(first..first + rows);
                     rounding.add(&before, &block[..before.len()], precision);
                 }
             });

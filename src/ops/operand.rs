@@ -110,10 +110,7 @@ impl Operand {
             Self::Patched { base, values, .. } => {
                 let old = Vec::from_iter(ids.iter().map(|&id| id.min(base.rows() as u32 - 1)));
                 let all = Tensor::cat(&[frozen(base, &old)?, values.detach().to_dtype(dtype)?], 0)?;
-                let place = |(place, row): (Option<usize>, _)| {
-                    place.map_or(row, |at| (ids.len() + at) as u32)
-                };
-                pick(all, &Vec::from_iter(self.places(ids).into_iter().zip(0..).map(place)))
+                pick(all, &self.order_of(ids, ids.len()))
             }
         }
     }
@@ -143,10 +140,14 @@ impl Operand {
 
     /// For each row of a patched matrix, its place among those of `base` and then of the patch.
     pub(super) fn order(&self, base: &Matrix) -> Vec<u32> {
-        let all = Vec::from_iter(0..self.shape().0 as u32);
+        self.order_of(&Vec::from_iter(0..self.shape().0 as u32), base.rows())
+    }
+
+    /// The same for `ids`, where the patch follows `unpatched` rows that are in their order.
+    fn order_of(&self, ids: &[u32], unpatched: usize) -> Vec<u32> {
         let place =
-            |(place, row): (Option<usize>, _)| place.map_or(row, |at| (base.rows() + at) as u32);
-        self.places(&all).into_iter().zip(0..).map(place).collect()
+            |(place, row): (Option<usize>, _)| place.map_or(row, |at| (unpatched + at) as u32);
+        self.places(ids).into_iter().zip(0..).map(place).collect()
     }
 
     /// For each of `ids`, its row in the trained values, if it has one.
