@@ -58,7 +58,7 @@ const TRAININGS: [(&str, Option<Quantization>); 3] = [
 pub fn checks(backend: &Backend) -> impl Iterator<Item = Check> {
     let ops = cases::ALL.into_iter().map(|(name, make)| {
         compare(name, backend, cases::tolerance(backend.dtype()), |backend| {
-            let all = make(&Maker(backend.device().clone()))?;
+            let all = make(&Maker::new(backend.device().clone()))?;
             let results = all.iter().map(|case| cases::results(case, backend));
             Ok(results.collect::<candle_core::Result<Vec<_>>>()?.concat())
         })

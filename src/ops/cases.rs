@@ -42,7 +42,8 @@ pub(crate) const ALL: [(&str, Make); 15] = [
 /// The output, then the gradient of each tracked tensor under a random weighting of the output.
 pub(crate) fn results((op, x): &Case, backend: &Backend) -> Result<Vec<Vec<f32>>> {
     let y = apply(op.clone(), x, &Pass::eval(), backend)?;
-    let store = (&y * Maker(y.device().clone()).tensor(y.dims(), 9)?)?.sum_all()?.backward()?;
+    let store =
+        (&y * Maker::new(y.device().clone()).tensor(y.dims(), 9)?)?.sum_all()?.backward()?;
     let tracked = op.trainable().into_iter().chain(x.track_op().then(|| x.clone()));
     let gradients = tracked.map(|tensor| {
         store.get(&tensor).map_or_else(|| tensor.zeros_like(), |found| Ok(found.clone()))
@@ -87,10 +88,14 @@ pub(crate) fn tolerance(dtype: DType) -> f64 {
 pub(super) const HEADS: Heads =
     Heads { queries: 6, shared: 2, size: 10, scale: 0.7, reach: Reach::Past };
 
-/// Between -1 and 1, and exact in `bf16`.
+/// Between -1 and 1.
+fn unrounded(len: usize, key: u64) -> Vec<f32> {
+    (0..len as u64).map(|i| (derive(key, i) >> 40) as f32 / (1 << 23) as f32 - 1.0).collect()
+}
+
+/// The same, but exact in `bf16`.
 pub(crate) fn numbers(len: usize, key: u64) -> Vec<f32> {
-    let number = |i| (derive(key, i) >> 40) as f32 / (1 << 23) as f32 - 1.0;
-    (0..len as u64).map(|i| bf16::from_f32(number(i)).to_f32()).collect()
+    unrounded(len, key).into_iter().map(|number| bf16::from_f32(number).to_f32()).collect()
 }
 
 fn mask(place: &str, rows: usize) -> Option<Mask> {
@@ -112,11 +117,22 @@ pub(super) fn attention(heads: Heads, sequences: &[Range<usize>], has_dropout: b
 }
 
 /// Makes the cases on a device.
-pub(crate) struct Maker(pub Device);
+pub(crate) struct Maker {
+    device: Device,
+    numbers: fn(usize, u64) -> Vec<f32>,
+}
 
 impl Maker {
+    /// Its values use all the bits of `f32`.
+    #[cfg(test)]
+    pub(super) const UNROUNDED: Self = Self { device: Device::Cpu, numbers: unrounded };
+
+    pub const fn new(device: Device) -> Self {
+        Self { device, numbers }
+    }
+
     pub(super) fn tensor(&self, dims: &[usize], key: u64) -> Result<Tensor> {
-        Tensor::from_vec(numbers(dims.iter().product(), key), dims, &self.0)
+        Tensor::from_vec((self.numbers)(dims.iter().product(), key), dims, &self.device)
     }
 
     pub(super) fn var(&self, dims: &[usize], key: u64) -> Result<Tensor> {
@@ -234,14 +250,18 @@ impl Maker {
         Ok(cases)
     }
 
-    fn trained(&self) -> Cases {
-        let weights = [
+    /// Each is 23 by 18.
+    pub(super) fn trained_weights(&self) -> Result<[Operand; 4]> {
+        Ok([
             self.whole(&[23, 18], false)?,
             self.whole(&[18, 23], true)?,
             self.whole(&[23, 6, 3], false)?,
             self.patched(&[22, 3, 21], 21, 18)?,
-        ];
-        let mut cases = Vec::new();
+        ])
+    }
+
+    fn trained(&self) -> Cases {
+        let (weights, mut cases) = (self.trained_weights()?, Vec::new());
         for (weight, rows) in weights.iter().flat_map(|weight| [(weight, 1), (weight, 300)]) {
             let (bias, factors) = (Some(self.var(&[23], 4)?), self.factors(18, 23, None)?);
             let full = Projection { bias, factors, ..bare(weight.clone()) };
@@ -362,7 +382,7 @@ impl Maker {
         [1, 3, 5].into_iter().map(case).collect()
     }
 
-    fn losses(&self) -> Cases {
+    pub(super) fn losses(&self) -> Cases {
         let (table, head) = (self.whole(&[23, 19], false)?, self.projection(19, 23, None)?);
         let part = |ids: Vec<u32>| {
             let targets = ids.iter().map(|id| (id + 5) % 23).collect();

@@ -7,11 +7,11 @@ use super::*;
 use crate::device::Backend;
 use crate::kernels::simd::forced::on_every_path;
 
-const MAKER: Maker = Maker(Device::Cpu);
+const MAKER: Maker = Maker::new(Device::Cpu);
 
-fn every_case() -> impl Iterator<Item = (String, Case)> {
+fn every_case(maker: &Maker) -> impl Iterator<Item = (String, Case)> {
     ALL.into_iter().flat_map(|(name, make)| {
-        make(&MAKER)
+        make(maker)
             .unwrap()
             .into_iter()
             .enumerate()
@@ -30,7 +30,7 @@ fn backends() -> Vec<Backend> {
 
 #[test]
 fn the_fused_forms_agree_with_the_portable_ones_on_every_path() {
-    for (name, case) in every_case() {
+    for (name, case) in every_case(&MAKER).chain(every_case(&Maker::UNROUNDED)) {
         let expected = results(&case, &Backend::cpu().portable()).unwrap();
         on_every_path(|| {
             let error = error(&results(&case, &Backend::cpu()).unwrap(), &expected);
@@ -42,7 +42,7 @@ fn the_fused_forms_agree_with_the_portable_ones_on_every_path() {
 #[test]
 fn each_engine_agrees_with_the_fused_forms_in_chunks_of_any_size() {
     let mut faults = Vec::new();
-    for (name, case) in every_case() {
+    for (name, case) in every_case(&MAKER) {
         let expected = results(&case, &Backend::cpu()).unwrap();
         for backend in backends().into_iter().flat_map(|one| [one.in_small_chunks(), one]) {
             match results(&case, &backend).map(|found| error(&found, &expected)) {
@@ -54,6 +54,23 @@ fn each_engine_agrees_with_the_fused_forms_in_chunks_of_any_size() {
         }
     }
     assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+fn a_trained_weight_is_saved_as_it_is_computed_with() {
+    for weight in Maker::UNROUNDED.trained_weights().unwrap() {
+        let in_graph = weight.in_graph(&Backend::cpu()).unwrap().flatten_all().unwrap();
+        assert_eq!(weight.to_f32(), in_graph.to_vec1::<f32>().unwrap());
+        assert_eq!(weight.to_f32(), weight.rows(0..23));
+    }
+}
+
+#[test]
+fn the_loss_case_has_right_guesses_to_count() {
+    for maker in [MAKER, Maker::UNROUNDED] {
+        let scores = &results(&maker.losses().unwrap()[0], &Backend::cpu()).unwrap()[0];
+        assert!(scores[1] > 0.0);
+    }
 }
 
 #[test]
@@ -103,7 +120,7 @@ fn a_frugal_loss_gives_the_same_bits() {
 
 #[test]
 fn recomputing_gives_the_same_bits() {
-    let cases = every_case().filter(|(name, _)| name.starts_with("dropout"));
+    let cases = every_case(&MAKER).filter(|(name, _)| name.starts_with("dropout"));
     for (op, x) in Vec::from_iter(cases.map(|(_, case)| case)) {
         for backend in backends().into_iter().chain([Backend::cpu()]) {
             let [kept, again] = [op.clone(), checkpointed(op.clone())]
