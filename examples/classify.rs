@@ -21,7 +21,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let mut model = Classifier::load(&base, LoadOptions::new().labels(texts.labels()?))?;
     println!("{}", lora::inject(&mut model, &LoraConfig::new(8))?.count());
-    let training = TrainConfig::new().steps(70).warmup(5).learning_rate(1e-3);
+    let training = TrainConfig::new().steps(70).warmup(5).lr(1e-3);
     Trainer::new(training).fit_with(&mut model, data, Some(held_out), |event, _| {
         match event {
             Event::Stepped(step) if step.step % 10 == 0 => {

@@ -17,7 +17,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let examples = Dataset::from_file(args.next().as_deref().unwrap_or(ORDERS))?
         .tokenize(&base.tokenizer()?)?;
     let (held_out, data) = examples.split_at(examples.len().div_ceil(10).min(12));
-    let mut trainer = Trainer::new(TrainConfig::new().steps(15).learning_rate(3e-4));
+    let mut trainer = Trainer::new(TrainConfig::new().steps(15).lr(3e-4));
 
     let mut model = CausalLm::load(&base, LoadOptions::new())?;
     println!("held-out loss of the base: {:.4}", trainer.evaluate(&model, held_out)?.loss);

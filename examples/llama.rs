@@ -9,6 +9,6 @@ use candle_tune::train::{Schedule, TrainConfig};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let lora = LoraConfig::new(8).targets(Targets::AllLinear);
-    let training = TrainConfig::new().steps(30).learning_rate(2e-3).schedule(Schedule::Cosine);
+    let training = TrainConfig::new().steps(30).lr(2e-3).schedule(Schedule::Cosine);
     common::run("HuggingFaceTB/SmolLM2-135M-Instruct", &lora, training)
 }

@@ -84,8 +84,7 @@ fn main() -> Result<()> {
     println!("{}", lora::inject(&mut model, &LoraConfig::new(4).targets(Targets::AllLinear))?);
 
     let data = Vec::from_iter((0..100).map(|n| [n / 10, n % 10]));
-    let mut trainer =
-        Trainer::new(TrainConfig::new().steps(400).batch_size(25).learning_rate(5e-3));
+    let mut trainer = Trainer::new(TrainConfig::new().steps(400).batch_size(25).lr(5e-3));
     let before = trainer.evaluate(&model, &data)?;
     trainer.fit(&mut model, &data)?;
 

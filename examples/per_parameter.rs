@@ -30,9 +30,8 @@ fn main() -> candle_tune::Result<()> {
     });
     println!("{}", lora::inject(&mut model, &config)?.count());
 
-    let mut trainer = Trainer::new(
-        TrainConfig::new().schedule(Schedule::Constant).learning_rate(3e-4).weight_decay(0.01),
-    );
+    let mut trainer =
+        Trainer::new(TrainConfig::new().schedule(Schedule::Constant).lr(3e-4).weight_decay(0.01));
     for _ in 0..20 {
         let step = trainer.step(&mut model, &batch)?;
         println!("step {:2}: loss {:.4}", step.step, step.loss);

@@ -99,8 +99,7 @@ fn train(backend: &Backend, method: Option<Quantization>) -> Result<Vec<Vec<f32>
     lora::inject(&mut model, &LoraConfig::new(8).targets(Targets::AllLinear).dropout(0.1))?;
 
     // With a small epsilon, AdamW would turn the rounding of a gradient near zero into a whole step.
-    let config =
-        TrainConfig::new().learning_rate(0.02).epsilon(0.01).weight_decay(0.1).batch_size(2);
+    let config = TrainConfig::new().lr(0.02).epsilon(0.01).weight_decay(0.1).batch_size(2);
     let config = config
         .schedule(Schedule::Constant)
         .gradient_checkpointing(method == Some(Quantization::Nf4));

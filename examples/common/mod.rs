@@ -56,7 +56,7 @@ pub fn run(
         );
     });
     let base = Checkpoint::open_with(models.first().map_or(default_model, String::as_str), hub)?;
-    let tokenizer = base.tokenizer()?.max_length(256);
+    let tokenizer = base.tokenizer()?.with_max_length(256);
     let examples =
         Dataset::from_file(files.first().map_or(ORDERS, String::as_str))?.tokenize(&tokenizer)?;
     let (data, held_out) = examples.split_at(examples.len() - examples.len().div_ceil(10).min(16));

@@ -10,7 +10,7 @@ use crate::nn::matching::leaf;
 /// When an adapter holds the token embedding and the head, which are often a model's largest matrices.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Embeddings {
+pub enum EmbeddingPolicy {
     /// Only what the base model cannot give back: new rows, or a matrix that was trained.
     #[default]
     Auto,
@@ -49,14 +49,14 @@ pub(super) fn has_own_rows(plan: &Plan, parameter: &Parameter) -> bool {
 }
 
 /// `plan` is in its [stored](Plan::stored) form.
-pub(super) fn items(plan: &Plan, policy: Embeddings) -> Result<Vec<Item>> {
+pub(super) fn items(plan: &Plan, policy: EmbeddingPolicy) -> Result<Vec<Item>> {
     let (ends, copies) = (plan.ends(), copies(plan, policy));
     let mut items = Vec::new();
     for (index, parameter) in plan.parameters.iter().enumerate() {
         let (layer, own_rows) = (plan.layer_of(parameter), has_own_rows(plan, parameter));
         let rows_within = parameter.indices().is_some() && !own_rows;
         ensure!(
-            policy != Embeddings::Never
+            policy != EmbeddingPolicy::Never
                 || !ends.contains(&index)
                 || (parameter.training.is_none() && parameter.replaced.is_none()),
             Config,
@@ -116,7 +116,7 @@ pub(super) fn items(plan: &Plan, policy: Embeddings) -> Result<Vec<Item>> {
 }
 
 /// The parameters that the policy stores whole, needed or not.
-fn copies(plan: &Plan, policy: Embeddings) -> Vec<usize> {
+fn copies(plan: &Plan, policy: EmbeddingPolicy) -> Vec<usize> {
     let mut ends = plan.ends();
     let any = |test: &dyn Fn(&Parameter) -> bool| {
         plan.ends().into_iter().any(|index| test(&plan.parameters[index]))
@@ -125,11 +125,13 @@ fn copies(plan: &Plan, policy: Embeddings) -> Vec<usize> {
         plan.layers().iter().any(|layer| ["embed_tokens", "lm_head"].contains(&leaf(&layer.path)));
     let grown = any(&|end| end.shape[0] > end.base_rows);
     match policy {
-        Embeddings::Always => {}
-        Embeddings::Targeted if targeted && (grown || !any(&|end| has_own_rows(plan, end))) => {
+        EmbeddingPolicy::Always => {}
+        EmbeddingPolicy::Targeted
+            if targeted && (grown || !any(&|end| has_own_rows(plan, end))) =>
+        {
             ends.retain(|&index| plan.layer_of(&plan.parameters[index]).is_some())
         }
-        Embeddings::Targeted if grown => {}
+        EmbeddingPolicy::Targeted if grown => {}
         _ => ends.clear(),
     }
     ends

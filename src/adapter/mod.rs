@@ -37,7 +37,7 @@ pub(crate) use folder::files;
 pub use folder::{exists, prepare};
 pub use gguf::{Exported, export_gguf};
 pub use info::{Info, tokenizer};
-pub use layout::Embeddings;
+pub use layout::EmbeddingPolicy;
 pub use load::{load, load_on_other_base};
 pub use report::{Reason, Report, StoredTensor, inspect};
 pub use save::{SaveOptions, forecast, save};

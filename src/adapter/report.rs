@@ -31,7 +31,7 @@ pub enum Reason {
     TokenRows,
     /// It is a whole matrix that differs from the base model's.
     Changed,
-    /// The [policy](super::Embeddings) asked for it, although the adapter would load without it.
+    /// The [policy](super::EmbeddingPolicy) asked for it, although the adapter would load without it.
     Policy,
     /// PEFT stored this whole matrix, and does not say whether it differs from the base model's.
     Unchecked,

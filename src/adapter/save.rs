@@ -6,7 +6,7 @@ use std::path::Path;
 use candle_core::Tensor;
 
 use super::fingerprint::Fingerprint;
-use super::layout::{self, Embeddings, Item, Source};
+use super::layout::{self, EmbeddingPolicy, Item, Source};
 use super::record::Record;
 use super::{PREFIX, Report, StoredTensor, folder, write_config};
 use crate::checkpoint::{Entry, TEMPLATE, dtype_of, write_tensors};
@@ -23,7 +23,7 @@ use crate::quant;
 #[must_use]
 pub struct SaveOptions {
     base_model: Option<String>,
-    embeddings: Embeddings,
+    embeddings: EmbeddingPolicy,
     prompt_format: Option<PromptFormat>,
 }
 
@@ -48,7 +48,7 @@ impl SaveOptions {
     }
 
     /// When to store the token embedding and the head.
-    pub fn embeddings(mut self, policy: Embeddings) -> Self {
+    pub fn embeddings(mut self, policy: EmbeddingPolicy) -> Self {
         self.embeddings = policy;
         self
     }

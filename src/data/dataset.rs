@@ -34,14 +34,14 @@ impl Dataset {
     ///
     /// Its rows are read by [`tokenize`](Self::tokenize), and are never all in memory as text.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
-        Self::from_file_with(path, &ReadOptions::new())
+        Self::from_file_with(path, ReadOptions::new())
     }
 
     /// Like [`from_file`](Self::from_file), for other columns or another prompt format.
-    pub fn from_file_with(path: impl AsRef<Path>, options: &ReadOptions) -> Result<Self> {
+    pub fn from_file_with(path: impl AsRef<Path>, options: ReadOptions) -> Result<Self> {
         options.validate()?;
         let file = DataFile::find(path.as_ref(), &options.hub)?;
-        Ok(Self { source: Source::File(file), options: options.clone() })
+        Ok(Self { source: Source::File(file), options })
     }
 
     /// Texts that are learned whole.
@@ -65,7 +65,7 @@ impl Dataset {
 
     /// Tokenizes on all cores. It is an error if no supervised token remains.
     pub fn tokenize(&self, tokenizer: &Tokenizer) -> Result<Examples> {
-        let max_length = tokenizer.max_length;
+        let max_length = tokenizer.max_length();
         ensure!(
             max_length >= 2,
             Config,
@@ -96,7 +96,7 @@ impl Dataset {
     fn table(&self, file: &DataFile, tokenizer: &Tokenizer) -> Result<Examples> {
         let table = file.table(&self.options, self.options.skip_bad_rows)?;
         let encoder = Encoder::new(tokenizer, &self.options, table.form.wording())?;
-        let mut tally = Tally::new(tokenizer.max_length, &table.form.to_string());
+        let mut tally = Tally::new(tokenizer.max_length(), &table.form.to_string());
         let remarks = table.read(
             |row, form, line| {
                 form.check(row, &self.options)?;

@@ -51,9 +51,9 @@ pub(super) fn windows(file: &TextFile, tokenizer: &Tokenizer) -> Result<Vec<Exam
         let chunk = chunk.collect::<Result<Vec<_>>>()?;
         is_blank &= chunk.iter().all(|piece| piece.text.trim().is_empty());
         ids.extend(chunk.par_iter().map(encode).collect::<Result<Vec<_>>>()?.concat());
-        let rest = if chunk.is_empty() { 0 } else { ids.len() % tokenizer.max_length };
+        let rest = if chunk.is_empty() { 0 } else { ids.len() % tokenizer.max_length() };
         let whole = ids.len() - rest;
-        let cut = ids[..whole].chunks(tokenizer.max_length).filter(|window| window.len() > 1);
+        let cut = ids[..whole].chunks(tokenizer.max_length()).filter(|window| window.len() > 1);
         windows.extend(Example::packed(cut.map(|window| Example::new(window.into())).collect()));
         ids.drain(..whole);
         if chunk.is_empty() {

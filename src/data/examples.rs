@@ -42,7 +42,7 @@ impl<E> Examples<E> {
         self.format.as_ref()
     }
 
-    /// How many of the rows were cut to the [maximum length](crate::Tokenizer::max_length).
+    /// How many of the rows were cut to the [maximum length](crate::Tokenizer::with_max_length).
     pub fn truncated(&self) -> usize {
         self.truncated
     }

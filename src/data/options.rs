@@ -72,7 +72,7 @@ impl ReadOptions {
 
     /// Follows the format that an adapter was trained with, as far as the file's columns allow and
     /// no other option says otherwise.
-    pub fn like(mut self, format: PromptFormat) -> Self {
+    pub fn prompt_format(mut self, format: PromptFormat) -> Self {
         self.earlier = Some(format);
         self
     }

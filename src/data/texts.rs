@@ -95,12 +95,12 @@ impl Texts {
     /// Reads a table with the columns `text` and `label`, or with others
     /// that are usual, such as `sentence`, or `premise` and `hypothesis`.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
-        Self::from_file_with(path, &ReadOptions::new())
+        Self::from_file_with(path, ReadOptions::new())
     }
 
     /// Like [`from_file`](Self::from_file), for columns with other names.
-    pub fn from_file_with(path: impl AsRef<Path>, options: &ReadOptions) -> Result<Self> {
-        let (schema, mut rows) = (TextColumns::new(options)?, Vec::new());
+    pub fn from_file_with(path: impl AsRef<Path>, options: ReadOptions) -> Result<Self> {
+        let (schema, mut rows) = (TextColumns::new(&options)?, Vec::new());
         let file = DataFile::find(path.as_ref(), &options.hub)?;
         let mut read = || -> Result<_> {
             let table = file.table(&schema, options.skip_bad_rows)?;
@@ -177,10 +177,10 @@ impl Texts {
                 Content::Words(first, second) => tokenizer.frame(first, second.as_deref())?,
                 Content::Tokens(ids, types) => (ids.clone(), types.clone(), false),
             };
-            cut |= ids.len() > tokenizer.max_length;
+            cut |= ids.len() > tokenizer.max_length();
             [&mut ids, &mut types]
                 .into_iter()
-                .for_each(|values| values.truncate(tokenizer.max_length));
+                .for_each(|values| values.truncate(tokenizer.max_length()));
             if types.iter().all(|&kind| kind == 0) {
                 types.clear();
             }

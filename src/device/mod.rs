@@ -27,7 +27,7 @@ use crate::kernels::Matrix;
 /// ```no_run
 /// use candle_tune::{Backend, CausalLm, Checkpoint, LoadOptions, nn};
 ///
-/// let backend = if Backend::gpus() > 0 { Backend::gpu(0)? } else { Backend::cpu() };
+/// let backend = if Backend::gpu_count() > 0 { Backend::gpu(0)? } else { Backend::cpu() };
 /// let mut model = CausalLm::load(&Checkpoint::open("openai-community/gpt2")?, LoadOptions::new())?;
 /// nn::move_to(&mut model, &backend)?;
 /// # Ok::<(), candle_tune::Error>(())
@@ -54,15 +54,15 @@ impl Backend {
         }
     }
 
-    /// The GPUs that can be used: none without the feature `cuda` or `metal`.
-    pub fn gpus() -> usize {
+    /// How many GPUs can be used: none without the feature `cuda` or `metal`.
+    pub fn gpu_count() -> usize {
         #[cfg(feature = "cuda")]
         return cuda::driver::count();
         #[cfg(not(feature = "cuda"))]
         usize::from(cfg!(feature = "metal"))
     }
 
-    /// One of the [`gpus`](Self::gpus), in `bf16` unless it is older than NVIDIA's Ampere. Open
+    /// One of the [GPUs](Self::gpu_count), in `bf16` unless it is older than NVIDIA's Ampere. Open
     /// each once, and clone the result: candle takes two openings for two devices.
     pub fn gpu(index: usize) -> Result<Self> {
         ensure!(
@@ -72,7 +72,7 @@ impl Backend {
         );
         #[cfg(feature = "cuda")]
         cuda::driver::check()?;
-        let count = Self::gpus();
+        let count = Self::gpu_count();
         ensure!(
             index < count,
             Config,

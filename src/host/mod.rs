@@ -26,7 +26,7 @@
 //! lora::inject(&mut model, &LoraConfig::new(2).targets(Targets::AllLinear))?;
 //!
 //! let data = [(-1.0, 0.5), (0.0, 0.0), (1.0, -0.5)];
-//! let mut trainer = Trainer::new(TrainConfig::new().steps(200).learning_rate(0.01));
+//! let mut trainer = Trainer::new(TrainConfig::new().steps(200).lr(0.01));
 //! let summary = trainer.fit_with(&mut model, &data, Some(&data), |_, _| Ok(()))?;
 //! assert!(summary.after.unwrap().loss < summary.before.unwrap().loss);
 //! let net: Net = model.build()?; // with the adapter in its weights

@@ -29,7 +29,7 @@ impl Targets {
     }
 }
 
-/// How the factors start. With all but [`LoftQ`](Self::LoftQ) the model starts unchanged. On an
+/// How the factors start. With all but [`Loftq`](Self::Loftq) the model starts unchanged. On an
 /// embedding, as in PEFT, A is always zero and B standard normal.
 ///
 /// PiSSA, OLoRA and CorDA start at a part of each weight. They keep a copy of these initial factors
@@ -50,7 +50,7 @@ pub enum Init {
     Olora,
     /// The largest components of the error that quantizing made (Li et al. 2023), so the model
     /// starts nearer to the dense one. It must have been quantized while it was loaded.
-    LoftQ,
+    Loftq,
     /// The components that matter most on some data: CorDA's instruction-previewed mode. It takes
     /// [`corda::inject`](crate::corda::inject).
     CordaIpm,
@@ -66,7 +66,7 @@ impl Init {
     fn origin(&self) -> Origin {
         match self {
             Self::Default | Self::Gaussian => Origin::Plain,
-            Self::LoftQ => Origin::Quantization,
+            Self::Loftq => Origin::Quantization,
             _ => Origin::Decomposition,
         }
     }
@@ -255,7 +255,7 @@ impl LoraConfig {
     /// [added](Tokenizer::add_tokens) to `tokenizer`, and saves the tokenizer with the adapter.
     /// The rows start near the mean of the others. They are trained alone, unless their matrix is
     /// [trained fully](Self::train_fully).
-    pub fn new_tokens(mut self, tokenizer: &Tokenizer) -> Self {
+    pub fn added_tokens(mut self, tokenizer: &Tokenizer) -> Self {
         self.tokenizer = Some(Arc::new(tokenizer.clone()));
         self
     }

@@ -55,7 +55,7 @@ pub(super) fn starts(
     config: &LoraConfig,
 ) -> Result<Vec<Started>> {
     let mut originals = None;
-    if config.init == Init::LoftQ {
+    if config.init == Init::Loftq {
         targets.retain(|target| target.base.format().is_some());
         originals = Some(open_originals(&targets, plan)?);
     }

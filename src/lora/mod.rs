@@ -46,7 +46,7 @@ use crate::nn::{
 };
 
 /// Puts a fresh adapter on the layers that `config` selects, and returns the [`plan`] it followed.
-/// Except with [`Init::LoftQ`], the model's outputs do not change until it is trained. On an error
+/// Except with [`Init::Loftq`], the model's outputs do not change until it is trained. On an error
 /// the model is as it was.
 pub fn inject(model: &mut impl ModuleTree, config: &LoraConfig) -> Result<Plan> {
     ensure!(!config.init.needs_data(), Config, "CorDA needs calibration data; use `corda::inject`");

@@ -57,14 +57,14 @@ impl MergeOptions {
     /// The quantization that the base goes through, and is decoded from, before the adapter is
     /// added. By default it is the one from training, so that the result is the model that was
     /// trained; `None` takes the checkpoint's weights as they are. The result is always dense.
-    pub fn quantization(mut self, config: Option<QuantConfig>) -> Self {
+    pub fn quantize(mut self, config: Option<QuantConfig>) -> Self {
         self.quantization = Some(config);
         self
     }
 
     /// Allows weights other than those that the adapter was trained on, which otherwise are an
     /// [`OtherBase`](crate::ErrorKind::OtherBase) error.
-    pub fn other_base(mut self, allowed: bool) -> Self {
+    pub fn on_other_base(mut self, allowed: bool) -> Self {
         self.other_base = allowed;
         self
     }

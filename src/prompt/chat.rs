@@ -66,7 +66,7 @@ impl ChatTemplate {
 
     /// The day, as `YYYY-MM-DD`, that a template which prints the date takes for today. By default
     /// it is the day on which this value was made, and it stays that in a saved adapter.
-    pub fn on_date(self, date: &str) -> Result<Self> {
+    pub fn with_date(self, date: &str) -> Result<Self> {
         let date: NaiveDate = date
             .parse()
             .map_err(|_| error!(Config, "{date:?} is not a date such as 2025-01-31"))?;

@@ -7,7 +7,7 @@ use crate::error::{Result, ensure};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct TrainConfig {
-    pub(super) learning_rate: f64,
+    pub(super) lr: f64,
     pub(super) lr_ratio: f64,
     pub(super) schedule: Schedule,
     pub(super) warmup: usize,
@@ -30,7 +30,7 @@ pub struct TrainConfig {
 impl Default for TrainConfig {
     fn default() -> Self {
         Self {
-            learning_rate: 2e-4,
+            lr: 2e-4,
             lr_ratio: 1.0,
             schedule: Schedule::Linear,
             warmup: 0,
@@ -70,7 +70,8 @@ impl TrainConfig {
 
     setters! {
         /// The highest learning rate; 2e-4.
-        learning_rate: f64,
+        #[doc(alias = "learning_rate")]
+        lr: f64,
         /// The B factors of linear layers learn at this multiple of the rate (LoRA+); 1.
         lr_ratio: f64,
         /// How the rate moves after the warm-up; linearly to zero.
@@ -137,7 +138,7 @@ impl TrainConfig {
             ensure!(count != Some(0), Config, "{name} must be at least 1");
         }
         let amounts = [
-            ("the learning rate", self.learning_rate),
+            ("the learning rate", self.lr),
             ("the weight decay", self.weight_decay),
             ("the maximum gradient norm", self.max_grad_norm),
         ];

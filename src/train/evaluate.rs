@@ -80,10 +80,7 @@ impl Trainer {
             tally.correct = tally.correct.zip(loss.correct).map(|(so_far, more)| so_far + more);
             tally.guesses.extend(loss.guesses);
             done += batch.len();
-            on_event(Event::Evaluating {
-                done: done * data.len() / own.len(),
-                examples: data.len(),
-            })?;
+            on_event(Event::Evaluating { done: done * data.len() / own.len(), total: data.len() })?;
         }
         Ok(tally)
     }

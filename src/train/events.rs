@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Evaluation, Step};
 
 /// Something that happened during a run.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Event {
     /// The settings and the data have passed their checks.
@@ -24,7 +24,7 @@ pub enum Event {
         /// The examples so far.
         done: usize,
         /// All its examples.
-        examples: usize,
+        total: usize,
     },
     /// An evaluation is complete.
     #[non_exhaustive]
@@ -43,7 +43,7 @@ pub enum Event {
 }
 
 /// The outcome of a run.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Summary {
     /// The optimizer steps taken.

@@ -39,7 +39,7 @@ use crate::{CausalLm, Classifier};
 /// lora::inject(&mut net, &LoraConfig::new(2).targets(Targets::AllLinear))?;
 ///
 /// let data = [(-1.0, 0.5), (0.0, 0.0), (1.0, -0.5)];
-/// let mut trainer = Trainer::new(TrainConfig::new().steps(200).learning_rate(0.05));
+/// let mut trainer = Trainer::new(TrainConfig::new().steps(200).lr(0.05));
 /// trainer.fit(&mut net, &data)?;
 /// assert!(trainer.evaluate(&net, &data)?.loss < 0.01);
 /// # Ok::<(), candle_tune::Error>(())

@@ -43,8 +43,8 @@ pub struct Step {
     pub loss: f64,
     /// The norm of all gradients together, before clipping.
     pub grad_norm: f64,
-    /// The rate that was used.
-    pub learning_rate: f64,
+    /// The learning rate that was used.
+    pub lr: f64,
     /// The number of supervised tokens.
     pub tokens: usize,
     /// The time that the step took.
@@ -189,17 +189,12 @@ impl Trainer {
             )));
         }
         let grad_norm = squares.iter().sum::<f64>().sqrt() / count as f64;
-        let TrainConfig { max_grad_norm, schedule, learning_rate, warmup, .. } = self.config;
+        let TrainConfig { max_grad_norm, schedule, lr, warmup, .. } = self.config;
         let clip =
             if max_grad_norm > 0.0 { (max_grad_norm / (grad_norm + 1e-6)).min(1.0) } else { 1.0 };
 
-        let learning_rate = schedule.rate(learning_rate, warmup, done, total);
-        self.optimizer.update(
-            gradients,
-            [clip / count as f64, learning_rate],
-            &self.config,
-            &backend,
-        )?;
+        let lr = schedule.rate(lr, warmup, done, total);
+        self.optimizer.update(gradients, [clip / count as f64, lr], &self.config, &backend)?;
         // A GPU is not waited for again. There the next loss shows it, and the update is undone then.
         let are_finite = parallel::map(&parameters, |(_, var)| {
             !var.device().is_cpu()
@@ -211,14 +206,7 @@ impl Trainer {
                 self.diverged(&format!("the update of step {} made `{name}` not finite", done + 1))
             );
         }
-        Ok(Step {
-            step: done + 1,
-            loss,
-            grad_norm,
-            learning_rate,
-            tokens: count,
-            duration: started.elapsed(),
-        })
+        Ok(Step { step: done + 1, loss, grad_norm, lr, tokens: count, duration: started.elapsed() })
     }
 
     /// Goes back to the best adapter or the last good one, and says so.

@@ -1,6 +1,6 @@
 //! What an adapter's file holds under each policy, to the byte.
 
-use candle_tune::adapter::{self, Embeddings, Reason, SaveOptions};
+use candle_tune::adapter::{self, EmbeddingPolicy, Reason, SaveOptions};
 use candle_tune::candle_core::{DType, Device, Tensor};
 use candle_tune::lora::{self, LoraConfig, Targets};
 use candle_tune::nn::{Embedding, Layer, LayerMut, Linear, ModelInfo, ModuleTree};
@@ -90,7 +90,7 @@ fn llama_2_7b_needs_78_mib_and_pefts_rule_adds_500() {
         layers: shapes.map(|shape| Linear::new(&zeros(shape), None).unwrap()),
     };
     let plan = lora::plan(&model, &everywhere()).unwrap();
-    let [auto, targeted] = [Embeddings::Auto, Embeddings::Targeted]
+    let [auto, targeted] = [EmbeddingPolicy::Auto, EmbeddingPolicy::Targeted]
         .map(|policy| adapter::forecast(&plan, &SaveOptions::new().embeddings(policy)).unwrap());
     assert_eq!([auto.values(), plan.count().trainable, LLAMA_2_7B.factors()], [20_566_016; 3]);
     assert_eq!(auto.bytes(), 4 * 20_566_016);
@@ -103,7 +103,7 @@ fn llama_2_7b_needs_78_mib_and_pefts_rule_adds_500() {
 }
 
 /// The bytes of the file after its header, which the forecast and the report must both state.
-fn saved_bytes(mut model: CausalLm, config: &LoraConfig, policy: Embeddings) -> Result<usize> {
+fn saved_bytes(mut model: CausalLm, config: &LoraConfig, policy: EmbeddingPolicy) -> Result<usize> {
     let (folder, options) = (tempfile::tempdir().unwrap(), SaveOptions::new().embeddings(policy));
     let forecast = adapter::forecast(&lora::inject(&mut model, config)?, &options);
     let report = adapter::save(&model, &folder, options);
@@ -123,33 +123,36 @@ fn real_files_follow_the_same_formula() {
     let bytes = |config: &LoraConfig, policy| saved_bytes(base("llama3"), config, policy).unwrap();
     let factors = 4 * TINY.factors();
     for (policy, ends) in [
-        (Embeddings::Auto, 0),
-        (Embeddings::Never, 0),
-        (Embeddings::Targeted, TINY.ends()),
-        (Embeddings::Always, TINY.ends()),
+        (EmbeddingPolicy::Auto, 0),
+        (EmbeddingPolicy::Never, 0),
+        (EmbeddingPolicy::Targeted, TINY.ends()),
+        (EmbeddingPolicy::Always, TINY.ends()),
     ] {
         assert_eq!(bytes(&everywhere(), policy), factors + ends, "{policy:?}");
     }
     let (inside, head) =
         (LoraConfig::new(8), LoraConfig::new(8).targets(Targets::names(["lm_head"])));
-    assert_eq!(bytes(&inside, Embeddings::Targeted), bytes(&inside, Embeddings::Auto));
-    assert_eq!(bytes(&inside, Embeddings::Always), bytes(&inside, Embeddings::Auto) + TINY.ends());
-    assert_eq!(bytes(&head, Embeddings::Targeted), 4 * 8 * (283 + 18) + TINY.ends() / 2);
+    assert_eq!(bytes(&inside, EmbeddingPolicy::Targeted), bytes(&inside, EmbeddingPolicy::Auto));
+    assert_eq!(
+        bytes(&inside, EmbeddingPolicy::Always),
+        bytes(&inside, EmbeddingPolicy::Auto) + TINY.ends()
+    );
+    assert_eq!(bytes(&head, EmbeddingPolicy::Targeted), 4 * 8 * (283 + 18) + TINY.ends() / 2);
 }
 
 #[test]
 fn new_tokens_cost_their_rows_and_a_tied_matrix_is_stored_once() {
-    let plain = saved_bytes(base("llama"), &LoraConfig::new(8), Embeddings::Auto).unwrap();
+    let plain = saved_bytes(base("llama"), &LoraConfig::new(8), EmbeddingPolicy::Auto).unwrap();
     let (rows, whole) = (
-        LoraConfig::new(8).new_tokens(&extended("llama")),
+        LoraConfig::new(8).added_tokens(&extended("llama")),
         LoraConfig::new(8).train_fully(["embed_tokens"]),
     );
     let cases = [
-        ("llama", &rows, Embeddings::Auto, 4 * 2 * 18),
-        ("llama3", &rows, Embeddings::Auto, 2 * 4 * 2 * 18),
-        ("llama3", &rows, Embeddings::Targeted, 2 * 4 * 2 * 18 + 2 * 2 * 285 * 18),
-        ("llama", &whole, Embeddings::Auto, 4 * 283 * 18),
-        ("llama3", &whole, Embeddings::Auto, 4 * 283 * 18),
+        ("llama", &rows, EmbeddingPolicy::Auto, 4 * 2 * 18),
+        ("llama3", &rows, EmbeddingPolicy::Auto, 2 * 4 * 2 * 18),
+        ("llama3", &rows, EmbeddingPolicy::Targeted, 2 * 4 * 2 * 18 + 2 * 2 * 285 * 18),
+        ("llama", &whole, EmbeddingPolicy::Auto, 4 * 283 * 18),
+        ("llama3", &whole, EmbeddingPolicy::Auto, 4 * 283 * 18),
     ];
     for (case, config, policy, more) in cases {
         assert_eq!(
@@ -158,7 +161,7 @@ fn new_tokens_cost_their_rows_and_a_tied_matrix_is_stored_once() {
             "{case}, {policy:?}"
         );
         assert_fails(
-            saved_bytes(base(case), config, Embeddings::Never),
+            saved_bytes(base(case), config, EmbeddingPolicy::Never),
             &["never", "embed_tokens"],
         );
     }
@@ -172,7 +175,8 @@ fn the_targeted_policy_stores_the_tensors_that_peft_stores() {
         let (mut model, folder) = (base(case), fixture(folder).join("adapter"));
         let plan = adapter::load(&mut model, &folder).unwrap();
         let ours =
-            adapter::forecast(&plan, &SaveOptions::new().embeddings(Embeddings::Targeted)).unwrap();
+            adapter::forecast(&plan, &SaveOptions::new().embeddings(EmbeddingPolicy::Targeted))
+                .unwrap();
         let shapes = |report: adapter::Report| {
             report.tensors.into_iter().map(|tensor| (tensor.name, tensor.shape)).collect::<Vec<_>>()
         };

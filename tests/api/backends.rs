@@ -18,8 +18,8 @@ use crate::support::*;
 
 /// In `f32`.
 fn backends() -> Vec<Backend> {
-    let gpu =
-        (Backend::gpus() > 0).then(|| Backend::gpu(0).unwrap().with_dtype(DType::F32).unwrap());
+    let gpu = (Backend::gpu_count() > 0)
+        .then(|| Backend::gpu(0).unwrap().with_dtype(DType::F32).unwrap());
     [Backend::cpu().portable()].into_iter().chain(gpu).collect()
 }
 
@@ -37,7 +37,7 @@ fn distance(found: &Named, reference: &Named) -> f32 {
 }
 
 fn smooth() -> TrainConfig {
-    TrainConfig::new().steps(3).batch_size(2).grad_accum(2).learning_rate(0.02).epsilon(1e-3)
+    TrainConfig::new().steps(3).batch_size(2).grad_accum(2).lr(0.02).epsilon(1e-3)
 }
 
 #[test]
@@ -60,8 +60,7 @@ fn logits_gradients_and_greedy_text_are_those_of_peft() {
 #[test]
 fn ten_steps_are_those_of_peft() {
     for (backend, case) in backends().iter().flat_map(|backend| CASES.map(|case| (backend, case))) {
-        let config =
-            TrainConfig::new().steps(10).warmup(2).schedule(Schedule::Cosine).learning_rate(0.01);
+        let config = TrainConfig::new().steps(10).warmup(2).schedule(Schedule::Cosine).lr(0.01);
         let config = config.weight_decay(0.1).batch_size(2).grad_accum(2).shuffle(false);
         let mut model = on(backend, adapted(case));
         Trainer::new(config.gradient_checkpointing(true)).fit(&mut model, &examples(case)).unwrap();
@@ -110,10 +109,10 @@ fn every_kind_of_adapter_trains_saves_and_merges_as_on_the_cpu() {
     let kinds: [(LoraConfig, Option<QuantConfig>); 7] = [
         (all().init(Init::Pissa).dora(true), None),
         (all().init(Init::CordaIpm), Some(Quantization::Int8.into())),
-        (all().init(Init::LoftQ), Some(Quantization::Nf4.into())),
+        (all().init(Init::Loftq), Some(Quantization::Nf4.into())),
         (ends().dora(true), Some(QuantConfig::new(Quantization::Nf4).include(["lm_head"]))),
         (all().bias(Bias::All).train_fully(["ln_f", "wte"]), None),
-        (all().new_tokens(&tokenizer), None),
+        (all().added_tokens(&tokenizer), None),
         (LoraConfig::new(2).train_fully(["c_fc"]), None),
     ];
     let data = examples("gpt2");
@@ -179,9 +178,8 @@ fn reports_combinations_and_saved_models_are_those_of_the_cpu() {
 fn a_ruinous_update_is_taken_back() {
     for backend in backends() {
         let mut model = on(&backend, adapted("llama"));
-        let fault = Trainer::new(smooth().learning_rate(1e39))
-            .fit(&mut model, &examples("llama"))
-            .unwrap_err();
+        let fault =
+            Trainer::new(smooth().lr(1e39)).fit(&mut model, &examples("llama")).unwrap_err();
         assert_eq!(fault.kind(), ErrorKind::NonFinite);
         assert_eq!(weights(&model), weights(&adapted("llama")));
     }
@@ -255,5 +253,5 @@ fn own_and_hosted_models_train_where_their_weights_are() {
 #[test]
 fn what_a_backend_cannot_be_is_refused() {
     assert_fails(Backend::cpu().with_dtype(DType::F16), &["f32 or bf16", "f16"]);
-    assert_fails(Backend::gpu(Backend::gpus()), &["GPU"]);
+    assert_fails(Backend::gpu(Backend::gpu_count()), &["GPU"]);
 }

@@ -90,8 +90,11 @@ fn logits_loss_and_every_gradient_agree_with_peft() {
 #[test]
 fn texts_and_pairs_get_the_tokens_of_transformers() {
     for case in &CLASSIFIERS[..4] {
-        let tokenizer =
-            Checkpoint::open(fixture(&model_of(case))).unwrap().tokenizer().unwrap().max_length(24);
+        let tokenizer = Checkpoint::open(fixture(&model_of(case)))
+            .unwrap()
+            .tokenizer()
+            .unwrap()
+            .with_max_length(24);
         for row in expected(&format!("classifiers/{case}"))["texts"].as_array().unwrap() {
             let (first, second): (String, Option<String>) =
                 serde_json::from_value(row["texts"].clone()).unwrap();
@@ -106,7 +109,7 @@ fn texts_and_pairs_get_the_tokens_of_transformers() {
     let pair = Texts::from_pairs([("a", "i")]);
     let found = &pair.tokenize(&tokenizer).unwrap()[0];
     assert_eq!(*found, TextExample::new(found.ids().into()).with_types(vec![0, 0, 0, 1, 1]));
-    assert_fails(pair.tokenize(&tokenizer.max_length(3)), &["3 special tokens"]);
+    assert_fails(pair.tokenize(&tokenizer.with_max_length(3)), &["3 special tokens"]);
 }
 
 /// The masks cannot be PyTorch's, but each dropout must disturb the logits as much as there.
@@ -169,7 +172,7 @@ fn every_architecture_learns_on_a_quantized_base_and_merges() {
         let mut model = bare(case, three_labels().model_dropout(0.0).quantize(Quantization::Nf4));
         assert_fails(model.predict(&texts(case)), &["untrained"]);
         lora::inject(&mut model, &LoraConfig::new(2).targets(Targets::AllLinear)).unwrap();
-        let mut trainer = Trainer::new(TrainConfig::new().steps(60).learning_rate(0.02));
+        let mut trainer = Trainer::new(TrainConfig::new().steps(60).lr(0.02));
         trainer.fit(&mut model, &texts(case)).unwrap();
         let predictions = model.predict(&texts(case)).unwrap();
         assert_eq!(
@@ -189,7 +192,7 @@ fn every_architecture_learns_on_a_quantized_base_and_merges() {
 fn accuracy_and_macro_f1_count_every_class_that_occurs_or_is_guessed() {
     let mut model = bare("bert", three_labels().model_dropout(0.0));
     lora::inject(&mut model, &LoraConfig::new(2).targets(Targets::AllLinear)).unwrap();
-    let mut trainer = Trainer::new(TrainConfig::new().steps(60).learning_rate(0.02).batch_size(3));
+    let mut trainer = Trainer::new(TrainConfig::new().steps(60).lr(0.02).batch_size(3));
     trainer.fit(&mut model, &texts("bert")).unwrap();
     // The guesses are 0, 1, 2, 0. Class 0 has an F1 of 4/5, class 1 of 1, and class 2 of 0.
     let relabelled: Vec<_> = texts("bert")

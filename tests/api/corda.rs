@@ -138,9 +138,7 @@ fn every_classifier_starts_unchanged_and_reloads_with_its_head() {
         assert_eq!(scores(&model, case), before, "{case}");
         assert!(report.layers.iter().any(|layer| layer.tokens == report.tokens));
 
-        Trainer::new(TrainConfig::new().steps(2).learning_rate(0.01))
-            .fit(&mut model, &data)
-            .unwrap();
+        Trainer::new(TrainConfig::new().steps(2).lr(0.01)).fit(&mut model, &data).unwrap();
         let (folder, mut reloaded) = (tempfile::tempdir().unwrap(), open(1));
         adapter::save(&model, &folder, SaveOptions::new()).unwrap();
         adapter::load(&mut reloaded, &folder).unwrap();

@@ -20,7 +20,7 @@ pub fn read_with(
 ) -> Result<Examples> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join(name), content).unwrap();
-    Dataset::from_file_with(folder.path().join(name), options)?.tokenize(tokenizer)
+    Dataset::from_file_with(folder.path().join(name), options.clone())?.tokenize(tokenizer)
 }
 
 pub fn read(name: &str, content: impl AsRef<[u8]>) -> Result<Examples> {
@@ -95,7 +95,7 @@ fn the_maximum_length_keeps_the_start_and_appends_nothing() {
         {"input_ids": [1, 2, 3, 4], "labels": [-100, -100, -100, 4]}
         {"input_ids": [1, 2, 3], "labels": [1, 2, 3]}"#;
     let examples =
-        read_with("a.jsonl", rows, &ReadOptions::new(), &tokenizer().max_length(3)).unwrap();
+        read_with("a.jsonl", rows, &ReadOptions::new(), &tokenizer().with_max_length(3)).unwrap();
     assert_eq!(contents(&examples), vec![(vec![1, 2, 3], vec![2, 3]); 2]);
     assert_eq!((examples.truncated(), examples.dropped()), (1, 1));
 }
@@ -210,7 +210,8 @@ fn broken_files_are_refused_with_the_line_and_the_cause() {
     for (name, content, words) in cases {
         assert_fails(read(name, content), &[words, &[name]].concat());
     }
-    let cut = Dataset::from_pairs([("the cat sat on", " it")]).tokenize(&tokenizer().max_length(2));
+    let cut =
+        Dataset::from_pairs([("the cat sat on", " it")]).tokenize(&tokenizer().with_max_length(2));
     assert_fails(cut, &["nothing to learn", "maximum length of 2"]);
 }
 
@@ -229,9 +230,13 @@ fn a_prompt_template_and_alpacas_rows_become_pairs() {
     assert_fails(templated("{mr} {ref}"), &["same column"]);
 
     let rows = json!([{ "instruction": "Add.", "input": "1 2", "output": 3 }, { "instruction": "Hi", "input": "", "output": "Ho" }]);
-    let alpaca =
-        read_with("a.json", format!("{rows:#}"), &ReadOptions::new(), &tokenizer().max_length(999))
-            .unwrap();
+    let alpaca = read_with(
+        "a.json",
+        format!("{rows:#}"),
+        &ReadOptions::new(),
+        &tokenizer().with_max_length(999),
+    )
+    .unwrap();
     let ending = "Write a response that appropriately completes the request.\n\n### Instruction:\n";
     let expected = [
         format!(

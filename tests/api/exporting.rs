@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use candle_tune::adapter::{self, Embeddings, SaveOptions};
+use candle_tune::adapter::{self, EmbeddingPolicy, SaveOptions};
 use candle_tune::candle_core::quantized::gguf_file::{Content, VersionedMagic};
 use candle_tune::lora::{self, Bias, Init, LoraConfig, Targets};
 use candle_tune::quant::Quantization;
@@ -15,7 +15,7 @@ fn export(
     case: &str,
     mut model: CausalLm,
     config: LoraConfig,
-    policy: Embeddings,
+    policy: EmbeddingPolicy,
 ) -> Result<Content> {
     let folder = TempDir::new().unwrap();
     lora::inject(&mut model, &config).unwrap();
@@ -33,7 +33,7 @@ fn on(targets: &[&str]) -> LoraConfig {
 #[test]
 fn the_file_has_the_names_and_keys_of_llama_cpp() {
     let config = on(&["c_attn"]).layers([1]).init(Init::Pissa);
-    let content = export("gpt2", base("gpt2"), config, Embeddings::Always).unwrap();
+    let content = export("gpt2", base("gpt2"), config, EmbeddingPolicy::Always).unwrap();
     assert_eq!(content.magic, VersionedMagic::GgufV3);
     for (key, text) in
         [("general.architecture", "gpt2"), ("general.type", "adapter"), ("adapter.type", "lora")]
@@ -57,12 +57,12 @@ fn what_the_format_lacks_is_refused_by_name() {
         (on(&["lm_head"]), &["lm_head", "tied"]),
         (on(&["wpe"]), &["transformer.wpe"]),
     ] {
-        let outcome = export("gpt2", base("gpt2"), config, Embeddings::Auto);
+        let outcome = export("gpt2", base("gpt2"), config, EmbeddingPolicy::Auto);
         assert_fails(outcome, &[words, &["cannot express", "Merge"]].concat());
     }
     let model = quantized("llama", Quantization::Nf4).unwrap();
     assert_fails(
-        export("llama", model, on(&["q_proj"]).init(Init::LoftQ), Embeddings::Auto),
+        export("llama", model, on(&["q_proj"]).init(Init::Loftq), EmbeddingPolicy::Auto),
         &["LoftQ"],
     );
 

@@ -13,7 +13,7 @@ fn a_trained_model_gives_its_completion_and_stops() {
     let pairs = [("the cat", " sat, café"), ("the dog", " ran")];
     lora::inject(&mut model, &LoraConfig::new(8).targets(Targets::Regex(".*".into()))).unwrap();
     let data = Dataset::from_pairs(pairs).tokenize(&tokenizer).unwrap();
-    Trainer::new(TrainConfig::new().steps(80).learning_rate(0.01)).fit(&mut model, &data).unwrap();
+    Trainer::new(TrainConfig::new().steps(80).lr(0.01)).fit(&mut model, &data).unwrap();
     for (prompt, completion) in pairs {
         let generated = generate::text(&model, &tokenizer, prompt, &GenerateConfig::new()).unwrap();
         assert_eq!((generated.text.as_str(), generated.stop), (completion, Stop::EndOfText));

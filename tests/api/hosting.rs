@@ -96,7 +96,7 @@ fn everything() -> LoraConfig {
 }
 
 fn fit<M: Model<Example = Example>>(model: &mut M, steps: usize) -> candle_tune::Result<f64> {
-    let mut trainer = Trainer::new(TrainConfig::new().steps(steps).learning_rate(0.03));
+    let mut trainer = Trainer::new(TrainConfig::new().steps(steps).lr(0.03));
     trainer.fit(model, &DATA)?;
     Ok(trainer.evaluate(model, &DATA)?.loss)
 }

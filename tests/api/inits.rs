@@ -53,7 +53,7 @@ fn as_in_the_fixtures() -> LoraConfig {
 }
 
 fn train(model: &mut CausalLm, data: &[Example]) {
-    Trainer::new(TrainConfig::new().steps(3).learning_rate(0.01)).fit(model, data).unwrap();
+    Trainer::new(TrainConfig::new().steps(3).lr(0.01)).fit(model, data).unwrap();
 }
 
 #[test]
@@ -90,7 +90,10 @@ fn every_combination_reloads_on_the_original_base_and_trains_on() {
     let cases = [
         ("gpt2", as_in_the_fixtures().dropout(0.2).bias(Bias::All)),
         ("llama", as_in_the_fixtures().rslora(true).alpha_pattern("k_proj", 1.5)),
-        ("llama", on(".*q_proj|.*embed_tokens|lm_head").new_tokens(&extended("llama")).dora(true)),
+        (
+            "llama",
+            on(".*q_proj|.*embed_tokens|lm_head").added_tokens(&extended("llama")).dora(true),
+        ),
         ("llama3", on(".*down_proj").train_fully(["lm_head"]).dora(true).dropout(0.1)),
     ];
     for (case, config) in cases {
@@ -140,7 +143,7 @@ fn loftq_takes_back_the_quantization_error_at_any_scale() {
         };
         let started = |config: LoraConfig| {
             let mut model = nf4();
-            lora::inject(&mut model, &config.targets(Targets::AllLinear).init(Init::LoftQ))
+            lora::inject(&mut model, &config.targets(Targets::AllLinear).init(Init::Loftq))
                 .unwrap();
             model
         };
@@ -171,7 +174,7 @@ fn a_start_that_cannot_work_is_refused() {
             LoraConfig::new(2).targets(Targets::names(["embed_tokens"])).init(Init::Olora),
             "embeddings",
         ),
-        (LoraConfig::new(2).init(Init::LoftQ), "none of the targets is quantized"),
+        (LoraConfig::new(2).init(Init::Loftq), "none of the targets is quantized"),
         (LoraConfig::new(2).init(Init::CordaKpm), "corda::inject"),
     ];
     for (config, words) in cases {
@@ -181,7 +184,7 @@ fn a_start_that_cannot_work_is_refused() {
     }
     let folder = tempfile::tempdir().unwrap();
     quantized("llama", Quantization::Nf4).unwrap().save(&folder).unwrap();
-    let config = LoraConfig::new(2).init(Init::LoftQ);
+    let config = LoraConfig::new(2).init(Init::Loftq);
     assert_fails(lora::inject(&mut load(&folder).unwrap(), &config), &["needs the dense weights"]);
 }
 
@@ -189,7 +192,7 @@ fn a_start_that_cannot_work_is_refused() {
 fn lora_plus_moves_only_b_faster() {
     let moved = |ratio| {
         let mut model = adapted("llama");
-        let config = TrainConfig::new().steps(1).learning_rate(0.01).lr_ratio(ratio);
+        let config = TrainConfig::new().steps(1).lr(0.01).lr_ratio(ratio);
         let before = weights(&model);
         Trainer::new(config).fit(&mut model, &examples("llama")).unwrap();
         let change = |(name, after): (String, Vec<f32>)| {

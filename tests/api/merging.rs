@@ -57,7 +57,7 @@ fn a_tied_head_is_written_only_if_the_adapter_sets_it_apart() {
     for (target, untied) in [("c_attn", false), ("wte", true), ("lm_head", true)] {
         let mut model = base("gpt2");
         lora::inject(&mut model, &LoraConfig::new(2).targets(Targets::names([target]))).unwrap();
-        Trainer::new(TrainConfig::new().steps(3).learning_rate(0.1))
+        Trainer::new(TrainConfig::new().steps(3).lr(0.1))
             .fit(&mut model, &examples("gpt2"))
             .unwrap();
         let (folder, report) = merged(fixture("gpt2/model"), saved(&model), in_f32());
@@ -142,7 +142,7 @@ fn a_quantized_base_is_decoded_so_that_the_result_is_the_trained_model() {
         &logits(&model),
         1e-5,
     );
-    let dense = logits_after("gpt2/model", adapter.path(), in_f32().quantization(None));
+    let dense = logits_after("gpt2/model", adapter.path(), in_f32().quantize(None));
     assert_close("dense", &dense, &logits(&adapted("gpt2")), 1e-5);
 
     for case in ["gpt2+nf4", "gpt2+int8", "llama+nf4", "llama-linear-rope+fp4"] {
@@ -170,9 +170,7 @@ fn a_classifier_gets_its_head_and_labels() {
         let mut model =
             open(&base, LoadOptions::new().labels(labels.clone()).quantize(Quantization::Int8));
         lora::inject(&mut model, &LoraConfig::new(2).targets(Targets::AllLinear)).unwrap();
-        Trainer::new(TrainConfig::new().steps(2).learning_rate(0.05))
-            .fit(&mut model, &texts(case))
-            .unwrap();
+        Trainer::new(TrainConfig::new().steps(2).lr(0.05)).fit(&mut model, &texts(case)).unwrap();
         let found = open(merged(&base, saved(&model), in_f32()).0.path(), LoadOptions::new());
         assert!(found.has_trained_head() && *found.labels() == labels);
         assert_close(case, &scores(&found, case), &scores(&model, case), 1e-5);
@@ -187,13 +185,13 @@ fn another_base_is_refused_unless_it_is_meant() {
     );
     let open = |options| Merged::open(&Checkpoint::open(&other).unwrap(), &adapter, options);
     assert_eq!(open(MergeOptions::new()).unwrap_err().kind(), ErrorKind::OtherBase);
-    open(MergeOptions::new().other_base(true)).unwrap();
+    open(MergeOptions::new().on_other_base(true)).unwrap();
 
     let mut model = quantized("llama", Quantization::Nf4).unwrap();
-    lora::inject(&mut model, &LoraConfig::new(2).init(Init::LoftQ)).unwrap();
+    lora::inject(&mut model, &LoraConfig::new(2).init(Init::Loftq)).unwrap();
     let open = |options| Merged::open(&checkpoint("llama"), saved(&model), options);
     open(MergeOptions::new()).unwrap();
-    assert_fails(open(MergeOptions::new().quantization(None)), &["LoftQ"]);
+    assert_fails(open(MergeOptions::new().quantize(None)), &["LoftQ"]);
     assert_fails(
         Merged::open(&checkpoint("gpt2"), &adapter, MergeOptions::new()),
         &["does not fit", "no place"],

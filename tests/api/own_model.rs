@@ -67,7 +67,7 @@ fn it_trains_saves_and_reloads() {
         &LoraConfig::new(2).targets(Targets::Regex(r"embed|fc|blocks\.1\.fc".into())),
     )
     .unwrap();
-    let mut trainer = Trainer::new(TrainConfig::new().steps(150).learning_rate(0.02));
+    let mut trainer = Trainer::new(TrainConfig::new().steps(150).lr(0.02));
     let summary = trainer.fit_with(&mut model, &DATA, Some(&DATA), |_, _| Ok(())).unwrap();
     let (before, after) = (summary.before.unwrap(), summary.after.unwrap());
     assert!(after.loss < before.loss / 100.0 && after.accuracy.is_none(), "{summary:?}");

@@ -46,7 +46,7 @@ fn ten_adamw_steps_agree_however_they_are_computed() {
             .steps(10)
             .warmup(2)
             .schedule(Schedule::Cosine)
-            .learning_rate(0.01)
+            .lr(0.01)
             .weight_decay(0.1);
         let config = config
             .batch_size(batch_size)
@@ -99,12 +99,11 @@ fn schedules_agree() {
     ];
     for (name, schedule) in schedules {
         let (mut model, data) = (adapted("llama"), examples("llama"));
-        let mut trainer = Trainer::new(
-            TrainConfig::new().learning_rate(0.01).warmup(3).steps(12).schedule(schedule),
-        );
+        let mut trainer =
+            Trainer::new(TrainConfig::new().lr(0.01).warmup(3).steps(12).schedule(schedule));
         for step in 0..12 {
             assert_near(
-                trainer.step(&mut model, &data[1..2]).unwrap().learning_rate,
+                trainer.step(&mut model, &data[1..2]).unwrap().lr,
                 &reference[name][step],
                 1e-15,
             );

@@ -186,8 +186,7 @@ fn an_adapter_records_its_base_and_reloads_to_the_same_model() {
     for config in [Int8.into(), Nf4.into(), detailed] {
         let (folder, mut model) = (TempDir::new().unwrap(), quantized("llama", config).unwrap());
         lora::inject(&mut model, &LoraConfig::new(4).targets(Targets::AllLinear)).unwrap();
-        let (data, training) =
-            (examples("llama"), TrainConfig::new().steps(20).learning_rate(0.01));
+        let (data, training) = (examples("llama"), TrainConfig::new().steps(20).lr(0.01));
         let before = loss(&model, &data);
         Trainer::new(training.gradient_checkpointing(true)).fit(&mut model, &data).unwrap();
         assert!(loss(&model, &data) < before - 0.5);

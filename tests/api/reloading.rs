@@ -80,9 +80,7 @@ fn train_or_reload<M: Model>(
     } else {
         lora::inject(&mut model, &config.targets(Targets::AllLinear).dropout(0.1)).unwrap();
         let before = bits(&model);
-        Trainer::new(TrainConfig::new().steps(3).learning_rate(0.01))
-            .fit(&mut model, data)
-            .unwrap();
+        Trainer::new(TrainConfig::new().steps(3).lr(0.01)).fit(&mut model, data).unwrap();
         assert_ne!(bits(&model), before);
         adapter::save(&model, folder, SaveOptions::new()).unwrap();
         std::fs::write(folder.join("logits"), bits(&model)).unwrap();
@@ -116,7 +114,7 @@ fn ten_fresh_processes_give_the_trained_logits_bit_for_bit() {
             |model| scores(model, case),
         );
         if CASES.contains(&case) {
-            let config = LoraConfig::new(2).train_vectors(true).new_tokens(&extended(case));
+            let config = LoraConfig::new(2).train_vectors(true).added_tokens(&extended(case));
             train_or_reload(
                 CausalLm::load(&base, options).unwrap(),
                 &folder.join("lm"),
@@ -137,7 +135,7 @@ fn ten_fresh_processes_give_the_trained_logits_bit_for_bit() {
 /// Two adapters that differ in every file.
 fn old_and_new() -> [CausalLm; 2] {
     let mut new = base("llama");
-    lora::inject(&mut new, &LoraConfig::new(2).new_tokens(&extended("llama"))).unwrap();
+    lora::inject(&mut new, &LoraConfig::new(2).added_tokens(&extended("llama"))).unwrap();
     [adapted("llama"), new]
 }
 
@@ -196,7 +194,7 @@ fn a_save_without_room_leaves_the_old_adapter() {
         let tokens = (0..300).map(|index| format!("<{index:0>200}>"));
         let (mut model, tokenizer) =
             (base("llama"), checkpoint("llama").tokenizer().unwrap().add_tokens(tokens).unwrap());
-        lora::inject(&mut model, &LoraConfig::new(1).new_tokens(&tokenizer)).unwrap();
+        lora::inject(&mut model, &LoraConfig::new(1).added_tokens(&tokenizer)).unwrap();
         return assert_fails(
             adapter::save(&model, folder, SaveOptions::new()),
             &["cannot write the adapter", "too large"],

@@ -1,7 +1,6 @@
 //! Runs in folders: stopping, resuming, keeping the best.
 
 use std::fs;
-use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -27,7 +26,7 @@ fn config() -> TrainConfig {
         .steps(10)
         .batch_size(2)
         .grad_accum(2)
-        .learning_rate(0.01)
+        .lr(0.01)
         .warmup(2)
         .eval_every(3)
         .keep_best(true)
@@ -52,7 +51,7 @@ fn fit(
     stops: impl Fn(Event) -> bool,
 ) -> Result<Summary> {
     let (flag, data) = (Arc::new(AtomicBool::new(false)), data());
-    let mut folder = folder.save_every(NonZeroUsize::new(2).unwrap());
+    let mut folder = folder.save_every(2);
     let summary = Trainer::new(config).stop_on(flag.clone()).fit_in(
         &mut folder,
         model,
@@ -183,7 +182,7 @@ fn what_has_changed_is_refused_by_name() {
         fit(RunFolder::resume(&out).unwrap(), model, config, |_| false)
     };
     assert_fails(
-        resume(&mut model(&lora()), config().learning_rate(0.02).seed(4)),
+        resume(&mut model(&lora()), config().lr(0.02).seed(4)),
         &["learning rate was 0.01, and is now 0.02", "seed was 0"],
     );
     assert_fails(resume(&mut model(&lora().alpha(1.0)), config()), &["alpha was 4"]);

@@ -34,7 +34,7 @@ fn reloaded(model: &CausalLm) -> CausalLm {
 }
 
 fn train(model: &mut CausalLm) {
-    let mut trainer = Trainer::new(TrainConfig::new().steps(3).learning_rate(0.05));
+    let mut trainer = Trainer::new(TrainConfig::new().steps(3).lr(0.05));
     trainer.fit(model, &[Example::new(STOCK_IDS.into())]).unwrap();
 }
 

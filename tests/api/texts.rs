@@ -8,7 +8,7 @@ use crate::support::*;
 fn read(name: &str, text: &str, options: ReadOptions) -> candle_tune::Result<Texts> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join(name), text).unwrap();
-    Texts::from_file_with(folder.path().join(name), &options)
+    Texts::from_file_with(folder.path().join(name), options)
 }
 
 /// The ids and labels. This tokenizer loses no character.

@@ -1,6 +1,6 @@
 //! Adapters that hold more than factors: whole tensors, biases and new tokens.
 
-use candle_tune::adapter::{self, Embeddings, SaveOptions};
+use candle_tune::adapter::{self, EmbeddingPolicy, SaveOptions};
 use candle_tune::data::{Dataset, Example};
 use candle_tune::generate::{self, GenerateConfig};
 use candle_tune::lora::{self, Bias, Choice, LoraConfig, Targets};
@@ -26,7 +26,8 @@ const FROM_PEFT: [&str; 12] = [
     "dora-llama",
     "dora-ends",
 ];
-const POLICIES: [Embeddings; 3] = [Embeddings::Auto, Embeddings::Targeted, Embeddings::Always];
+const POLICIES: [EmbeddingPolicy; 3] =
+    [EmbeddingPolicy::Auto, EmbeddingPolicy::Targeted, EmbeddingPolicy::Always];
 
 fn logits_of(model: &CausalLm, ids: &[u32]) -> Vec<f32> {
     values(&model.logits(ids, &Pass::eval()).unwrap())
@@ -116,7 +117,7 @@ fn each_way_to_choose_trains_just_those_tensors() {
         assert!(before.len() == 4 + count && before.contains_key(name), "{:?}", before.keys());
         assert_eq!(plan.count().trainable, before.values().map(Vec::len).sum::<usize>());
 
-        Trainer::new(TrainConfig::new().steps(3).learning_rate(0.01))
+        Trainer::new(TrainConfig::new().steps(3).lr(0.01))
             .fit(&mut model, &examples("gpt2"))
             .unwrap();
         assert!(weights(&model).iter().all(|(name, values)| *values != before[name]));
@@ -141,7 +142,7 @@ fn a_choice_that_cannot_work_is_refused() {
             config().per_parameter(|_, _| Choice::Full).targets(Targets::AllLinear),
             "cannot be combined",
         ),
-        (config().new_tokens(&checkpoint("llama").tokenizer().unwrap()), "no new tokens"),
+        (config().added_tokens(&checkpoint("llama").tokenizer().unwrap()), "no new tokens"),
     ];
     for (config, words) in cases {
         assert_fails(lora::inject(&mut base("llama"), &config), &[words]);
@@ -160,7 +161,7 @@ fn weight_decay_spares_vectors() {
     let train = |decay| {
         let mut model = base("gpt2");
         lora::inject(&mut model, &LoraConfig::new(2).train_fully(["wpe", "ln_f"])).unwrap();
-        Trainer::new(TrainConfig::new().steps(1).learning_rate(0.1).weight_decay(decay))
+        Trainer::new(TrainConfig::new().steps(1).lr(0.1).weight_decay(decay))
             .fit(&mut model, &examples("gpt2"))
             .unwrap();
         weights(&model)
@@ -188,16 +189,14 @@ fn new_tokens_are_learned_saved_and_merged() {
             [config(), on("embed_tokens"), on("lm_head"), config().train_fully(["embed_tokens"])]
         {
             let (mut model, tokenizer) = (base(case), extended(case));
-            lora::inject(&mut model, &config.new_tokens(&tokenizer)).unwrap();
+            lora::inject(&mut model, &config.added_tokens(&tokenizer)).unwrap();
             let data = Dataset::from_pairs([
                 ("the cat", "<cup> sat<saucer>"),
                 ("the dog", "<saucer> ran"),
             ])
             .tokenize(&tokenizer)
             .unwrap();
-            Trainer::new(TrainConfig::new().steps(200).learning_rate(0.02))
-                .fit(&mut model, &data)
-                .unwrap();
+            Trainer::new(TrainConfig::new().steps(200).lr(0.02)).fit(&mut model, &data).unwrap();
             assert_survives(&mut model, case, data[0].ids());
 
             let (folder, mut reloaded) = (tempfile::tempdir().unwrap(), base(case));
@@ -231,7 +230,7 @@ fn new_tokens_are_learned_saved_and_merged() {
 
 #[test]
 fn tied_layers_stay_tied_in_a_merged_model_unless_one_has_factors() {
-    let config = || LoraConfig::new(2).new_tokens(&extended("llama"));
+    let config = || LoraConfig::new(2).added_tokens(&extended("llama"));
     for (config, tied) in [
         (config(), true),
         (config().train_fully(["embed_tokens"]), true),
@@ -253,7 +252,7 @@ fn tied_layers_stay_tied_in_a_merged_model_unless_one_has_factors() {
 fn new_rows_start_near_the_mean_and_by_the_seed() {
     let start = |seed| {
         let mut model = base("llama");
-        lora::inject(&mut model, &LoraConfig::new(2).new_tokens(&extended("llama")).seed(seed))
+        lora::inject(&mut model, &LoraConfig::new(2).added_tokens(&extended("llama")).seed(seed))
             .unwrap();
         logits_of(&model, &[3])
     };
@@ -276,7 +275,7 @@ fn new_tokens_take_spare_rows_and_work_on_a_quantized_head() {
         .add_tokens(["<cup>"])
         .unwrap();
     let mut model = base("llama");
-    lora::inject(&mut model, &LoraConfig::new(2).new_tokens(&tokenizer)).unwrap();
+    lora::inject(&mut model, &LoraConfig::new(2).added_tokens(&tokenizer)).unwrap();
     assert_eq!(
         (
             model.vocab_size(),
@@ -289,7 +288,7 @@ fn new_tokens_take_spare_rows_and_work_on_a_quantized_head() {
     let mut model = quantized("llama", quantization.clone()).unwrap();
     lora::inject(
         &mut model,
-        &LoraConfig::new(2).targets(Targets::names(["lm_head"])).new_tokens(&extended("llama")),
+        &LoraConfig::new(2).targets(Targets::names(["lm_head"])).added_tokens(&extended("llama")),
     )
     .unwrap();
     let data = [Example::new(vec![3, 284, 283])];
@@ -308,7 +307,7 @@ fn new_tokens_take_spare_rows_and_work_on_a_quantized_head() {
 #[test]
 fn a_tokenizer_leaves_with_the_adapter_that_it_came_with() {
     let (mut model, folder) = (base("llama"), tempfile::tempdir().unwrap());
-    lora::inject(&mut model, &LoraConfig::new(2).new_tokens(&extended("llama"))).unwrap();
+    lora::inject(&mut model, &LoraConfig::new(2).added_tokens(&extended("llama"))).unwrap();
     adapter::save(&model, &folder, SaveOptions::new()).unwrap();
     std::fs::write(folder.path().join("chat_template.jinja"), "the user's own").unwrap();
     assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 5);
@@ -326,7 +325,7 @@ fn a_tokenizer_leaves_with_the_adapter_that_it_came_with() {
 #[test]
 fn a_tokenizer_is_never_stale_lost_or_taken_from_a_model() {
     let mut model = base("llama");
-    lora::inject(&mut model, &LoraConfig::new(2).new_tokens(&extended("llama"))).unwrap();
+    lora::inject(&mut model, &LoraConfig::new(2).added_tokens(&extended("llama"))).unwrap();
     let own = copy("llama/model");
     let before = std::fs::read(own.path().join("tokenizer.json")).unwrap();
     assert_fails(adapter::save(&model, &own, SaveOptions::new()), &["holds a model"]);

@@ -32,7 +32,7 @@ fn trained(change: impl FnOnce(TrainConfig) -> TrainConfig) -> Named {
     let mut model = noisy();
     steps(
         &mut model,
-        change(TrainConfig::new().steps(4).batch_size(6).learning_rate(0.01)),
+        change(TrainConfig::new().steps(4).batch_size(6).lr(0.01)),
         &examples("gpt2"),
     );
     weights(&model)
@@ -59,7 +59,7 @@ fn a_batch_that_goes_in_parts_keeps_its_weighting_and_its_dropout() {
     let [whole, small] = [(240, 1), (8, 30)].map(|(size, accumulated)| {
         let config = TrainConfig::new().steps(3).batch_size(size).grad_accum(accumulated);
         let mut model = noisy();
-        let steps = steps(&mut model, config.learning_rate(0.01), &data);
+        let steps = steps(&mut model, config.lr(0.01), &data);
         let figures = steps.iter().flat_map(|step| [step.loss as f32, step.grad_norm as f32]);
         (figures.collect::<Vec<_>>(), weights(&model))
     });
@@ -89,11 +89,8 @@ fn the_seed_alone_decides_the_result_at_any_thread_count() {
 #[test]
 fn a_short_last_step_is_divided_by_what_it_saw() {
     let data = vec![examples("llama")[2].clone(); 5];
-    let steps = steps(
-        &mut adapted("llama"),
-        TrainConfig::new().batch_size(1).grad_accum(2).learning_rate(0.0),
-        &data,
-    );
+    let steps =
+        steps(&mut adapted("llama"), TrainConfig::new().batch_size(1).grad_accum(2).lr(0.0), &data);
     assert_eq!(
         steps.iter().map(|step| step.tokens / steps[2].tokens).collect::<Vec<_>>(),
         [2, 2, 1]
@@ -157,8 +154,7 @@ fn divergence_stops_the_run_on_the_last_adapter_that_worked() {
         [(1e30, 5, None), (1e30, 2, None), (1e30, 2, Some(&data[..])), (1e300, 5, None)]
     {
         let mut model = adapted("llama");
-        let mut trainer =
-            Trainer::new(TrainConfig::new().learning_rate(rate).warmup(1).steps(length));
+        let mut trainer = Trainer::new(TrainConfig::new().lr(rate).warmup(1).steps(length));
         let error = trainer.fit_with(&mut model, &data, eval_data, |_, _| Ok(())).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::NonFinite);
         assert_mentions(&error.to_string(), &["from step 1"]);
@@ -183,7 +179,7 @@ fn bad_settings_and_examples_are_refused_before_the_first_event() {
         (TrainConfig::new(), with(Example::new(vec![1; 65])), &["65 tokens", "64"]),
         (TrainConfig::new(), vec![], &["no examples"]),
         (TrainConfig::new().batch_size(0), good.clone(), &["batch size"]),
-        (TrainConfig::new().learning_rate(f64::NAN), good.clone(), &["learning rate"]),
+        (TrainConfig::new().lr(f64::NAN), good.clone(), &["learning rate"]),
         (TrainConfig::new().warmup(9), good.clone(), &["warm-up"]),
         (TrainConfig::new().eval_every(1), good.clone(), &["evaluation data"]),
     ];

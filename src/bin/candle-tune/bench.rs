@@ -25,7 +25,7 @@ pub struct Args {
     #[arg(long, default_value_t = 16)]
     rank: usize,
     /// Sequences in a step, over all ranks
-    #[arg(long, default_value_t = 4)]
+    #[arg(long, visible_alias = "batch-size", default_value_t = 4)]
     batch: usize,
     /// Tokens in a sequence
     #[arg(long, default_value_t = 256)]
@@ -59,7 +59,7 @@ pub fn run(args: &Args, cluster: &Cluster, console: &Console) -> Result<Report> 
     let quantize = model.quantization().map_or("none".into(), |config| config.method().to_string());
     let plan = lora::inject(&mut model, &LoraConfig::new(args.rank).targets(Targets::AllLinear))?;
     let config = TrainConfig::new()
-        .learning_rate(1e-4)
+        .lr(1e-4)
         .schedule(Schedule::Constant)
         .weight_decay(0.01)
         .max_grad_norm(0.0);

@@ -114,8 +114,8 @@ impl Console {
         );
     }
 
-    pub fn stepped(&self, Step { step, loss, grad_norm, learning_rate, .. }: &Step, total: usize) {
-        let figures = format!("loss {loss:.4}, grad norm {grad_norm:.2}, lr {learning_rate:.1e}");
+    pub fn stepped(&self, Step { step, loss, grad_norm, lr, .. }: &Step, total: usize) {
+        let figures = format!("loss {loss:.4}, grad norm {grad_norm:.2}, lr {lr:.1e}");
         self.progress(
             "training",
             *step as u64,

@@ -119,13 +119,13 @@ impl ColumnArgs {
             template = template.or_else(|| earlier?.chat_template().cloned());
             template =
                 template.map_or_else(|| ChatTemplate::of(&tokenizer), |given| Ok(Some(given)))?;
-            template = template.map(|template| template.on_date(date)).transpose()?;
+            template = template.map(|template| template.with_date(date)).transpose()?;
         }
         let usual = ReadOptions::new().skip_bad_rows(self.skip_bad_rows).hub(hub_options(console));
         let usual = with(usual, template, ReadOptions::chat_template);
         let chat = self.chat || self.chat_template.is_some();
 
-        let mut options = with(usual.clone(), earlier.cloned(), ReadOptions::like);
+        let mut options = with(usual.clone(), earlier.cloned(), ReadOptions::prompt_format);
         options = with(options, (chat || self.no_chat).then_some(chat), ReadOptions::chat);
         options = with(options, self.text_column.as_ref(), ReadOptions::text_column);
         options = with(options, self.prompt_column.as_ref(), ReadOptions::prompt_column);
@@ -137,7 +137,7 @@ impl ColumnArgs {
             options: with(options, self.label_column.as_ref(), ReadOptions::label_column),
             usual,
             earlier: earlier.cloned(),
-            tokenizer: with(tokenizer, self.max_length, Tokenizer::max_length),
+            tokenizer: with(tokenizer, self.max_length, Tokenizer::with_max_length),
             context: checkpoint.context_length()?,
         })
     }

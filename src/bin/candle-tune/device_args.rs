@@ -46,10 +46,10 @@ impl DeviceArgs {
         }
         let mut backend = match kind {
             "cpu" => Backend::cpu(),
-            "auto" if Backend::gpus() == 0 => Backend::cpu(),
-            _ => {
-                Backend::gpu(index.parse().unwrap_or(ranks::local_rank() % Backend::gpus().max(1)))?
-            }
+            "auto" if Backend::gpu_count() == 0 => Backend::cpu(),
+            _ => Backend::gpu(
+                index.parse().unwrap_or(ranks::local_rank() % Backend::gpu_count().max(1)),
+            )?,
         };
         if let Some(precision) = self.dtype {
             backend = backend.with_dtype(match precision {
@@ -62,7 +62,7 @@ impl DeviceArgs {
 
     /// Whether `auto` has found no GPU, although the build is for one.
     pub fn misses_a_gpu(&self) -> bool {
-        self.device == "auto" && cfg!(feature = "cuda") && Backend::gpus() == 0
+        self.device == "auto" && cfg!(feature = "cuda") && Backend::gpu_count() == 0
     }
 }
 

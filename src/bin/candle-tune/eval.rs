@@ -47,8 +47,8 @@ fn evaluate<T: Task>(args: &Args, base: &Base<'_>, console: &Console) -> Result<
     let model: T = base.load_trained(&args.labels, LoadOptions::new(), console)?;
     let trainer = Trainer::new(with(TrainConfig::new(), args.batch_size, TrainConfig::batch_size));
     let evaluation = trainer.evaluate_with(&model, &data, |event| {
-        if let Event::Evaluating { done, examples, .. } = event {
-            console.evaluating(done, examples);
+        if let Event::Evaluating { done, total, .. } = event {
+            console.evaluating(done, total);
         }
         Ok(())
     })?;

@@ -84,7 +84,7 @@ impl InitArgs {
                 Init::PissaRandomized(self.pissa_iterations.unwrap_or(4).into())
             }
             InitName::Olora => Init::Olora,
-            InitName::Loftq => Init::LoftQ,
+            InitName::Loftq => Init::Loftq,
             InitName::CordaIpm => Init::CordaIpm,
             InitName::CordaKpm => Init::CordaKpm,
         })

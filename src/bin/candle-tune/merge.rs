@@ -63,12 +63,12 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
         Type::Bf16 => DType::BF16,
         Type::F16 => DType::F16,
     });
-    let options = with(MergeOptions::new().quantization(quantization), dtype, MergeOptions::dtype);
+    let options = with(MergeOptions::new().quantize(quantization), dtype, MergeOptions::dtype);
     let options = with(options, args.shard_size, MergeOptions::shard_size);
     let merged = match Merged::open(&sources.checkpoint, &adapter, options.clone()) {
         Err(fault) if fault.kind() == ErrorKind::OtherBase => {
             console.warn(fault);
-            Merged::open(&sources.checkpoint, &adapter, options.other_base(true))
+            Merged::open(&sources.checkpoint, &adapter, options.on_other_base(true))
         }
         outcome => outcome,
     }?;

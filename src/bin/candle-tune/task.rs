@@ -89,7 +89,7 @@ impl Task for CausalLm {
     }
 
     fn read(path: &Path, options: &ReadOptions, tokenizer: &Tokenizer) -> Result<Examples> {
-        Dataset::from_file_with(path, options)?.tokenize(tokenizer)
+        Dataset::from_file_with(path, options.clone())?.tokenize(tokenizer)
     }
 
     fn ids(example: &Example) -> &[u32] {
@@ -136,7 +136,7 @@ impl Task for Classifier {
         options: &ReadOptions,
         tokenizer: &Tokenizer,
     ) -> Result<Examples<TextExample>> {
-        Texts::from_file_with(path, options)?.tokenize(tokenizer)
+        Texts::from_file_with(path, options.clone())?.tokenize(tokenizer)
     }
 
     fn ids(example: &TextExample) -> &[u32] {

@@ -4,7 +4,7 @@ use std::fs;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use candle_tune::adapter::{self, Embeddings, SaveOptions};
+use candle_tune::adapter::{self, EmbeddingPolicy, SaveOptions};
 use candle_tune::prompt::PromptFormat;
 use candle_tune::train::{Cluster, Event, RunFolder, Summary, Trainer};
 use candle_tune::{CausalLm, Classifier, Error, ErrorKind, LoadOptions, Result, lora, quant};
@@ -122,16 +122,17 @@ impl OutputArgs {
                 self.out.display()
             ));
         }
-        Ok(with(folder, self.save_every, RunFolder::save_every).keep(self.keep_checkpoints))
+        let folder = with(folder, self.save_every.map(usize::from), RunFolder::save_every);
+        Ok(folder.keep_checkpoints(self.keep_checkpoints.into()))
     }
 
     fn saving(&self, format: Option<PromptFormat>) -> SaveOptions {
         with(SaveOptions::new(), format, SaveOptions::prompt_format).embeddings(
             match self.save_embeddings {
-                Policy::Auto => Embeddings::Auto,
-                Policy::Targeted => Embeddings::Targeted,
-                Policy::Always => Embeddings::Always,
-                Policy::Never => Embeddings::Never,
+                Policy::Auto => EmbeddingPolicy::Auto,
+                Policy::Targeted => EmbeddingPolicy::Targeted,
+                Policy::Always => EmbeddingPolicy::Always,
+                Policy::Never => EmbeddingPolicy::Never,
             },
         )
     }
@@ -259,8 +260,7 @@ impl<'a, T: Task> Job<'a, T> {
             .to_possible_value()
             .iter()
             .for_each(|task| settings.resolve("task", task.get_name()));
-        settings
-            .resolve("max-length", reader.tokenizer.length_limit().min(i64::MAX as usize) as i64);
+        settings.resolve("max-length", reader.tokenizer.max_length().min(i64::MAX as usize) as i64);
         if let Some(date) = format.as_ref().and_then(|format| format.chat_template()?.date()) {
             settings.resolve("template-date", date);
         }
@@ -290,7 +290,7 @@ impl<'a, T: Task> Job<'a, T> {
         let saving = self.args.output.saving(self.format.clone());
         let pinned =
             self.settings.pins().fold(folder, |folder, (flag, value)| folder.pin(flag, value));
-        let mut folder = pinned.saving(saving.clone());
+        let mut folder = pinned.save_options(saving.clone());
         let (data, held_out) = (&self.data.examples, self.data.held_out.as_deref());
         let (was_finished, resumed_at) = (folder.is_finished(), folder.step());
 
@@ -309,7 +309,7 @@ impl<'a, T: Task> Job<'a, T> {
                     (total, quantization) = (steps, self.start(model, resumed_at, steps)?)
                 }
                 Event::Stepped(step) => console.stepped(&step, total),
-                Event::Evaluating { done, examples, .. } => console.evaluating(done, examples),
+                Event::Evaluating { done, total, .. } => console.evaluating(done, total),
                 Event::Evaluated { step, evaluation, .. } => {
                     let figures = eval::describe(&evaluation);
                     console.note(format_args!("step {step}: evaluation {figures}"));

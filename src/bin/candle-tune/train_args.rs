@@ -96,7 +96,7 @@ impl LoraArgs {
         config = with(
             config,
             (!self.add_tokens.is_empty()).then_some(tokenizer),
-            LoraConfig::new_tokens,
+            LoraConfig::added_tokens,
         );
         config = with(config, self.alpha, LoraConfig::alpha);
         config = with(config, self.targets.clone(), LoraConfig::targets);
@@ -219,7 +219,7 @@ impl RunArgs {
             (ScheduleName::Constant, _) => Schedule::Constant,
         };
         let config = TrainConfig::new()
-            .learning_rate(self.lr)
+            .lr(self.lr)
             .lr_ratio(self.lr_ratio)
             .schedule(schedule)
             .warmup(self.warmup)

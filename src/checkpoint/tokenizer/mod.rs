@@ -29,7 +29,7 @@ pub struct Tokenizer {
     end: Option<u32>,
     /// The ids from [`add_tokens`](Self::add_tokens), which rise by one.
     new: Vec<u32>,
-    pub(crate) max_length: usize,
+    max_length: usize,
 }
 
 impl Tokenizer {
@@ -73,18 +73,18 @@ impl Tokenizer {
     /// and how long the windows of plain text are. The default is 1,024 or the model's context,
     /// whichever is less.
     #[must_use]
-    pub fn max_length(mut self, tokens: usize) -> Self {
+    pub fn with_max_length(mut self, tokens: usize) -> Self {
         self.max_length = tokens;
         self
     }
 
-    /// The [maximum length](Self::max_length).
-    pub fn length_limit(&self) -> usize {
+    /// The [maximum length](Self::with_max_length).
+    pub fn max_length(&self) -> usize {
         self.max_length
     }
 
     /// Adds tokens to the vocabulary. Each is matched exactly as it is written, wherever it occurs.
-    /// [`LoraConfig::new_tokens`](crate::lora::LoraConfig::new_tokens) gives a model rows for them.
+    /// [`LoraConfig::added_tokens`](crate::lora::LoraConfig::added_tokens) gives a model rows for them.
     pub fn add_tokens(
         mut self,
         tokens: impl IntoIterator<Item = impl Into<String>>,

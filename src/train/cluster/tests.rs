@@ -73,7 +73,7 @@ fn data() -> Vec<Example> {
 }
 
 fn config() -> TrainConfig {
-    TrainConfig::new().batch_size(3).grad_accum(2).epochs(2).learning_rate(0.01).epsilon(1e-4)
+    TrainConfig::new().batch_size(3).grad_accum(2).epochs(2).lr(0.01).epsilon(1e-4)
 }
 
 fn values(model: &CausalLm) -> Vec<Vec<f32>> {

@@ -62,7 +62,7 @@ impl Metrics {
     pub fn record(&mut self, event: &Event) -> Result<()> {
         let mut line = match event {
             Event::Stepped(step) => json!({
-                "step": step.step, "loss": step.loss, "grad_norm": step.grad_norm, "learning_rate": step.learning_rate,
+                "step": step.step, "loss": step.loss, "grad_norm": step.grad_norm, "learning_rate": step.lr,
                 "tokens": step.tokens, "seconds": step.duration.as_secs_f64(),
             }),
             Event::Evaluated { step, evaluation } => {

@@ -8,7 +8,6 @@ mod tensorboard;
 
 use std::fmt::Display;
 use std::fs::{self, File, TryLockError};
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -19,7 +18,7 @@ use pins::Pins;
 use super::Event;
 use super::adamw::AdamW;
 use super::progress::Progress;
-use crate::adapter::{self, Embeddings, SaveOptions};
+use crate::adapter::{self, EmbeddingPolicy, SaveOptions};
 use crate::error::{Error, Result, ensure, error};
 use crate::lora;
 use crate::nn::ModuleTree;
@@ -58,8 +57,8 @@ pub struct RunFolder {
     /// The steps of the checkpoints that are not whole.
     damaged: Vec<usize>,
     warnings: Vec<String>,
-    save_every: Option<NonZeroUsize>,
-    keep: NonZeroUsize,
+    save_every: Option<usize>,
+    keep: usize,
     saving: SaveOptions,
     metrics: Option<Metrics>,
     last_save: Instant,
@@ -110,7 +109,7 @@ impl RunFolder {
             damaged: Vec::new(),
             warnings: Vec::new(),
             save_every: None,
-            keep: NonZeroUsize::MIN.saturating_add(1),
+            keep: 2,
             saving: SaveOptions::new(),
             metrics: None,
             last_save: Instant::now(),
@@ -171,19 +170,19 @@ impl RunFolder {
     /// Writes a checkpoint after every so many steps, and leaves the newest at the end. By default
     /// there is one every ten minutes, and none is left.
     #[must_use]
-    pub fn save_every(self, steps: NonZeroUsize) -> Self {
+    pub fn save_every(self, steps: usize) -> Self {
         Self { save_every: Some(steps), ..self }
     }
 
     /// How many checkpoints to keep; 2.
     #[must_use]
-    pub fn keep(self, checkpoints: NonZeroUsize) -> Self {
+    pub fn keep_checkpoints(self, checkpoints: usize) -> Self {
         Self { keep: checkpoints, ..self }
     }
 
     /// How the adapter is saved.
     #[must_use]
-    pub fn saving(self, options: SaveOptions) -> Self {
+    pub fn save_options(self, options: SaveOptions) -> Self {
         Self { saving: options, ..self }
     }
 
@@ -240,6 +239,16 @@ impl RunFolder {
             "{} is in use by another run; give each run a folder of its own",
             self.path.display()
         )
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        ensure!(
+            self.save_every != Some(0),
+            Config,
+            "the number of steps between checkpoints must be at least 1"
+        );
+        ensure!(self.keep > 0, Config, "the number of checkpoints to keep must be at least 1");
+        Ok(())
     }
 
     pub(super) fn progress(&self) -> Progress {
@@ -325,7 +334,7 @@ impl RunFolder {
         step > self.state.progress.step
             && self
                 .save_every
-                .map_or(self.last_save.elapsed() >= INTERVAL, |every| step % every == 0)
+                .map_or(self.last_save.elapsed() >= INTERVAL, |every| step.is_multiple_of(every))
     }
 
     pub(super) fn save(
@@ -342,12 +351,12 @@ impl RunFolder {
         state.progress = progress.clone();
         self.checkpoints.write(
             model,
-            self.saving.clone().embeddings(Embeddings::Auto),
+            self.saving.clone().embeddings(EmbeddingPolicy::Auto),
             optimizer,
             state.clone(),
         )?;
         (self.stage, self.state) = (Stage::Saved, state);
-        self.prune(self.keep.get())?;
+        self.prune(self.keep)?;
         if progress.step > 0 {
             adapter::save(model, &self.path, self.saving.clone())?;
         }
@@ -364,7 +373,7 @@ impl RunFolder {
         self.metrics.take().iter().try_for_each(Metrics::sync)?;
         (self.stage, self.state.progress) = (Stage::Finished, progress.clone());
         self.checkpoints.write_run(Some(&self.state))?;
-        self.prune(self.save_every.map_or(0, |_| self.keep.get()))
+        self.prune(self.save_every.map_or(0, |_| self.keep))
     }
 
     fn prune(&self, keep: usize) -> Result<()> {

@@ -64,7 +64,7 @@ pub(in crate::train) fn of<M: Model>(
     eval_data: Option<&[M::Example]>,
 ) -> Result<Pins> {
     let TrainConfig {
-        learning_rate,
+        lr,
         lr_ratio,
         schedule,
         warmup,
@@ -97,7 +97,7 @@ pub(in crate::train) fn of<M: Model>(
     };
     let methods = quant::describe(&quant::matrices(model, |weight| &weight.base)?);
     let mut pins = vec![
-        ("the learning rate", learning_rate.to_string()),
+        ("the learning rate", lr.to_string()),
         ("the ratio of B's learning rate", lr_ratio.to_string()),
         ("the schedule", schedule),
         ("the warm-up", warmup.to_string()),
