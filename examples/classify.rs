@@ -3,9 +3,9 @@
 //! `cargo run --release --example classify -- [MODEL [DATA]]`
 
 use candle_tune::adapter::{self, SaveOptions};
-use candle_tune::data::Texts;
+use candle_tune::data::{Labels, Texts};
 use candle_tune::lora::{self, LoraConfig};
-use candle_tune::train::{Event, TrainConfig, Trainer};
+use candle_tune::train::{Event, FitOptions, TrainConfig, Trainer};
 use candle_tune::{Checkpoint, Classifier, LoadOptions};
 
 /// Made-up remarks of guests, each with its kind.
@@ -19,23 +19,27 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let examples = texts.tokenize(&tokenizer)?;
     let (held_out, data) = examples.split_at(examples.len().div_ceil(6));
 
-    let mut model = Classifier::load(&base, LoadOptions::new().labels(texts.labels()?))?;
+    let mut model = Classifier::load(&base, LoadOptions::new().labels(Labels::of(&examples)?))?;
     println!("{}", lora::inject(&mut model, &LoraConfig::new(8))?.count());
     let training = TrainConfig::new().steps(70).warmup(5).lr(1e-3);
-    Trainer::new(training).fit_with(&mut model, data, Some(held_out), |event, _| {
-        match event {
-            Event::Stepped(step) if step.step % 10 == 0 => {
-                println!("step {}: loss {:.3}", step.step, step.loss)
+    Trainer::new(training).fit_with(
+        &mut model,
+        data,
+        FitOptions::new().eval_data(held_out).on_event(|event, _| {
+            match event {
+                Event::Stepped(step) if step.step % 10 == 0 => {
+                    println!("step {}: loss {:.3}", step.step, step.loss)
+                }
+                Event::Evaluated { evaluation, .. } => {
+                    let (accuracy, f1) =
+                        evaluation.accuracy.zip(evaluation.macro_f1).unwrap_or_default();
+                    println!("held-out accuracy {:.0}%, macro F1 {f1:.2}", 100.0 * accuracy);
+                }
+                _ => {}
             }
-            Event::Evaluated { evaluation, .. } => {
-                let (accuracy, f1) =
-                    evaluation.accuracy.zip(evaluation.macro_f1).unwrap_or_default();
-                println!("held-out accuracy {:.0}%, macro F1 {f1:.2}", 100.0 * accuracy);
-            }
-            _ => {}
-        }
-        Ok(())
-    })?;
+            Ok(())
+        }),
+    )?;
 
     let folder = tempfile::Builder::new().prefix("candle-tune-example-").tempdir()?.keep();
     println!("\n{}\n", adapter::save(&model, &folder, SaveOptions::new())?);

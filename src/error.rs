@@ -7,7 +7,7 @@ use std::path::Path;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What an [`Error`] is about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// A setting is out of range or does not fit the model.
@@ -95,6 +95,19 @@ impl std::error::Error for Error {
 impl From<candle_core::Error> for Error {
     fn from(cause: candle_core::Error) -> Self {
         Self::new(ErrorKind::Tensor, cause.to_string()).caused_by(cause)
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(cause: std::io::Error) -> Self {
+        Self::new(ErrorKind::Io, cause.to_string()).caused_by(cause)
+    }
+}
+
+/// So that this crate's layers can be called in candle's `Module::forward`.
+impl From<Error> for candle_core::Error {
+    fn from(fault: Error) -> Self {
+        Self::wrap(fault)
     }
 }
 

@@ -6,8 +6,8 @@ use candle_tune::adapter::{self, SaveOptions};
 use candle_tune::data::Dataset;
 use candle_tune::generate::{self, GenerateConfig};
 use candle_tune::lora::{self, LoraConfig};
-use candle_tune::quant::Quantization;
-use candle_tune::train::{Event, TrainConfig, Trainer};
+use candle_tune::quant::{self, Quantization};
+use candle_tune::train::{Event, FitOptions, TrainConfig, Trainer};
 use candle_tune::{CausalLm, Checkpoint, HubOptions, LoadOptions};
 
 /// Made-up café orders, each with the JSON that a till would want.
@@ -17,7 +17,7 @@ const USAGE: &str = "the arguments are [MODEL] [DATA] [--quantize none|int8|nf4]
     hub id or a folder, and DATA an existing file";
 
 /// Takes `--quantize METHOD` out of the arguments.
-fn load_options(args: &mut Vec<String>) -> Result<LoadOptions, &'static str> {
+fn load_options(args: &mut Vec<String>) -> Result<LoadOptions, Box<dyn Error>> {
     let Some(at) = args.iter().position(|arg| arg.starts_with("--quantize")) else {
         return Ok(LoadOptions::new());
     };
@@ -25,11 +25,9 @@ fn load_options(args: &mut Vec<String>) -> Result<LoadOptions, &'static str> {
     if !flag.contains('=') && at < args.len() {
         flag = format!("{flag}={}", args.remove(at));
     }
-    match flag.as_str() {
-        "--quantize=none" => Ok(LoadOptions::new()),
-        "--quantize=int8" => Ok(LoadOptions::new().quantize(Quantization::Int8)),
-        "--quantize=nf4" => Ok(LoadOptions::new().quantize(Quantization::Nf4)),
-        _ => Err(USAGE),
+    match flag.strip_prefix("--quantize=").ok_or(USAGE)? {
+        "none" => Ok(LoadOptions::new()),
+        method => Ok(LoadOptions::new().quantize(method.parse::<Quantization>()?)),
     }
 }
 
@@ -75,23 +73,29 @@ pub fn run(
     };
 
     let mut model = CausalLm::load(&base, options.clone())?;
-    if model.quantization().is_some() {
+    if quant::config_of(&model).is_some() {
         let report = model.quantization_report(held_out)?;
         println!("{report}");
         report.warning().iter().for_each(|warning| eprintln!("warning: {warning}"));
     }
     let before = answer(&model)?;
     println!("{}", lora::inject(&mut model, lora)?.count());
-    Trainer::new(training).fit_with(&mut model, data, Some(held_out), |event, _| {
-        match event {
-            Event::Stepped(step) if step.step % 5 == 0 => {
-                println!("step {:2}: loss {:.3}", step.step, step.loss)
+    Trainer::new(training).fit_with(
+        &mut model,
+        data,
+        FitOptions::new().eval_data(held_out).on_event(|event, _| {
+            match event {
+                Event::Stepped(step) if step.step % 5 == 0 => {
+                    println!("step {:2}: loss {:.3}", step.step, step.loss)
+                }
+                Event::Evaluated { evaluation, .. } => {
+                    println!("held-out loss {:.3}", evaluation.loss)
+                }
+                _ => {}
             }
-            Event::Evaluated { evaluation, .. } => println!("held-out loss {:.3}", evaluation.loss),
-            _ => {}
-        }
-        Ok(())
-    })?;
+            Ok(())
+        }),
+    )?;
     let after = answer(&model)?;
 
     let folder = tempfile::Builder::new().prefix("candle-tune-example-").tempdir()?.keep();

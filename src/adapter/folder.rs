@@ -24,10 +24,8 @@ pub fn exists(folder: impl AsRef<Path>) -> bool {
     [CONFIG, WEIGHTS, PICKLED_WEIGHTS].iter().any(|name| folder.as_ref().join(name).exists())
 }
 
-/// Creates `folder`, and fails if an adapter cannot be saved there. Call it before training, so
-/// as not to find that out hours later.
-pub fn prepare(folder: impl AsRef<Path>) -> Result<()> {
-    let folder = folder.as_ref();
+/// Creates `folder`, and fails if an adapter cannot be saved there.
+pub(crate) fn prepare(folder: &Path) -> Result<()> {
     ensure!(
         !holds_model(folder),
         Config,

@@ -1,27 +1,26 @@
-//! What an adapter folder says about its base model.
+//! What an adapter folder says about itself.
 
+use std::fmt;
 use std::path::Path;
 
+use super::read_config::{self, Declared};
 use super::record::Record;
-use super::{CLASSIFY, folder, read_config};
+use super::{PREFIX, Report, StoredTensor, folder};
 use crate::data::Labels;
-use crate::error::Result;
-use crate::json::Json;
+use crate::error::{Error, Result};
 use crate::prompt::PromptFormat;
 use crate::quant::QuantConfig;
-use crate::{Checkpoint, Tokenizer};
+use crate::{Checkpoint, LoadOptions, Tokenizer};
 
-/// What an adapter folder says about the model that it was trained on.
-#[derive(Clone, Debug)]
+/// What [`inspect`] finds. It prints as a summary, and with `{:#}` tensor by tensor too.
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Info {
     /// The base model's hub id or folder.
     pub base_model: Option<String>,
     /// Its revision, if one was asked for.
     pub revision: Option<String>,
-    /// How it was quantized, if by one method. Give it to
-    /// [`LoadOptions::quantize`](crate::LoadOptions::quantize) for the same base again. PEFT's
-    /// adapters do not record this.
+    /// How it was quantized, if by one method. PEFT's adapters do not record this.
     pub quantization: Option<QuantConfig>,
     /// Whether it is for a [`Classifier`](crate::Classifier).
     pub is_classifier: bool,
@@ -32,36 +31,58 @@ pub struct Info {
     pub has_fingerprint: bool,
     /// How the prompts were worded in training, if that was recorded.
     pub prompt_format: Option<PromptFormat>,
+    /// Its tensors, as [`save`](super::save) reports them.
+    pub contents: Report,
 }
 
 impl Info {
-    /// Reads an adapter's config and the header of its weights.
-    pub fn read(id_or_folder: impl AsRef<Path>) -> Result<Self> {
-        let folder = super::locate(id_or_folder.as_ref())?;
-        let json = read_config::open(&folder)?;
-        Self::of(&json, &Record::read(&folder::open_weights(&folder)?)?)
+    /// The options that load the base model as it was in training.
+    pub fn load_options(&self) -> LoadOptions {
+        let options = self.labels.iter().cloned().fold(LoadOptions::new(), LoadOptions::labels);
+        self.quantization.iter().cloned().fold(options, LoadOptions::quantize)
     }
+}
 
-    pub(crate) fn of(json: &Json, record: &Record) -> Result<Self> {
-        let text =
-            |key| Ok::<_, crate::Error>(json.get::<String>(key)?.filter(|text| !text.is_empty()));
-        let Record { quantization: methods, labels, fingerprint, prompt_format, .. } = record;
-        let class = json
-            .object("auto_mapping")?
-            .map(|mapping| mapping.get::<String>("base_model_class"))
-            .transpose()?;
-        Ok(Self {
-            base_model: text("base_model_name_or_path")?,
-            revision: text("revision")?,
-            quantization: methods.first().filter(|_| methods.len() == 1).cloned(),
-            is_classifier: labels.is_some()
-                || text("task_type")?.as_deref() == Some(CLASSIFY)
-                || class.flatten().is_some_and(|class| class.ends_with("SequenceClassification")),
-            labels: labels.clone(),
-            prompt_format: prompt_format.clone(),
-            has_fingerprint: fingerprint.is_some(),
-        })
+impl fmt::Display for Info {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let facts = [
+            ("base model", self.base_model.clone()),
+            ("revision", self.revision.clone()),
+            ("base quantized in", self.quantization.as_ref().map(ToString::to_string)),
+            ("labels", self.labels.as_deref().map(|labels| format!("{labels:?}"))),
+        ];
+        for (name, fact) in facts {
+            if let Some(fact) = fact {
+                writeln!(f, "{name}: {}", fact.replace(char::is_control, " "))?;
+            }
+        }
+        self.contents.fmt(f)
     }
+}
+
+/// Reads what an adapter was trained on, and what it holds. It reads no values and needs no model,
+/// and it takes PEFT's adapters of any method.
+pub fn inspect(id_or_folder: impl AsRef<Path>) -> Result<Info> {
+    let folder = &super::locate(id_or_folder.as_ref())?;
+    let (json, file) = (read_config::open(folder)?, folder::open_weights(folder)?);
+    let (record, declared) = (Record::read(&file)?, Declared::read(&json)?);
+    let tensors = file.names().into_iter().filter_map(|key| {
+        let (name, shape) = (key.strip_prefix(PREFIX).unwrap_or(&key), file.shape(&key)?);
+        let reason = record.reason(&declared, name, shape);
+        Some(StoredTensor::new(name, shape, file.dtype(&key)?, reason))
+    });
+    let size = std::fs::metadata(file.path()).map_err(Error::io("read", file.path()))?.len();
+    let methods = &record.quantization;
+    Ok(Info {
+        base_model: read_config::base_model(&json)?,
+        revision: json.get::<String>("revision")?.filter(|text| !text.is_empty()),
+        quantization: methods.first().filter(|_| methods.len() == 1).cloned(),
+        is_classifier: record.is_classifier(&json)?,
+        has_fingerprint: record.fingerprint.is_some(),
+        contents: Report::new(tensors.collect(), Some(size), record.origin),
+        labels: record.labels,
+        prompt_format: record.prompt_format,
+    })
 }
 
 /// The tokenizer to use with an adapter: its own if it has one, as it does for new

@@ -8,7 +8,7 @@ use crate::nn::WEIGHT;
 use crate::nn::matching::leaf;
 
 /// When an adapter holds the token embedding and the head, which are often a model's largest matrices.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum EmbeddingPolicy {
     /// Only what the base model cannot give back: new rows, or a matrix that was trained.

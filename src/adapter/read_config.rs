@@ -64,6 +64,15 @@ pub(super) fn open(folder: &Path) -> Result<Json> {
     Json::read(&path, ErrorKind::Adapter)
 }
 
+pub(super) fn base_model(json: &Json) -> Result<Option<String>> {
+    Ok(json.get::<String>("base_model_name_or_path")?.filter(|name| !name.is_empty()))
+}
+
+/// transformers' name for the adapter's model, which PEFT records where it is given no task.
+pub(super) fn class(json: &Json) -> Result<Option<String>> {
+    json.object("auto_mapping")?.map_or(Ok(None), |mapping| mapping.get("base_model_class"))
+}
+
 pub(super) fn lora_config(json: &Json) -> Result<LoraConfig> {
     let kind: String = json.require("peft_type")?;
     if kind != "LORA" {

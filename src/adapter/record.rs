@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::Reason;
 use super::fingerprint::Fingerprint;
-use super::read_config::Declared;
+use super::read_config::{self, Declared};
+use super::{CLASSIFY, Reason};
 use crate::checkpoint::TensorFile;
 use crate::data::Labels;
 use crate::error::{ErrorKind, Result};
@@ -52,6 +52,14 @@ pub(crate) struct Record {
 impl Record {
     pub fn has_file(&self, name: &str) -> bool {
         self.files.iter().any(|file| file == name)
+    }
+
+    /// `config` is PEFT's.
+    pub fn is_classifier(&self, config: &Json) -> Result<bool> {
+        let class = read_config::class(config)?;
+        Ok(self.labels.is_some()
+            || config.get::<String>("task_type")?.as_deref() == Some(CLASSIFY)
+            || class.is_some_and(|class| class.ends_with("SequenceClassification")))
     }
 
     /// Why a tensor is stored.
@@ -97,7 +105,7 @@ impl Record {
             )));
         }
         let config = |Quantized { method, block_size: block, double_quant, skip, include }| {
-            let known = Quantization::ALL.into_iter().find(|known| known.to_string() == method);
+            let known = method.parse::<Quantization>().ok();
             let method = known.filter(|_| Format::allows_block(block)).ok_or_else(|| {
                 record.error(format!("there is no quantization `{method}` in blocks of {block}"))
             })?;

@@ -2,20 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::Path;
 
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-use super::read_config::{self, Declared};
-use super::record::Record;
-use super::{PREFIX, folder};
-use crate::error::{Error, Result};
 use crate::nn::Origin;
 use crate::wording::{grouped, size_text, some_of};
 
 /// Why a tensor is in an adapter. It prints as a phrase, and serializes as a word.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Reason {
@@ -202,21 +197,4 @@ impl fmt::Display for Report {
             ),
         }
     }
-}
-
-/// Reports what an adapter holds, as [`save`](super::save) does. It reads no values
-/// and needs no model, and it takes PEFT's adapters of any method.
-pub fn inspect(id_or_folder: impl AsRef<Path>) -> Result<Report> {
-    let folder = &super::locate(id_or_folder.as_ref())?;
-    let declared = Declared::read(&read_config::open(folder)?)?;
-    let file = folder::open_weights(folder)?;
-    let record = Record::read(&file)?;
-    let keys = file.names();
-    let tensors = keys.iter().filter_map(|key| {
-        let (name, shape) = (key.strip_prefix(PREFIX).unwrap_or(key), file.shape(key)?);
-        let reason = record.reason(&declared, name, shape);
-        Some(StoredTensor::new(name, shape, file.dtype(key)?, reason))
-    });
-    let size = std::fs::metadata(file.path()).map_err(Error::io("read", file.path()))?.len();
-    Ok(Report::new(tensors.collect(), Some(size), record.origin))
 }

@@ -19,7 +19,7 @@ use crate::prompt::PromptFormat;
 use crate::quant;
 
 /// How [`save`] writes an adapter.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct SaveOptions {
     base_model: Option<String>,
@@ -61,7 +61,7 @@ pub fn forecast(plan: &Plan, options: &SaveOptions) -> Result<Report> {
 }
 
 /// Writes the model's adapter into `folder`, which is created if need be, and reports what it
-/// stored. A tokenizer with new tokens is saved too, and so is what [`Info`](super::Info) reads.
+/// stored. A tokenizer with new tokens is saved too, and so is what [`inspect`](super::inspect) reads.
 ///
 /// An adapter already there is replaced with its tokenizer, and other files are left alone.
 /// If the write fails or is

@@ -47,8 +47,7 @@ impl Stored {
         let file = folder::open_weights(&folder)?;
         let record = Record::read(&file)?;
         let tokenizer = folder::tokenizer_files(&folder, &record)?;
-        let base_model =
-            json.get::<String>("base_model_name_or_path")?.filter(|name| !name.is_empty());
+        let base_model = read_config::base_model(&json)?;
         Ok(Self {
             place: id_or_folder.into(),
             folder,
@@ -69,6 +68,14 @@ impl Stored {
             Some((name.into(), shape, self.record.reason(&declared, name, shape)))
         };
         Ok(self.file.names().into_iter().filter_map(describe).collect())
+    }
+
+    /// transformers' names for the adapter's model.
+    pub fn classes(&self, base: &Checkpoint) -> Result<Vec<String>> {
+        match read_config::class(&self.json)? {
+            Some(class) => Ok(vec![class]),
+            None => base.config().list("architectures"),
+        }
     }
 
     /// The one that it was trained with, or that lies in its folder.

@@ -139,3 +139,21 @@ impl<E> Deref for Examples<E> {
         &self.examples
     }
 }
+
+impl<E> IntoIterator for Examples<E> {
+    type Item = E;
+    type IntoIter = std::vec::IntoIter<E>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.examples.into_iter()
+    }
+}
+
+impl<'a, E> IntoIterator for &'a Examples<E> {
+    type Item = &'a E;
+    type IntoIter = std::slice::Iter<'a, E>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
+    }
+}

@@ -8,7 +8,7 @@ use crate::error::{Result, ensure, error};
 use crate::wording::some_of;
 
 /// The names of a classifier's classes, in the order of its outputs. It dereferences to a slice.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Labels(Arc<[String]>);
 
 /// The whole number that a label spells. Tables with gaps turn 1 into `1.0`.
@@ -69,5 +69,14 @@ impl Deref for Labels {
 
     fn deref(&self) -> &[String] {
         &self.0
+    }
+}
+
+impl<'a> IntoIterator for &'a Labels {
+    type Item = &'a String;
+    type IntoIter = std::slice::Iter<'a, String>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
     }
 }

@@ -17,7 +17,6 @@ use crate::error::{Error, Result, ensure, error};
 /// their labels; predicting does not.
 #[derive(Clone, Debug)]
 pub struct Texts {
-    name: String,
     columns: Vec<String>,
     remarks: Remarks,
     /// Each with its line in the file, or 0.
@@ -119,7 +118,7 @@ impl Texts {
             Data,
             "{name} has nothing to classify: every text is empty"
         );
-        Ok(Self { name, columns, remarks, rows })
+        Ok(Self { columns, remarks, rows })
     }
 
     /// Single texts, without labels.
@@ -140,7 +139,6 @@ impl Texts {
 
     fn in_memory(contents: impl Iterator<Item = Content>) -> Self {
         Self {
-            name: "the texts".into(),
             columns: Vec::new(),
             remarks: Remarks::default(),
             rows: contents.map(|content| (0, Text { content, label: None })).collect(),
@@ -159,14 +157,6 @@ impl Texts {
         );
         self.rows.iter_mut().zip(labels).for_each(|((_, text), label)| text.label = Some(label));
         Ok(self)
-    }
-
-    /// The labels that occur: in the order of their values if all are whole numbers, and otherwise
-    /// in that of their characters.
-    pub fn labels(&self) -> Result<Labels> {
-        let labels =
-            self.rows.iter().filter_map(|(line, text)| Some((*line, text.label.as_deref()?)));
-        Labels::occurring(labels).map_err(|fault| fault.at(&self.name))
     }
 
     /// Tokenizes on all cores. A text that is too long loses its end, or a pair the end of its
@@ -196,26 +186,24 @@ impl Texts {
 }
 
 impl Labels {
-    /// The labels of some examples, in the order that [`Texts::labels`] gives.
+    /// The labels that occur: in the order of their values if all are whole numbers, and otherwise
+    /// in that of their characters.
     pub fn of<'a>(examples: impl IntoIterator<Item = &'a TextExample>) -> Result<Self> {
-        Self::occurring(examples.into_iter().filter_map(|text| Some((text.line, text.label()?))))
-    }
-
-    fn occurring<'a>(labels: impl Iterator<Item = (usize, &'a str)>) -> Result<Self> {
+        let labels = examples.into_iter().filter_map(|text| Some((text, text.label()?)));
         let mut names = BTreeSet::new();
-        for (line, label) in labels.filter(|&(_, label)| names.insert(label)) {
+        for (text, label) in labels.filter(|&(_, label)| names.insert(label)) {
             // A table's cell holds a list as JSON or as Python prints it.
             let value = serde_json::from_str(&label.replace('\'', "\""));
-            ensure!(
-                !matches!(value, Ok(Value::Array(_) | Value::Object(_))),
-                Data,
-                "line {line}: the label is a list or an object; a text has just one label"
-            );
+            if let Ok(Value::Array(_) | Value::Object(_)) = value {
+                let fault =
+                    error!(Data, "the label is a list or an object; a text has just one label");
+                return Err(text.locate(fault));
+            }
         }
         ensure!(
             !names.is_empty(),
             Data,
-            "it has no labels; expected a column `label`, unless you name another"
+            "the texts have no labels; expected a column `label`, unless you name another"
         );
         let numbers: Option<Vec<f64>> =
             names.iter().map(|name| name.replace(',', ".").parse().ok()).collect();

@@ -14,7 +14,7 @@ use crate::{CausalLm, Tokenizer};
 const CONTEXT: usize = 64;
 
 /// How much to generate, and how to choose each token.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct GenerateConfig {
     max_tokens: usize,
@@ -83,7 +83,7 @@ impl GenerateConfig {
 }
 
 /// Why generation ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Stop {
     /// The model ended its text, or its turn in a chat.

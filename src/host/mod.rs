@@ -7,7 +7,7 @@
 //! use candle_tune::candle_nn::{Linear, VarBuilder, VarMap, linear};
 //! use candle_tune::host::Hosted;
 //! use candle_tune::lora::{self, LoraConfig, Targets};
-//! use candle_tune::train::{Loss, TrainConfig, Trainer};
+//! use candle_tune::train::{FitOptions, Loss, TrainConfig, Trainer};
 //!
 //! struct Net { hidden: Linear, out: Linear }
 //!
@@ -27,7 +27,7 @@
 //!
 //! let data = [(-1.0, 0.5), (0.0, 0.0), (1.0, -0.5)];
 //! let mut trainer = Trainer::new(TrainConfig::new().steps(200).lr(0.01));
-//! let summary = trainer.fit_with(&mut model, &data, Some(&data), |_, _| Ok(()))?;
+//! let summary = trainer.fit_with(&mut model, &data, FitOptions::new().eval_data(&data))?;
 //! assert!(summary.after.unwrap().loss < summary.before.unwrap().loss);
 //! let net: Net = model.build()?; // with the adapter in its weights
 //! # Ok::<(), candle_tune::Error>(())

@@ -73,7 +73,7 @@ impl Init {
 }
 
 /// Which biases are trained.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Bias {
     /// Only those of layers that are trained fully.
@@ -86,7 +86,7 @@ pub enum Bias {
 }
 
 /// What [`LoraConfig::per_parameter`] does with a tensor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Choice {
     /// It stays as it is, and has no optimizer state.

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::inventory::{self, CLASSIFIER, Inventory};
+use super::inventory::{CLASSIFIER, Inventory};
 use super::tensors::Tensors;
 use crate::adapter::Stored;
 use crate::checkpoint::Checkpoint;
@@ -50,7 +50,7 @@ fn check_sharing(
                 slot.kind == Some(Kind::Embedding) && slot.shape.first() == vocabulary.as_ref();
             adapter.is_some() && (is_table || Some(index) == tensors.inventory.embedding)
         });
-    let classes = inventory::classes(base, stored)?;
+    let classes = stored.classes(base)?;
     let has_head = !prefix.is_empty()
         || classes.iter().any(|class| {
             class.contains("LM") && !class.ends_with("LMModel")

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use safetensors::Dtype;
 
-use crate::adapter::{Info, Reason, Stored};
+use crate::adapter::{Reason, Stored};
 use crate::checkpoint::{Checkpoint, Listed, Weights};
 use crate::error::{Result, ensure};
 use crate::lora::{Parameter, Plan};
@@ -161,7 +161,7 @@ impl Inventory {
 
         let task_type = stored.json.get::<String>("task_type")?;
         let task = match task_type.as_deref() {
-            _ if Info::of(&stored.json, &stored.record)?.is_classifier => Some(CLASSIFIER),
+            _ if stored.record.is_classifier(&stored.json)? => Some(CLASSIFIER),
             Some("TOKEN_CLS") => Some("ForTokenClassification"),
             Some("QUESTION_ANS") => Some("ForQuestionAnswering"),
             _ => None,
@@ -193,7 +193,7 @@ impl Inventory {
 
         let is_headless = !naming.removed.is_empty();
         if task.is_none() && !is_headless {
-            let classes = classes(checkpoint, stored)?;
+            let classes = stored.classes(checkpoint)?;
             let is_language_model = holds(HEAD)
                 || task_type.as_deref() == Some("CAUSAL_LM")
                 || classes
@@ -239,18 +239,6 @@ impl Inventory {
         let ends = [self.embedding?, self.head?];
         (self.slots[ends[0]].source == self.slots[ends[1]].source).then_some(ends)
     }
-}
-
-/// transformers' names for the adapter's model. PEFT records it where it is given no task.
-pub(super) fn classes(checkpoint: &Checkpoint, stored: &Stored) -> Result<Vec<String>> {
-    let recorded = stored
-        .json
-        .object("auto_mapping")?
-        .map(|mapping| mapping.list("base_model_class"))
-        .transpose()?;
-    recorded
-        .filter(|classes| !classes.is_empty())
-        .map_or_else(|| checkpoint.config().list("architectures"), Ok)
 }
 
 fn is_embedding(slot: &Slot) -> bool {

@@ -20,7 +20,7 @@ pub(super) fn dtype_of(precision: Precision) -> DType {
 }
 
 /// How an adapter is [merged](super::Merged).
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct MergeOptions {
     dtype: Option<DType>,

@@ -119,8 +119,7 @@ impl SimpleBackend for Backend {
         dtype: DType,
         device: &Device,
     ) -> candle_core::Result<Tensor> {
-        self.tensor(self.find(name)?, dtype, device)
-            .map_err(|fault| candle_core::Error::Msg(fault.to_string()))
+        Ok(self.tensor(self.find(name)?, dtype, device)?)
     }
 
     fn contains_tensor(&self, name: &str) -> bool {

@@ -15,9 +15,9 @@ use crate::device::Backend;
 use crate::error::{Result, ensure};
 use crate::kernels::parallel::in_pool;
 use crate::module_tree;
-use crate::nn::{Linear, ModelInfo, Pass, Weight};
+use crate::nn::{Linear, ModelInfo, Pass};
 use crate::ops::{AnyOp, CrossEntropy, KvCache, Projection, Rows, Show, Total, chain, projections};
-use crate::quant::{self, QuantConfig};
+use crate::quant;
 
 /// A GPT-2, Llama, Mistral, Qwen2 or Qwen3 model that predicts the next token. Weights stay in the
 /// precision of their file unless they are [quantized](LoadOptions::quantize).
@@ -70,12 +70,6 @@ impl CausalLm {
             config.check(&quant::matrices(&model, |weight| &weight.base)?)?;
         }
         Ok(model)
-    }
-
-    /// How the weights that the model computes with are quantized, if any are, whether here or in
-    /// its checkpoint.
-    pub fn quantization(&self) -> Option<QuantConfig> {
-        quant::describe(&quant::matrices(self, Weight::matrix).ok()?).into_iter().next()
     }
 
     /// Where it computes; see [`move_to`](crate::nn::move_to).

@@ -22,7 +22,7 @@ use crate::kernels::vector;
 use crate::module_tree;
 use crate::nn::{Embedding, Linear, ModelInfo, ModuleTree, Pass, Weight};
 use crate::ops::{AnyOp, Rows, chain};
-use crate::quant::{self, QuantConfig};
+use crate::quant;
 
 /// Gives a text, or a pair of texts, one of several labels. It is BERT, RoBERTa or DeBERTa v2 or
 /// v3 with its pooler and head, or the body of any [`CausalLm`](super::CausalLm) with a `score` head.
@@ -32,16 +32,17 @@ use crate::quant::{self, QuantConfig};
 ///
 /// ```no_run
 /// use candle_tune::adapter::{self, SaveOptions};
-/// use candle_tune::data::Texts;
+/// use candle_tune::data::{Labels, Texts};
 /// use candle_tune::lora::{self, LoraConfig};
 /// use candle_tune::train::{TrainConfig, Trainer};
 /// use candle_tune::{Checkpoint, Classifier, LoadOptions};
 ///
 /// let base = Checkpoint::open("FacebookAI/roberta-base")?;
-/// let (texts, tokenizer) = (Texts::from_file("reviews.csv")?, base.tokenizer()?);
-/// let mut model = Classifier::load(&base, LoadOptions::new().labels(texts.labels()?))?;
+/// let tokenizer = base.tokenizer()?;
+/// let data = Texts::from_file("examples/data/remarks.csv")?.tokenize(&tokenizer)?;
+/// let mut model = Classifier::load(&base, LoadOptions::new().labels(Labels::of(&data)?))?;
 /// lora::inject(&mut model, &LoraConfig::new(8))?;
-/// Trainer::new(TrainConfig::new()).fit(&mut model, &texts.tokenize(&tokenizer)?)?;
+/// Trainer::new(TrainConfig::new()).fit(&mut model, &data)?;
 /// adapter::save(&model, "out", SaveOptions::new())?;
 ///
 /// let mut model = Classifier::load(&base, LoadOptions::new())?;
@@ -144,11 +145,6 @@ impl Classifier {
     /// Whether its head comes from the checkpoint or from an adapter. If not, it can only guess.
     pub fn has_trained_head(&self) -> bool {
         !self.head().is_new || self.head().active().is_some()
-    }
-
-    /// How the weights that the model computes with are quantized, if any are.
-    pub fn quantization(&self) -> Option<QuantConfig> {
-        quant::describe(&quant::matrices(self, Weight::matrix).ok()?).into_iter().next()
     }
 
     /// One row of logits per example, `[examples, labels]`.

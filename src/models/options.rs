@@ -5,7 +5,7 @@ use crate::error::{Result, ensure};
 use crate::quant::QuantConfig;
 
 /// How a [`CausalLm`](super::CausalLm) or a [`Classifier`](super::Classifier) is loaded.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct LoadOptions {
     pub(super) dropout: Option<f64>,

@@ -31,6 +31,7 @@ pub enum LayerMut<'a> {
 
 /// What the injector and the adapter files know of a model beyond its layers.
 #[derive(Clone, Debug, Default)]
+#[must_use]
 pub struct ModelInfo {
     pub(crate) name: Option<String>,
     pub(crate) revision: Option<String>,
@@ -62,7 +63,6 @@ impl ModelInfo {
     }
 
     /// The whole path of the output layer, which [`AllLinear`](crate::lora::Targets::AllLinear) leaves out.
-    #[must_use]
     pub fn head(mut self, path: impl Into<String>) -> Self {
         self.head = Some(path.into());
         self
@@ -78,7 +78,6 @@ impl ModelInfo {
     }
 
     /// The names of the layers to adapt when a config names none.
-    #[must_use]
     pub fn default_targets(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.default_targets = names.into_iter().map(Into::into).collect();
         self

@@ -27,7 +27,7 @@ pub(crate) enum Wording {
 }
 
 /// What a user asks, before it is worded.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Request {
     text: Option<String>,

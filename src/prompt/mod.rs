@@ -11,7 +11,7 @@
 //! let mut model = CausalLm::load(&base, LoadOptions::new())?;
 //! adapter::load(&mut model, "out")?;
 //! let tokenizer = adapter::tokenizer(&base, "out")?;
-//! let format = adapter::Info::read("out")?.prompt_format.unwrap_or_default();
+//! let format = adapter::inspect("out")?.prompt_format.unwrap_or_default();
 //! let prompt = format.prompt(&tokenizer, &Request::new().text("Two lattes, please."))?;
 //! generate::stream(&model, &tokenizer, &prompt, &GenerateConfig::new(), |text| Ok(print!("{text}")))?;
 //! # Ok::<(), candle_tune::Error>(())

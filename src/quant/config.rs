@@ -1,9 +1,10 @@
 //! Which layers are quantized, and how.
 
 use std::fmt;
+use std::str::FromStr;
 
 use super::{Quantization, Shared};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::kernels::Matrix;
 use crate::kernels::quantized::Format;
 use crate::nn::matching::{advice, has_part};
@@ -25,6 +26,18 @@ pub struct QuantConfig {
 impl From<Quantization> for QuantConfig {
     fn from(method: Quantization) -> Self {
         Self::new(method)
+    }
+}
+
+impl FromStr for Quantization {
+    type Err = Error;
+
+    /// Reads what it prints as, in any letter case.
+    fn from_str(name: &str) -> Result<Self> {
+        let known = Self::ALL.into_iter().find(|one| one.to_string().eq_ignore_ascii_case(name));
+        known.ok_or_else(|| {
+            error!(Config, "there is no quantization `{name}`, only {}", some_of(Self::ALL, ", "))
+        })
     }
 }
 

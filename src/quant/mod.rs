@@ -67,3 +67,9 @@ pub fn quantize(model: &mut impl ModuleTree, config: impl Into<QuantConfig>) -> 
     })?;
     Ok(report)
 }
+
+/// How the weights that the model computes with are quantized, if any are, whether here or in its
+/// checkpoint. Of several methods it is the first layer's.
+pub fn config_of(model: &impl ModuleTree) -> Option<QuantConfig> {
+    describe(&matrices(model, Weight::matrix).ok()?).into_iter().next()
+}

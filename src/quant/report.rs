@@ -10,7 +10,7 @@ use crate::wording::size_text;
 /// What quantizing saved, and what it cost. Of weights that arrived quantized there is no "before".
 ///
 /// It prints as a summary, and with `{:#}` as a table of the layers too.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Report {
     /// The quantized layers, in the model's order. Tied ones count once.
@@ -28,7 +28,7 @@ pub struct Report {
 }
 
 /// One layer of a [`Report`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LayerReport {
     /// The layer's path in the model.

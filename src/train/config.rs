@@ -4,7 +4,7 @@ use super::Schedule;
 use crate::error::{Result, ensure};
 
 /// The settings of a [`Trainer`](super::Trainer).
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct TrainConfig {
     pub(super) lr: f64,

@@ -8,7 +8,7 @@ use super::evaluate::check_all;
 use super::folder::pins;
 use super::progress::Progress;
 use super::step::trainable;
-use super::{Event, Model, RunFolder, Summary, TrainConfig, Trainer};
+use super::{Event, FitOptions, Model, RunFolder, Summary, TrainConfig, Trainer};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::kernels::Pool;
 use crate::kernels::random::{derive, key_of};
@@ -21,57 +21,43 @@ impl Trainer {
     ///
     /// Settings and examples are checked before the first step. After that, as [`step`](Self::step).
     pub fn fit<M: Model>(&mut self, model: &mut M, data: &[M::Example]) -> Result<Summary> {
-        self.fit_with(model, data, None, |_, _| Ok(()))
+        self.fit_with(model, data, FitOptions::new())
     }
 
-    /// Like [`fit`](Self::fit), with evaluation and events. `on_event` also gets the model, to
-    /// save or sample from; an error from it ends the run.
-    pub fn fit_with<M: Model>(
-        &mut self,
-        model: &mut M,
-        data: &[M::Example],
-        eval_data: Option<&[M::Example]>,
-        on_event: impl FnMut(Event, &M) -> Result<()>,
-    ) -> Result<Summary> {
-        self.cluster.clone().together(|| {
-            let steps = self.prepare(model, data, eval_data)?;
-            let (folder, progress) = (None, Progress::default());
-            Run { trainer: self, model, data, eval_data, steps, folder, progress, on_event }
-                .complete()
-        })
-    }
-
-    /// Like [`fit_with`](Self::fit_with), but keeps checkpoints and metrics in `folder`, and leaves
-    /// the adapter there. A run that is resumed gets its adapter from the folder, so the model need
-    /// not have one. It ends as the unbroken run would have, bit for bit.
+    /// Like [`fit`](Self::fit), with evaluation, checkpoints or events.
     ///
     /// # Errors
     ///
     /// Resuming with other settings, other data or another base model is an error that names them.
-    pub fn fit_in<M: Model>(
+    pub fn fit_with<M: Model>(
         &mut self,
-        folder: &mut RunFolder,
         model: &mut M,
         data: &[M::Example],
-        eval_data: Option<&[M::Example]>,
-        on_event: impl FnMut(Event, &M) -> Result<()>,
+        mut options: FitOptions<'_, M>,
     ) -> Result<Summary> {
         self.cluster.clone().together(|| {
+            let (eval_data, mut progress) = (options.eval_data, Progress::default());
             self.config.validate()?;
-            folder.restore_adapter(pins::of(&self.config, model, data, eval_data)?, model)?;
-            let steps = self.prepare(model, data, eval_data)?;
-            self.cluster.check_alike(folder.for_ranks())?;
-            if folder.is_finished() {
-                return Ok(folder.progress().summary(steps));
+            if let Some(folder) = &mut options.folder {
+                folder.validate()?;
+                folder.restore_adapter(pins::of(&self.config, model, data, eval_data)?, model)?;
             }
-            folder.begin(&mut self.optimizer)?;
-            let (progress, folder) = (folder.progress(), Some(folder));
+            let steps = self.prepare(model, data, eval_data)?;
+            if let Some(folder) = &mut options.folder {
+                self.cluster.check_alike(folder.for_ranks())?;
+                progress = folder.progress();
+                if folder.is_finished() {
+                    return Ok(progress.summary(steps));
+                }
+                folder.begin(&mut self.optimizer)?;
+            }
+            let (folder, on_event) = (options.folder, &mut *options.on_event);
             Run { trainer: self, model, data, eval_data, steps, folder, progress, on_event }
                 .complete()
         })
     }
 
-    /// Checks everything, makes a fresh optimizer, and returns the length of the run.
+    /// Checks the model and the data, makes a fresh optimizer, and returns the length of the run.
     fn prepare<M: Model>(
         &mut self,
         model: &M,
@@ -79,7 +65,6 @@ impl Trainer {
         eval_data: Option<&[M::Example]>,
     ) -> Result<usize> {
         let config = &self.config;
-        config.validate()?;
         trainable(model)?;
         check_all(model, data, "the training data")?;
         eval_data.map(|data| check_all(model, data, "the evaluation data")).transpose()?;
@@ -101,12 +86,12 @@ impl Trainer {
             Config,
             "a warm-up starts at a rate of 0, so a run of one step would learn nothing"
         );
-        self.begin(model, &Vec::from_iter(data), [Some(data), eval_data])?;
+        self.begin(model, data, [Some(data), eval_data])?;
         Ok(steps)
     }
 }
 
-struct Run<'a, M: Model, F> {
+struct Run<'a, M: Model> {
     trainer: &'a mut Trainer,
     model: &'a M,
     data: &'a [M::Example],
@@ -114,10 +99,10 @@ struct Run<'a, M: Model, F> {
     steps: usize,
     folder: Option<&'a mut RunFolder>,
     progress: Progress,
-    on_event: F,
+    on_event: &'a mut dyn FnMut(Event, &M) -> Result<()>,
 }
 
-impl<M: Model, F: FnMut(Event, &M) -> Result<()>> Run<'_, M, F> {
+impl<M: Model> Run<'_, M> {
     fn complete(mut self) -> Result<Summary> {
         self.emit(Event::Started { steps: self.steps, done: self.progress.step })?;
         let outcome = self.trainer.cluster.clone().together(|| self.take_steps());

@@ -71,7 +71,7 @@ impl Trainer {
 
     /// Once `flag` is set, as by a signal handler, training and evaluating end before their next
     /// batch with [`Interrupted`](crate::ErrorKind::Interrupted). A step that is cut short changes
-    /// nothing, and [`fit_in`](Self::fit_in) first writes a checkpoint.
+    /// nothing, and a run with a [folder](super::FitOptions::folder) first writes a checkpoint.
     #[must_use]
     pub fn stop_on(self, flag: Arc<AtomicBool>) -> Self {
         Self { stop: flag, ..self }
@@ -115,21 +115,21 @@ impl Trainer {
                     Config,
                     "this trainer has trained another adapter; make a new one"
                 );
-                self.begin(model, &examples, [None; 2])?;
+                self.begin(model, examples.iter().copied(), [None; 2])?;
             }
             self.take_step(model, &examples, total)
         })
     }
 
     /// Makes a fresh optimizer, once the gradients can be trusted and all ranks are alike.
-    pub(super) fn begin<M: Model>(
+    pub(super) fn begin<'a, M: Model<Example: 'a>>(
         &mut self,
         model: &M,
-        first: &[&M::Example],
+        first: impl IntoIterator<Item = &'a M::Example>,
         data: [Option<&[M::Example]>; 2],
     ) -> Result<()> {
         let parameters = trainable(model)?;
-        model.check_gradients(&first[..first.len().min(TRIAL_EXAMPLES)])?;
+        model.check_gradients(&Vec::from_iter(first.into_iter().take(TRIAL_EXAMPLES)))?;
         if self.cluster.size() > 1 {
             let pins = pins::of(&self.config, model, data[0].unwrap_or_default(), data[1])?;
             self.cluster.check_alike(pins.for_ranks(model)?)?;

@@ -180,7 +180,7 @@ fn the_targeted_policy_stores_the_tensors_that_peft_stores() {
         let shapes = |report: adapter::Report| {
             report.tensors.into_iter().map(|tensor| (tensor.name, tensor.shape)).collect::<Vec<_>>()
         };
-        assert_eq!(shapes(ours), shapes(adapter::inspect(folder).unwrap()), "{case}");
+        assert_eq!(shapes(ours), shapes(adapter::inspect(folder).unwrap().contents), "{case}");
     }
 }
 
@@ -199,7 +199,7 @@ fn pefts_tensors_are_explained() {
         ("classifiers/roberta", "classifier.out_proj.weight", Reason::Trained),
     ];
     for (case, name, reason) in cases {
-        let report = adapter::inspect(fixture(case).join("adapter")).unwrap();
+        let report = adapter::inspect(fixture(case).join("adapter")).unwrap().contents;
         assert_eq!(
             report.tensors.iter().find(|tensor| tensor.name == name).unwrap().reason,
             reason,
@@ -207,6 +207,6 @@ fn pefts_tensors_are_explained() {
         );
     }
     let [pickled, safe] = ["pickled/adapter", "gpt2/adapter"]
-        .map(|folder| adapter::inspect(fixture(folder)).unwrap().tensors);
+        .map(|folder| adapter::inspect(fixture(folder)).unwrap().contents.tensors);
     assert_eq!(pickled, safe);
 }

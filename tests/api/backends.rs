@@ -9,7 +9,7 @@ use candle_tune::host::Hosted;
 use candle_tune::lora::{self, Bias, Combination, Init, LoraConfig, Targets};
 use candle_tune::nn::{self, Linear, ModuleTree, Norm, Pass};
 use candle_tune::quant::{QuantConfig, Quantization};
-use candle_tune::train::{Loss, Model, Schedule, TrainConfig, Trainer};
+use candle_tune::train::{FitOptions, Loss, Model, Schedule, TrainConfig, Trainer};
 use candle_tune::{Backend, CausalLm, ErrorKind, LoadOptions};
 use tempfile::TempDir;
 
@@ -91,7 +91,7 @@ fn classifiers_agree_with_the_fused_kernels_under_dropout() {
             let mut model = on(backend, load());
             let first = gradients(&model, &texts(case), &Pass::train(1, 2)).1;
             Trainer::new(smooth())
-                .fit_with(&mut model, &texts(case), Some(&texts(case)), |_, _| Ok(()))
+                .fit_with(&mut model, &texts(case), FitOptions::new().eval_data(&texts(case)))
                 .unwrap();
             (first, scores(&model, case))
         });
@@ -127,7 +127,7 @@ fn every_kind_of_adapter_trains_saves_and_merges_as_on_the_cpu() {
             }
             .unwrap();
             let mut trainer = Trainer::new(smooth().eval_every(1).keep_best(true));
-            trainer.fit_with(&mut model, &data, Some(&data), |_, _| Ok(())).unwrap();
+            trainer.fit_with(&mut model, &data, FitOptions::new().eval_data(&data)).unwrap();
             model
         };
         let expected = logits(&trained(&Backend::cpu()));

@@ -115,8 +115,14 @@ fn we_save_what_it_saves_and_load_it_again() {
         let (folder, model) = (TempDir::new().unwrap(), quantized(dense(case), config).unwrap());
         model.save(&folder).unwrap();
         let again = load(&folder).unwrap();
-        assert_eq!((logits(&again), again.quantization()), (logits(&model), model.quantization()));
-        assert_eq!(again.quantization(), stored(case, LoadOptions::new()).unwrap().quantization());
+        assert_eq!(
+            (logits(&again), quant::config_of(&again)),
+            (logits(&model), quant::config_of(&model))
+        );
+        assert_eq!(
+            quant::config_of(&again),
+            quant::config_of(&stored(case, LoadOptions::new()).unwrap())
+        );
         Checkpoint::open(&folder).unwrap().tokenizer().unwrap().encode("the cat").unwrap();
 
         let theirs = read_raw(&fixture(&format!("quantized/{case}/model")));
@@ -189,7 +195,7 @@ fn a_stored_model_is_never_rounded_twice() {
     let nf4 = QuantConfig::new(Quantization::Nf4);
     let as_stored = stored("llama+nf4", LoadOptions::new()).unwrap();
     assert_eq!(logits(&with("llama+nf4", nf4.clone()).unwrap()), logits(&as_stored));
-    let recorded = as_stored.quantization().unwrap();
+    let recorded = quant::config_of(&as_stored).unwrap();
     assert_eq!(logits(&with("llama+nf4", recorded).unwrap()), logits(&as_stored));
 
     assert_fails(with("llama+nf4", Quantization::Int8.into()), &["q_proj", "already nf4", "int8"]);
@@ -227,7 +233,7 @@ fn other_spellings_of_a_checkpoint_load_alike() {
         folder.path().join("config.json"),
         json!({ "quantization_config": { "load_in_8bit": true } }),
     );
-    assert!(load(&folder).unwrap().quantization().is_some());
+    assert!(quant::config_of(&load(&folder).unwrap()).is_some());
 }
 
 #[test]

@@ -267,7 +267,7 @@ fn label_names_travel_with_the_adapter() {
     let mut model = bare("roberta", LoadOptions::new().labels(labels.clone()));
     lora::inject(&mut model, &LoraConfig::new(2)).unwrap();
     adapter::save(&model, &folder, SaveOptions::new()).unwrap();
-    assert_eq!(adapter::Info::read(&folder).unwrap().labels.as_ref(), Some(&labels));
+    assert_eq!(adapter::inspect(&folder).unwrap().labels.as_ref(), Some(&labels));
 
     let mut reloaded = bare("roberta", LoadOptions::new());
     adapter::load(&mut reloaded, &folder).unwrap();

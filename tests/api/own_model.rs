@@ -4,7 +4,7 @@ use candle_tune::adapter::{self, SaveOptions};
 use candle_tune::candle_core::{Device, Tensor};
 use candle_tune::lora::{self, LoraConfig, Targets};
 use candle_tune::nn::{Embedding, Linear, ModelInfo, Norm, Pass};
-use candle_tune::train::{Loss, Model, TrainConfig, Trainer};
+use candle_tune::train::{FitOptions, Loss, Model, TrainConfig, Trainer};
 use candle_tune::{Result, module_tree};
 
 use crate::support::*;
@@ -68,7 +68,7 @@ fn it_trains_saves_and_reloads() {
     )
     .unwrap();
     let mut trainer = Trainer::new(TrainConfig::new().steps(150).lr(0.02));
-    let summary = trainer.fit_with(&mut model, &DATA, Some(&DATA), |_, _| Ok(())).unwrap();
+    let summary = trainer.fit_with(&mut model, &DATA, FitOptions::new().eval_data(&DATA)).unwrap();
     let (before, after) = (summary.before.unwrap(), summary.after.unwrap());
     assert!(after.loss < before.loss / 100.0 && after.accuracy.is_none(), "{summary:?}");
 
@@ -77,7 +77,7 @@ fn it_trains_saves_and_reloads() {
     let mut reloaded = net();
     adapter::load(&mut reloaded, &folder).unwrap();
     assert_eq!(trainer.evaluate(&reloaded, &DATA).unwrap(), after);
-    assert_eq!(adapter::Info::read(&folder).unwrap().base_model.as_deref(), Some("me/net"));
+    assert_eq!(adapter::inspect(&folder).unwrap().base_model.as_deref(), Some("me/net"));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use candle_tune::generate::{self, GenerateConfig, Generated, Stop};
 use candle_tune::nn::Pass;
-use candle_tune::train::{Event, Schedule, TrainConfig, Trainer};
+use candle_tune::train::{Event, FitOptions, Schedule, TrainConfig, Trainer};
 use candle_tune::{adapter, lora};
 use serde_json::json;
 
@@ -54,14 +54,18 @@ fn ten_adamw_steps_agree_however_they_are_computed() {
             .gradient_checkpointing(checkpointing)
             .shuffle(false);
         let (mut model, data, expected) = (adapted(case), examples(case), expected(case));
-        let summary = Trainer::new(config).fit_with(&mut model, &data, Some(&data), |event, _| {
-            if let Event::Stepped(step) = event {
-                let peft = &expected["steps"][step.step - 1];
-                assert_near(step.loss, &peft["loss"], 2e-5);
-                assert_near(step.grad_norm, &peft["grad_norm"], 1e-4 * step.grad_norm);
-            }
-            Ok(())
-        });
+        let summary = Trainer::new(config).fit_with(
+            &mut model,
+            &data,
+            FitOptions::new().eval_data(&data).on_event(|event, _| {
+                if let Event::Stepped(step) = event {
+                    let peft = &expected["steps"][step.step - 1];
+                    assert_near(step.loss, &peft["loss"], 2e-5);
+                    assert_near(step.grad_norm, &peft["grad_norm"], 1e-4 * step.grad_norm);
+                }
+                Ok(())
+            }),
+        );
         let after = summary.unwrap().after.unwrap();
         assert_all_close(&weights(&model), &reference(case, "trained."), 1e-4);
         assert_near(after.loss, &expected["final_loss"], 2e-5);

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use candle_tune::adapter::{self, Info, SaveOptions};
+use candle_tune::adapter::{self, SaveOptions};
 use candle_tune::candle_core::{Device, Tensor};
 use candle_tune::data::Example;
 use candle_tune::lora::{self, LoraConfig, Targets};
@@ -132,7 +132,7 @@ fn a_merge_is_dense_until_it_is_quantized_again() {
         assert!(distance(&logits(&model), &live) < 0.01 * effect);
         model.save(&folder).unwrap();
         let saved = load(&folder).unwrap();
-        assert_eq!((logits(&saved), saved.quantization()), (logits(&model), None));
+        assert_eq!((logits(&saved), quant::config_of(&saved)), (logits(&model), None));
         assert!(!Checkpoint::open(&folder).unwrap().is_quantized());
 
         assert_eq!(quant::quantize(&mut model, method).unwrap().layers.len(), 14);
@@ -151,15 +151,15 @@ fn a_merge_into_some_layers_is_saved_dense_and_can_be_quantized_from_there() {
     assert_fails(model.quantization_report(&[]), &["merged", "unmerge"]);
     model.save(&folder).unwrap();
     let mut saved = load(&folder).unwrap();
-    assert_eq!((logits(&saved), saved.quantization()), (logits(&model), None));
+    assert_eq!((logits(&saved), quant::config_of(&saved)), (logits(&model), None));
     assert_eq!(quant::quantize(&mut saved, Int8).unwrap().layers.len(), 21);
 
-    assert_ne!(model.quantization(), Some(Nf4.into()));
+    assert_ne!(quant::config_of(&model), Some(Nf4.into()));
     quant::quantize(&mut model, Nf4).unwrap();
-    assert_eq!(model.quantization(), Some(Nf4.into()));
+    assert_eq!(quant::config_of(&model), Some(Nf4.into()));
     model.save(folder.path().join("again")).unwrap();
     let again = load(folder.path().join("again")).unwrap();
-    assert_eq!((logits(&again), again.quantization()), (logits(&model), Some(Nf4.into())));
+    assert_eq!((logits(&again), quant::config_of(&again)), (logits(&model), Some(Nf4.into())));
 }
 
 #[test]
@@ -192,7 +192,7 @@ fn an_adapter_records_its_base_and_reloads_to_the_same_model() {
         assert!(loss(&model, &data) < before - 0.5);
         adapter::save(&model, &folder, SaveOptions::new()).unwrap();
 
-        let recorded = Info::read(&folder).unwrap().quantization.unwrap();
+        let recorded = adapter::inspect(&folder).unwrap().quantization.unwrap();
         let mut again = quantized("llama", recorded).unwrap();
         adapter::load(&mut again, &folder).unwrap();
         assert_eq!(logits(&again), logits(&model));
@@ -202,10 +202,10 @@ fn an_adapter_records_its_base_and_reloads_to_the_same_model() {
         let at = bytes.windows(11).position(|text| text == br#"version\":1"#).unwrap();
         bytes[at + 10] = b'9';
         fs::write(&path, bytes).unwrap();
-        assert_fails(Info::read(&folder), &["version 9", "newer"]);
+        assert_fails(adapter::inspect(&folder), &["version 9", "newer"]);
         assert_fails(adapter::load(&mut base("llama"), &folder), &["version 9"]);
     }
-    assert_eq!(Info::read(fixture("llama/adapter")).unwrap().quantization, None);
+    assert_eq!(adapter::inspect(fixture("llama/adapter")).unwrap().quantization, None);
 }
 
 struct Net {

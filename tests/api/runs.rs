@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_tune::data::Example;
 use candle_tune::lora::{self, Init, LoraConfig, Targets};
-use candle_tune::train::{Event, RunFolder, Summary, TrainConfig, Trainer};
+use candle_tune::train::{Event, FitOptions, RunFolder, Summary, TrainConfig, Trainer};
 use candle_tune::{CausalLm, ErrorKind, LoadOptions, Result, adapter};
 use serde_json::json;
 use tempfile::TempDir;
@@ -52,15 +52,13 @@ fn fit(
 ) -> Result<Summary> {
     let (flag, data) = (Arc::new(AtomicBool::new(false)), data());
     let mut folder = folder.save_every(2);
-    let summary = Trainer::new(config).stop_on(flag.clone()).fit_in(
-        &mut folder,
+    let summary = Trainer::new(config).stop_on(flag.clone()).fit_with(
         model,
         &data,
-        Some(&data[..5]),
-        |event, _| {
+        FitOptions::new().folder(&mut folder).eval_data(&data[..5]).on_event(|event, _| {
             flag.fetch_or(stops(event), Ordering::Relaxed);
             Ok(())
-        },
+        }),
     );
     summary.map(|mut summary| {
         summary.duration = Default::default();
@@ -190,12 +188,10 @@ fn what_has_changed_is_refused_by_name() {
     let mut other = data();
     other.swap(7, 8);
     let mut folder = RunFolder::resume(&out).unwrap();
-    let outcome = Trainer::new(config()).fit_in(
-        &mut folder,
+    let outcome = Trainer::new(config()).fit_with(
         &mut model(&lora()),
         &other,
-        Some(&other[..5]),
-        |_, _| Ok(()),
+        FitOptions::new().folder(&mut folder).eval_data(&other[..5]),
     );
     assert_fails(outcome, &["the training data was 14 examples"]);
 
@@ -222,7 +218,11 @@ fn early_stopping_leaves_the_best_adapter() {
     let (mut folder, held_out) = (RunFolder::create(&out).unwrap(), &data[..4]);
     let mut trainer = Trainer::new(config().steps(200).keep_best(false).early_stopping(2));
     let summary = trainer
-        .fit_in(&mut folder, &mut trained, &data[4..], Some(held_out), |_, _| Ok(()))
+        .fit_with(
+            &mut trained,
+            &data[4..],
+            FitOptions::new().folder(&mut folder).eval_data(held_out),
+        )
         .unwrap();
     let (step, loss) =
         folder.curve("eval_loss").into_iter().skip(1).min_by(|a, b| a.1.total_cmp(&b.1)).unwrap();

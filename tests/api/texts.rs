@@ -1,7 +1,7 @@
 //! Files of texts to classify.
 
 use candle_tune::Checkpoint;
-use candle_tune::data::{ReadOptions, Texts};
+use candle_tune::data::{Examples, Labels, ReadOptions, TextExample, Texts};
 
 use crate::support::*;
 
@@ -11,13 +11,15 @@ fn read(name: &str, text: &str, options: ReadOptions) -> candle_tune::Result<Tex
     Texts::from_file_with(folder.path().join(name), options)
 }
 
-/// The ids and labels. This tokenizer loses no character.
+/// This tokenizer loses no character.
+fn tokenized(texts: &Texts) -> Examples<TextExample> {
+    let base = Checkpoint::open(fixture("classifiers/roberta/model")).unwrap();
+    texts.tokenize(&base.tokenizer().unwrap()).unwrap()
+}
+
+/// The ids and labels.
 fn contents(texts: &Texts) -> Vec<(Vec<u32>, Option<String>)> {
-    let tokenizer =
-        Checkpoint::open(fixture("classifiers/roberta/model")).unwrap().tokenizer().unwrap();
-    texts
-        .tokenize(&tokenizer)
-        .unwrap()
+    tokenized(texts)
         .iter()
         .map(|example| (example.ids().into(), example.label().map(Into::into)))
         .collect()
@@ -77,7 +79,7 @@ fn the_usual_columns_and_quoting_give_the_same_texts() {
 #[test]
 fn labels_are_ordered_by_value_or_by_name() {
     let labels = |labels: &[&str]| {
-        Texts::from_texts(labels.iter().map(|_| "a")).with_labels(labels).unwrap().labels()
+        Labels::of(&tokenized(&Texts::from_texts(labels.iter().map(|_| "a")).with_labels(labels)?))
     };
     assert_eq!(*labels(&["10", "2.0", "-1", "2"]).unwrap(), ["-1", "2", "10"]);
     assert_eq!(*labels(&["pos", "neg", "1", "pos"]).unwrap(), ["1", "neg", "pos"]);
@@ -130,6 +132,9 @@ fn files_that_cannot_be_classified_are_refused() {
         ("a.txt", "some text", ReadOptions::new(), "no columns"),
     ];
     for (name, text, options, words) in cases {
-        assert_fails(read(name, text, options).and_then(|texts| texts.labels()), &[words]);
+        assert_fails(
+            read(name, text, options).and_then(|texts| Labels::of(&tokenized(&texts))),
+            &[words],
+        );
     }
 }

@@ -40,7 +40,7 @@ pub fn assert_survives(model: &mut CausalLm, case: &str, ids: &[u32]) {
     for policy in POLICIES {
         let (folder, mut reloaded) = (tempfile::tempdir().unwrap(), base(case));
         let report = adapter::save(model, &folder, SaveOptions::new().embeddings(policy)).unwrap();
-        assert_eq!(adapter::inspect(&folder).unwrap(), report);
+        assert_eq!(adapter::inspect(&folder).unwrap().contents, report);
         let plan = adapter::load(&mut reloaded, &folder).unwrap();
         assert_eq!(logits_of(&reloaded, ids), unmerged, "{policy:?}");
         assert_eq!(

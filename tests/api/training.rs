@@ -3,7 +3,7 @@
 use candle_tune::data::Example;
 use candle_tune::lora::{self, LoraConfig, Targets};
 use candle_tune::nn::Pass;
-use candle_tune::train::{Event, Model, Schedule, Step, TrainConfig, Trainer};
+use candle_tune::train::{Event, FitOptions, Model, Schedule, Step, TrainConfig, Trainer};
 use candle_tune::{CausalLm, ErrorKind};
 
 use crate::support::*;
@@ -24,7 +24,7 @@ fn steps(model: &mut CausalLm, config: TrainConfig, data: &[Example]) -> Vec<Ste
         }
         Ok(())
     };
-    Trainer::new(config).fit_with(model, data, None, record).unwrap();
+    Trainer::new(config).fit_with(model, data, FitOptions::new().on_event(record)).unwrap();
     steps
 }
 
@@ -139,7 +139,9 @@ fn events_come_in_order() {
         });
         Ok(())
     };
-    trainer.fit_with(&mut adapted("llama"), &data, Some(&data), record).unwrap();
+    trainer
+        .fit_with(&mut adapted("llama"), &data, FitOptions::new().eval_data(&data).on_event(record))
+        .unwrap();
     assert_eq!(
         seen.join(", "),
         "start 3, 5, 8, eval 0, step 1, step 2, 5, 8, eval 2, step 3, 5, 8, eval 3"
@@ -155,7 +157,8 @@ fn divergence_stops_the_run_on_the_last_adapter_that_worked() {
     {
         let mut model = adapted("llama");
         let mut trainer = Trainer::new(TrainConfig::new().lr(rate).warmup(1).steps(length));
-        let error = trainer.fit_with(&mut model, &data, eval_data, |_, _| Ok(())).unwrap_err();
+        let options = eval_data.into_iter().fold(FitOptions::new(), FitOptions::eval_data);
+        let error = trainer.fit_with(&mut model, &data, options).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::NonFinite);
         assert_mentions(&error.to_string(), &["from step 1"]);
         assert_eq!(weights(&model), weights(&adapted("llama")));
@@ -185,8 +188,11 @@ fn bad_settings_and_examples_are_refused_before_the_first_event() {
     ];
     for (config, data, words) in cases {
         assert_fails(
-            Trainer::new(config)
-                .fit_with(&mut adapted("gpt2"), &data, None, |_, _| panic!("started")),
+            Trainer::new(config).fit_with(
+                &mut adapted("gpt2"),
+                &data,
+                FitOptions::new().on_event(|_, _| panic!("started")),
+            ),
             words,
         );
     }

@@ -12,7 +12,7 @@ use candle_core::{Device, Tensor};
 
 use layout::{Layer, Layout};
 
-use super::{Info, Reason, Stored};
+use super::{Reason, Stored};
 use crate::checkpoint::{Checkpoint, write_synced};
 use crate::error::{Error, Result, ensure, error};
 use crate::kernels::transpose;
@@ -109,7 +109,7 @@ fn check_expressible(stored: &Stored) -> Result<()> {
     let mut causes = Vec::from_iter(
         [
             (stored.json.is_set("use_dora"), "DoRA"),
-            (Info::of(&stored.json, &stored.record)?.is_classifier, "a classifier's head"),
+            (stored.record.is_classifier(&stored.json)?, "a classifier's head"),
             (
                 stored.record.origin == Origin::Quantization,
                 "LoftQ's start, which belongs to one quantization",

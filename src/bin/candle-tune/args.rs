@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use candle_tune::data::Labels;
 use candle_tune::prompt::PromptFormat;
-use candle_tune::quant::QuantConfig;
+use candle_tune::quant::{self, QuantConfig};
 use candle_tune::{
     Backend, Checkpoint, Error, ErrorKind, HubOptions, LoadOptions, Result, Tokenizer, adapter,
     lora, nn,
@@ -158,7 +158,7 @@ impl Sources {
         console: &Console,
     ) -> Result<Self> {
         let adapter = adapter.map(|id| adapter::fetch(id, hub_options(console))).transpose()?;
-        let info = adapter.as_ref().map(adapter::Info::read).transpose()?;
+        let info = adapter.as_ref().map(adapter::inspect).transpose()?;
         let (trained_on, trained_at) = info
             .clone()
             .map_or((None, None), |info| (info.base_model.map(PathBuf::from), info.revision));
@@ -247,7 +247,7 @@ impl Base<'_> {
                 &**given, &**own
             )));
         }
-        match (recorded, model.quantization()) {
+        match (recorded, quant::config_of(&model)) {
             (Some(then), Some(now)) if then == now => {
                 console.note(format_args!("the base is {now}, as when the adapter was trained"))
             }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use candle_tune::data::Example;
 use candle_tune::lora::{self, LoraConfig, Targets};
 use candle_tune::train::{Cluster, Schedule, TrainConfig, Trainer};
-use candle_tune::{LoadOptions, Result, nn};
+use candle_tune::{LoadOptions, Result, nn, quant};
 use rand::{Rng, SeedableRng};
 use serde_json::json;
 
@@ -56,7 +56,8 @@ pub fn run(args: &Args, cluster: &Cluster, console: &Console) -> Result<Report> 
     let mut model: candle_tune::CausalLm =
         args.hardware.quantization.load(&checkpoint, options, None, console)?;
     nn::move_to(&mut model, &backend)?;
-    let quantize = model.quantization().map_or("none".into(), |config| config.method().to_string());
+    let quantize =
+        quant::config_of(&model).map_or("none".into(), |config| config.method().to_string());
     let plan = lora::inject(&mut model, &LoraConfig::new(args.rank).targets(Targets::AllLinear))?;
     let config = TrainConfig::new()
         .lr(1e-4)

@@ -25,40 +25,22 @@ pub struct Args {
 
 pub fn run(args: &Args, console: &Console) -> Result<Report> {
     let folder = &adapter::fetch(&args.adapter, args::hub_options(console))?;
-    let (info, stored) = (adapter::Info::read(folder)?, adapter::inspect(folder)?);
-    let quantization = info.quantization.as_ref().map(ToString::to_string);
-    let labels = info.labels.as_deref();
-    let facts = [
-        ("base model", info.base_model.clone()),
-        ("revision", info.revision.clone()),
-        ("base quantized in", quantization.clone()),
-        ("labels", labels.map(|labels| format!("{labels:?}"))),
-    ];
-    let mut text: String = facts
-        .into_iter()
-        .filter_map(|(name, fact)| {
-            Some(format!("{name}: {}\n", fact?.replace(char::is_control, " ")))
-        })
-        .collect();
-    text += &if args.all { format!("{stored:#}") } else { stored.to_string() };
+    let mut info = adapter::inspect(folder)?;
+    let mut text = if args.all { format!("{info:#}") } else { info.to_string() };
 
-    let mut json = summary(&stored);
+    let mut json = summary(&info.contents);
     json["base_model"] = json!(info.base_model);
-    json["quantization"] = json!(quantization);
-    json["labels"] = json!(labels);
-    let tensors = stored.tensors.iter().map(|tensor| {
+    json["quantization"] = json!(info.quantization.as_ref().map(ToString::to_string));
+    json["labels"] = json!(info.labels.as_deref());
+    let tensors = info.contents.tensors.iter().map(|tensor| {
         json!({ "name": tensor.name, "shape": tensor.shape, "dtype": tensor.dtype, "bytes": tensor.bytes, "reason": tensor.reason })
     });
     json["tensors"] = tensors.collect();
 
     if let Some(model) = &args.model {
         let checkpoint = args::open(model, None, console)?;
-        let options = args::with(
-            LoadOptions::new(),
-            info.quantization.filter(|_| !checkpoint.is_quantized()),
-            LoadOptions::quantize,
-        );
-        let options = args::with(options, info.labels, LoadOptions::labels);
+        info.quantization.take_if(|_| checkpoint.is_quantized());
+        let options = info.load_options();
         let plan = if info.is_classifier || checkpoint.is_for_classification() {
             plan::<Classifier>(&checkpoint, options, folder, console)
         } else {

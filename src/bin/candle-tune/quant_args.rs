@@ -1,6 +1,6 @@
 //! The flags that make a `QuantConfig`, and loading a model by them.
 
-use candle_tune::quant::{QuantConfig, Quantization};
+use candle_tune::quant::{self, QuantConfig, Quantization};
 use candle_tune::{Checkpoint, LoadOptions, Result};
 
 use crate::Console;
@@ -41,7 +41,7 @@ impl QuantArgs {
     ) -> Result<T> {
         let model =
             T::load(checkpoint, with(options, self.config(recorded)?, LoadOptions::quantize))?;
-        match (model.quantization().filter(|_| checkpoint.is_quantized()), self.quantize) {
+        match (quant::config_of(&model).filter(|_| checkpoint.is_quantized()), self.quantize) {
             (Some(stored), Some(Method::None)) => console.warn(format_args!(
                 "the checkpoint is stored in {stored}, which --quantize none cannot undo"
             )),

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use candle_tune::data::{Dataset, Example, Examples, Labels, ReadOptions, TextExample, Texts};
 use candle_tune::prompt::PromptFormat;
-use candle_tune::quant::{self, QuantConfig};
+use candle_tune::quant;
 use candle_tune::train::Model;
 use candle_tune::{CausalLm, Checkpoint, Classifier, LoadOptions, Result, Tokenizer};
 
@@ -26,8 +26,6 @@ pub trait Task: Model<Example: Clone> + Sized {
     const NAME: TaskName;
 
     fn load(checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self>;
-
-    fn quantization(&self) -> Option<QuantConfig>;
 
     fn read(
         path: &Path,
@@ -84,10 +82,6 @@ impl Task for CausalLm {
         Self::load(checkpoint, options)
     }
 
-    fn quantization(&self) -> Option<QuantConfig> {
-        self.quantization()
-    }
-
     fn read(path: &Path, options: &ReadOptions, tokenizer: &Tokenizer) -> Result<Examples> {
         Dataset::from_file_with(path, options.clone())?.tokenize(tokenizer)
     }
@@ -114,7 +108,7 @@ impl Task for CausalLm {
     }
 
     fn measure(&self, data: &[Example], console: &Console) -> Result<Option<quant::Report>> {
-        self.quantization()
+        quant::config_of(self)
             .map(|_| quantize::measure(self, &quantize::sample(self, data)?, console))
             .transpose()
     }
@@ -125,10 +119,6 @@ impl Task for Classifier {
 
     fn load(checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self> {
         Self::load(checkpoint, options)
-    }
-
-    fn quantization(&self) -> Option<QuantConfig> {
-        self.quantization()
     }
 
     fn read(
@@ -175,7 +165,7 @@ impl Task for Classifier {
     }
 
     fn labels_in(parts: &[Examples<TextExample>]) -> Option<Result<Labels>> {
-        Some(Labels::of(parts.iter().flat_map(|part| part.iter())))
+        Some(Labels::of(parts.iter().flatten()))
     }
 
     fn show(example: &TextExample, tokenizer: &Tokenizer) -> Shown {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use candle_tune::adapter::{self, EmbeddingPolicy, SaveOptions};
 use candle_tune::prompt::PromptFormat;
-use candle_tune::train::{Cluster, Event, RunFolder, Summary, Trainer};
+use candle_tune::train::{Cluster, Event, FitOptions, RunFolder, Summary, Trainer};
 use candle_tune::{CausalLm, Classifier, Error, ErrorKind, LoadOptions, Result, lora, quant};
 use clap::ValueEnum;
 use serde_json::{Value, json};
@@ -293,12 +293,13 @@ impl<'a, T: Task> Job<'a, T> {
         let mut folder = pinned.save_options(saving.clone());
         let (data, held_out) = (&self.data.examples, self.data.held_out.as_deref());
         let (was_finished, resumed_at) = (folder.is_finished(), folder.step());
+        let options = with(FitOptions::new().folder(&mut folder), held_out, FitOptions::eval_data);
 
         if !self.is_first {
             let on_event = |event, _: &T| {
                 if matches!(event, Event::Started { .. }) { signals::catch() } else { Ok(()) }
             };
-            let summary = trainer.fit_in(&mut folder, &mut model, data, held_out, on_event)?;
+            let summary = trainer.fit_with(&mut model, data, options.on_event(on_event))?;
             return Ok(report(&summary, out, self.trainable));
         }
         let mut holds_another_run = adapter::exists(out) && resumed_at.unwrap_or(0) == 0;
@@ -319,14 +320,14 @@ impl<'a, T: Task> Job<'a, T> {
             }
             Ok(())
         };
-        let outcome = trainer.fit_in(&mut folder, &mut model, data, held_out, on_event);
+        let outcome = trainer.fit_with(&mut model, data, options.on_event(on_event));
         let summary = outcome.map_err(|fault| match fault.kind() {
             ErrorKind::NonFinite => rescue(&model, out, holds_another_run, saving, &fault),
             ErrorKind::Interrupted => how_to_go_on(&fault, out),
             _ => fault,
         })?;
 
-        let (saved, is_hurried) = (adapter::inspect(out)?, signals::release());
+        let (saved, is_hurried) = (adapter::inspect(out)?.contents, signals::release());
         console.note(if was_finished {
             "the run had finished already".into()
         } else {
@@ -401,7 +402,7 @@ impl<'a, T: Task> Job<'a, T> {
             before.into_iter().zip(after).filter(|(before, after)| before.prompt == after.prompt);
         let outcome = Outcome {
             task: T::NAME,
-            adapter: adapter::Info::read(out)?,
+            adapter: adapter::inspect(out)?,
             form: self.data.examples.form(),
             counts: &Counts::of::<T>(&self.data.examples),
             trainable: self.trainable,

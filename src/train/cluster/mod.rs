@@ -49,13 +49,13 @@ trait Wire: Send + Sync {
 /// ```no_run
 /// # use candle_tune::{CausalLm, data::Example};
 /// use std::time::Duration;
-/// use candle_tune::train::{Cluster, RunFolder, TrainConfig, Trainer};
+/// use candle_tune::train::{Cluster, FitOptions, RunFolder, TrainConfig, Trainer};
 ///
 /// # fn run(mut model: CausalLm, data: &[Example]) -> candle_tune::Result<()> {
 /// let cluster = Cluster::join(Duration::from_secs(1800))?;
 /// let mut folder = cluster.folder(|| RunFolder::resume("out"))?;
 /// let mut trainer = Trainer::new(TrainConfig::new().batch_size(64)).across(&cluster);
-/// trainer.fit_in(&mut folder, &mut model, data, None, |_, _| Ok(()))?;
+/// trainer.fit_with(&mut model, data, FitOptions::new().folder(&mut folder))?;
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Default)]

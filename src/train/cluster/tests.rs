@@ -6,7 +6,7 @@ use super::*;
 use crate::data::Example;
 use crate::lora::{self, Init, LoraConfig, Targets};
 use crate::ops::cases::error;
-use crate::train::{Event, RunFolder, Summary, TrainConfig, Trainer};
+use crate::train::{Event, FitOptions, RunFolder, Summary, TrainConfig, Trainer};
 use crate::{CausalLm, Checkpoint, LoadOptions};
 
 struct Table {
@@ -85,8 +85,7 @@ fn fit(cluster: &Cluster, mut model: CausalLm) -> (Vec<Vec<f32>>, Summary) {
     let summary = Trainer::new(config()).across(cluster).fit_with(
         &mut model,
         &data(),
-        Some(&data()),
-        |_, _| Ok(()),
+        FitOptions::new().eval_data(&data()),
     );
     (values(&model), summary.unwrap())
 }
@@ -104,7 +103,7 @@ fn any_number_of_ranks_ends_where_one_does_with_one_reduction_a_step() {
                 .all(|(values, summary)| *values == all[0].0 && summary.after == all[0].1.after)
         );
         assert!(error(&all[0].0, &expected) < 1e-5, "{size}");
-        let [found, expected] = [all[0].1, alone].map(|summary| summary.after.unwrap());
+        let [found, expected] = [&all[0].1, &alone].map(|summary| summary.after.unwrap());
         assert_eq!(
             (found.tokens, found.accuracy, found.examples),
             (expected.tokens, expected.accuracy, 13)
@@ -146,12 +145,16 @@ fn a_fault_of_one_rank_reaches_all() {
         ),
         (
             |trainer, model, is_odd| {
-                trainer.fit_with(model, &data(), None, |event, _| match event {
-                    Event::Stepped(step) if is_odd && step.step == 2 => {
-                        Err(error!(Io, "disk full"))
-                    }
-                    _ => Ok(()),
-                })
+                trainer.fit_with(
+                    model,
+                    &data(),
+                    FitOptions::new().on_event(|event, _| match event {
+                        Event::Stepped(step) if is_odd && step.step == 2 => {
+                            Err(error!(Io, "disk full"))
+                        }
+                        _ => Ok(()),
+                    }),
+                )
             },
             "rank 1: disk full",
         ),
@@ -179,14 +182,18 @@ fn stopping_one_rank_saves_a_run_that_other_ranks_resume() {
         let mut folder = cluster.folder(|| RunFolder::resume(&out))?;
         let mut trainer = Trainer::new(config()).across(&cluster).stop_on(stop.clone());
         let resumed_at = folder.step();
-        trainer.fit_in(&mut folder, &mut model, &data(), None, |event, _| {
-            stop.fetch_or(
-                cluster.rank() == 1
-                    && matches!(event, Event::Stepped(step) if step.step == stop_at),
-                Relaxed,
-            );
-            Ok(())
-        })?;
+        trainer.fit_with(
+            &mut model,
+            &data(),
+            FitOptions::new().folder(&mut folder).on_event(|event, _| {
+                stop.fetch_or(
+                    cluster.rank() == 1
+                        && matches!(event, Event::Stepped(step) if step.step == stop_at),
+                    Relaxed,
+                );
+                Ok(())
+            }),
+        )?;
         Ok::<_, Error>((resumed_at, values(&model)))
     };
     for outcome in on_ranks(2, |cluster| run(cluster, 3)).0 {

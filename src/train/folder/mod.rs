@@ -25,7 +25,7 @@ use crate::nn::ModuleTree;
 
 const INTERVAL: Duration = Duration::from_secs(600);
 
-/// Where [`fit_in`](super::Trainer::fit_in) keeps a run, so that it survives its process.
+/// Where a run [is kept](super::FitOptions::folder), so that it survives its process.
 ///
 /// The folder is itself the adapter, as of the newest checkpoint and then of the end. It also gets
 /// `checkpoints`, `metrics.jsonl` and `tensorboard`. While this value lives, no other run can write
@@ -37,12 +37,13 @@ const INTERVAL: Duration = Duration::from_secs(600);
 ///
 /// ```no_run
 /// # use candle_tune::{CausalLm, data::Example, lora::{self, LoraConfig}};
-/// use candle_tune::train::{RunFolder, TrainConfig, Trainer};
+/// use candle_tune::train::{FitOptions, RunFolder, TrainConfig, Trainer};
 ///
 /// # fn run(mut model: CausalLm, data: &[Example]) -> candle_tune::Result<()> {
 /// let mut folder = RunFolder::resume("out")?;
 /// lora::inject(&mut model, &LoraConfig::new(8))?;
-/// Trainer::new(TrainConfig::new()).fit_in(&mut folder, &mut model, data, None, |_, _| Ok(()))?;
+/// let options = FitOptions::new().folder(&mut folder);
+/// Trainer::new(TrainConfig::new()).fit_with(&mut model, data, options)?;
 /// # Ok(()) }
 /// ```
 #[derive(Debug)]
