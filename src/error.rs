@@ -111,6 +111,11 @@ impl From<Error> for candle_core::Error {
     }
 }
 
+/// What `work` returns, unless it panics, as other crates' readers do on some damaged files.
+pub(crate) fn unless_it_panics<T>(work: impl FnOnce() -> T) -> Option<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).ok()
+}
+
 /// An [`Error`] of the named kind, with a formatted message.
 macro_rules! error {
     ($kind:ident, $($message:tt)+) => {

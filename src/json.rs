@@ -48,6 +48,16 @@ impl Json {
         self.get(key)?.ok_or_else(|| self.error(format!("`{key}` is missing")))
     }
 
+    /// Refuses a stored format of this crate's that a later release has written.
+    pub fn check_version(&self, newest: u64) -> Result<()> {
+        match self.get::<u64>("version") {
+            Ok(Some(version)) if version > newest => Err(self.error(format!(
+                "version {version} needs a newer candle-tune; this one reads up to {newest}"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// A value that may be written alone or as a list.
     pub fn list<T: DeserializeOwned>(&self, key: &str) -> Result<Vec<T>> {
         match self.fields.get(key) {

@@ -81,3 +81,7 @@ pub fn simd() -> Result<&'static str> {
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/elsewhere.md")]
+struct Elsewhere;

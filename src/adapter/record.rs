@@ -1,7 +1,7 @@
 //! What an adapter's files record beyond PEFT's config.
 //!
-//! It is JSON under one key of the weights' metadata. PEFT warns of unknown keys in its config,
-//! and ignores them here.
+//! It is the [stamp] of the weights' file. PEFT warns of unknown keys in its config, and ignores
+//! them there.
 
 use std::collections::BTreeMap;
 
@@ -11,16 +11,15 @@ use serde_json::json;
 use super::fingerprint::Fingerprint;
 use super::read_config::{self, Declared};
 use super::{CLASSIFY, Reason};
-use crate::checkpoint::TensorFile;
+use crate::checkpoint::{TensorFile, stamp};
 use crate::data::Labels;
-use crate::error::{ErrorKind, Result};
+use crate::error::Result;
 use crate::json::Json;
 use crate::kernels::quantized::Format;
 use crate::nn::Origin;
 use crate::prompt::PromptFormat;
 use crate::quant::{QuantConfig, Quantization};
 
-const KEY: &str = "candle_tune";
 const VERSION: u64 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -91,19 +90,11 @@ impl Record {
             "origin": self.origin,
             "prompt_format": self.prompt_format,
         });
-        (KEY, record.to_string())
+        stamp(&record)
     }
 
     pub fn read(file: &TensorFile) -> Result<Self> {
-        let Some(text) = file.metadata(KEY) else { return Ok(Self::default()) };
-        let place = format!("{}, in `{KEY}`", file.path().display());
-        let record = Json::parse(text.as_bytes(), place, ErrorKind::Adapter)?;
-        let version: u64 = record.require("version")?;
-        if version > VERSION {
-            return Err(record.error(format!(
-                "version {version} needs a newer candle-tune; this one reads {VERSION}"
-            )));
-        }
+        let Some(record) = file.stamp(VERSION)? else { return Ok(Self::default()) };
         let config = |Quantized { method, block_size: block, double_quant, skip, include }| {
             let known = method.parse::<Quantization>().ok();
             let method = known.filter(|_| Format::allows_block(block)).ok_or_else(|| {

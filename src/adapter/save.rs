@@ -177,10 +177,8 @@ fn tensors(model: &impl ModuleTree, plan: &Plan) -> Result<Vec<(String, Tensor)>
 
 fn whole(weight: &Weight, Item { name, shape, precision, .. }: &Item) -> Result<Entry<'static>> {
     let weight = weight.on_cpu()?;
-    let values = Values::rounded(
-        &weight.operand(weight.adapter.as_ref(), &Pass::eval()).to_f32(),
-        *precision,
-    );
+    let matrix = weight.operand(weight.adapter.as_ref(), &Pass::eval());
+    let values = Values::rounded(&matrix.rows(0..matrix.shape().0), *precision);
     let values = if weight.kind == Kind::Conv1D { values.transposed(shape[0]) } else { values };
     Ok(Entry::owned(format!("{PREFIX}{name}"), shape, values))
 }

@@ -43,9 +43,10 @@ impl Stored {
     pub fn open(id_or_folder: &Path) -> Result<Self> {
         let folder = super::locate(id_or_folder)?;
         let json = read_config::open(&folder)?;
-        let config = read_config::lora_config(&json)?;
         let file = folder::open_weights(&folder)?;
+        // A newer version would explain whatever else is strange.
         let record = Record::read(&file)?;
+        let config = read_config::lora_config(&json)?;
         let tokenizer = folder::tokenizer_files(&folder, &record)?;
         let base_model = read_config::base_model(&json)?;
         Ok(Self {

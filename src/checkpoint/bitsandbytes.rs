@@ -14,6 +14,9 @@ use crate::kernels::quantized::{Format, FourBit, Int8, Nested, Quantization, Qua
 /// The key in `config.json`.
 pub(crate) const CONFIG_KEY: &str = "quantization_config";
 
+/// That of the quantized checkpoints that this crate writes. Those from transformers have none.
+pub(super) const VERSION: u64 = 1;
+
 /// The tensor that only a layer of this method has, after the layer's path.
 fn mark(method: Quantization) -> &'static str {
     match method {

@@ -8,23 +8,28 @@ mod environment;
 #[cfg(feature = "hub")]
 mod hub;
 mod save;
+mod source;
+mod stamp;
 mod tensor_file;
 mod tensor_writer;
 mod tokenizer;
 mod weights;
 
-use std::fmt;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 
 pub(crate) use save::{Contents, sync_folder, write_synced};
+pub use source::{Download, HubOptions};
+pub(crate) use source::{Source, data_set_file, repository};
+pub(crate) use stamp::stamp;
 pub(crate) use tensor_file::TensorFile;
 pub(crate) use tensor_writer::{Entry, dtype_of, precision_of, write_tensors};
 pub use tokenizer::Tokenizer;
 pub(crate) use tokenizer::{TEMPLATE, TOKENIZER_FILES, TokenizerFiles};
 pub(crate) use weights::{Listed, Weights, holds_model};
 
-use crate::error::{Error, ErrorKind, Result, ensure, error};
+use source::is_hub_id;
+
+use crate::error::{Error, Result, ensure, error};
 use crate::json::Json;
 
 const CONFIG: &str = "config.json";
@@ -38,14 +43,6 @@ pub struct Checkpoint {
     revision: Option<String>,
     source: Source,
     config: Json,
-}
-
-/// Where files come from.
-#[derive(Clone, Debug)]
-pub(crate) enum Source {
-    Folder(PathBuf),
-    #[cfg(feature = "hub")]
-    Hub(Arc<hub::Repo>),
 }
 
 impl Checkpoint {
@@ -186,122 +183,6 @@ impl Checkpoint {
 /// The ids under a key such as `eos_token_id`. Some configs write -1 for "none".
 pub(crate) fn token_ids(config: &Json, key: &str) -> Result<Vec<u32>> {
     Ok(config.list::<i64>(key)?.into_iter().filter_map(|id| id.try_into().ok()).collect())
-}
-
-/// Fetches `datasets/OWNER/NAME[@REVISION]/FILE`.
-pub(crate) fn data_set_file(address: &str, options: &HubOptions) -> Result<PathBuf> {
-    let misspelt = || {
-        error!(
-            Data,
-            "hf://{address} should be written hf://datasets/OWNER/NAME/FILE, or with NAME@REVISION"
-        )
-    };
-    let ["datasets", owner, name, file] = address.splitn(4, '/').collect::<Vec<_>>()[..] else {
-        return Err(misspelt());
-    };
-    let found = repository(&format!("{owner}/{name}"), options.clone());
-    #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
-    let (id, options) = found.filter(|_| stays_inside(file)).ok_or_else(misspelt)?;
-    #[cfg(feature = "hub")]
-    return hub::Repo::data_set_file(&id, file, options);
-    #[cfg(not(feature = "hub"))]
-    Err(error!(Hub, "{file} of the data set {id} needs candle-tune's `hub` feature"))
-}
-
-/// The id in `OWNER/NAME[@REVISION]`, and the options with that revision.
-pub(crate) fn repository(address: &str, mut options: HubOptions) -> Option<(String, HubOptions)> {
-    let (id, revision) = address.split_once('@').map_or((address, None), |(id, at)| (id, Some(at)));
-    options.revision = revision.map(|at| at.replace("%2F", "/")).or(options.revision);
-    let is_valid =
-        id.contains('/') && is_hub_id(id) && options.revision.as_deref().is_none_or(stays_inside);
-    is_valid.then(|| (id.into(), options))
-}
-
-fn stays_inside(path: &str) -> bool {
-    path.split(['/', '\\']).all(|part| !["", ".", ".."].contains(&part))
-}
-
-fn is_hub_id(id: &str) -> bool {
-    let is_name = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    id.splitn(2, '/').all(is_name)
-}
-
-impl Source {
-    #[cfg(feature = "hub")]
-    pub fn hub(id: &str, what: &str, config: &str, options: HubOptions) -> Result<Self> {
-        Ok(Self::Hub(Arc::new(hub::Repo::open(id, what, config, options)?)))
-    }
-
-    #[cfg(not(feature = "hub"))]
-    pub fn hub(id: &str, _: &str, _: &str, _: HubOptions) -> Result<Self> {
-        Err(error!(Hub, "there is no folder `{id}`, and hub ids need candle-tune's `hub` feature"))
-    }
-
-    /// What `parse` makes of the named file, or `None` if the model has no such file.
-    pub fn read<T>(&self, name: &str, parse: impl Fn(&Path) -> Result<T>) -> Result<Option<T>> {
-        match self {
-            Self::Folder(folder) => {
-                let path = folder.join(name);
-                path.exists().then(|| parse(&path)).transpose()
-            }
-            #[cfg(feature = "hub")]
-            Self::Hub(repo) => repo.read(name, parse),
-        }
-    }
-
-    fn json(&self, name: &str) -> Result<Option<Json>> {
-        self.read(name, |path| Json::read(path, ErrorKind::Model))
-    }
-}
-
-type OnProgress = Arc<dyn Fn(Download<'_>) + Send + Sync>;
-
-/// How [`Checkpoint::open_with`] or [`adapter::fetch`](crate::adapter::fetch) uses the hub.
-#[derive(Clone, Default)]
-#[must_use]
-pub struct HubOptions {
-    revision: Option<String>,
-    on_progress: Option<OnProgress>,
-}
-
-impl HubOptions {
-    /// The `main` branch, without progress reports.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// A branch, tag or commit.
-    pub fn revision(mut self, revision: impl Into<String>) -> Self {
-        self.revision = Some(revision.into());
-        self
-    }
-
-    /// Is called as files arrive.
-    pub fn on_progress(mut self, report: impl Fn(Download<'_>) + Send + Sync + 'static) -> Self {
-        self.on_progress = Some(Arc::new(report));
-        self
-    }
-}
-
-impl fmt::Debug for HubOptions {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("HubOptions").field("revision", &self.revision).finish_non_exhaustive()
-    }
-}
-
-/// How far a file has been downloaded.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Download<'a> {
-    /// The file's name within the model or the data set.
-    pub file: &'a str,
-    /// The bytes so far.
-    pub done: u64,
-    /// The file's size, or 0 if the server did not say.
-    pub total: u64,
 }
 
 /// An entry of `id2label`. Those that transformers made up, like `LABEL_0`, are numbers here.

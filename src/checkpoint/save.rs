@@ -7,7 +7,8 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use super::{
-    CONFIG, Checkpoint, Entry, GENERATION, TokenizerFiles, WEIGHTS, bitsandbytes, write_tensors,
+    CONFIG, Checkpoint, Entry, GENERATION, TokenizerFiles, WEIGHTS, bitsandbytes, stamp,
+    write_tensors,
 };
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::kernels::Precision;
@@ -99,6 +100,9 @@ impl Checkpoint {
             files.retain(|file| file.0 != name);
             files.push((name, text.into_bytes()));
         }
+        // A dense model is in the format of transformers alone, so it has no version of ours.
+        let version = (config.contains_key(bitsandbytes::CONFIG_KEY))
+            .then(|| stamp(&json!({ "version": bitsandbytes::VERSION })));
         let (shards, index) = shards(tensors, shard_bytes);
         let index = index.map(|index| (format!("{WEIGHTS}.index.json"), index));
         for (name, json) in index.into_iter().chain([(CONFIG.into(), config.into())]) {
@@ -111,7 +115,9 @@ impl Checkpoint {
             let stage = tempfile::Builder::new().prefix(".unfinished").tempdir_in(folder)?;
             let mut names = Vec::new();
             for (name, tensors) in shards {
-                write_synced(&stage.path().join(&name), |out| write_tensors(out, tensors, []))?;
+                write_synced(&stage.path().join(&name), |out| {
+                    write_tensors(out, tensors, version.clone())
+                })?;
                 names.push(name);
             }
             for (name, bytes) in files {

@@ -48,6 +48,7 @@ impl Weights {
         })??;
         let (mut files, mut names) = (Vec::new(), BTreeMap::new());
         for (file, elsewhere) in shards {
+            file.stamp(bitsandbytes::VERSION)?;
             for name in file.names().into_iter().filter(|name| !elsewhere.contains(name)) {
                 // The first BERT checkpoints call a norm's tensors by their letters.
                 let key = name

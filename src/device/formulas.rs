@@ -179,6 +179,25 @@ impl Formulas {
     }
 }
 
+/// The rows of `all` at `ids`.
+pub(crate) fn pick(all: &Tensor, ids: &[u32]) -> Result<Tensor> {
+    all.index_select(&Tensor::new(ids, all.device())?, 0)
+}
+
+/// The same of a matrix that may have to be decoded.
+pub(super) fn rows_of(matrix: &Packed, ids: &[u32], dtype: DType) -> Result<Tensor> {
+    let rows = match (&matrix.form, as_range(ids)) {
+        (_, Some(rows)) => range_of(matrix, rows),
+        (Form::Coded(coded), _) if matrix.cols.is_multiple_of(coded.block) => {
+            let count = (matrix.cols / coded.block) as u32;
+            let blocks = Vec::from_iter(ids.iter().flat_map(|id| id * count..(id + 1) * count));
+            coded.blocks(|all| pick(all, &blocks))?.reshape((ids.len(), matrix.cols))
+        }
+        _ => pick(&range_of(matrix, 0..matrix.rows)?, ids),
+    };
+    rows?.to_dtype(dtype)
+}
+
 impl Engine for Formulas {
     fn products(&self, sums: &[Sum], dtype: DType) -> Result<Tensor> {
         let sum = |Sum { start, terms }: &Sum| {
@@ -197,18 +216,7 @@ impl Engine for Formulas {
     }
 
     fn rows(&self, matrix: &Packed, ids: &[u32], dtype: DType) -> Result<Tensor> {
-        let pick =
-            |all: &Tensor, ids: &[u32]| all.index_select(&Tensor::new(ids, all.device())?, 0);
-        let rows = match (&matrix.form, as_range(ids)) {
-            (_, Some(rows)) => range_of(matrix, rows),
-            (Form::Coded(coded), _) if matrix.cols.is_multiple_of(coded.block) => {
-                let count = (matrix.cols / coded.block) as u32;
-                let blocks = Vec::from_iter(ids.iter().flat_map(|id| id * count..(id + 1) * count));
-                coded.blocks(|all| pick(all, &blocks))?.reshape((ids.len(), matrix.cols))
-            }
-            _ => pick(&range_of(matrix, 0..matrix.rows)?, ids),
-        };
-        rows?.to_dtype(dtype)
+        rows_of(matrix, ids, dtype)
     }
 
     fn normalize(

@@ -13,7 +13,7 @@ use candle_core::{DType, Device, DeviceLocation};
 
 pub(crate) use engine::{Draw, Engine, Queries, Rhs, Softmax, Sum, Term};
 use formulas::Formulas;
-pub(crate) use formulas::{add_at, differentiate, normalized, row_losses};
+pub(crate) use formulas::{add_at, differentiate, normalized, pick, row_losses};
 pub(crate) use packed::Packed;
 
 use crate::error::{Result, ensure};

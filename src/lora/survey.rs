@@ -1,10 +1,10 @@
 //! Describes a model as it is.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::{Parameter, Plan, Training};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::kernels::Precision;
 use crate::nn::{ModuleTree, Part, Pass, for_each_part};
 
@@ -37,6 +37,14 @@ pub(crate) fn bare(model: &impl ModuleTree) -> Result<Plan> {
         });
         Ok(())
     })?;
+    let mut seen = HashSet::new();
+    for Parameter { path, part, .. } in &parameters {
+        ensure!(
+            seen.insert((path, part)),
+            Model,
+            "the model has two layers at `{path}`; give each a name of its own in `module_tree!`"
+        );
+    }
     Ok(Plan::bare(parameters, model.info()))
 }
 

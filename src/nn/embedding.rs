@@ -30,6 +30,7 @@ impl Embedding {
             "an embedding takes integer ids, not {:?}",
             ids.dtype()
         );
+        ensure!(ids.elem_count() > 0, Tensor, "a layer was given the empty shape {:?}", ids.dims());
         let flat = ids.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()?;
         let flat = flat.into_iter().map(|id| self.check(id)).collect::<Result<_>>()?;
         let backend = &self.weight.backend;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::Tensor;
 
 use super::{Pass, Vector, forward_rows};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::kernels::norm::Normalizer;
 use crate::ops::{AnyOp, Normalize};
 
@@ -29,6 +29,11 @@ impl Norm {
     }
 
     fn new(centered: bool, weight: &Tensor, bias: Option<&Tensor>, epsilon: f64) -> Result<Self> {
+        ensure!(
+            (0.0..f64::INFINITY).contains(&epsilon),
+            Config,
+            "a norm's epsilon must be 0 or more, not {epsilon}"
+        );
         let width = weight.elem_count();
         Ok(Self {
             normalizer: Normalizer { centered, epsilon: epsilon as f32 },

@@ -14,7 +14,7 @@ use candle_core::{
     Storage, Tensor, TensorId, Var, bail,
 };
 
-use super::portable::Context;
+use super::portable::{Backward, Context};
 use super::{AnyOp, Floats, Gradients, Pass};
 use crate::device::Backend;
 use crate::kernels::Pool;
@@ -75,8 +75,6 @@ impl Collector {
         lock(&self.0).remove_tensor(var)
     }
 }
-
-type Backward = super::portable::Backward;
 
 #[derive(Default)]
 struct State {

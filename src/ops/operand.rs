@@ -6,7 +6,7 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Tensor};
 
 use super::{Floats, Gradients};
-use crate::device::Backend;
+use crate::device::{Backend, pick};
 use crate::kernels::gemm::{Rhs, Write, product};
 use crate::kernels::{Buffer, Matrix, View, ViewMut, vector};
 
@@ -49,24 +49,6 @@ impl Operand {
         }
     }
 
-    /// All of it, row-major.
-    pub fn to_f32(&self) -> Vec<f32> {
-        let (rows, cols) = self.shape();
-        match self.lend() {
-            Lent::Frozen(matrix) => matrix.to_f32(),
-            Lent::Whole(values, false) => values.to_vec(),
-            Lent::Whole(values, true) => crate::kernels::transpose(&values, rows),
-            Lent::Patched(base, indices, values) => {
-                let mut all = base.to_f32();
-                all.resize(rows * cols, 0.0);
-                for (&at, row) in indices.iter().zip(values.chunks(cols)) {
-                    all[at as usize * cols..][..cols].copy_from_slice(row);
-                }
-                all
-            }
-        }
-    }
-
     /// Some rows, row-major.
     pub fn rows(&self, rows: std::ops::Range<usize>) -> Vec<f32> {
         let (lent, cols) = (self.lend(), self.shape().1);
@@ -100,17 +82,16 @@ impl Operand {
 
     /// Some rows on the backend's device, outside any graph.
     pub fn placed_rows(&self, ids: &[u32], backend: &Backend, dtype: DType) -> Result<Tensor> {
-        let pick = |all: Tensor, ids: &[u32]| all.index_select(&Tensor::new(ids, all.device())?, 0);
         let frozen = |base, ids: &[u32]| backend.engine().rows(&*backend.packed(base)?, ids, dtype);
         match self {
             Self::Frozen(base) => frozen(base, ids),
             Self::Whole { values, transposed } => {
-                pick(flat(&values.detach(), *transposed)?, ids)?.to_dtype(dtype)
+                pick(&flat(&values.detach(), *transposed)?, ids)?.to_dtype(dtype)
             }
             Self::Patched { base, values, .. } => {
                 let old = Vec::from_iter(ids.iter().map(|&id| id.min(base.rows() as u32 - 1)));
                 let all = Tensor::cat(&[frozen(base, &old)?, values.detach().to_dtype(dtype)?], 0)?;
-                pick(all, &self.order_of(ids, ids.len()))
+                pick(&all, &self.order_of(ids, ids.len()))
             }
         }
     }
@@ -133,7 +114,7 @@ impl Operand {
             Self::Whole { values, transposed } => flat(values, *transposed),
             Self::Patched { base, values, .. } => {
                 let all = Tensor::cat(&[&widened(base)?, values], 0)?;
-                all.index_select(&Tensor::new(self.order(base), backend.device())?, 0)
+                pick(&all, &self.order(base))
             }
         }
     }

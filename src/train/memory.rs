@@ -41,13 +41,12 @@ impl TrainConfig {
             .max(self.activations(plan, held_out, evaluating, false));
 
         // The values, their gradient, two moments, and the values before the last update.
-        let keeps_best = self.keep_best || self.early_stopping.is_some();
-        let copies = 5 + usize::from(keeps_best) + usize::from(self.grad_accum > 1);
+        let copies = 5 + usize::from(self.keeps_best()) + usize::from(self.grad_accum > 1);
         // Initial factors stay, and saving joins them to the trained ones.
         let initial = plan.layers.iter().filter(|layer| plan.keeps_initial(layer));
         let initial: usize = initial.map(|layer| layer.rank * (layer.inputs + layer.outputs)).sum();
         let adapter = copies * plan.count().trainable + 2 * initial;
-        Memory { adapter: 4 * adapter, activations: 4 * activations }
+        Memory { adapter: 4 * adapter, activations: activations.saturating_mul(4) }
     }
 
     fn activations(&self, plan: &Plan, lengths: &[usize], per_token: usize, frugal: bool) -> usize {
@@ -55,7 +54,7 @@ impl TrainConfig {
         lengths.sort_unstable_by_key(|&len| Reverse(len));
         let batch = large_batch(&lengths, self.batch_size);
         if plan.info.task != Some("CAUSAL_LM") {
-            return batch * per_token;
+            return batch.saturating_mul(per_token);
         }
         let tokens = batch.min(lengths.first().map_or(0, |&longest| longest.max(PART_TOKENS)));
         let head = plan.parameters.iter().find(|part| Some(&part.path) == plan.info.head.as_ref());
@@ -64,7 +63,7 @@ impl TrainConfig {
             let (vocabulary, is_frozen) = (head.shape[0], !is_adapted && head.training.is_none());
             vocabulary * CrossEntropy::chunk_rows(vocabulary, frugal && is_frozen).min(tokens)
         });
-        tokens * per_token + logits
+        tokens.saturating_mul(per_token).saturating_add(logits)
     }
 
     /// In training, and in evaluation.
@@ -119,5 +118,5 @@ fn large_batch(lengths: &[usize], size: usize) -> usize {
     let (average, others) = (mean(&|len| len), size.saturating_sub(1) as f64);
     let spread = (others * mean(&|len| (len - average).powi(2))).sqrt();
     let likely = longest.saturating_add((others * average + 3.0 * spread) as usize);
-    likely.min(lengths.iter().take(size).sum())
+    likely.min(lengths.iter().take(size).copied().fold(0, usize::saturating_add))
 }

@@ -26,8 +26,9 @@ impl Progress {
     pub fn add_step(&mut self, step: &Step) {
         self.step = step.step;
         self.loss += step.loss * step.tokens as f64;
-        self.tokens += step.tokens;
-        self.duration += step.duration;
+        // A checkpoint may have any numbers in these.
+        self.tokens = self.tokens.saturating_add(step.tokens);
+        self.duration = self.duration.saturating_add(step.duration);
     }
 
     /// Returns whether it is a new best. The untrained adapter is no candidate.
@@ -39,7 +40,7 @@ impl Progress {
             (self.best, self.stale) = (self.latest, 0);
             return true;
         } else if keeps_best {
-            self.stale += 1;
+            self.stale = self.stale.saturating_add(1);
         }
         false
     }

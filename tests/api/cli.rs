@@ -153,6 +153,20 @@ fn what_is_cut_dropped_or_beyond_the_context_is_counted() {
 }
 
 #[test]
+fn completions_know_the_commands_and_their_flags() {
+    for shell in ["bash", "zsh", "fish", "elvish", "powershell"] {
+        let script = run(&workspace(), &format!("completions {shell}")).0.stdout;
+        assert_mentions(&String::from_utf8(script).unwrap(), &["predict", "rank-pattern"]);
+    }
+}
+
+#[test]
+fn bench_refuses_a_step_that_no_machine_could_hold() {
+    let line = format!("bench --model @gpt2/model --batch-size {}", u64::MAX);
+    run(&workspace(), &line).assert_fails(&["--batch times --seq"]);
+}
+
+#[test]
 fn bench_reports_speed_and_memory() {
     let figures = run(
         &workspace(),

@@ -16,12 +16,14 @@ mod cli;
 mod corda;
 mod data;
 mod exporting;
+mod extremes;
 mod generation;
 mod hosting;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod hub;
 mod inits;
 mod injection;
+mod layering;
 #[cfg(feature = "cli")]
 mod machine_cli;
 mod memory;
@@ -39,6 +41,8 @@ mod runs;
 mod runs_cli;
 mod several;
 mod stock;
+#[cfg(feature = "cli")]
+mod stored;
 mod support;
 mod texts;
 mod trained;

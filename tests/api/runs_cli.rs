@@ -151,6 +151,7 @@ fn a_settings_file_is_like_its_flags_and_a_run_repeats_from_the_one_it_left() {
         ("rnak = 1", "did you mean `rank`"),
         ("dora = 1", "true or false"),
         ("version = 2", "newer"),
+        ("version = '1'", "write `version = 1`"),
         ("lr = ", "line 1"),
         ("rank = 'x'", "--rank"),
     ] {

@@ -94,7 +94,7 @@ fn files_that_cannot_be_classified_are_refused() {
     let cases = [
         ("a.csv", "title,body,label\na,b,1", ReadOptions::new(), "`title`, `body`, `label`"),
         ("a.csv", "text,kind\na,1", ReadOptions::new().label_column("class"), "no column `class`"),
-        ("a.csv", "text,kind\na,1", ReadOptions::new(), "has no labels"),
+        ("a.csv", "text,kind\na,1", ReadOptions::new(), "have no labels"),
         (
             "a.csv",
             "text,label\na,1",

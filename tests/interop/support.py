@@ -1,8 +1,8 @@
-"""Running the release binary, and comparing its results with those of a Python model."""
+"""Running the installed command, and comparing its results with those of a Python model."""
 
-import functools
 import json
 import os
+import shutil
 import subprocess
 import warnings
 from pathlib import Path
@@ -26,11 +26,10 @@ ROWS = [json.loads(line) for line in ORDERS[:8]] + [
 ]
 
 
-@functools.cache
 def binary():
-    build = "cargo build --locked --release --features mpi --message-format=json-render-diagnostics"
-    lines = subprocess.check_output(build.split(), cwd=ROOT, text=True).splitlines()
-    return next(path for line in lines if (path := json.loads(line).get("executable")))
+    path = shutil.which("candle-tune")
+    assert path, "install it first: cargo install --locked --path . --features mpi"
+    return path
 
 
 def tune(*args, threads=None):

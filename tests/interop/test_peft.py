@@ -1,4 +1,4 @@
-"""The release binary against real PEFT and TRL, on real models from the hub."""
+"""The command against real PEFT and TRL, on real models from the hub."""
 
 import json
 

@@ -14,6 +14,9 @@ use crate::memory::peak_rss_mib;
 use crate::ranks::RankArgs;
 use crate::{Console, Report};
 
+/// In a step. It is far above any use, and keeps a slip of the finger from exhausting memory.
+const MAX_TOKENS: usize = 1 << 26;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// A hub id or a folder
@@ -49,6 +52,8 @@ pub struct Args {
 pub fn run(args: &Args, cluster: &Cluster, console: &Console) -> Result<Report> {
     if args.steps == 0 || args.seq < 2 {
         return Err(usage("--steps must be at least 1, and --seq at least 2"));
+    } else if args.batch.saturating_mul(args.seq) > MAX_TOKENS {
+        return Err(usage(format!("--batch times --seq can be at most {MAX_TOKENS} tokens")));
     }
     let backend = args.hardware.backend(console)?;
     let checkpoint = args::open(&args.model, None, console)?;

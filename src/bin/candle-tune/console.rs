@@ -57,6 +57,12 @@ impl Console {
         }
     }
 
+    /// Every rank reports its own.
+    pub fn bug(&self, panic: &str) {
+        self.clear();
+        let _ = writeln!(io::stderr(), "error: this is a bug in candle-tune. It {panic}");
+    }
+
     pub fn warn(&self, line: impl Display) {
         self.note(format_args!("warning: {line}"));
     }

@@ -2,6 +2,7 @@
 
 mod args;
 mod bench;
+mod completions;
 mod console;
 mod data;
 mod data_args;
@@ -14,6 +15,8 @@ mod init_args;
 mod inspect;
 mod memory;
 mod merge;
+mod output_args;
+mod panics;
 mod predict;
 mod preview;
 mod quant_args;
@@ -23,6 +26,8 @@ mod run_files;
 mod settings;
 mod signals;
 mod task;
+#[cfg(test)]
+mod tests;
 mod train;
 mod train_args;
 
@@ -30,7 +35,7 @@ use std::process::ExitCode;
 
 use candle_tune::ErrorKind;
 use candle_tune::train::Cluster;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use console::Console;
 use settings::Settings;
@@ -73,6 +78,8 @@ enum Command {
     Bench(bench::Args),
     /// Check a device's kernels and a few training steps against the CPU, and time them
     Doctor(doctor::Args),
+    /// Print a script with which a shell completes these commands and their flags
+    Completions(completions::Args),
 }
 
 /// A command's result, for people and for programs.
@@ -94,7 +101,7 @@ fn main() -> ExitCode {
         if cluster.rank() > 0 {
             console.silence();
         }
-        cluster.together(|| run(&cli, settings, &cluster, &console))
+        panics::reported(&console, || cluster.together(|| run(&cli, settings, &cluster, &console)))
     });
     match outcome.map_err(device_args::with_advice) {
         Ok(()) => ExitCode::SUCCESS,
@@ -134,6 +141,7 @@ fn run(
         Command::Quantize(args) => quantize::run(args, console),
         Command::Bench(args) => bench::run(args, cluster, console),
         Command::Doctor(args) => doctor::run(args, cli.json, console),
+        Command::Completions(args) => return completions::run(args, Cli::command(), console),
     }?;
     console.result(&if cli.json { report.json.to_string() } else { report.text })
 }

@@ -166,10 +166,14 @@ fn flags_in(
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let mut table: Table =
         text.parse().map_err(|cause: toml::de::Error| cause.to_string().trim().to_owned())?;
-    if let Some(version) = table.remove("version").filter(|version| *version != VERSION.into()) {
-        return Err(format!(
-            "version {version} needs a newer candle-tune; this one reads {VERSION}"
-        ));
+    match table.remove("version") {
+        None | Some(Value::Integer(1..=VERSION)) => {}
+        Some(Value::Integer(version @ VERSION..)) => {
+            return Err(format!(
+                "version {version} needs a newer candle-tune; this one reads up to {VERSION}"
+            ));
+        }
+        Some(other) => return Err(format!("`version` is {other}; write `version = {VERSION}`")),
     }
     let on_the_line =
         |key: &str| find(command, key).is_some_and(|arg| is_given(given, arg.get_id().as_str()));

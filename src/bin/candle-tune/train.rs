@@ -1,22 +1,21 @@
 //! `candle-tune train`
 
 use std::fs;
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use candle_tune::adapter::{self, EmbeddingPolicy, SaveOptions};
 use candle_tune::prompt::PromptFormat;
 use candle_tune::train::{Cluster, Event, FitOptions, RunFolder, Summary, Trainer};
-use candle_tune::{CausalLm, Classifier, Error, ErrorKind, LoadOptions, Result, lora, quant};
+use candle_tune::{CausalLm, Classifier, ErrorKind, LoadOptions, Result, adapter, lora, quant};
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
-use crate::args::{Base, LabelArgs, ModelArgs, usage, with};
+use crate::args::{Base, LabelArgs, ModelArgs, with};
 use crate::console::counted;
 use crate::data::{Counts, Reader, TrainingData};
 use crate::data_args::{DataArgs, MixArgs};
 use crate::init_args::InitArgs;
 use crate::memory::{self, MemoryArgs};
+use crate::output_args::{OutputArgs, how_to_go_on, rescue};
 use crate::ranks::RankArgs;
 use crate::run_files::samples::{self, Sample};
 use crate::run_files::{self, Outcome};
@@ -60,84 +59,6 @@ pub struct Args {
     pub ranks: RankArgs,
 }
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Output")]
-struct OutputArgs {
-    /// The folder for the adapter, its checkpoints and the report
-    #[arg(long, value_name = "DIR")]
-    out: PathBuf,
-    /// Go on from the newest checkpoint in --out, if there is one; unless --model and --data are given, with that run's settings
-    #[arg(long, conflicts_with = "overwrite")]
-    resume: bool,
-    /// Replace an adapter or a run that is already in --out
-    #[arg(long)]
-    overwrite: bool,
-    /// Write a checkpoint after every so many steps [default: every ten minutes]
-    #[arg(long, value_name = "STEPS")]
-    save_every: Option<NonZeroUsize>,
-    /// How many checkpoints to keep
-    #[arg(long, value_name = "N", default_value = "2")]
-    keep_checkpoints: NonZeroUsize,
-    /// When the adapter holds the token embedding and the head
-    #[arg(long, value_name = "POLICY", default_value = "auto")]
-    save_embeddings: Policy,
-    /// How many examples report.html shows the answers to, before and after
-    #[arg(long, value_name = "N", default_value_t = 2)]
-    samples: usize,
-    /// Print every layer that gets an adapter, and CorDA's figures for each
-    #[arg(long, conflicts_with = "adapter")]
-    show_plan: bool,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Policy {
-    /// Only what the base model cannot give back
-    Auto,
-    /// Also where PEFT would: when they are targeted, or resized
-    Targeted,
-    /// Both, whole
-    Always,
-    /// None of their values; an error if any are trained
-    Never,
-}
-
-impl OutputArgs {
-    fn folder(&self, console: &Console) -> Result<RunFolder> {
-        let folder = match (self.resume, self.overwrite) {
-            (true, _) => RunFolder::resume(&self.out),
-            (_, true) => RunFolder::overwrite(&self.out),
-            _ => RunFolder::create(&self.out),
-        }?;
-        let page = self.out.join(run_files::PAGE);
-        if !self.overwrite && page.exists() && !self.out.join(settings::RESOLVED).exists() {
-            return Err(usage(format!(
-                "{} is not from a run here; move it, or replace it (--overwrite)",
-                page.display()
-            )));
-        }
-        folder.warnings().iter().for_each(|warning| console.warn(warning));
-        if self.resume && folder.step().is_none() {
-            console.note(format_args!(
-                "{} has no whole checkpoint, so the run starts afresh",
-                self.out.display()
-            ));
-        }
-        let folder = with(folder, self.save_every.map(usize::from), RunFolder::save_every);
-        Ok(folder.keep_checkpoints(self.keep_checkpoints.into()))
-    }
-
-    fn saving(&self, format: Option<PromptFormat>) -> SaveOptions {
-        with(SaveOptions::new(), format, SaveOptions::prompt_format).embeddings(
-            match self.save_embeddings {
-                Policy::Auto => EmbeddingPolicy::Auto,
-                Policy::Targeted => EmbeddingPolicy::Targeted,
-                Policy::Always => EmbeddingPolicy::Always,
-                Policy::Never => EmbeddingPolicy::Never,
-            },
-        )
-    }
-}
-
 pub fn run(
     args: &Args,
     settings: Settings,
@@ -146,8 +67,7 @@ pub fn run(
 ) -> Result<Report> {
     let trainer = Trainer::new(args.run.config()?).stop_on(signals::stop_flag()).across(cluster);
     let folder = cluster.folder(|| args.output.folder(console))?;
-    let (ranks, step_size) =
-        (cluster.size(), args.run.batch_size.saturating_mul(args.run.grad_accum));
+    let (ranks, step_size) = (cluster.size(), args.run.step_size());
     if step_size < ranks {
         console.warn(format_args!(
             "--batch-size is that of all {ranks} ranks together, so some will be idle"
@@ -235,7 +155,7 @@ impl<'a, T: Task> Job<'a, T> {
             weights,
             config: args.run.config()?.batch_size(own_batch),
             ranks: [cluster.size(), cluster.local_size()],
-            step_size: args.run.batch_size.saturating_mul(args.run.grad_accum),
+            step_size: args.run.step_size(),
             plan: &plan,
             lengths: [&*data.examples, data.held_out.as_deref().unwrap_or_default()]
                 .map(|examples| examples.iter().map(|example| T::ids(example).len()).collect()),
@@ -413,35 +333,6 @@ impl<'a, T: Task> Job<'a, T> {
         };
         outcome.write(out, folder, self.console)
     }
-}
-
-fn how_to_go_on(fault: &Error, out: &Path) -> Error {
-    let out = out.display().to_string();
-    let is_plain = out.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
-    let out = if is_plain { out } else { format!("'{}'", out.replace('\'', "'\\''")) };
-    Error::new(
-        fault.kind(),
-        format!("{fault}, and is saved. To go on: candle-tune train --resume --out {out}"),
-    )
-}
-
-/// Saves what a diverged run left. It does not take the place of an earlier run's adapter.
-fn rescue(
-    model: &impl Task,
-    out: &Path,
-    holds_another_run: bool,
-    saving: SaveOptions,
-    fault: &Error,
-) -> Error {
-    let folder = if holds_another_run { out.join("last-good") } else { out.into() };
-    let saved = match adapter::save(model, &folder, saving) {
-        Ok(_) => format!(
-            "That adapter is saved in {}, so another try needs --overwrite",
-            folder.display()
-        ),
-        Err(cause) => format!("Saving that adapter failed: {cause}"),
-    };
-    Error::new(fault.kind(), format!("training stopped on a non-finite number: {fault}. {saved}"))
 }
 
 fn report(summary: &Summary, out: &Path, trainable: usize) -> Report {

@@ -174,7 +174,7 @@ pub struct RunArgs {
     pub batch_size: usize,
     /// Batches in one optimizer step
     #[arg(long, value_name = "N", default_value = "1")]
-    pub grad_accum: usize,
+    grad_accum: usize,
     /// AdamW's weight decay, which spares biases and norms
     #[arg(long, value_name = "DECAY", default_value = "0")]
     weight_decay: f64,
@@ -210,6 +210,11 @@ enum ScheduleName {
 }
 
 impl RunArgs {
+    /// The examples in an optimizer step.
+    pub fn step_size(&self) -> usize {
+        self.batch_size.saturating_mul(self.grad_accum)
+    }
+
     pub fn config(&self) -> Result<TrainConfig> {
         let schedule = match (self.schedule, self.power) {
             (ScheduleName::Polynomial, power) => Schedule::Polynomial(power.unwrap_or(1.0)),

@@ -23,7 +23,7 @@ pub(crate) struct TensorFile {
     file: File,
     tensors: BTreeMap<String, Location>,
     notes: safe::Notes,
-    kind: ErrorKind,
+    pub(super) kind: ErrorKind,
 }
 
 /// A tensor within `len` bytes from `start`, all of which the file has.
@@ -76,7 +76,7 @@ impl TensorFile {
     }
 
     /// An entry of the header's free-form part.
-    pub fn metadata(&self, key: &str) -> Option<&str> {
+    pub(super) fn metadata(&self, key: &str) -> Option<&str> {
         Some(self.notes.get(key)?)
     }
 

@@ -8,7 +8,7 @@ use tokenizers::AddedToken;
 
 use super::sentencepiece;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, ErrorKind, Result, error};
+use crate::error::{Error, ErrorKind, Result, error, unless_it_panics};
 use crate::json::Json;
 
 const TOKENIZER: &str = "tokenizer.json";
@@ -67,6 +67,11 @@ pub(super) fn token_text(settings: &Json, key: &str) -> Result<Option<String>> {
         .map(|token| token.get("content").unwrap_or(&token).as_str().unwrap_or_default().into()))
 }
 
+/// For work on a tokenizer whose files have not been tried yet.
+pub(super) fn guarded<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
+    unless_it_panics(work).unwrap_or_else(|| Err("it is damaged".into()))
+}
+
 impl Origin {
     fn own(&self, name: &str) -> Option<(std::path::PathBuf, &str)> {
         let (folder, files) = self.own.as_ref()?;
@@ -105,7 +110,7 @@ impl Origin {
             |path: &Path, cause| error!(Model, "{} is not a tokenizer: {cause}", path.display());
         let parsed = self.read(TOKENIZER, |path, text| {
             let mut inner: tokenizers::Tokenizer =
-                text.parse().map_err(|cause| fault(path, cause))?;
+                guarded(|| text.parse()).map_err(|cause| fault(path, cause))?;
             // Files keep the settings of their last use, which would cut or pad in silence.
             inner.with_padding(None).with_truncation(None).map_err(|cause| fault(path, cause))?;
             Ok(inner)
@@ -126,8 +131,8 @@ impl Origin {
             ))
         })?;
         let Some((path, model)) = model else { return Ok(None) };
-        model
-            .tokenizer(&self.settings()?, |inner| self.add_listed(inner))
+        let settings = self.settings()?;
+        guarded(|| model.tokenizer(&settings, |inner| self.add_listed(inner)))
             .map(Some)
             .map_err(|cause| fault(&path, cause))
     }

@@ -13,7 +13,7 @@ use files::Origin;
 pub(crate) use files::{TEMPLATE, TOKENIZER_FILES, TokenizerFiles};
 
 use super::{Checkpoint, token_ids};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure, error, unless_it_panics};
 
 const DEFAULT_MAX_LENGTH: usize = 1024;
 
@@ -100,8 +100,8 @@ impl Tokenizer {
                 "`{text}` is a token already"
             );
         }
-        let added = inner
-            .add_tokens(texts.iter().map(|text| AddedToken::from(text, false).normalized(false)));
+        let tokens = texts.iter().map(|text| AddedToken::from(text, false).normalized(false));
+        let added = files::guarded(|| inner.add_tokens(tokens));
         added.map_err(|cause| error!(Config, "cannot add the tokens: {cause}"))?;
         self.new.extend(texts.iter().filter_map(|text| inner.token_to_id(text)));
         Ok(Self { inner: Ok(inner), ..self })
@@ -139,7 +139,7 @@ impl Tokenizer {
             max_length: self.max_length - special,
             ..TruncationParams::default()
         };
-        let frame = || -> tokenizers::Result<_> {
+        self.attempt("tokenize the text", |inner| {
             let encode = |text: &str| inner.encode_fast(text, false);
             let (first, mut second) = (encode(first)?, second.map(encode).transpose()?);
             second.iter_mut().for_each(|second| second.set_type_ids(vec![1; second.len()]));
@@ -153,17 +153,13 @@ impl Tokenizer {
                 .for_each(|text| drop(text.take_overflowing()));
             let framed = inner.post_process(first, second, true)?;
             Ok((framed.get_ids().into(), framed.get_type_ids().into(), cut))
-        };
-        frame().map_err(|cause| error!(Data, "cannot tokenize the text: {cause}"))
+        })
     }
 
     /// The ids of `text`, after any token that the model expects in front and that the text does
     /// not spell out itself. No end-of-text token is added.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let encoding = self
-            .inner()?
-            .encode_fast(text, true)
-            .map_err(|cause| error!(Data, "cannot tokenize the text: {cause}"))?;
+        let encoding = self.attempt("tokenize the text", |inner| inner.encode_fast(text, true))?;
         let mut ids = encoding.get_ids().to_vec();
         // The mask marks what the tokenizer added around the text, not special tokens within it.
         let added = encoding.get_special_tokens_mask();
@@ -181,10 +177,7 @@ impl Tokenizer {
 
     /// The ids of `text` alone, and the bytes that each stands for.
     pub(crate) fn locate(&self, text: &str) -> Result<Located> {
-        let encoding = self
-            .inner()?
-            .encode(text, false)
-            .map_err(|cause| error!(Data, "cannot tokenize the text: {cause}"))?;
+        let encoding = self.attempt("tokenize the text", |inner| inner.encode(text, false))?;
         Ok((encoding.get_ids().into(), encoding.get_offsets().into()))
     }
 
@@ -227,9 +220,23 @@ impl Tokenizer {
     }
 
     fn text_of(&self, ids: &[u32], skip_special: bool) -> Result<String> {
-        self.inner()?
-            .decode(ids, skip_special)
-            .map_err(|cause| error!(Data, "cannot decode the tokens: {cause}"))
+        self.attempt("decode the tokens", |inner| inner.decode(ids, skip_special))
+    }
+
+    fn attempt<T>(
+        &self,
+        action: &str,
+        work: impl FnOnce(&tokenizers::Tokenizer) -> tokenizers::Result<T>,
+    ) -> Result<T> {
+        let (inner, model) = (self.inner()?, self.model_name());
+        unless_it_panics(|| work(inner))
+            .ok_or_else(|| {
+                error!(
+                    Model,
+                    "cannot {action}: the tokenizer of {model} is damaged; fetch its files again"
+                )
+            })?
+            .map_err(|cause| error!(Data, "cannot {action}: {cause}"))
     }
 
     pub(crate) fn model_name(&self) -> &str {

@@ -1,7 +1,6 @@
 //! Parquet, a few rows at a time.
 
 use std::fs::File;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use parquet::file::reader::{FileReader, SerializedFileReader};
@@ -10,7 +9,7 @@ use serde_json::Value;
 
 use super::decode::unreadable;
 use super::{Entries, Entry, Raw};
-use crate::error::{Result, error};
+use crate::error::{Result, error, unless_it_panics};
 
 pub(super) fn open(path: &Path) -> Result<(Vec<String>, Entries)> {
     let file = File::open(path).map_err(unreadable)?;
@@ -31,13 +30,13 @@ pub(super) fn open(path: &Path) -> Result<(Vec<String>, Entries)> {
 
 /// The reader panics on some damaged files, and on types that it does not know.
 fn guarded<T>(read: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T> {
-    let cause = match catch_unwind(AssertUnwindSafe(read)) {
-        Ok(Ok(value)) => return Ok(value),
-        Ok(Err(cause)) if cause.to_string().contains("brotli") => {
+    let cause = match unless_it_panics(read) {
+        Some(Ok(value)) => return Ok(value),
+        Some(Err(cause)) if cause.to_string().contains("brotli") => {
             "it is in Brotli; write it with Snappy or Zstandard".into()
         }
-        Ok(Err(cause)) => cause.to_string(),
-        Err(_) => "it is damaged, or has a column of an unsupported type".into(),
+        Some(Err(cause)) => cause.to_string(),
+        None => "it is damaged, or has a column of an unsupported type".into(),
     };
     Err(error!(Data, "cannot read it as Parquet: {cause}"))
 }

@@ -167,7 +167,7 @@ impl<D: Driver> Engine for Kernels<D> {
     fn rows(&self, matrix: &Packed, ids: &[u32], dtype: DType) -> Result<Tensor> {
         match &matrix.form {
             Form::Coded(coded) => self.decode(matrix, coded, ids, dtype),
-            Form::Dense(_) => super::Formulas { chunk: usize::MAX }.rows(matrix, ids, dtype),
+            Form::Dense(_) => super::formulas::rows_of(matrix, ids, dtype),
         }
     }
 

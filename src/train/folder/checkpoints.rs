@@ -159,14 +159,7 @@ fn read(path: &Path) -> Result<Result<Option<State>>> {
     let bytes = fs::read(path).map_err(Error::io("read", path));
     let json =
         bytes.and_then(|bytes| Json::parse(&bytes, path.display().to_string(), ErrorKind::Adapter));
-    if let Some(version) = json.as_ref().ok().and_then(|json| json.get::<u64>("version").ok()?) {
-        ensure!(
-            version <= VERSION,
-            Adapter,
-            "{}: version {version} needs a newer candle-tune; this one reads {VERSION}",
-            path.display()
-        );
-    }
+    json.iter().try_for_each(|json| json.check_version(VERSION))?;
     Ok(json.and_then(|json| json.get("state")))
 }
 

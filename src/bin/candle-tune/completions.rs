@@ -1,0 +1,18 @@
+//! `candle-tune completions`
+
+use candle_tune::Result;
+use clap_complete::Shell;
+
+use crate::Console;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The shell that the script is for
+    shell: Shell,
+}
+
+pub fn run(args: &Args, mut cli: clap::Command, console: &Console) -> Result<()> {
+    let (name, mut script) = (cli.get_name().to_owned(), Vec::new());
+    clap_complete::generate(args.shell, &mut cli, name, &mut script);
+    console.print(&String::from_utf8_lossy(&script))
+}

@@ -1,0 +1,24 @@
+//! Reports a panic only if it gets this far. The library turns those of other crates' readers, on
+//! damaged files, into errors of the usual kind.
+
+use std::backtrace::{Backtrace, BacktraceStatus};
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Mutex, PoisonError};
+
+use crate::Console;
+
+static LATEST: Mutex<String> = Mutex::new(String::new());
+
+/// What `work` returns. A panic in it is reported before it goes on.
+pub fn reported<T>(console: &Console, work: impl FnOnce() -> T) -> T {
+    let latest = || LATEST.lock().unwrap_or_else(PoisonError::into_inner);
+    panic::set_hook(Box::new(move |panic| {
+        let trace =
+            Some(Backtrace::capture()).filter(|trace| trace.status() == BacktraceStatus::Captured);
+        *latest() = format!("{panic}{}", trace.map_or(String::new(), |trace| format!("\n{trace}")));
+    }));
+    panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|cause| {
+        console.bug(&latest());
+        panic::resume_unwind(cause)
+    })
+}
