@@ -30,6 +30,8 @@ pub enum ErrorKind {
     Io,
     /// A candle operation failed.
     Tensor,
+    /// None of these, for a failure in your own model or event handler.
+    Other,
 }
 
 /// A failure, with a message that says where it is and what caused it.
@@ -38,14 +40,15 @@ pub struct Error(Box<Inner>);
 struct Inner {
     kind: ErrorKind,
     message: String,
-    source: Option<Box<dyn std::error::Error + Send + Sync>>,
+    /// The message includes its text.
+    cause: Option<Box<dyn std::error::Error + Send + Sync>>,
 }
 
 impl Error {
     /// Makes an error, for instance in your own [`Model`](crate::train::Model).
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self(Box::new(Inner { kind, message, source: None }))
+        Self(Box::new(Inner { kind, message, cause: None }))
     }
 
     /// What the error is about.
@@ -68,7 +71,7 @@ impl Error {
     }
 
     fn caused_by(mut self, cause: impl std::error::Error + Send + Sync + 'static) -> Self {
-        self.0.source = Some(Box::new(cause));
+        self.0.cause = Some(Box::new(cause));
         self
     }
 }
@@ -88,7 +91,7 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(self.0.source.as_deref()?)
+        self.0.cause.as_deref()?.source()
     }
 }
 

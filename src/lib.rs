@@ -14,7 +14,8 @@
 //! lora::inject(&mut model, &LoraConfig::new(16).targets(Targets::AllLinear))?;
 //! let data = Dataset::from_file("train.jsonl")?.tokenize(&base.tokenizer()?)?;
 //! Trainer::new(TrainConfig::new().epochs(1)).fit(&mut model, &data)?;
-//! adapter::save(&model, "out", SaveOptions::new())?;
+//! let format = data.prompt_format().cloned().unwrap_or_default(); // such as a chat template
+//! adapter::save(&model, "out", SaveOptions::new().prompt_format(format))?;
 //! # Ok::<(), candle_tune::Error>(())
 //! ```
 //!
@@ -22,15 +23,18 @@
 //!
 //! ```no_run
 //! use candle_tune::generate::{self, GenerateConfig};
-//! use candle_tune::{CausalLm, Checkpoint, LoadOptions, adapter};
+//! use candle_tune::{CausalLm, Checkpoint, adapter};
 //!
 //! let base = Checkpoint::open("HuggingFaceTB/SmolLM2-135M")?;
-//! let mut model = CausalLm::load(&base, LoadOptions::new())?;
+//! let options = adapter::inspect("out")?.load_options(); // quantized if it was in training
+//! let mut model = CausalLm::load(&base, options)?;
 //! adapter::load(&mut model, "out")?;
-//! println!("{}", generate::text(&model, &base.tokenizer()?, "Once", &GenerateConfig::new())?.text);
+//! let tokenizer = adapter::tokenizer(&base, "out")?; // with any new tokens
+//! println!("{}", generate::text(&model, &tokenizer, "Once", &GenerateConfig::new())?.text);
 //! # Ok::<(), candle_tune::Error>(())
 //! ```
 //!
+//! To ask an adapter that was trained on chats or with a template, see [`prompt`].
 //! To classify texts, see [`Classifier`]. For QLoRA, see [`quant`]. For a start from the data, see [`corda`].
 //! For GPUs, see [`Backend`], and for several machines, [`train::Cluster`].
 //! To run an adapter on any candle model, see [`merge`], and to train one there, [`host`].

@@ -14,12 +14,15 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         Regex::new(r"^pub fn [^(]*::(clone|fmt|eq|hash|(partial_)?cmp|(de)?serialize)[(<]")?;
     // Other crates may rearrange their modules.
     let ours_or_std = Regex::new(r"\bcandle_tune::|\b(core|alloc|std)::([a-z_0-9]+::)+")?;
+    let errors = Regex::new(r"\b(core|std)::(io::)?error::Error\b")?;
     let foreign = Regex::new(r"\b(serde|candle_core|candle_nn)(_core)?::([a-z_0-9]+::)+")?;
 
     let lines = api.into_items().map(|item| item.to_string());
     let lines = lines.filter(|line| !unpromised.is_match(line) && !implied.is_match(line));
-    let short =
-        |line: String| foreign.replace_all(&ours_or_std.replace_all(&line, ""), "$1::").into();
+    let short = |line: String| {
+        let line = errors.replace_all(&line, "${2}error::Error");
+        foreign.replace_all(&ours_or_std.replace_all(&line, ""), "$1::").into()
+    };
     listing::assert_is_listed(
         concat!(env!("CARGO_MANIFEST_DIR"), "/library.txt"),
         lines.map(short),

@@ -79,11 +79,13 @@ pub(super) fn tokenizer_files(folder: &Path, record: &Record) -> Result<Option<T
 }
 
 /// The tokenizer's files that belong to the adapter in `folder`, and go when it is replaced. PEFT
-/// does not say which were saved with it, so there it is all of them.
+/// does not say which were saved with it, so there it is all of them, and likewise if the record
+/// is damaged or newer.
 pub(super) fn attached(folder: &Path) -> Vec<&'static str> {
-    let Ok(record) = open_weights(folder).and_then(|weights| Record::read(&weights)) else {
+    if ![WEIGHTS, PICKLED_WEIGHTS].iter().any(|name| folder.join(name).exists()) {
         return Vec::new();
-    };
+    }
+    let record = open_weights(folder).and_then(|file| Record::read(&file)).unwrap_or_default();
     let is_attached = |name: &&str| record.fingerprint.is_none() || record.has_file(name);
     TOKENIZER_FILES.into_iter().filter(is_attached).collect()
 }

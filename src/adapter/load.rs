@@ -9,8 +9,9 @@ use crate::nn::{ModuleTree, Part, for_each_part};
 use crate::quant;
 
 /// Puts an adapter from a folder or [the hub](super::fetch) on the model, ready to use or to train
-/// further, and returns its plan. The model takes on the adapter's vocabulary and labels; [`tokenizer`](super::tokenizer)
-/// gives the tokenizer to go with it.
+/// further, and returns its plan. The model takes on the adapter's vocabulary and labels;
+/// [`tokenizer`](super::tokenizer) gives the tokenizer to go with it. Load the model with
+/// [`Info::load_options`](super::Info::load_options) to have it quantized as it was in training.
 ///
 /// # Errors
 ///

@@ -21,7 +21,7 @@ pub struct Calibration {
 }
 
 /// How far a calibration is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Progress {
     /// The model is reading the data.

@@ -49,7 +49,8 @@ impl Dataset {
         Self::in_memory(texts.into_iter().map(|text| Record::Text(text.into())))
     }
 
-    /// Prompts with their completions. The two are joined exactly as given.
+    /// Prompts with their completions. The two are joined exactly as given; chats and prompt
+    /// templates need [a file](Self::from_file_with).
     pub fn from_pairs(
         pairs: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
     ) -> Self {

@@ -63,7 +63,7 @@ impl<E> Examples<E> {
     }
 
     /// Takes out `count` examples, chosen by `seed`, to evaluate on. Both parts keep their order.
-    pub fn split_off(&mut self, count: usize, seed: u64) -> Result<Self> {
+    pub fn hold_out(&mut self, count: usize, seed: u64) -> Result<Self> {
         ensure!(
             count < self.len(),
             Config,

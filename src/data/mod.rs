@@ -5,7 +5,7 @@
 //! let tokenizer = Checkpoint::open("openai-community/gpt2")?.tokenizer()?.with_max_length(256);
 //! let options = ReadOptions::new().prompt_template("Q: {question}\n").completion_column("answer");
 //! let mut examples = Dataset::from_file_with("train.csv", options)?.tokenize(&tokenizer)?;
-//! let held_out = examples.split_off(100, 0)?;
+//! let held_out = examples.hold_out(100, 0)?;
 //! println!("{}: {} examples, {} cut", examples.form(), examples.len(), examples.truncated());
 //! # Ok::<(), candle_tune::Error>(())
 //! ```

@@ -67,7 +67,7 @@ impl GenerateConfig {
     }
 
     fn validate(&self) -> Result<()> {
-        let Self { temperature, top_p, .. } = *self;
+        let Self { temperature, top_k, top_p, .. } = *self;
         ensure!(
             temperature >= 0.0 && temperature.is_finite(),
             Config,
@@ -77,6 +77,11 @@ impl GenerateConfig {
             top_p > 0.0 && top_p <= 1.0,
             Config,
             "top-p must be above 0 and at most 1, not {top_p}"
+        );
+        ensure!(
+            temperature > 0.0 || (top_k == 0 && top_p == 1.0),
+            Config,
+            "top-k and top-p shape sampling, so they need a temperature above 0"
         );
         Ok(())
     }

@@ -11,7 +11,7 @@
 //!
 //! struct Net { hidden: Linear, out: Linear }
 //!
-//! // Any VarBuilder will do. This one draws the base weights at random.
+//! // Any VarBuilder will do, such as `from_buffered_safetensors`. This one draws random weights.
 //! let vb = VarBuilder::from_varmap(&VarMap::new(), DType::F32, &Device::Cpu);
 //! let mut model = Hosted::new(
 //!     vb,

@@ -10,7 +10,7 @@ use crate::kernels::{parallel, spectrum};
 use crate::nn::{ModuleTree, Part, Settings, Update, Weight, for_each_part, for_each_weight};
 
 /// How [`Adapters::combine`](crate::adapter::Adapters::combine) makes one adapter of several.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Combination {
     /// The factors side by side. It is exact, and a layer's rank is the sum of its ranks.

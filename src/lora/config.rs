@@ -86,7 +86,7 @@ pub enum Bias {
 }
 
 /// What [`LoraConfig::per_parameter`] does with a tensor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Choice {
     /// It stays as it is, and has no optimizer state.
@@ -184,14 +184,14 @@ impl LoraConfig {
         self
     }
 
-    /// Layers to leave out although they are targets.
+    /// Layers to leave out although they are targets. A later call replaces them.
     pub fn exclude(mut self, layers: Targets) -> Self {
         self.exclude = Some(layers);
         self
     }
 
     /// Adapts only the blocks with these indices, counted from 0. A target that is given by its
-    /// whole path, such as `lm_head`, is adapted regardless.
+    /// whole path, such as `lm_head`, is adapted regardless. A later call replaces them.
     pub fn layers(mut self, indices: impl IntoIterator<Item = usize>) -> Self {
         self.layers = Some(indices.into_iter().collect());
         self
@@ -212,7 +212,7 @@ impl LoraConfig {
 
     /// Trains all values of these layers or blocks, which then get no factors: PEFT's
     /// `modules_to_save`. A name matches any run of whole parts of a path. Tied layers stay tied,
-    /// so naming one takes both.
+    /// so naming one takes both. A later call adds to them.
     pub fn train_fully(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.full.extend(names.into_iter().map(Into::into));
         self

@@ -60,6 +60,7 @@ impl CausalLm {
             )?;
         let info = ModelInfo {
             task: Some("CAUSAL_LM"),
+            dropout: options.dropout,
             ..ModelInfo::of(checkpoint)
                 .head(HEAD)
                 .default_targets(decoder.outline().default_targets.iter().copied())

@@ -116,6 +116,7 @@ impl Classifier {
         let info = ModelInfo {
             classifier: head.split('.').next().map(|module| (module, labels.clone())),
             unadaptable,
+            dropout: options.dropout,
             ..ModelInfo::of(checkpoint).head(head).default_targets(default_targets.iter().copied())
         };
         let model = Self { network, labels, info };

@@ -37,6 +37,8 @@ pub struct ModelInfo {
     pub(crate) revision: Option<String>,
     /// Where its weights came from.
     pub(crate) checkpoint: Option<Checkpoint>,
+    /// The probability that replaces those of the checkpoint's config.
+    pub(crate) dropout: Option<f64>,
     /// PEFT's `task_type`.
     pub(crate) task: Option<&'static str>,
     pub(crate) default_targets: Vec<String>,
@@ -121,6 +123,14 @@ pub trait ModuleTree {
 ///
 /// candle_tune::module_tree!(Block { norm, up, down });
 /// candle_tune::module_tree!(Net { blocks, head }, |_net| ModelInfo::new().head("head"));
+/// ```
+///
+/// A struct that wraps a whole model, to give it another loss, must add nothing to its paths and
+/// pass on its info. Otherwise the adapter would not fit the plain model.
+///
+/// ```
+/// struct Wrapper { inner: candle_tune::CausalLm }
+/// candle_tune::module_tree!(Wrapper { inner as "" }, |wrapper| wrapper.inner.info());
 /// ```
 #[macro_export]
 macro_rules! module_tree {

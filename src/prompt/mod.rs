@@ -5,13 +5,14 @@
 //! ```no_run
 //! use candle_tune::generate::{self, GenerateConfig};
 //! use candle_tune::prompt::Request;
-//! use candle_tune::{CausalLm, Checkpoint, LoadOptions, adapter};
+//! use candle_tune::{CausalLm, Checkpoint, adapter};
 //!
 //! let base = Checkpoint::open("HuggingFaceTB/SmolLM2-135M-Instruct")?;
-//! let mut model = CausalLm::load(&base, LoadOptions::new())?;
+//! let info = adapter::inspect("out")?;
+//! let mut model = CausalLm::load(&base, info.load_options())?;
 //! adapter::load(&mut model, "out")?;
 //! let tokenizer = adapter::tokenizer(&base, "out")?;
-//! let format = adapter::inspect("out")?.prompt_format.unwrap_or_default();
+//! let format = info.prompt_format.unwrap_or_default();
 //! let prompt = format.prompt(&tokenizer, &Request::new().text("Two lattes, please."))?;
 //! generate::stream(&model, &tokenizer, &prompt, &GenerateConfig::new(), |text| Ok(print!("{text}")))?;
 //! # Ok::<(), candle_tune::Error>(())

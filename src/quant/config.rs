@@ -54,13 +54,14 @@ impl QuantConfig {
         self
     }
 
-    /// Leaves these layers as they are stored, even if they are included.
+    /// Leaves these layers as they are stored, even if they are included. A later call adds to them.
     pub fn skip(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.skip.extend(names.into_iter().map(Into::into));
         self
     }
 
     /// Also quantizes these embeddings or heads. Tied ones stay tied, so naming one takes both.
+    /// A later call adds to them.
     pub fn include(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.include.extend(names.into_iter().map(Into::into));
         self

@@ -43,7 +43,7 @@ pub enum Event {
 }
 
 /// The outcome of a run.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Summary {
     /// The optimizer steps taken.

@@ -11,7 +11,7 @@ use crate::nn::matching::block_index;
 use crate::ops::CrossEntropy;
 
 /// The bytes that training needs at its peak, beside the base model and the data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Memory {
     /// The adapter, its gradient and the optimizer's state.

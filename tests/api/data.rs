@@ -294,14 +294,14 @@ fn a_split_and_a_mixture_follow_their_seeds_and_lose_nothing() {
         |examples: &[Example]| examples.iter().map(|example| example.ids()[1]).collect::<Vec<_>>();
     let split = |seed| {
         let mut rest = numbered(0..40);
-        [ids(&rest.split_off(10, seed).unwrap()), ids(&rest)]
+        [ids(&rest.hold_out(10, seed).unwrap()), ids(&rest)]
     };
     let mut all = split(1).concat();
     all.sort();
     assert_eq!((split(1)[0].len(), all), (10, Vec::from_iter(0..40)));
     assert_eq!(split(1), split(1));
     assert_ne!(split(1), split(2));
-    assert_fails(numbered(0..3).split_off(3, 0), &["none to train on"]);
+    assert_fails(numbered(0..3).hold_out(3, 0), &["none to train on"]);
 
     let mixed =
         ids(&Examples::mix([(numbered(0..30), 3.0), (numbered(100..104), 1.0)], 0).unwrap());

@@ -48,3 +48,11 @@ fn sampling_repeats_with_its_seed() {
     assert_ne!(run(1.0, 1).unwrap(), run(1.0, 2).unwrap());
     assert_fails(run(-1.0, 0), &["temperature"]);
 }
+
+#[test]
+fn limits_on_sampling_need_a_temperature() {
+    let (model, tokenizer) = (base("llama"), checkpoint("llama").tokenizer().unwrap());
+    for config in [GenerateConfig::new().top_k(5), GenerateConfig::new().top_p(0.5)] {
+        assert_fails(generate::text(&model, &tokenizer, "a", &config), &["need a temperature"]);
+    }
+}

@@ -8,7 +8,7 @@ use candle_tune::candle_core::{DType, Device, Module, Result, Tensor};
 use candle_tune::candle_nn::{self as nn, VarBuilder, loss, ops};
 use candle_tune::host::Hosted;
 use candle_tune::lora::{self, Bias, Init, LoraConfig, Targets};
-use candle_tune::nn::Pass;
+use candle_tune::nn::{ModelInfo, Pass};
 use candle_tune::train::{Loss, Model, TrainConfig, Trainer};
 
 use crate::stock::{builder, llama_config, llama_logits};
@@ -269,4 +269,12 @@ fn examples_without_a_gradient_do_not_hide_a_cut() {
     let cut = |x: &Tensor| x + x.detach().tanh()?;
     assert_fails(stack(0, 2, cut).check_gradients(&[&0, &1, &2, &3]), &["wrong gradient"]);
     assert_fails(stack(0, 2, cut).check_gradients(&[&0, &1]), &["give no gradient"]);
+}
+
+#[test]
+fn its_info_names_the_default_targets() {
+    let info = ModelInfo::new().default_targets(["k_proj"]);
+    let plan = lora::plan(&stock_llama().with_info(info), &LoraConfig::new(2)).unwrap();
+    let paths = Vec::from_iter(plan.layers().iter().map(|layer| layer.path.clone()));
+    assert_eq!(paths, [0, 1].map(|block| format!("model.layers.{block}.self_attn.k_proj")));
 }

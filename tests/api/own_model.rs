@@ -2,10 +2,11 @@
 
 use candle_tune::adapter::{self, SaveOptions};
 use candle_tune::candle_core::{Device, Tensor};
+use candle_tune::data::Example;
 use candle_tune::lora::{self, LoraConfig, Targets};
 use candle_tune::nn::{Embedding, Linear, ModelInfo, Norm, Pass};
 use candle_tune::train::{FitOptions, Loss, Model, TrainConfig, Trainer};
-use candle_tune::{Result, module_tree};
+use candle_tune::{CausalLm, Result, module_tree};
 
 use crate::support::*;
 
@@ -108,4 +109,33 @@ fn misuse_is_an_error_and_no_panic() {
         model.fc.forward(&Tensor::new(&[1f32, 2.0], &Device::Cpu).unwrap(), &pass),
         &["width 6", "[2]"],
     );
+}
+
+#[test]
+fn a_wrapped_model_has_its_own_loss_and_the_adapter_of_the_plain_one() {
+    struct Doubled {
+        inner: CausalLm,
+    }
+    module_tree!(Doubled { inner as "" }, |doubled| doubled.inner.info());
+    impl Model for Doubled {
+        type Example = Example;
+
+        fn loss(&self, batch: &[&Example], pass: &Pass) -> Result<Loss> {
+            let loss = self.inner.loss(batch, pass)?;
+            Ok(Loss::new((loss.sum() * 2.0)?, loss.count()).with_guesses(vec![(0, 0), (1, 0)]))
+        }
+    }
+
+    let (mut model, data) = (Doubled { inner: base("llama") }, &examples("llama")[..1]);
+    let plan = lora::inject(&mut model, &LoraConfig::new(2).targets(Targets::AllLinear)).unwrap();
+    assert!(plan.layers().iter().all(|layer| layer.path.starts_with("model.layers.")));
+    let mut trainer = Trainer::new(TrainConfig::new().steps(2).lr(0.01));
+    trainer.fit(&mut model, data).unwrap();
+    let (folder, mut plain) = (tempfile::tempdir().unwrap(), base("llama"));
+    adapter::save(&model, &folder, SaveOptions::new()).unwrap();
+    adapter::load(&mut plain, &folder).unwrap();
+
+    let doubled = trainer.evaluate(&model, data).unwrap();
+    assert_eq!(doubled.loss, 2.0 * trainer.evaluate(&plain, data).unwrap().loss);
+    assert_eq!(doubled.macro_f1, Some(1.0 / 3.0));
 }

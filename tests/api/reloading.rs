@@ -214,3 +214,12 @@ fn a_save_without_room_leaves_the_old_adapter() {
         assert_eq!((which(folder.path()), std::fs::read_dir(&folder).unwrap().count()), (0, 2));
     }
 }
+
+#[test]
+fn the_tokenizer_of_a_damaged_adapter_goes_when_that_is_replaced() {
+    let folder = copy("llama/adapter");
+    std::fs::write(folder.path().join("tokenizer.json"), "{}").unwrap();
+    std::fs::write(folder.path().join("adapter_model.safetensors"), "cut").unwrap();
+    adapter::save(&adapted("llama"), &folder, SaveOptions::new()).unwrap();
+    assert!(!folder.path().join("tokenizer.json").exists());
+}

@@ -36,9 +36,12 @@ fn lora() -> LoraConfig {
     LoraConfig::new(2).targets(Targets::AllLinear).dropout(0.2)
 }
 
+fn bare() -> CausalLm {
+    CausalLm::load(&checkpoint("gpt2"), LoadOptions::new().model_dropout(0.1)).unwrap()
+}
+
 fn model(lora: &LoraConfig) -> CausalLm {
-    let mut model =
-        CausalLm::load(&checkpoint("gpt2"), LoadOptions::new().model_dropout(0.1)).unwrap();
+    let mut model = bare();
     lora::inject(&mut model, lora).unwrap();
     model
 }
@@ -126,7 +129,7 @@ fn a_run_that_is_stopped_after_every_step_ends_like_an_unbroken_one() {
         assert!(left_in(broken.path()) == left_in(unbroken.path()));
         assert_eq!(checkpoints(unbroken.path()), ["step-6", "step-8"]);
 
-        let mut again = base("gpt2");
+        let mut again = bare();
         assert_eq!(
             fit(RunFolder::resume(&broken).unwrap(), &mut again, config(), |_| panic!("an event"))
                 .unwrap(),
@@ -184,6 +187,9 @@ fn what_has_changed_is_refused_by_name() {
         &["learning rate was 0.01, and is now 0.02", "seed was 0"],
     );
     assert_fails(resume(&mut model(&lora().alpha(1.0)), config()), &["alpha was 4"]);
+    let mut calm = base("gpt2");
+    lora::inject(&mut calm, &lora()).unwrap();
+    assert_fails(resume(&mut calm, config()), &["model's dropout was 0.1, and is now 0"]);
     assert_fails(resume(&mut base("llama"), config()), &["cannot resume", "config.json"]);
     let mut other = data();
     other.swap(7, 8);

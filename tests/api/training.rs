@@ -1,5 +1,7 @@
 //! The laws of the trainer.
 
+use std::collections::BTreeSet;
+
 use candle_tune::data::Example;
 use candle_tune::lora::{self, LoraConfig, Targets};
 use candle_tune::nn::Pass;
@@ -213,4 +215,18 @@ fn a_step_that_could_learn_nothing_is_refused() {
     assert_fails(short.step(&mut model, &data), &["schedule ended"]);
     lora::merge(&mut model).unwrap();
     assert_fails(trainer.step(&mut model, &data), &["merged"]);
+}
+
+#[test]
+fn without_betas_every_update_is_the_rate() {
+    let mut model = adapted("gpt2");
+    let config = TrainConfig::new().betas((0.0, 0.0)).epsilon(1e-30).schedule(Schedule::Constant);
+    let (mut trainer, data) = (Trainer::new(config.lr(0.01).steps(2)), examples("gpt2"));
+    let before = weights(&model);
+    trainer.fit(&mut model, &data).unwrap();
+    let after = weights(&model);
+    let factors = before.iter().filter(|(name, _)| name.contains("lora_B"));
+    let moves = factors.flat_map(|(name, old)| old.iter().zip(&after[name]));
+    let tenths = BTreeSet::from_iter(moves.map(|(old, new)| ((new - old) * 1e3).round() as i32));
+    assert_eq!(tenths, [-20, 0, 20].into());
 }

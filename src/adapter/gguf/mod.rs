@@ -21,7 +21,7 @@ use crate::nn::{Kind, Lora, Origin, Update};
 use crate::wording::some_of;
 
 /// What [`export_gguf`] wrote.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Exported {
     /// The base model's architecture, as llama.cpp names it.

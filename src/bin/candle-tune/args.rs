@@ -34,7 +34,7 @@ pub fn with<T, V>(target: T, value: Option<V>, set: impl FnOnce(T, V) -> T) -> T
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
-pub struct ModelArgs {
+pub struct SourceArgs {
     /// A hub id or a folder [default: the adapter's base model]
     #[arg(long, value_name = "ID|DIR", required_unless_present = "adapter")]
     model: Option<PathBuf>,
@@ -43,7 +43,20 @@ pub struct ModelArgs {
     revision: Option<String>,
     /// An adapter to load: a folder, or OWNER/NAME[@REVISION] on the hub
     #[arg(long, value_name = "ID|DIR")]
-    pub adapter: Option<PathBuf>,
+    adapter: Option<PathBuf>,
+}
+
+impl SourceArgs {
+    pub fn open(&self, console: &Console) -> Result<Sources> {
+        Sources::open(self.model.as_ref(), self.revision.clone(), self.adapter.as_deref(), console)
+    }
+}
+
+/// For the commands that compute with the model.
+#[derive(clap::Args)]
+pub struct ModelArgs {
+    #[command(flatten)]
+    sources: SourceArgs,
     #[command(flatten)]
     hardware: HardwareArgs,
 }
@@ -140,13 +153,7 @@ impl std::ops::Deref for Base<'_> {
 impl ModelArgs {
     pub fn open(&self, console: &Console) -> Result<Base<'_>> {
         let backend = self.hardware.backend(console)?;
-        let sources = Sources::open(
-            self.model.as_ref(),
-            self.revision.clone(),
-            self.adapter.as_deref(),
-            console,
-        )?;
-        Ok(Base { args: self, sources, backend })
+        Ok(Base { args: self, sources: self.sources.open(console)?, backend })
     }
 }
 
@@ -192,9 +199,7 @@ impl Sources {
         let recorded = self.info.as_ref()?.quantization.clone();
         recorded.filter(|_| !(self.is_another && self.checkpoint.is_quantized()))
     }
-}
 
-impl Base<'_> {
     pub fn task(&self, chosen: Option<TaskName>) -> TaskName {
         let classifies = self.info.as_ref().is_some_and(|info| info.is_classifier)
             || self.checkpoint.is_for_classification();
@@ -212,7 +217,9 @@ impl Base<'_> {
             None => self.checkpoint.tokenizer(),
         }
     }
+}
 
+impl Base<'_> {
     /// How [`load`](Self::load) will quantize the model.
     pub fn quantization(&self) -> Result<Option<QuantConfig>> {
         self.args.hardware.quantization.config(self.inherited())

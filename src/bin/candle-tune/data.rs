@@ -163,7 +163,7 @@ fn hold_out<E: Clone>(parts: &mut [Examples<E>], split: Split, seed: u64) -> Res
     let take = |part: &mut Examples<E>| {
         let own = (wanted * (part.len() - 1)).checked_div(spare).unwrap_or(0);
         (wanted, spare) = (wanted - own, spare - (part.len() - 1));
-        part.split_off(own, seed)
+        part.hold_out(own, seed)
     };
     joined(parts.iter_mut().map(take).collect::<Result<_>>()?)
 }

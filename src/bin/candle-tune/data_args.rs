@@ -40,13 +40,37 @@ fn split(text: &str) -> Result<Split, &'static str> {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
+pub struct ColumnArgs {
+    #[command(flatten)]
+    pub text: TextArgs,
+    #[command(flatten)]
+    pub prompts: PromptArgs,
+    #[command(flatten)]
+    pub classes: ClassArgs,
+}
+
+// These apply to all data.
+#[derive(clap::Args, Clone, Default)]
 #[command(next_help_heading = "Data")]
 #[group(requires = "data")]
-pub struct ColumnArgs {
+pub struct TextArgs {
     /// The column of texts to learn whole, or to classify
     #[arg(long, value_name = "NAME")]
     text_column: Option<String>,
+    /// Keep this many tokens of an example [default: 1024, or the model's context if less]
+    #[arg(long, value_name = "TOKENS")]
+    max_length: Option<usize>,
+    /// Leave out and count the rows that cannot be read, rather than stop at the first
+    #[arg(long)]
+    skip_bad_rows: bool,
+}
+
+// For a language model.
+#[derive(clap::Args, Clone, Default)]
+#[command(next_help_heading = "Data")]
+#[group(requires = "data")]
+pub struct PromptArgs {
     /// The column of prompts, which are read but not learned
     #[arg(long, value_name = "NAME")]
     prompt_column: Option<String>,
@@ -59,12 +83,6 @@ pub struct ColumnArgs {
     /// The column of conversations, in OpenAI's or ShareGPT's form
     #[arg(long, value_name = "NAME")]
     messages_column: Option<String>,
-    /// For a classifier, the column of each pair's second text
-    #[arg(long, value_name = "NAME")]
-    text_pair_column: Option<String>,
-    /// For a classifier, the column of labels
-    #[arg(long, value_name = "NAME")]
-    label_column: Option<String>,
     /// Make each prompt a user's message, and its completion the reply [default: only for Alpaca's rows]
     #[arg(long)]
     chat: bool,
@@ -77,12 +95,19 @@ pub struct ColumnArgs {
     /// The day for a chat template that prints the date [default: today]
     #[arg(long, value_name = "YYYY-MM-DD")]
     template_date: Option<String>,
-    /// Keep this many tokens of an example [default: 1024, or the model's context if less]
-    #[arg(long, value_name = "TOKENS")]
-    max_length: Option<usize>,
-    /// Leave out and count the rows that cannot be read, rather than stop at the first
-    #[arg(long)]
-    skip_bad_rows: bool,
+}
+
+// For a classifier.
+#[derive(clap::Args, Clone, Default)]
+#[command(next_help_heading = "Data")]
+#[group(requires = "data")]
+pub struct ClassArgs {
+    /// For a classifier, the column of each pair's second text
+    #[arg(long, value_name = "NAME")]
+    text_pair_column: Option<String>,
+    /// For a classifier, the column of labels
+    #[arg(long, value_name = "NAME")]
+    label_column: Option<String>,
 }
 
 /// Shells pass `\n` on as two characters. Other backslashes stay.
@@ -114,30 +139,31 @@ impl ColumnArgs {
         date: Option<&str>,
         console: &Console,
     ) -> Result<Reader> {
-        let mut template = self.chat_template.as_deref().map(chat_template).transpose()?;
-        if let Some(date) = self.template_date.as_deref().or(date) {
+        let Self { text, prompts, classes } = self;
+        let mut template = prompts.chat_template.as_deref().map(chat_template).transpose()?;
+        if let Some(date) = prompts.template_date.as_deref().or(date) {
             template = template.or_else(|| earlier?.chat_template().cloned());
             template =
                 template.map_or_else(|| ChatTemplate::of(&tokenizer), |given| Ok(Some(given)))?;
             template = template.map(|template| template.with_date(date)).transpose()?;
         }
-        let usual = ReadOptions::new().skip_bad_rows(self.skip_bad_rows).hub(hub_options(console));
+        let usual = ReadOptions::new().skip_bad_rows(text.skip_bad_rows).hub(hub_options(console));
         let usual = with(usual, template, ReadOptions::chat_template);
-        let chat = self.chat || self.chat_template.is_some();
+        let chat = prompts.chat || prompts.chat_template.is_some();
 
         let mut options = with(usual.clone(), earlier.cloned(), ReadOptions::prompt_format);
-        options = with(options, (chat || self.no_chat).then_some(chat), ReadOptions::chat);
-        options = with(options, self.text_column.as_ref(), ReadOptions::text_column);
-        options = with(options, self.prompt_column.as_ref(), ReadOptions::prompt_column);
-        options = with(options, self.prompt_template.as_ref(), ReadOptions::prompt_template);
-        options = with(options, self.completion_column.as_ref(), ReadOptions::completion_column);
-        options = with(options, self.messages_column.as_ref(), ReadOptions::messages_column);
-        options = with(options, self.text_pair_column.as_ref(), ReadOptions::text_pair_column);
+        options = with(options, (chat || prompts.no_chat).then_some(chat), ReadOptions::chat);
+        options = with(options, text.text_column.as_ref(), ReadOptions::text_column);
+        options = with(options, prompts.prompt_column.as_ref(), ReadOptions::prompt_column);
+        options = with(options, prompts.prompt_template.as_ref(), ReadOptions::prompt_template);
+        options = with(options, prompts.completion_column.as_ref(), ReadOptions::completion_column);
+        options = with(options, prompts.messages_column.as_ref(), ReadOptions::messages_column);
+        options = with(options, classes.text_pair_column.as_ref(), ReadOptions::text_pair_column);
         Ok(Reader {
-            options: with(options, self.label_column.as_ref(), ReadOptions::label_column),
+            options: with(options, classes.label_column.as_ref(), ReadOptions::label_column),
             usual,
             earlier: earlier.cloned(),
-            tokenizer: with(tokenizer, self.max_length, Tokenizer::with_max_length),
+            tokenizer: with(tokenizer, text.max_length, Tokenizer::with_max_length),
             context: checkpoint.context_length()?,
         })
     }

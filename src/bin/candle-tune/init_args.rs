@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use crate::Console;
 use crate::args::{usage, with};
 use crate::data::Reader;
+use crate::memory::{GIB, gibibytes};
 use crate::task::Task;
 
 #[derive(clap::Args)]
@@ -29,9 +30,9 @@ pub struct InitArgs {
     /// How much of it to take [default: four tokens per input of the widest target]
     #[arg(long, value_name = "N|all", value_parser = tokens)]
     calibration_tokens: Option<usize>,
-    /// Memory for CorDA; with less it reads the data more often [default: 1024]
-    #[arg(long, value_name = "MIB")]
-    calibration_memory: Option<usize>,
+    /// Memory for CorDA; with less it reads the data more often [default: 1]
+    #[arg(long, value_name = "GIB", value_parser = gibibytes)]
+    calibration_memory: Option<f64>,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -70,7 +71,8 @@ impl InitArgs {
 
     pub fn init(&self) -> Result<Init> {
         let calibrates = self.calibration_data.is_some()
-            || self.calibration_tokens.or(self.calibration_memory).is_some();
+            || self.calibration_tokens.is_some()
+            || self.calibration_memory.is_some();
         if calibrates && !self.is_corda() {
             return Err(usage("the --calibration flags need --init corda-ipm or corda-kpm"));
         } else if self.pissa_iterations.is_some() && self.init != InitName::PissaRandomized {
@@ -135,7 +137,7 @@ impl InitArgs {
         });
         let calibration = with(calibration, self.calibration_tokens, Calibration::tokens);
         let calibration = calibration.batch_size(batch_size);
-        let memory = self.calibration_memory.map(|mib| mib.saturating_mul(1 << 20));
+        let memory = self.calibration_memory.map(|size| (size * GIB) as usize);
         let report =
             corda::inject(model, config, data, with(calibration, memory, Calibration::memory))?;
         console.note(if in_full { format!("{report:#}") } else { report.to_string() });

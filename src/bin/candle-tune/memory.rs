@@ -9,7 +9,7 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::args::{usage, with};
 
-const GIB: f64 = (1 << 30) as f64;
+pub const GIB: f64 = (1 << 30) as f64;
 
 #[derive(clap::Args)]
 pub struct MemoryArgs {
@@ -18,7 +18,7 @@ pub struct MemoryArgs {
     max_memory: Option<f64>,
 }
 
-fn gibibytes(text: &str) -> Result<f64, &'static str> {
+pub fn gibibytes(text: &str) -> Result<f64, &'static str> {
     let size = text.parse().ok().filter(|&size: &f64| size > 0.0);
     size.ok_or("expected a number of GiB above 0, such as 7.5")
 }

@@ -57,6 +57,11 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
         console.note(format_args!(
             "the base goes through {config}, as when the adapter was trained; --quantize none takes its own weights"
         ));
+    } else if let Some(config) = quantization.as_ref().filter(|_| recorded != quantization.as_ref())
+    {
+        console.note(format_args!(
+            "the base goes through {config}, but the result is dense; `candle-tune quantize` makes it small"
+        ));
     }
     let dtype = args.dtype.map(|dtype| match dtype {
         Type::F32 => DType::F32,

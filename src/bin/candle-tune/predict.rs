@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::Console;
 use crate::args::{LabelArgs, ModelArgs};
-use crate::data_args::ColumnArgs;
+use crate::data_args::{ClassArgs, ColumnArgs, TextArgs};
 
 /// Examples between two lines of progress.
 const CHUNK: usize = 64;
@@ -40,13 +40,20 @@ pub struct Args {
     #[command(flatten)]
     labels: LabelArgs,
     #[command(flatten)]
-    columns: ColumnArgs,
+    texts: TextArgs,
+    #[command(flatten)]
+    classes: ClassArgs,
 }
 
 /// Prints a line per example as it goes.
 pub fn run(args: &Args, as_json: bool, console: &Console) -> Result<()> {
     let base = args.model.open(console)?;
-    let reader = args.columns.reader(&base.checkpoint, base.tokenizer()?, None, None, console)?;
+    let columns = ColumnArgs {
+        text: args.texts.clone(),
+        classes: args.classes.clone(),
+        ..Default::default()
+    };
+    let reader = columns.reader(&base.checkpoint, base.tokenizer()?, None, None, console)?;
     let examples = match (&args.data, &args.text_pair) {
         (Some(path), _) => reader.read::<Classifier>(path, console)?,
         (None, None) => Texts::from_texts(&args.text).tokenize(&reader.tokenizer)?,

@@ -6,7 +6,7 @@ use candle_tune::data::{Example, TextExample};
 use candle_tune::{CausalLm, Classifier, Result, Tokenizer};
 use serde_json::{Value, json};
 
-use crate::args::{Base, ModelArgs, name};
+use crate::args::{SourceArgs, Sources, name};
 use crate::data::{Counts, TrainingData};
 use crate::data_args::{DataArgs, MixArgs};
 use crate::task::{Task, TaskName};
@@ -25,7 +25,7 @@ pub struct Args {
     #[arg(long)]
     task: Option<TaskName>,
     #[command(flatten)]
-    model: ModelArgs,
+    model: SourceArgs,
     #[command(flatten)]
     data: DataArgs,
     #[command(flatten)]
@@ -53,7 +53,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     }
 }
 
-fn preview<T: Task>(args: &Args, base: &Base<'_>, console: &Console) -> Result<Report> {
+fn preview<T: Task>(args: &Args, base: &Sources, console: &Console) -> Result<Report> {
     let tokenizer = extended(base.tokenizer()?, &args.add_tokens)?;
     let reader = args.data.columns.reader(
         &base.checkpoint,

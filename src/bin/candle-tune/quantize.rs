@@ -8,7 +8,7 @@ use candle_tune::{CausalLm, LoadOptions, Result, quant};
 use serde_json::{Value, json};
 
 use crate::args::{self, usage};
-use crate::data_args::ColumnArgs;
+use crate::data_args::{ColumnArgs, PromptArgs, TextArgs};
 use crate::quant_args::QuantArgs;
 use crate::{Console, Report};
 
@@ -34,7 +34,9 @@ pub struct Args {
     #[arg(long, value_name = "FILE", help_heading = "Data")]
     data: Option<PathBuf>,
     #[command(flatten)]
-    columns: ColumnArgs,
+    texts: TextArgs,
+    #[command(flatten)]
+    prompts: PromptArgs,
 }
 
 pub fn run(args: &Args, console: &Console) -> Result<Report> {
@@ -44,8 +46,13 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     if config.is_none() && !checkpoint.is_quantized() {
         return Err(usage("choose a method with --quantize int8 or --quantize nf4"));
     }
+    let columns = ColumnArgs {
+        text: args.texts.clone(),
+        prompts: args.prompts.clone(),
+        ..Default::default()
+    };
     let read = |path: &PathBuf| {
-        args.columns
+        columns
             .reader(&checkpoint, checkpoint.tokenizer()?, None, None, console)?
             .read::<CausalLm>(path, console)
     };

@@ -133,7 +133,7 @@ impl<'a, T: Task> Job<'a, T> {
             if is_resumed { None } else { args.start.read::<T>(&reader, console)? };
         let format = data.examples.prompt_format().or(base.prompt_format()).cloned();
 
-        let from_data = args.model.adapter.is_none() && args.labels.labels()?.is_none();
+        let from_data = base.adapter.is_none() && args.labels.labels()?.is_none();
         let options =
             with(LoadOptions::new().seed(seed), args.run.model_dropout, LoadOptions::model_dropout);
         let options = with(

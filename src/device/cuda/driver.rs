@@ -139,8 +139,10 @@ impl Driver for Gpu {
             };
         }
         let (grid_dim, block_dim) = ((grid.blocks, 1, 1), (grid.threads, 1, 1));
-        // SAFETY: the tests on the host check each kernel's arguments and indices. A tensor that is
-        // dropped meanwhile is freed on this stream, and so after the kernel.
+        // SAFETY: each kernel has one caller in `super`, which passes its parameters in order and
+        // sizes the outputs and the grid from the same shapes as the views. The tests on the host
+        // check every argument and index. A tensor that is dropped meanwhile is freed on this
+        // stream, and so after the kernel.
         unsafe { launch.launch(LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 0 }) }
             .w()
             .map(drop)

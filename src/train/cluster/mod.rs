@@ -74,14 +74,26 @@ struct Member {
 enum Message<T> {
     /// With what the rank is doing.
     Ready(String, T),
-    Failed(usize, String),
+    Failed(#[serde(with = "Kind")] ErrorKind, String),
     Leaving,
 }
 
-const KINDS: [ErrorKind; 10] = {
-    use ErrorKind::*;
-    [Config, Data, Model, Adapter, OtherBase, Hub, NonFinite, Interrupted, Io, Tensor]
-};
+/// It does not compile unless it has every kind.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ErrorKind")]
+enum Kind {
+    Config,
+    Data,
+    Model,
+    Adapter,
+    OtherBase,
+    Hub,
+    NonFinite,
+    Interrupted,
+    Io,
+    Tensor,
+    Other,
+}
 
 impl Cluster {
     /// Joins the job if `mpirun` or `srun` has started several ranks, and is otherwise on its own.
@@ -132,11 +144,8 @@ impl Cluster {
             Ok(value) => self.exchange("finishing", ()).map(|_| value),
             Err(fault) if member.has_failed.load(Relaxed) => Err(fault),
             Err(fault) => {
-                let kind = KINDS.iter().position(|&kind| kind == fault.kind()).unwrap_or(0);
-                Err(member
-                    .exchange::<()>(Message::Failed(kind, fault.to_string()))
-                    .err()
-                    .unwrap_or(fault))
+                let failed = Message::Failed(fault.kind(), fault.to_string());
+                Err(member.exchange::<()>(failed).err().unwrap_or(fault))
             }
         }
     }
@@ -178,7 +187,7 @@ impl Member {
         self.has_lost_a_rank.store(gone.is_some(), Relaxed);
 
         let failures = all.iter().enumerate().filter_map(|(rank, message)| match message {
-            Message::Failed(kind, text) => Some((rank, KINDS[kind % KINDS.len()], text)),
+            Message::Failed(kind, text) => Some((rank, *kind, text)),
             _ => None,
         });
         // A rank that was asked to stop must not hide another's fault.

@@ -138,7 +138,7 @@ fn a_fault_of_one_rank_reaches_all() {
         ),
         (
             |trainer, model, is_odd| match is_odd {
-                true => trainer.evaluate(model, &data()).map(|_| Summary::default()),
+                true => trainer.evaluate(model, &data()).and_then(|_| trainer.fit(model, &data())),
                 false => trainer.fit(model, &data()),
             },
             "rank 0 is starting while rank 1 is evaluating",

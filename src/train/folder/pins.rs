@@ -137,6 +137,8 @@ pub(in crate::train) fn of<M: Model>(
         let fields = checkpoint.config().fields.iter().filter(matters);
         let sum = fields.fold(0, |sum, (key, value)| sum ^ key_of(&format!("{key}={value}")));
         pins.push(("the checksum of the model's config.json", format!("{sum:016x}")));
+        let dropout = plan.info.dropout.map(|probability| probability.to_string());
+        pins.push(("the model's dropout", dropout.unwrap_or("that of its config".into())));
     }
     if !parameters.is_empty() {
         let names = parameters.iter().fold(0, |sum, (name, _)| derive(sum, key_of(name)));
