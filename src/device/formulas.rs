@@ -325,7 +325,7 @@ impl Engine for Formulas {
         let (values, slope) = (values.flatten_all()?, times(gradient.flatten_all()?, factor)?);
         let (mean, square) = (state.get(0)?, state.get(1)?);
         let mean = (times((&slope - &mean)?, new1)? + mean)?;
-        let square = (times((slope.sqr()? - &square)?, new2)? + square)?;
+        let square = (times(square, 1.0 - new2)? + times(slope.sqr()?, new2)?)?;
         let divisor = square.sqrt()?.affine(f64::from(root).recip(), epsilon.into())?;
         let updated = (times(values.clone(), keep)? - times((&mean / divisor)?, step)?)?;
         state.slice_set(&Tensor::stack(&[&mean, &square, &values], 0)?, 0, 0)?;

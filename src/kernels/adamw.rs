@@ -28,7 +28,8 @@ impl Rule {
         {
             let gradient = gradient * self.factor;
             *mean += self.new1 * (gradient - *mean);
-            *square += self.new2 * (gradient * gradient - *square);
+            // A difference, as for the mean, could cancel to zero and leave only epsilon to divide by.
+            *square = (1.0 - self.new2) * *square + self.new2 * gradient * gradient;
             *value =
                 *value * self.keep - self.step * *mean / (square.sqrt() / self.root + self.epsilon);
         }

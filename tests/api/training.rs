@@ -227,6 +227,6 @@ fn without_betas_every_update_is_the_rate() {
     let after = weights(&model);
     let factors = before.iter().filter(|(name, _)| name.contains("lora_B"));
     let moves = factors.flat_map(|(name, old)| old.iter().zip(&after[name]));
-    let tenths = BTreeSet::from_iter(moves.map(|(old, new)| ((new - old) * 1e3).round() as i32));
-    assert_eq!(tenths, [-20, 0, 20].into());
+    let rates = BTreeSet::from_iter(moves.map(|(old, new)| ((new - old) * 1e5).round() as i32));
+    assert_eq!(rates, [-2000, 0, 2000].into());
 }

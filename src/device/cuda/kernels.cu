@@ -316,7 +316,7 @@ KERNEL adamw(View parameter, View state, View gradient, float factor, float new1
     EACH(i) {
         const float slope = slopes[i] * factor;
         means[i] += new1 * (slope - means[i]);
-        squares[i] += new2 * (slope * slope - squares[i]);
+        squares[i] = (1.0f - new2) * squares[i] + new2 * slope * slope;
         values[i] = values[i] * keep - step * means[i] / (sqrtf(squares[i]) / root + epsilon);
     }
     store(state, 0, col, means);
