@@ -105,7 +105,7 @@ def test_a_rank_that_differs_or_fails_is_reported_once(flags, tmp_path):
         ("--seed", 1, "the seed is 0 on rank 0, but 1 on rank 1"),
         ("--dtype", "bf16", "the device is the CPU in f32 on rank 0"),
         ("--model", stale, "the checksum of the base weights"),
-        ("--model-dropout", 0.4, "--model-dropout"),
+        ("--model-dropout", 0.4, "the model's dropout is 0.1 on rank 0, but 0.4 on rank 1"),
         ("--data", tmp_path / "missing.jsonl", "rank 1: "),
     ]:
         other, rank = flags.copy(), ["-n", 1, binary(), "train"]
