@@ -13,6 +13,8 @@ pub struct Args {
 
 pub fn run(args: &Args, mut cli: clap::Command, console: &Console) -> Result<()> {
     let (name, mut script) = (cli.get_name().to_owned(), Vec::new());
-    clap_complete::generate(args.shell, &mut cli, name, &mut script);
-    console.print(&String::from_utf8_lossy(&script))
+    clap_complete::generate(args.shell, &mut cli, &name, &mut script);
+    // For bash, clap_complete 4.6 spells the hyphen in our name in two ways, and so matches no subcommand.
+    let [wrong, right] = ["__subcmd__", "__"].map(|hyphen| name.replace('-', hyphen));
+    console.print(&String::from_utf8_lossy(&script).replace(&wrong, &right))
 }
