@@ -22,8 +22,13 @@ impl CausalLm {
     /// # Errors
     ///
     /// An adapter must be merged or switched off, since it would be lost. Embeddings must be dense,
-    /// since transformers has no quantized ones.
+    /// since transformers has no quantized ones. The checkpoint must not be a classifier's.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        ensure!(
+            self.checkpoint.has_classifier() != Some(true),
+            Config,
+            "the checkpoint is a classifier's, and a language model would be saved without its head; use `Merged::save`"
+        );
         let (mut merged_dense, mut vocabulary) = (false, None);
         for_each_weight(self, |path, weight| {
             vocabulary =

@@ -113,6 +113,10 @@ pub fn run(args: &Args, as_json: bool, console: &Console) -> Result<()> {
         with(with(config, args.top_k, GenerateConfig::top_k), args.top_p, GenerateConfig::top_p);
 
     let base = args.model.open(console)?;
+    let of_adapter = base.info.as_ref().map(|info| info.is_classifier);
+    if of_adapter.unwrap_or_else(|| base.checkpoint.is_for_classification()) {
+        return Err(usage("the model is for classification, and writes no text; use `predict`"));
+    }
     let (tokenizer, checkpoint) = (base.tokenizer()?, &base.checkpoint);
     let prompt = args
         .format(base.prompt_format(), &tokenizer, console)?

@@ -43,6 +43,12 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     let config = args.quantization.config(None)?;
     args.out.iter().try_for_each(|out| args::check_empty(out))?;
     let checkpoint = args::open(&args.model, args.revision.clone(), console)?;
+    if checkpoint.is_for_classification() {
+        return Err(usage(format!(
+            "{} is for classification, and this command is for language models; give --quantize to train, eval or predict instead",
+            args.model.display()
+        )));
+    }
     if config.is_none() && !checkpoint.is_quantized() {
         return Err(usage("choose a method with --quantize int8 or --quantize nf4"));
     }
