@@ -24,14 +24,26 @@ pub fn exists(folder: impl AsRef<Path>) -> bool {
     [CONFIG, WEIGHTS, PICKLED_WEIGHTS].iter().any(|name| folder.as_ref().join(name).exists())
 }
 
-/// Creates `folder`, and fails if an adapter cannot be saved there.
-pub(crate) fn prepare(folder: &Path) -> Result<()> {
+/// Fails if `folder` is no place for an adapter. It writes nothing.
+pub(crate) fn check_place(folder: &Path) -> Result<()> {
+    ensure!(
+        !folder.is_file(),
+        Io,
+        "cannot write to {}: it is a file, not a folder",
+        folder.display()
+    );
     ensure!(
         !holds_model(folder),
         Config,
         "{} holds a model, whose tokenizer an adapter could replace; give the adapter a folder of its own",
         folder.display()
     );
+    Ok(())
+}
+
+/// Creates `folder`, and fails if an adapter cannot be saved there.
+pub(crate) fn prepare(folder: &Path) -> Result<()> {
+    check_place(folder)?;
     let probe = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
     probe.map(drop).map_err(Error::io("write to", folder))
 }

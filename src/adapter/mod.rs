@@ -34,7 +34,7 @@ pub use fetch::fetch;
 use fetch::locate;
 pub(crate) use fingerprint::{Checksums, Fingerprint};
 pub use folder::exists;
-pub(crate) use folder::{files, prepare};
+pub(crate) use folder::{check_place, files, prepare};
 pub use gguf::{Exported, export_gguf};
 pub use info::{Info, inspect, tokenizer};
 pub use layout::EmbeddingPolicy;

@@ -59,7 +59,10 @@ const PLAIN_INITS: &[&str] = &["gaussian", "eva", "orthogonal", "nora", "mica"];
 pub(super) fn open(folder: &Path) -> Result<Json> {
     let path = folder::find(folder, CONFIG);
     let path = path.ok_or_else(|| {
-        error!(Adapter, "{} has no {CONFIG}, so it is not an adapter", folder.display())
+        let entries = folder.read_dir().into_iter().flatten().flatten();
+        let within = entries.map(|entry| entry.path()).filter(|path| folder::exists(path)).max();
+        let hint = within.map_or(String::new(), |path| format!("; {} is one", path.display()));
+        error!(Adapter, "{} has no {CONFIG}, so it is not an adapter{hint}", folder.display())
     })?;
     Json::read(&path, ErrorKind::Adapter)
 }

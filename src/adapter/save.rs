@@ -63,8 +63,8 @@ pub fn forecast(plan: &Plan, options: &SaveOptions) -> Result<Report> {
 /// Writes the model's adapter into `folder`, which is created if need be, and reports what it
 /// stored. A tokenizer with new tokens is saved too, and so is what [`inspect`](super::inspect) reads.
 ///
-/// An adapter already there is replaced with its tokenizer, and other files are left alone.
-/// If the write fails or is
+/// An adapter already there is replaced with its tokenizer, and so is a tokenizer's file of which
+/// this adapter has its own. Other files are left alone. If the write fails or is
 /// interrupted, [`load`](super::load) finds the old adapter or the new one, never a mixture.
 pub fn save(
     model: &impl ModuleTree,

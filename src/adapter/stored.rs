@@ -169,7 +169,7 @@ fn check_options(plan: &Plan, json: &Json) -> Result<()> {
     let own = plan.info.task.or(plan.info.classifier.as_ref().map(|_| CLASSIFY));
     match own.zip(json.get::<String>("task_type")?) {
         Some((own, task)) if own != task && (own == CLASSIFY || task.ends_with("_CLS")) => {
-            Err(json.error(format!("`task_type` is {task}, but the model was loaded for {own}")))
+            Err(json.error(format!("`task_type` is {task}, but the model was loaded for {own}; `predict` takes a classifier's adapter, and `generate` a language model's")))
         }
         _ => Ok(()),
     }

@@ -1,5 +1,6 @@
 //! Classifiers, new tokens and `inspect` on the command line.
 
+use candle_tune::{CausalLm, Checkpoint, LoadOptions};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -51,7 +52,18 @@ fn a_classifier_trains_evaluates_and_predicts_by_name() {
         run("train --adapter out --data data.tsv --out further --steps 1 --overwrite --json")
             .json();
     }
-    run("generate --adapter out --prompt a").assert_fails(&["SEQ_CLS"]);
+    run("generate --adapter out --prompt a").assert_fails(&["`predict`"]);
+    run("predict --model @llama/model --adapter @llama/adapter --text a")
+        .assert_fails(&["`generate`"]);
+
+    run("merge --adapter out --out merged --json").json();
+    run("generate --model merged --prompt a").assert_fails(&["`predict`"]);
+    run("quantize --model merged --quantize int8 --out small")
+        .assert_fails(&["is for classification", "--quantize to train, eval or predict"]);
+    let merged = Checkpoint::open(folder.path().join("merged")).unwrap();
+    let headless = CausalLm::load(&merged, LoadOptions::new()).unwrap();
+    assert_fails(headless.save(folder.path().join("small")), &["without its head"]);
+    assert!(!folder.path().join("small").exists());
     run("eval --adapter out --data data.tsv --labels good,bad,neither")
         .assert_fails(&["--labels", "\"bad\", \"good\""]);
     run("predict --model @classifiers/bert/model --text a").assert_fails(&["no trained head"]);

@@ -116,7 +116,9 @@ fn mistakes_are_named_before_anything_is_written() {
         "{\"input_ids\": [1, 2]}\n\n{\"input_ids\": [1, 283]}\n",
     )
     .unwrap();
-    let cases: [(String, &[&str]); 8] = [
+    let cases: [(String, &[&str]); 10] = [
+        (format!("{TRAIN} --targets all-linear,lm_head"), &["must stand alone"]),
+        (format!("{TRAIN} --epochs 0.5"), &["--epochs", "whole number of at least 1"]),
         (format!("{TRAIN} --targets q_porj"), &["Did you mean `q_proj`"]),
         (format!("{TRAIN} --rank 0"), &["rank"]),
         (format!("{TRAIN} --lr -1"), &["learning rate"]),
@@ -158,6 +160,68 @@ fn completions_know_the_commands_and_their_flags() {
         let script = run(&workspace(), &format!("completions {shell}")).0.stdout;
         assert_mentions(&String::from_utf8(script).unwrap(), &["predict", "rank-pattern"]);
     }
+}
+
+#[cfg(unix)]
+#[test]
+fn bash_completes_the_flags_and_values_of_a_command() {
+    let folder = workspace();
+    fs::write(folder.path().join("script"), run(&folder, "completions bash").0.stdout).unwrap();
+    let press_tab = r#"source ./script; COMP_WORDS=(candle-tune $0); COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
+        _candle__tune candle-tune "${COMP_WORDS[COMP_CWORD]}" "${COMP_WORDS[COMP_CWORD - 1]}"
+        echo "${COMPREPLY[@]}""#;
+    for (typed, offered) in
+        [("gen", "generate"), ("train --sched", "--schedule"), ("train --schedule cos", "cosine")]
+    {
+        let mut bash = std::process::Command::new("bash");
+        let done = bash.args(["-c", press_tab, typed]).current_dir(&folder).output().unwrap();
+        assert_eq!(String::from_utf8_lossy(&done.stdout).trim(), offered, "{done:?}");
+    }
+}
+
+#[test]
+fn a_flag_of_peft_is_answered_with_ours() {
+    let folder = workspace();
+    for (theirs, ours) in [
+        ("--lora-dropout 0.1", "'--dropout'"),
+        ("--lora_r=4", "'--rank'"),
+        ("--use-dora", "'--dora'"),
+        ("--load_in_4bit", "'--quantize'"),
+    ] {
+        let refused = run(&folder, &format!("{TRAIN} --out a {theirs}"));
+        refused.assert_fails(&[ours]);
+        assert!(!refused.stderr().contains("--model-dropout"));
+    }
+}
+
+#[test]
+fn files_that_no_run_wrote_are_replaced_only_on_request() {
+    let folder = workspace();
+    for (out, name) in [("a", "chat_template.jinja"), ("b", "tokenizer.json")] {
+        let path = folder.path().join(out).join(name);
+        fs::create_dir(folder.path().join(out)).unwrap();
+        fs::write(&path, "mine").unwrap();
+        let line = format!("{TRAIN} --chat-template plain --add-tokens <z> --out {out}");
+        for flag in ["", " --resume"] {
+            run(&folder, &format!("{line}{flag}")).assert_fails(&[name, "--overwrite"]);
+        }
+        assert_eq!(fs::read_to_string(&path).unwrap(), "mine");
+        run(&folder, &format!("{line} --overwrite")).json();
+    }
+}
+
+#[test]
+fn resuming_says_what_to_do_and_never_costs_a_finished_adapter() {
+    let folder = workspace();
+    run(&folder, "train --resume --out a").assert_fails(&["--data", "a holds no run"]);
+    run(&folder, &format!("{TRAIN} --out a")).json();
+    let first = weights_in(&folder, "a");
+    run(&folder, "train --resume --out a --epochs 3").assert_fails(&["was 1", "(--adapter)"]);
+    fs::write(folder.path().join("a/checkpoints/run.json"), "x").unwrap();
+    run(&folder, &format!("{TRAIN} --out a --resume --lr 0.01"))
+        .assert_fails(&["no run to resume", "run.json"]);
+    assert_eq!(weights_in(&folder, "a"), first);
+    run(&folder, "inspect .").assert_fails(&["not an adapter", "a is one"]);
 }
 
 #[test]

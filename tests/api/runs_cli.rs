@@ -144,11 +144,16 @@ fn a_settings_file_is_like_its_flags_and_a_run_repeats_from_the_one_it_left() {
         *r"\t"
     );
 
-    run(&folder, "train --json --adapter a --config a/resolved-settings.toml --out d").json();
+    let further =
+        run(&folder, "train --json --adapter a --config a/resolved-settings.toml --out d");
+    further.json();
+    assert_mentions(&further.stderr(), &["do not apply", "rank-pattern"]);
     run(&folder, "train --json --config d/resolved-settings.toml --out e").json();
     assert!(weights_in(&folder, "d") == weights_in(&folder, "e"));
     for (text, words) in [
         ("rnak = 1", "did you mean `rank`"),
+        ("use_dora = true", "did you mean `dora`"),
+        ("add-tokens = ['<a,b>']", "no comma"),
         ("dora = 1", "true or false"),
         ("version = 2", "newer"),
         ("version = '1'", "write `version = 1`"),

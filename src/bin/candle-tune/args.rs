@@ -24,6 +24,11 @@ pub fn name(text: &str) -> Result<String, &'static str> {
     Some(text.trim().to_owned()).filter(|name| !name.is_empty()).ok_or("a name is empty")
 }
 
+/// A number of things that cannot be none.
+pub fn count(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|&count| count > 0).ok_or("expected a whole number of at least 1")
+}
+
 /// `set(target, value)` if there is a value. It leaves the defaults to the library.
 pub fn with<T, V>(target: T, value: Option<V>, set: impl FnOnce(T, V) -> T) -> T {
     match value {
@@ -322,7 +327,7 @@ fn is_same_model(first: &Path, second: &Path) -> bool {
 pub fn open(model: &Path, revision: Option<String>, console: &Console) -> Result<Checkpoint> {
     if adapter::exists(model) && !model.join("config.json").exists() {
         return Err(usage(format!(
-            "{} is an adapter, not a model; give it as --adapter",
+            "{} is an adapter, not a model; give it as --adapter, or `merge` it first",
             model.display()
         )));
     }

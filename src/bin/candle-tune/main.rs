@@ -15,6 +15,7 @@ mod init_args;
 mod inspect;
 mod memory;
 mod merge;
+mod other_names;
 mod output_args;
 mod panics;
 mod predict;

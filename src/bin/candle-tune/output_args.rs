@@ -1,6 +1,5 @@
 //! The flags of `train` that say what goes into `--out`, and what a run that ends early leaves there.
 
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use candle_tune::adapter::{self, EmbeddingPolicy, SaveOptions};
@@ -8,7 +7,7 @@ use candle_tune::prompt::PromptFormat;
 use candle_tune::train::RunFolder;
 use candle_tune::{Error, Result};
 
-use crate::args::{usage, with};
+use crate::args::{count, usage, with};
 use crate::task::Task;
 use crate::{Console, run_files, settings};
 
@@ -25,11 +24,11 @@ pub struct OutputArgs {
     #[arg(long)]
     overwrite: bool,
     /// Write a checkpoint after every so many steps [default: every ten minutes]
-    #[arg(long, value_name = "STEPS")]
-    save_every: Option<NonZeroUsize>,
+    #[arg(long, value_name = "STEPS", value_parser = count)]
+    save_every: Option<usize>,
     /// How many checkpoints to keep
-    #[arg(long, value_name = "N", default_value = "2")]
-    keep_checkpoints: NonZeroUsize,
+    #[arg(long, value_name = "N", default_value = "2", value_parser = count)]
+    keep_checkpoints: usize,
     /// When the adapter holds the token embedding and the head
     #[arg(long, value_name = "POLICY", default_value = "auto")]
     save_embeddings: Policy,
@@ -74,8 +73,8 @@ impl OutputArgs {
                 self.out.display()
             ));
         }
-        let folder = with(folder, self.save_every.map(usize::from), RunFolder::save_every);
-        Ok(folder.keep_checkpoints(self.keep_checkpoints.into()))
+        let folder = with(folder, self.save_every, RunFolder::save_every);
+        Ok(folder.keep_checkpoints(self.keep_checkpoints))
     }
 
     pub fn saving(&self, format: Option<PromptFormat>) -> SaveOptions {

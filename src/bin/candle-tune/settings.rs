@@ -5,14 +5,15 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use candle_tune::Result;
+use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Args, Command, Parser};
 use toml::{Table, Value};
 
-use crate::Console;
 use crate::args::usage;
 use crate::init_args::InitArgs;
 use crate::train_args::LoraArgs;
+use crate::{Console, other_names};
 
 /// The name under which a run leaves its settings.
 pub const RESOLVED: &str = "resolved-settings.toml";
@@ -63,18 +64,6 @@ const NOT_PINNED: [&str; 17] = [
     "skip-bad-rows",
 ];
 
-/// What PEFT and TRL call some flags, for a hint.
-const OTHER_NAMES: [(&str, &str); 8] = [
-    ("learning-rate", "lr"),
-    ("r", "rank"),
-    ("lora-alpha", "alpha"),
-    ("lora-dropout", "dropout"),
-    ("target-modules", "targets"),
-    ("max-steps", "steps"),
-    ("num-train-epochs", "epochs"),
-    ("output-dir", "out"),
-];
-
 /// The flags of a command with their values, defaults too.
 #[derive(Clone, Default)]
 pub struct Settings(Vec<(String, Option<Value>)>);
@@ -90,7 +79,7 @@ pub fn parse<C: Parser>(console: &Console) -> Result<(C, Settings)> {
         && let Some((command, train)) = cli.find_subcommand(name).zip(cli.find_subcommand("train"))
         && let Some(path) = file.insert(file_of(given))
     {
-        let flags = flags_in(path, command, train, given)
+        let flags = flags_in(path, command, train, given, console)
             .map_err(|fault| usage(format!("{}: {fault}", path.display())))?;
         line.extend(flags);
         if !is_given(given, "config") {
@@ -100,10 +89,18 @@ pub fn parse<C: Parser>(console: &Console) -> Result<(C, Settings)> {
             ));
         }
     }
-    let matches = C::command().try_get_matches_from(line).unwrap_or_else(|fault| {
+    let matches = C::command().try_get_matches_from(line).unwrap_or_else(|mut fault| {
+        if let Some(command) = lenient.subcommand_name().and_then(|name| cli.find_subcommand(name))
+        {
+            other_names::hint(command, &mut fault);
+        }
         let _ = fault.print();
         if let Some(Some(path)) = &file {
             console.note(format_args!("Settings were also read from {}.", path.display()));
+        } else if fault.kind() == ErrorKind::MissingRequiredArgument
+            && let Some(out) = lenient.subcommand().and_then(|(_, given)| resumed_folder(given))
+        {
+            console.note(format_args!("{} holds no run to take these from.", out.display()));
         }
         std::process::exit(fault.exit_code())
     });
@@ -122,13 +119,19 @@ fn is_given(matches: &ArgMatches, id: &str) -> bool {
 }
 
 /// `--resume` without both data and a model takes the settings that the run left.
-fn file_of(given: &ArgMatches) -> Option<PathBuf> {
-    let path = |id| given.try_get_one::<PathBuf>(id).ok().flatten().cloned();
+fn resumed_folder(given: &ArgMatches) -> Option<PathBuf> {
     let is_complete =
         is_given(given, "data") && (is_given(given, "model") || is_given(given, "adapter"));
-    let resumes = is_given(given, "resume") && !is_complete;
-    path("config")
-        .or_else(|| Some(path("out")?.join(RESOLVED)).filter(|path| resumes && path.exists()))
+    path_in(given, "out").filter(|_| is_given(given, "resume") && !is_complete)
+}
+
+fn file_of(given: &ArgMatches) -> Option<PathBuf> {
+    path_in(given, "config")
+        .or_else(|| Some(resumed_folder(given)?.join(RESOLVED)).filter(|path| path.exists()))
+}
+
+fn path_in(given: &ArgMatches, id: &str) -> Option<PathBuf> {
+    given.try_get_one::<PathBuf>(id).ok().flatten().cloned()
 }
 
 /// A text among the settings that the run in `out` left.
@@ -157,6 +160,7 @@ fn flags_in(
     command: &Command,
     train: &Command,
     given: &ArgMatches,
+    console: &Console,
 ) -> Result<Vec<OsString>, String> {
     let bytes = std::fs::read(path).map_err(|cause| format!("cannot read it: {cause}"))?;
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
@@ -177,7 +181,7 @@ fn flags_in(
     }
     let on_the_line =
         |key: &str| find(command, key).is_some_and(|arg| is_given(given, arg.get_id().as_str()));
-    let mut flags = Vec::new();
+    let (mut flags, mut idle) = (Vec::new(), Vec::new());
     for (written, mut value) in table {
         let mut key = written.to_lowercase().replace('_', "-");
         if key == "chat" && value == false.into() {
@@ -186,8 +190,11 @@ fn flags_in(
         if find(train, &key).is_none() || ["config", "help"].contains(&key.as_str()) {
             return Err(unknown(&written, &key, &value, train));
         }
+        if on_the_line("adapter") && is_for_new_adapters(train, &key) {
+            idle.extend(find(command, &key).map(|_| written));
+            continue;
+        }
         let is_replaced = on_the_line(&key)
-            || (on_the_line("adapter") && is_for_new_adapters(train, &key))
             || REPLACES.iter().any(|&(flag, other)| other == key && on_the_line(flag));
         if let Some(arg) = find(command, &key).filter(|_| !is_replaced) {
             flags.extend(
@@ -195,6 +202,13 @@ fn flags_in(
                     .map_err(|wanted| format!("`{written}` must be {wanted}"))?,
             );
         }
+    }
+    if !idle.is_empty() {
+        console.note(format_args!(
+            "--adapter keeps its own settings, so these in {} do not apply: {}",
+            path.display(),
+            idle.join(", ")
+        ));
     }
     Ok(flags.into_iter().map(Into::into).collect())
 }
@@ -211,7 +225,7 @@ fn unknown(written: &str, key: &str, value: &Value, train: &Command) -> String {
         .filter_map(Arg::get_long)
         .max_by_key(alike)
         .filter(|name| alike(name) > 800 && *name != key);
-    let nearest = OTHER_NAMES.iter().find(|names| names.0 == key).map(|names| names.1).or(nearest);
+    let nearest = other_names::flag(train, key).or(nearest);
     let hint = nearest.map_or("the keys are the flags in `train --help`".into(), |name| {
         format!("did you mean `{name}`?")
     });
@@ -237,7 +251,12 @@ fn spelled(arg: &Arg, key: &str, value: Value) -> Result<Vec<String>, &'static s
             .map(|(name, value)| Ok(format!("{name}={}", text(value)?)))
             .collect::<Result<_, &str>>()?,
         (ArgAction::Append, Value::Array(items)) => {
-            items.into_iter().map(text).collect::<Result<_, _>>()?
+            let texts = items.into_iter().map(text).collect::<Result<Vec<_>, _>>()?;
+            let would_change = |text: &String| text.contains(',') || text.trim() != text;
+            if arg.get_value_delimiter().is_some() && texts.iter().any(would_change) {
+                return Err("a list whose items have no comma, and no space at their ends");
+            }
+            texts
         }
         (_, Value::Array(items)) => {
             vec![items.into_iter().map(text).collect::<Result<Vec<_>, _>>()?.join(",")]

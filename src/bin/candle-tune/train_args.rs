@@ -7,7 +7,7 @@ use candle_tune::lora::{Bias, LoraConfig, Targets};
 use candle_tune::train::{Schedule, TrainConfig};
 use candle_tune::{Result, Tokenizer};
 
-use crate::args::{name, usage, with};
+use crate::args::{count, name, usage, with};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "New adapter (not with --adapter)")]
@@ -115,9 +115,13 @@ impl LoraArgs {
 }
 
 fn targets(text: &str) -> Result<Targets, String> {
+    let is_all = |text: &str| text.trim().replace('_', "-").eq_ignore_ascii_case("all-linear");
     Ok(match text.strip_prefix("regex:") {
         Some(regex) => Targets::Regex(regex.into()),
-        None if text.replace('_', "-").eq_ignore_ascii_case("all-linear") => Targets::AllLinear,
+        None if is_all(text) => Targets::AllLinear,
+        None if text.split(',').any(is_all) => {
+            return Err("all-linear must stand alone; name each layer, or use `regex:`".into());
+        }
         None if text.contains(['*', '|', '\\', '(', '[']) => {
             return Err("put `regex:` before a regular expression".into());
         }
@@ -164,16 +168,16 @@ pub struct RunArgs {
     #[arg(long, value_name = "STEPS", value_parser = warmup, default_value = "0")]
     warmup: usize,
     /// Passes over the data
-    #[arg(long, value_name = "N", default_value = "1")]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = count)]
     epochs: usize,
     /// Optimizer steps; overrides --epochs, and repeats the data as needed
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = count)]
     steps: Option<usize>,
     /// Examples in a batch
-    #[arg(long, value_name = "N", default_value = "8")]
+    #[arg(long, value_name = "N", default_value = "8", value_parser = count)]
     pub batch_size: usize,
     /// Batches in one optimizer step
-    #[arg(long, value_name = "N", default_value = "1")]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = count)]
     grad_accum: usize,
     /// AdamW's weight decay, which spares biases and norms
     #[arg(long, value_name = "DECAY", default_value = "0")]
@@ -188,13 +192,13 @@ pub struct RunArgs {
     #[arg(long)]
     gradient_checkpointing: bool,
     /// Also evaluate after every so many steps
-    #[arg(long, value_name = "STEPS", requires = "evaluation")]
+    #[arg(long, value_name = "STEPS", requires = "evaluation", value_parser = count)]
     eval_every: Option<usize>,
     /// End with the adapter that had the lowest evaluation loss, not the last
     #[arg(long, requires = "eval_every")]
     keep_best: bool,
     /// Stop after so many evaluations in a row without a new lowest loss; it implies --keep-best
-    #[arg(long, value_name = "N", requires = "eval_every")]
+    #[arg(long, value_name = "N", requires = "eval_every", value_parser = count)]
     early_stopping: Option<usize>,
     /// Seed of the adapter's start, the split and order of the data, and the dropout
     #[arg(long, value_name = "N", default_value_t = 0)]

@@ -19,6 +19,7 @@ use super::Event;
 use super::adamw::AdamW;
 use super::progress::Progress;
 use crate::adapter::{self, EmbeddingPolicy, SaveOptions};
+use crate::checkpoint::TOKENIZER_FILES;
 use crate::error::{Error, Result, ensure, error};
 use crate::lora;
 use crate::nn::ModuleTree;
@@ -85,21 +86,28 @@ impl Drop for Lock {
 }
 
 impl RunFolder {
-    /// For a new run. It is an error if the folder holds an adapter or a checkpoint.
+    /// For a new run. It is an error if the folder holds an adapter, a checkpoint, or another
+    /// file that the run could replace, such as a tokenizer's.
     pub fn create(path: impl AsRef<Path>) -> Result<Self> {
         let folder = Self::overwrite(path)?;
+        let further = if folder.checkpoints.has_run() {
+            "go on with its run (--resume)"
+        } else {
+            "train it further in another (--adapter)"
+        };
         ensure!(
             !adapter::exists(&folder.path) && folder.checkpoints.steps().is_empty(),
             Config,
-            "{} already holds an adapter; choose another folder, go on with its run (--resume), or replace it (--overwrite)",
+            "{} already holds an adapter; choose another folder, {further}, or replace it (--overwrite)",
             folder.path.display()
         );
-        folder.without_foreign_metrics()
+        folder.without_foreign_files()
     }
 
     /// For a new run in the place of any earlier one. Its adapter stays until this run saves one.
     pub fn overwrite(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref().to_owned();
+        adapter::check_place(&path)?;
         let mut folder = Self {
             checkpoints: Checkpoints(path.join("checkpoints")),
             path,
@@ -132,7 +140,9 @@ impl RunFolder {
     /// finished stays as it is. An adapter that no run here has written is an error.
     pub fn resume(path: impl AsRef<Path>) -> Result<Self> {
         let mut folder = Self::overwrite(path)?;
-        match folder.checkpoints.finished()? {
+        let finished = folder.checkpoints.finished()?;
+        let doubt = finished.as_ref().err().map(|fault| format!(" ({fault})"));
+        match finished {
             Ok(Some(state)) => return Ok(Self { stage: Stage::Finished, state, ..folder }),
             Ok(None) => {}
             Err(fault) => {
@@ -148,23 +158,27 @@ impl RunFolder {
             }
             folder.damaged.push(step);
         }
+        // Starting afresh would replace the adapter, which only an unfinished run's may suffer.
         ensure!(
-            folder.checkpoints.has_run() || !adapter::exists(&folder.path),
+            (folder.checkpoints.has_run() && doubt.is_none()) || !adapter::exists(&folder.path),
             Config,
-            "{} holds an adapter, but no run to resume; train that adapter further (--adapter), or replace it (--overwrite)",
-            folder.path.display()
+            "{} holds an adapter, but no run to resume{}; train that adapter further (--adapter), or replace it (--overwrite)",
+            folder.path.display(),
+            doubt.unwrap_or_default()
         );
-        folder.without_foreign_metrics()
+        folder.without_foreign_files()
     }
 
-    fn without_foreign_metrics(self) -> Result<Self> {
-        let path = self.path.join(metrics::FILE);
-        ensure!(
-            self.checkpoints.has_run() || !path.exists(),
-            Config,
-            "{} is not from a run here; move it, or replace it (--overwrite)",
-            path.display()
-        );
+    fn without_foreign_files(self) -> Result<Self> {
+        for name in [metrics::FILE].into_iter().chain(TOKENIZER_FILES) {
+            let path = self.path.join(name);
+            ensure!(
+                self.checkpoints.has_run() || !path.exists(),
+                Config,
+                "{} is not from a run here; move it, or replace it (--overwrite)",
+                path.display()
+            );
+        }
         Ok(self)
     }
 

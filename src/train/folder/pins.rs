@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::adapter::Fingerprint;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::kernels::random::{derive, key_of};
 use crate::nn::{ModuleTree, backend_of};
 use crate::train::{Model, Schedule, TrainConfig};
@@ -19,7 +19,14 @@ pub(in crate::train) struct Pins(pub(super) BTreeMap<String, String>);
 impl Pins {
     /// For a run that is resumed.
     pub(super) fn check(&self, now: &Self) -> Result<()> {
-        self.compare(now, |name, then, now| format!("{name} was {then}, and is now {now}"))
+        self.compare(now, |name, then, now| format!("{name} was {then}, and is now {now}")).map_err(
+            |fault| {
+                error!(
+                    Config,
+                    "{fault}. Undo that, or train its adapter further in a new run (--adapter)"
+                )
+            },
+        )
     }
 
     /// With what ranks must share beyond that. A resumed run leaves the weights to its adapter's
