@@ -119,8 +119,7 @@ fn a_frugal_loss_gives_the_same_bits() {
 
 #[test]
 fn recomputing_gives_the_same_bits() {
-    let cases = every_case(&MAKER).filter(|(name, _)| name.starts_with("dropout"));
-    for (op, x) in Vec::from_iter(cases.map(|(_, case)| case)) {
+    for (_, (op, x)) in every_case(&MAKER).filter(|(name, _)| name.starts_with("dropout")) {
         for backend in backends().into_iter().chain([Backend::cpu()]) {
             let [kept, again] = [op.clone(), checkpointed(op.clone())]
                 .map(|op| results(&(op, x.clone()), &backend).unwrap());
