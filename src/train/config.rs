@@ -120,7 +120,8 @@ impl TrainConfig {
         self.keep_best || self.early_stopping.is_some()
     }
 
-    pub(super) fn validate(&self) -> Result<()> {
+    /// Checks the settings now, as before loading a large model. A trainer checks them in any case.
+    pub fn validate(&self) -> Result<()> {
         ensure!(
             self.eval_every.is_some() || !self.keeps_best(),
             Config,

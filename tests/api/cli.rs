@@ -121,7 +121,7 @@ fn mistakes_are_named_before_anything_is_written() {
         (format!("{TRAIN} --epochs 0.5"), &["--epochs", "whole number of at least 1"]),
         (format!("{TRAIN} --targets q_porj"), &["Did you mean `q_proj`"]),
         (format!("{TRAIN} --rank 0"), &["rank"]),
-        (format!("{TRAIN} --lr -1"), &["learning rate"]),
+        ("train --model ./absent --data ids.jsonl --lr -1".into(), &["learning rate"]),
         (
             format!("{TRAIN} --adapter @llama-linear-rope/adapter"),
             &["does not fit", "q_proj.lora_B.weight is [18, 3]"],

@@ -206,9 +206,7 @@ impl Sources {
     }
 
     pub fn task(&self, chosen: Option<TaskName>) -> TaskName {
-        let classifies = self.info.as_ref().is_some_and(|info| info.is_classifier)
-            || self.checkpoint.is_for_classification();
-        chosen.unwrap_or(if classifies { TaskName::Classify } else { TaskName::CausalLm })
+        chosen.unwrap_or_else(|| TaskName::of(&self.checkpoint, self.info.as_ref()))
     }
 
     /// How the adapter's training data worded its prompts.

@@ -7,7 +7,7 @@ use candle_tune::{CausalLm, Classifier, LoadOptions, Result, lora};
 use serde_json::{Value, json};
 
 use crate::args;
-use crate::task::Task;
+use crate::task::{Task, TaskName};
 use crate::{Console, Report};
 
 #[derive(clap::Args)]
@@ -41,10 +41,9 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
         let checkpoint = args::open(model, None, console)?;
         info.quantization.take_if(|_| checkpoint.is_quantized());
         let options = info.load_options();
-        let plan = if info.is_classifier || checkpoint.is_for_classification() {
-            plan::<Classifier>(&checkpoint, options, folder, console)
-        } else {
-            plan::<CausalLm>(&checkpoint, options, folder, console)
+        let plan = match TaskName::of(&checkpoint, Some(&info)) {
+            TaskName::CausalLm => plan::<CausalLm>(&checkpoint, options, folder, console),
+            TaskName::Classify => plan::<Classifier>(&checkpoint, options, folder, console),
         };
         let needed = adapter::forecast(&plan?, &SaveOptions::new())?;
         text += &format!(

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
+use candle_tune::adapter::Info;
 use candle_tune::data::{Dataset, Example, Examples, Labels, ReadOptions, TextExample, Texts};
 use candle_tune::prompt::PromptFormat;
 use candle_tune::quant;
@@ -20,6 +21,15 @@ pub enum TaskName {
     CausalLm,
     /// Give a text or a pair of texts a label
     Classify,
+}
+
+impl TaskName {
+    /// What a model and its adapter were made for.
+    pub fn of(checkpoint: &Checkpoint, adapter: Option<&Info>) -> Self {
+        let classifies =
+            adapter.is_some_and(|info| info.is_classifier) || checkpoint.is_for_classification();
+        if classifies { Self::Classify } else { Self::CausalLm }
+    }
 }
 
 pub trait Task: Model<Example: Clone> + Sized {

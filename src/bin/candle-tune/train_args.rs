@@ -242,6 +242,7 @@ impl RunArgs {
             .seed(self.seed);
         let config = with(config, self.steps, TrainConfig::steps);
         let config = with(config, self.early_stopping, TrainConfig::early_stopping);
-        Ok(with(config, self.eval_every, TrainConfig::eval_every))
+        let config = with(config, self.eval_every, TrainConfig::eval_every);
+        config.validate().map(|()| config)
     }
 }

@@ -140,15 +140,14 @@ impl RunFolder {
     /// finished stays as it is. An adapter that no run here has written is an error.
     pub fn resume(path: impl AsRef<Path>) -> Result<Self> {
         let mut folder = Self::overwrite(path)?;
-        let finished = folder.checkpoints.finished()?;
-        let doubt = finished.as_ref().err().map(|fault| format!(" ({fault})"));
-        match finished {
+        let doubt = match folder.checkpoints.finished()? {
             Ok(Some(state)) => return Ok(Self { stage: Stage::Finished, state, ..folder }),
-            Ok(None) => {}
+            Ok(None) => None,
             Err(fault) => {
-                folder.warnings.push(format!("the run is taken to be unfinished: {fault}"))
+                folder.warnings.push(format!("the run is taken to be unfinished: {fault}"));
+                Some(format!(" ({fault})"))
             }
-        }
+        };
         for step in folder.checkpoints.steps() {
             match folder.checkpoints.state(step)? {
                 Ok(state) => return Ok(Self { stage: Stage::Saved, state, ..folder }),
@@ -170,10 +169,13 @@ impl RunFolder {
     }
 
     fn without_foreign_files(self) -> Result<Self> {
+        if self.checkpoints.has_run() {
+            return Ok(self);
+        }
         for name in [metrics::FILE].into_iter().chain(TOKENIZER_FILES) {
             let path = self.path.join(name);
             ensure!(
-                self.checkpoints.has_run() || !path.exists(),
+                !path.exists(),
                 Config,
                 "{} is not from a run here; move it, or replace it (--overwrite)",
                 path.display()
