@@ -11,16 +11,19 @@ fn main() {
     if env::var_os("CARGO_FEATURE_CUDA").is_none() {
         return;
     }
-    println!("cargo::rerun-if-changed={SOURCE}");
-    println!("cargo::rerun-if-changed=src/device/cuda/views.cuh");
     println!("cargo::rerun-if-env-changed=NVCC");
-    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it")).join("kernels.ptx");
-    let mut nvcc = Command::new(env::var_os("NVCC").unwrap_or("nvcc".into()));
-    match nvcc.args(["--ptx", "-O3", "-std=c++17", SOURCE, "-o"]).arg(out).status() {
-        Ok(status) if status.success() => {}
-        Ok(status) => println!("cargo::error=nvcc failed on {SOURCE} ({status})"),
-        Err(cause) => {
-            println!("cargo::error=cannot run nvcc ({cause}); put it on PATH, or set NVCC")
-        }
+    for file in ["kernels.cu", "attention.cuh", "dropout.cuh", "views.cuh", "warps.cuh"] {
+        println!("cargo::rerun-if-changed=src/device/cuda/{file}");
+    }
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it"));
+    for (name, flags) in [("oldest.ptx", &[][..]), ("ampere.ptx", &["-arch=compute_80"])] {
+        let mut nvcc = Command::new(env::var_os("NVCC").unwrap_or("nvcc".into()));
+        nvcc.args(flags).args(["--ptx", "-O3", "-std=c++17", SOURCE, "-o"]).arg(out.join(name));
+        let problem = match nvcc.status() {
+            Ok(status) if status.success() => continue,
+            Ok(status) => format!("nvcc failed on {SOURCE} ({status})"),
+            Err(cause) => format!("cannot run nvcc ({cause}); put it on PATH, or set NVCC"),
+        };
+        return println!("cargo::error={problem}");
     }
 }

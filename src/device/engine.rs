@@ -3,13 +3,15 @@
 //! Activations are matrices in `f32` or `bf16`, which no graph tracks. Arithmetic and sums are in
 //! `f32`, and unless a `dtype` is given the result has the type of the first argument.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 
 use super::Packed;
 use crate::kernels::activation::Function;
 use crate::kernels::adamw::Rule;
+use crate::kernels::attention::Heads;
 use crate::kernels::norm::Normalizer;
 
 pub(crate) trait Engine: Send + Sync {
@@ -56,6 +58,11 @@ pub(crate) trait Engine: Send + Sync {
     fn rotate(&self, x: &Tensor, angles: &Tensor, heads: usize, sign: f32) -> Result<Tensor>;
 
     fn drop_out(&self, x: &Tensor, draw: &Draw) -> Result<Tensor>;
+
+    /// Attention in one piece, if there are kernels for heads of this size and type.
+    fn attention(&self, _size: usize, _: DType) -> Option<&dyn Attend> {
+        None
+    }
 
     /// Attention's weights, after dropout.
     fn softmax(&self, scores: &Tensor, how: Softmax<'_>, dtype: DType) -> Result<Tensor>;
@@ -143,6 +150,36 @@ pub(crate) struct Draw {
     pub keys: (Arc<[u64]>, Tensor),
     pub place: u64,
     pub probability: f32,
+}
+
+/// Attention whose scores are never stored.
+pub(crate) trait Attend {
+    /// The [`blocks`](Attending::blocks) of these sequences.
+    fn blocks(&self, sequences: &[Range<usize>], device: &Device) -> Result<Tensor>;
+
+    fn forward(&self, call: &Attending) -> Result<Attended>;
+
+    /// The gradient of `x`.
+    fn backward(&self, call: &Attending, out: &Attended, dy: &Tensor) -> Result<Tensor>;
+}
+
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+pub(crate) struct Attending {
+    pub heads: Heads,
+    /// Rows `[queries | keys | values]`.
+    pub x: Tensor,
+    /// Rows `[keys | values]` of one sequence, whose last tokens are those of `x`.
+    pub cached: Option<Tensor>,
+    /// How the kernels share out the tokens.
+    pub blocks: Tensor,
+    pub dropout: Option<Draw>,
+}
+
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+pub(crate) struct Attended {
+    pub y: Tensor,
+    /// Two numbers for each head and token, for the backward pass.
+    pub notes: Tensor,
 }
 
 /// What the rows of a block of attention's scores stand for.

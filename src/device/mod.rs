@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, DeviceLocation};
 
-pub(crate) use engine::{Draw, Engine, Queries, Rhs, Softmax, Sum, Term};
+pub(crate) use engine::{Attending, Draw, Engine, Queries, Rhs, Softmax, Sum, Term};
 use formulas::Formulas;
 pub(crate) use formulas::{add_at, differentiate, normalized, pick, row_losses};
 pub(crate) use packed::Packed;

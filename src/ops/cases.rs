@@ -21,7 +21,7 @@ pub(crate) type Case = (AnyOp, Tensor);
 type Cases = Result<Vec<Case>>;
 type Make = fn(&Maker) -> Cases;
 
-pub(crate) const ALL: [(&str, Make); 15] = [
+pub(crate) const ALL: [(&str, Make); 16] = [
     ("linear layers", Maker::linear_layers),
     ("int8 and 4-bit weights", Maker::quantized),
     ("initial factors and DoRA", Maker::initial_factors_and_magnitudes),
@@ -31,6 +31,7 @@ pub(crate) const ALL: [(&str, Make); 15] = [
     ("activations", Maker::activations),
     ("RoPE", Maker::rope),
     ("attention", Maker::attention),
+    ("attention with heads of usual sizes", Maker::usual_attention),
     ("long attention", Maker::long_attention),
     ("relative attention", Maker::relative_attention),
     ("convolutions", Maker::unfolding),
@@ -343,6 +344,24 @@ impl Maker {
             cases.push(self.case(Arc::new(op), [131, 100])?);
         }
         Ok(cases)
+    }
+
+    /// CUDA has kernels of their own for these, in `bf16`.
+    fn usual_attention(&self) -> Cases {
+        let case = |(size, shared, reach, has_dropout): (usize, usize, _, _)| {
+            let heads =
+                Heads { queries: 2, shared, size, scale: 4.0 / (size as f32).sqrt(), reach };
+            let op = attention(heads, &[0..1, 1..151, 151..215], has_dropout);
+            self.case(Arc::new(op), [215, (2 + 2 * shared) * size])
+        };
+        let kinds = [
+            (64, 1, Reach::Past, false),
+            (128, 2, Reach::Past, false),
+            (8, 2, Reach::Window(9), true),
+            (64, 1, Reach::All, true),
+            (80, 1, Reach::Window(70), true),
+        ];
+        kinds.into_iter().map(case).collect()
     }
 
     fn long_attention(&self) -> Cases {

@@ -85,20 +85,26 @@ fn what_is_not_finite_or_empty_counts_as_an_error() {
 #[test]
 fn cached_attention_equals_attention_over_the_whole_sequence() {
     use crate::kernels::attention::{Heads, Reach};
-    let x = MAKER.tensor(&[60, 100], 1).unwrap();
     for backend in backends().iter().map(Backend::in_small_chunks).chain([Backend::cpu()]) {
-        for reach in [Reach::Past, Reach::Window(9)] {
+        for (size, reach) in [10, 16]
+            .into_iter()
+            .flat_map(|size| [Reach::Past, Reach::Window(9)].map(|reach| (size, reach)))
+        {
+            let x = MAKER.tensor(&[90, 10 * size], 1).unwrap();
             let run = |start, len, cache, backend: &Backend| {
-                let op =
-                    attention(Heads { reach, ..HEADS }, std::slice::from_ref(&(0..len)), false);
+                let op = attention(
+                    Heads { size, reach, ..HEADS },
+                    std::slice::from_ref(&(0..len)),
+                    false,
+                );
                 let (op, x) =
                     (Arc::new(Attention { cache, ..op }), x.narrow(0, start, len).unwrap());
                 apply(op, &x, &Pass::eval(), backend).unwrap().to_vec2::<f32>().unwrap()
             };
             let cache = KvCache::default();
-            let parts = [(0, 7), (7, 1), (8, 51), (59, 1)]
+            let parts = [(0, 7), (7, 1), (8, 81), (89, 1)]
                 .map(|(start, len)| run(start, len, Some(cache.clone()), &backend));
-            let error = error(&parts.concat(), &run(0, 60, None, &Backend::cpu()));
+            let error = error(&parts.concat(), &run(0, 90, None, &Backend::cpu()));
             assert!(error <= tolerance(backend.dtype()), "{backend}: {error}");
         }
     }

@@ -1,7 +1,8 @@
 // The CUDA kernels on the host, and a matrix product with cuBLAS's conventions.
 
 #include "threads.h"
-// It has to come second.
+#include "warps.h"
+// It has to come after them.
 #include "../../src/device/cuda/kernels.cu"
 
 #include <map>
@@ -34,6 +35,8 @@ const std::map<std::string, Kernel> KERNELS = {
     NAMED(copy_rows), NAMED(decode),        NAMED(normalize_rows), NAMED(normalize_back),
     NAMED(activate),  NAMED(activate_back), NAMED(rotate_heads),   NAMED(drop_out),
     NAMED(softmax),   NAMED(score),         NAMED(add_squares),    NAMED(adamw),
+    NAMED(attention_forward_64),  NAMED(attention_back_to_queries_64),  NAMED(attention_back_to_keys_64),
+    NAMED(attention_forward_128), NAMED(attention_back_to_queries_128), NAMED(attention_back_to_keys_128),
 };
 
 }  // namespace

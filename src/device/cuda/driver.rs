@@ -21,7 +21,9 @@ use candle_core::{CudaDevice, DType, Device, Result, Shape, Storage, Tensor, bai
 use super::launch::{Argument, Driver, Gemm, Grid, Operand, View};
 use crate::error::error;
 
-const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"));
+const OLDEST_PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/oldest.ptx"));
+/// With the instructions for `bf16`, and the kernels that need them.
+const AMPERE_PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/ampere.ptx"));
 
 pub(in crate::device) fn count() -> usize {
     CudaContext::device_count().map_or(0, |count| count as usize)
@@ -96,7 +98,8 @@ impl Gpu {
         let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
         if !functions.contains_key(name) {
             self.stream.context().bind_to_thread().w()?;
-            let function = self.device.get_or_load_custom_func(name, "candle-tune", PTX)?;
+            let ptx = if has_bf16(&self.device) { AMPERE_PTX } else { OLDEST_PTX };
+            let function = self.device.get_or_load_custom_func(name, "candle-tune", ptx)?;
             functions.insert(name.into(), function.into_cuda_function());
         }
         Ok(functions[name].clone())

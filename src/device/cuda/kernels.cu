@@ -1,7 +1,11 @@
 // The CUDA kernels. They read and write f32 or bf16, and compute in f32. None uses atomics, so
 // results repeat. src/device/engine.rs says what each computes.
 
+#include "dropout.cuh"
 #include "views.cuh"
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+#include "attention.cuh"
+#endif
 
 // `in` may have one row for all.
 KERNEL copy_rows(View out, View in) {
@@ -176,38 +180,6 @@ KERNEL rotate_heads(View y, View x, View angles, Int width, float sign) {
         within = within + 1 == 2 * half ? 0 : within + 1;
     }
     store(y, row, col, values);
-}
-
-// The hashes of src/kernels/random.rs, so that a GPU drops what the CPU drops.
-INLINE unsigned long long mix64(unsigned long long z) {
-    z += 0x9e3779b97f4a7c15ull;
-    z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9ull;
-    z = (z ^ (z >> 27)) * 0x94d049bb133111ebull;
-    return z ^ (z >> 31);
-}
-
-INLINE unsigned mix32(unsigned h) {
-    h = (h ^ (h >> 16)) * 0x85ebca6bu;
-    h = (h ^ (h >> 13)) * 0xc2b2ae35u;
-    return h ^ (h >> 16);
-}
-
-// One row's dropout. With a threshold of 0 it keeps everything.
-struct Mask {
-    unsigned long long key;
-    unsigned threshold;
-    float gain;
-
-    __device__ float at(Int col) const {
-        if (threshold == 0) return gain;
-        return mix32(mix32(unsigned(key) + unsigned(col)) ^ unsigned(key >> 32)) < threshold ? 0.0f : gain;
-    }
-};
-
-INLINE Mask mask_of(const View& keys, Int row, Int where, Int variant, Int threshold, float gain) {
-    if (!keys.data) return {0, 0, 1.0f};
-    const unsigned long long key = mix64(mix64(*place<unsigned long long>(keys, 0, row)) ^ where);
-    return {mix64(mix64(key) ^ variant), unsigned(threshold), gain};
 }
 
 KERNEL drop_out(View y, View x, View keys, Int where, Int threshold, float gain) {

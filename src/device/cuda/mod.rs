@@ -1,5 +1,6 @@
 //! The [`Engine`] on the kernels of `kernels.cu`, with products by cuBLAS.
 
+mod attention;
 #[cfg(feature = "cuda")]
 pub(super) mod driver;
 #[cfg(all(test, target_os = "linux"))]
@@ -12,7 +13,7 @@ use candle_core::{DType, Result, Tensor};
 use launch::Argument::{self, Float, Int};
 use launch::{Driver, Gemm, Grid};
 
-use super::engine::{Draw, Engine, Rhs, Softmax, Sum, Term};
+use super::engine::{Attend, Draw, Engine, Rhs, Softmax, Sum, Term};
 use super::packed::{Coded, Form, Packed, as_range};
 use crate::kernels::activation::Function;
 use crate::kernels::adamw::Rule;
@@ -240,6 +241,10 @@ impl<D: Driver> Engine for Kernels<D> {
             odds(Some(draw)),
         )?;
         Ok(y)
+    }
+
+    fn attention(&self, size: usize, dtype: DType) -> Option<&dyn Attend> {
+        (dtype == DType::BF16 && attention::room(size).is_some()).then_some(self)
     }
 
     fn softmax(&self, scores: &Tensor, how: Softmax<'_>, dtype: DType) -> Result<Tensor> {

@@ -1,6 +1,6 @@
 // How the kernels read and write matrices, and sum over a block.
 //
-// This and kernels.cu also compile as plain C++, against tests/cuda/threads.h.
+// All kernels also compile as plain C++, against tests/cuda/threads.h and warps.h.
 
 #pragma once
 
@@ -22,9 +22,11 @@ struct View {
     Int rows, cols, stride, type;
 };
 
+#define UPTO(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
 // A thread moves this many neighbouring values at once.
 constexpr int WIDTH = 8;
-#define EACH(i) _Pragma("unroll") for (int i = 0; i < WIDTH; ++i)
+#define EACH(i) UPTO(i, WIDTH)
 
 struct alignas(16) Words {
     unsigned word[4];
@@ -51,6 +53,19 @@ INLINE unsigned to_bf16(float value) {
     unsigned bits = __float_as_uint(value);
     return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
+
+// Two neighbours in one word.
+INLINE unsigned pair(float first, float second) {
+#if __CUDA_ARCH__ >= 800
+    unsigned word;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+    return word;
+#else
+    return to_bf16(first) | to_bf16(second) << 16;
+#endif
+}
+
+INLINE float of_pair(unsigned word, int side) { return __uint_as_float(side ? word & 0xffff0000 : word << 16); }
 
 INLINE float get(const View& view, Int row, Int col) {
     if (view.type == F32) return *place<float>(view, row, col);
@@ -83,7 +98,7 @@ INLINE Values load(const View& view, Int row, Int col) {
         EACH(i) out[i] = __uint_as_float(both[i / 4].word[i % 4]);
     } else {
         Words all = *from;
-        EACH(i) out[i] = __uint_as_float(i % 2 ? all.word[i / 2] & 0xffff0000 : all.word[i / 2] << 16);
+        EACH(i) out[i] = of_pair(all.word[i / 2], i % 2);
     }
     return out;
 }
@@ -98,8 +113,8 @@ INLINE void store(const View& view, Int row, Int col, Values values) {
         to[0] = both[0];
         to[1] = both[1];
     } else {
-        Words all = {};
-        EACH(i) all.word[i / 2] |= to_bf16(values[i]) << (i % 2 * 16);
+        Words all;
+        UPTO(i, 4) all.word[i] = pair(values[2 * i], values[2 * i + 1]);
         *to = all;
     }
 }

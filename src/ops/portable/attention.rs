@@ -1,4 +1,5 @@
-//! Attention, a [tile](super::tiles) at a time. The backward pass makes each tile's scores again.
+//! Attention, in one piece where the engine can, and otherwise a [tile](super::tiles) at a time.
+//! The backward pass makes the scores again.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,8 +8,8 @@ use candle_core::DType::F32;
 use candle_core::{Result, Tensor};
 
 use super::tiles::{Group, Tile, Tiling};
-use super::{Context, Held, Outcome, Portable, backward};
-use crate::device::{Draw, Softmax, add_at, differentiate};
+use super::{Context, Held, Outcome, Portable, backward, through};
+use crate::device::{Attending, Draw, Softmax, add_at, differentiate};
 use crate::kernels::attention::Heads;
 use crate::kernels::random::key_of;
 use crate::kernels::relative::Distances;
@@ -183,6 +184,19 @@ impl Portable for Attention {
             .as_ref()
             .map(|cache| cache.extend_placed(&x.narrow(1, new.start, new.len())?));
         let cached = cached.transpose()?;
+        let dropout = self.dropout.as_ref().map(|mask| mask.draw(on)).transpose()?;
+        if let Some(kernels) = on.engine().attention(size, on.dtype()).filter(|_| table.is_none()) {
+            let blocks =
+                on.once(&self.sequences, 0, || kernels.blocks(&self.sequences, x.device()))?;
+            let call = Attending { heads, x, cached, blocks: (*blocks).clone(), dropout };
+            let (out, on) = (kernels.forward(&call)?, on.clone());
+            let y = out.y.clone();
+            let dx = move |dy| {
+                let kernels = on.engine().attention(size, on.dtype()).expect("they have just run");
+                kernels.backward(&call, &out, &on.narrowed(&dy)?)
+            };
+            return Ok((y.into(), through(needs_dx, dx)));
+        }
         let past = cached.as_ref().map(|all| all.dims()[0] - x.dims()[0]);
         let variant = key_of(&format!("{heads:?} {past:?}"));
         let call = Call {
@@ -191,7 +205,7 @@ impl Portable for Attention {
             keys_and_values: cached.as_ref().unwrap_or(&x).reshape(((), size))?,
             x: x.reshape(((), size))?,
             table,
-            dropout: self.dropout.as_ref().map(|mask| mask.draw(on)).transpose()?,
+            dropout,
             on: on.clone(),
             op: self,
         };
