@@ -171,13 +171,18 @@ KERNEL rotate_heads(View y, View x, View angles, Int width, float sign) {
     OWN_VALUES(y);
     const unsigned half = angles.cols / 2;
     Values values = load(x, row, col);
-    unsigned within = unsigned(col) % (2 * half);
-    EACH(i) if (col + i < width) {
-        const bool is_first = within < half;
-        const unsigned pair = is_first ? within : within - half;
-        const float other = is_first ? -get(x, row, col + i + half) : get(x, row, col + i - half);
-        values[i] = values[i] * get(angles, row, pair) + other * sign * get(angles, row, half + pair);
-        within = within + 1 == 2 * half ? 0 : within + 1;
+    // Turns the values from the `i`th on, as many as `read` gives.
+    auto turn = [&](int i, int count, auto read) {
+        const unsigned within = unsigned(col + i) % (2 * half), pair = within % half;
+        Values others = read(x, within < half ? col + i + half : col + i - half);
+        Values cosines = read(angles, pair), sines = read(angles, half + pair);
+        const float way = within < half ? -sign : sign;
+        UPTO(n, count) values[i + n] = values[i + n] * cosines[n] + others[n] * way * sines[n];
+    };
+    if (half % WIDTH != 0) {
+        EACH(i) if (col + i < width) turn(i, 1, [&](const View& view, Int at) { return Values{get(view, row, at)}; });
+    } else if (col < width) {
+        turn(0, WIDTH, [&](const View& view, Int at) { return load(view, row, at); });
     }
     store(y, row, col, values);
 }
