@@ -1,5 +1,6 @@
 //! Rotary position embedding, on the queries and keys of `[q | k | v]`.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::{Backward, Op, Value, through};
@@ -14,11 +15,23 @@ pub(crate) struct Angles {
 
 impl Angles {
     pub fn new(frequencies: &[f32], positions: &[u32]) -> Self {
-        // The angle is rounded to f32, as transformers does it.
-        let angles =
-            positions.iter().flat_map(|&at| frequencies.iter().map(move |f| at as f32 * f));
-        let (sin, cos) = angles.map(f32::sin_cos).unzip();
-        Self { cos, sin, half: frequencies.len() }
+        let (half, mut known) = (frequencies.len(), HashMap::new());
+        let (mut sin, mut cos) = (Vec::new(), Vec::new());
+        // Every sequence has the same positions, and a GPU waits for this.
+        for &at in positions {
+            let row = *known.entry(at).or_insert(cos.len());
+            if row < cos.len() {
+                sin.extend_from_within(row..row + half);
+                cos.extend_from_within(row..row + half);
+                continue;
+            }
+            // The angle is rounded to f32, as transformers does it.
+            for (sine, cosine) in frequencies.iter().map(|f| (at as f32 * f).sin_cos()) {
+                sin.push(sine);
+                cos.push(cosine);
+            }
+        }
+        Self { cos, sin, half }
     }
 }
 

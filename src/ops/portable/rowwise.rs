@@ -43,7 +43,7 @@ impl Portable for Rope {
         let angles = on.once(&self, 0, || {
             let Angles { cos, sin, half } = &self.angles;
             let rows = cos.chunks(*half).zip(sin.chunks(*half)).flat_map(|(cos, sin)| [cos, sin]);
-            Tensor::from_iter(rows.flatten().copied(), on.backend.device())?.reshape(((), 2 * half))
+            Tensor::from_vec(Vec::from_iter(rows).concat(), ((), 2 * half), on.backend.device())
         })?;
         let on = on.clone();
         let turn = move |x: &Tensor, sign| on.engine().rotate(x, &angles, self.heads, sign);
