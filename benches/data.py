@@ -49,7 +49,7 @@ def measure(path: Path, *flags: str) -> tuple[int, float, float, int]:
     peak = 0
     while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
         status = Path(f"/proc/{process.pid}/status").read_text()
-        if "candle-tune" in status and "VmHWM:" in status:
+        if "VmHWM:" in status:
             peak = int(status.split("VmHWM:")[1].split()[0]) * 1024
         time.sleep(0.005)
     seconds = time.perf_counter() - started
