@@ -348,18 +348,17 @@ impl Maker {
 
     /// CUDA has kernels of their own for these, in `bf16`.
     fn usual_attention(&self) -> Cases {
-        let case = |(size, shared, reach, has_dropout): (usize, usize, _, _)| {
-            let heads =
-                Heads { queries: 2, shared, size, scale: 4.0 / (size as f32).sqrt(), reach };
+        let case = |(size, [queries, shared], reach, has_dropout): (usize, [usize; 2], _, _)| {
+            let heads = Heads { queries, shared, size, scale: 4.0 / (size as f32).sqrt(), reach };
             let op = attention(heads, &[0..1, 1..151, 151..215], has_dropout);
-            self.case(Arc::new(op), [215, (2 + 2 * shared) * size])
+            self.case(Arc::new(op), [215, (queries + 2 * shared) * size])
         };
         let kinds = [
-            (64, 1, Reach::Past, false),
-            (128, 2, Reach::Past, false),
-            (8, 2, Reach::Window(9), true),
-            (64, 1, Reach::All, true),
-            (80, 1, Reach::Window(70), true),
+            (64, [6, 2], Reach::Past, false),
+            (128, [2, 2], Reach::Past, false),
+            (8, [4, 2], Reach::Window(9), true),
+            (64, [2, 1], Reach::All, true),
+            (80, [2, 1], Reach::Window(70), true),
         ];
         kinds.into_iter().map(case).collect()
     }
