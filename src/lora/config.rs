@@ -273,7 +273,8 @@ impl LoraConfig {
         self
     }
 
-    pub(crate) fn validate(&self) -> Result<()> {
+    /// Checks now what needs no model, as before loading a large one. Injecting checks it in any case.
+    pub fn validate(&self) -> Result<()> {
         let Settings { rank, alpha, dropout, .. } = self.settings;
         self.rank_patterns.iter().map(|(_, rank)| *rank).chain([rank]).try_for_each(check_rank)?;
         let chooses = self.targets != Targets::Default

@@ -120,7 +120,7 @@ fn mistakes_are_named_before_anything_is_written() {
         (format!("{TRAIN} --targets all-linear,lm_head"), &["must stand alone"]),
         (format!("{TRAIN} --epochs 0.5"), &["--epochs", "whole number of at least 1"]),
         (format!("{TRAIN} --targets q_porj"), &["Did you mean `q_proj`"]),
-        (format!("{TRAIN} --rank 0"), &["rank"]),
+        ("train --model ./absent --data ids.jsonl --rank 0".into(), &["the rank must"]),
         ("train --model ./absent --data ids.jsonl --lr -1".into(), &["learning rate"]),
         (
             format!("{TRAIN} --adapter @llama-linear-rope/adapter"),

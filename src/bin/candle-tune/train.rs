@@ -65,6 +65,7 @@ pub fn run(
     cluster: &Cluster,
     console: &Console,
 ) -> Result<Report> {
+    args.lora.without_tokens().validate()?;
     let trainer = Trainer::new(args.run.config()?).stop_on(signals::stop_flag()).across(cluster);
     let folder = cluster.folder(|| args.output.folder(console))?;
     let (ranks, step_size) = (cluster.size(), args.run.step_size());
@@ -147,7 +148,7 @@ impl<'a, T: Task> Job<'a, T> {
         if let Some(labels) = model.labels().filter(|_| loaded.is_none()) {
             base.explain_head(labels, model.is_trained(), console);
         }
-        let config = args.lora.config(&reader.tokenizer, seed).init(init);
+        let config = args.lora.config(&reader.tokenizer).seed(seed).init(init);
         let plan = loaded.clone().map_or_else(|| lora::plan(&model, &config), Ok)?;
         adapter::forecast(&plan, &args.output.saving(None))?;
         let own_batch = args.run.batch_size.div_ceil(cluster.size());

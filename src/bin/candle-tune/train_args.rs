@@ -79,7 +79,13 @@ impl LoraArgs {
     }
 
     /// `tokenizer` has been [extended](Self::extend).
-    pub fn config(&self, tokenizer: &Tokenizer, seed: u64) -> LoraConfig {
+    pub fn config(&self, tokenizer: &Tokenizer) -> LoraConfig {
+        let extended = (!self.add_tokens.is_empty()).then_some(tokenizer);
+        with(self.without_tokens(), extended, LoraConfig::added_tokens)
+    }
+
+    /// All that is known before the model is opened.
+    pub fn without_tokens(&self) -> LoraConfig {
         let bias = match self.bias {
             BiasName::None => Bias::None,
             BiasName::All => Bias::All,
@@ -91,13 +97,7 @@ impl LoraArgs {
             .train_fully(&self.train_fully)
             .bias(bias)
             .train_vectors(self.train_vectors)
-            .dora(self.dora)
-            .seed(seed);
-        config = with(
-            config,
-            (!self.add_tokens.is_empty()).then_some(tokenizer),
-            LoraConfig::added_tokens,
-        );
+            .dora(self.dora);
         config = with(config, self.alpha, LoraConfig::alpha);
         config = with(config, self.targets.clone(), LoraConfig::targets);
         config = with(config, self.exclude.clone(), LoraConfig::exclude);
