@@ -2,20 +2,19 @@
 
 mod chat;
 mod files;
+mod length;
 mod sentencepiece;
 
 use std::fmt;
 use std::path::Path;
 
-use tokenizers::{AddedToken, PostProcessor, TruncationParams};
+use tokenizers::AddedToken;
 
 use files::Origin;
 pub(crate) use files::{TEMPLATE, TOKENIZER_FILES, TokenizerFiles};
 
 use super::{Checkpoint, token_ids};
 use crate::error::{Result, ensure, error, unless_it_panics};
-
-const DEFAULT_MAX_LENGTH: usize = 1024;
 
 type Located = (Vec<u32>, Vec<(usize, usize)>);
 
@@ -29,7 +28,9 @@ pub struct Tokenizer {
     end: Option<u32>,
     /// The ids from [`add_tokens`](Self::add_tokens), which rise by one.
     new: Vec<u32>,
-    max_length: usize,
+    /// The one that was asked for, if any.
+    max_length: Option<usize>,
+    context: Option<usize>,
 }
 
 impl Tokenizer {
@@ -65,22 +66,9 @@ impl Tokenizer {
             }),
             start: token_ids(config, "bos_token_id")?.first().copied(),
             end: end.or(token_ids(config, "eos_token_id")?.first().copied()),
-            max_length: checkpoint.context_length()?.unwrap_or(usize::MAX).min(DEFAULT_MAX_LENGTH),
+            max_length: None,
+            context: checkpoint.context_length()?,
         })
-    }
-
-    /// How many tokens of an example [`Dataset::tokenize`](crate::data::Dataset::tokenize) keeps,
-    /// and how long the windows of plain text are. The default is 1,024 or the model's context,
-    /// whichever is less.
-    #[must_use]
-    pub fn with_max_length(mut self, tokens: usize) -> Self {
-        self.max_length = tokens;
-        self
-    }
-
-    /// The [maximum length](Self::with_max_length).
-    pub fn max_length(&self) -> usize {
-        self.max_length
     }
 
     /// Adds tokens to the vocabulary. Each is matched exactly as it is written, wherever it occurs.
@@ -120,42 +108,6 @@ impl Tokenizer {
         self.origin.files(self.inner()?)
     }
 
-    /// The ids and types of a text or a pair between its special tokens, and whether it was cut.
-    pub(crate) fn frame(
-        &self,
-        first: &str,
-        second: Option<&str>,
-    ) -> Result<(Vec<u32>, Vec<u32>, bool)> {
-        let inner = self.inner()?;
-        let special =
-            inner.get_post_processor().map_or(0, |frame| frame.added_tokens(second.is_some()));
-        ensure!(
-            self.max_length > special,
-            Config,
-            "the maximum length must be more than the {special} special tokens, not {}",
-            self.max_length
-        );
-        let limit = TruncationParams {
-            max_length: self.max_length - special,
-            ..TruncationParams::default()
-        };
-        self.attempt("tokenize the text", |inner| {
-            let encode = |text: &str| inner.encode_fast(text, false);
-            let (first, mut second) = (encode(first)?, second.map(encode).transpose()?);
-            second.iter_mut().for_each(|second| second.set_type_ids(vec![1; second.len()]));
-            let cut =
-                first.len() + second.as_ref().map_or(0, |second| second.len()) > limit.max_length;
-            let (mut first, mut second) = tokenizers::truncate_encodings(first, second, &limit)?;
-            // What was cut off would be framed too, in every combination.
-            [&mut first]
-                .into_iter()
-                .chain(&mut second)
-                .for_each(|text| drop(text.take_overflowing()));
-            let framed = inner.post_process(first, second, true)?;
-            Ok((framed.get_ids().into(), framed.get_type_ids().into(), cut))
-        })
-    }
-
     /// The ids of `text`, after any token that the model expects in front and that the text does
     /// not spell out itself. No end-of-text token is added.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
@@ -179,34 +131,6 @@ impl Tokenizer {
     pub(crate) fn locate(&self, text: &str) -> Result<Located> {
         let encoding = self.attempt("tokenize the text", |inner| inner.encode(text, false))?;
         Ok((encoding.get_ids().into(), encoding.get_offsets().into()))
-    }
-
-    /// Like [`encode`](Self::encode), but may stop well beyond the maximum length.
-    pub(crate) fn encode_start(&self, text: &str) -> Result<Vec<u32>> {
-        self.start_of(text, |text| self.encode(text), Vec::len)
-    }
-
-    /// The same for [`locate`](Self::locate).
-    pub(crate) fn locate_start(&self, text: &str) -> Result<Located> {
-        self.start_of(text, |text| self.locate(text), |(ids, _)| ids.len())
-    }
-
-    /// Tokenizing takes about a hundred bytes for each of the text's, so what would be cut is spared.
-    fn start_of<T>(
-        &self,
-        text: &str,
-        encode: impl Fn(&str) -> Result<T>,
-        len: fn(&T) -> usize,
-    ) -> Result<T> {
-        let enough = self.max_length.saturating_add(256);
-        let mut bytes = enough.saturating_mul(16);
-        loop {
-            let encoded = encode(&text[..text.floor_char_boundary(bytes)])?;
-            if bytes >= text.len() || len(&encoded) > enough {
-                return Ok(encoded);
-            }
-            bytes *= 4;
-        }
     }
 
     /// The text of `ids`, without special tokens.

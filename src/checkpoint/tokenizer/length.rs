@@ -1,0 +1,88 @@
+//! Limits on an example's length, and tokenizing no more of a text than they keep.
+
+use tokenizers::{PostProcessor, TruncationParams};
+
+use super::{Located, Tokenizer};
+use crate::error::{Result, ensure};
+
+const DEFAULT_MAX_LENGTH: usize = 1024;
+
+impl Tokenizer {
+    /// How many tokens of an example [`Dataset::tokenize`](crate::data::Dataset::tokenize) keeps,
+    /// and how long the windows of plain text are. The default is 1,024 or the model's context,
+    /// whichever is less.
+    #[must_use]
+    pub fn with_max_length(mut self, tokens: usize) -> Self {
+        self.max_length = Some(tokens);
+        self
+    }
+
+    /// The [maximum length](Self::with_max_length).
+    pub fn max_length(&self) -> usize {
+        self.max_length.unwrap_or(self.context.unwrap_or(usize::MAX).min(DEFAULT_MAX_LENGTH))
+    }
+
+    /// The ids and types of a text or a pair between its special tokens, and whether it was cut.
+    pub(crate) fn frame(
+        &self,
+        first: &str,
+        second: Option<&str>,
+    ) -> Result<(Vec<u32>, Vec<u32>, bool)> {
+        let inner = self.inner()?;
+        let special =
+            inner.get_post_processor().map_or(0, |frame| frame.added_tokens(second.is_some()));
+        ensure!(
+            self.max_length() > special,
+            Config,
+            "the maximum length must be more than the {special} special tokens, not {}",
+            self.max_length()
+        );
+        let limit = TruncationParams {
+            max_length: self.max_length() - special,
+            ..TruncationParams::default()
+        };
+        self.attempt("tokenize the text", |inner| {
+            let encode = |text: &str| inner.encode_fast(text, false);
+            let (first, mut second) = (encode(first)?, second.map(encode).transpose()?);
+            second.iter_mut().for_each(|second| second.set_type_ids(vec![1; second.len()]));
+            let cut =
+                first.len() + second.as_ref().map_or(0, |second| second.len()) > limit.max_length;
+            let (mut first, mut second) = tokenizers::truncate_encodings(first, second, &limit)?;
+            // What was cut off would be framed too, in every combination.
+            [&mut first]
+                .into_iter()
+                .chain(&mut second)
+                .for_each(|text| drop(text.take_overflowing()));
+            let framed = inner.post_process(first, second, true)?;
+            Ok((framed.get_ids().into(), framed.get_type_ids().into(), cut))
+        })
+    }
+
+    /// Like [`encode`](Self::encode), but may stop well beyond the maximum length.
+    pub(crate) fn encode_start(&self, text: &str) -> Result<Vec<u32>> {
+        self.start_of(text, |text| self.encode(text), Vec::len)
+    }
+
+    /// The same for [`locate`](Self::locate).
+    pub(crate) fn locate_start(&self, text: &str) -> Result<Located> {
+        self.start_of(text, |text| self.locate(text), |(ids, _)| ids.len())
+    }
+
+    /// Tokenizing takes about a hundred bytes for each of the text's, so what would be cut is spared.
+    fn start_of<T>(
+        &self,
+        text: &str,
+        encode: impl Fn(&str) -> Result<T>,
+        len: fn(&T) -> usize,
+    ) -> Result<T> {
+        let enough = self.max_length().saturating_add(256);
+        let mut bytes = enough.saturating_mul(16);
+        loop {
+            let encoded = encode(&text[..text.floor_char_boundary(bytes)])?;
+            if bytes >= text.len() || len(&encoded) > enough {
+                return Ok(encoded);
+            }
+            bytes *= 4;
+        }
+    }
+}
