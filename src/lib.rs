@@ -14,8 +14,7 @@
 //! lora::inject(&mut model, &LoraConfig::new(16).targets(Targets::AllLinear))?;
 //! let data = Dataset::from_file("train.jsonl")?.tokenize(&base.tokenizer()?)?;
 //! Trainer::new(TrainConfig::new().epochs(1)).fit(&mut model, &data)?;
-//! let format = data.prompt_format().cloned().unwrap_or_default(); // such as a chat template
-//! adapter::save(&model, "out", SaveOptions::new().prompt_format(format))?;
+//! adapter::save(&model, "out", SaveOptions::new())?;
 //! # Ok::<(), candle_tune::Error>(())
 //! ```
 //!

@@ -40,8 +40,9 @@ impl SaveOptions {
         self
     }
 
-    /// Records how the [training data](crate::data::Examples::prompt_format) worded its prompts. A
-    /// chat template is also written as `chat_template.jinja`.
+    /// Records this format in place of the one that the adapter was
+    /// [trained on](crate::data::Examples::prompt_format) or loaded with. A chat template is also
+    /// written as `chat_template.jinja`.
     pub fn prompt_format(mut self, format: PromptFormat) -> Self {
         self.prompt_format = Some(format);
         self
@@ -111,7 +112,8 @@ pub fn save(
     let (config, declared) = write_config::describe(&plan);
     let tokenizer = plan.vocabulary.tokenizer.iter().flat_map(|files| files.iter());
     let mut files: Vec<_> = tokenizer.map(|(name, text)| (*name, text.as_str())).collect();
-    if let Some(chat) = options.prompt_format.as_ref().and_then(PromptFormat::chat_template) {
+    let prompt_format = options.prompt_format.or_else(|| plan.vocabulary.prompt_format.clone());
+    if let Some(chat) = prompt_format.as_ref().and_then(PromptFormat::chat_template) {
         files.retain(|(name, _)| *name != TEMPLATE);
         files.push((TEMPLATE, chat.source()));
     }
@@ -138,7 +140,7 @@ pub fn save(
         rows: rows_within.collect(),
         files: files.iter().map(|(name, _)| (*name).into()).collect(),
         origin,
-        prompt_format: options.prompt_format.clone(),
+        prompt_format: prompt_format.clone(),
     };
     let config = format!("{config:#}\n");
     files.push((folder::CONFIG, &config));

@@ -121,8 +121,11 @@ impl Stored {
             Adapter,
             "{self} has no factors, and its targets match no layer"
         );
-        let vocabulary =
-            Arc::new(Vocabulary { tokenizer: tokenizer.clone(), labels: fit.labels()? });
+        let vocabulary = Arc::new(Vocabulary {
+            tokenizer: tokenizer.clone(),
+            labels: fit.labels()?,
+            prompt_format: record.prompt_format.clone(),
+        });
         Ok(Fitted { plan: Plan { vocabulary, ..fit.plan }, keys: fit.keys })
     }
 

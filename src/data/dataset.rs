@@ -1,17 +1,18 @@
 //! A language model's data, from a file or from memory, and tokenizing it.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use rayon::prelude::*;
 
-use super::encode::{Encoded, Encoder};
+use super::encode::Encoder;
+use super::examples::row_key;
 use super::files::{DataFile, Remarks};
 use super::forms::Record;
-use super::{Example, Examples, ReadOptions, document};
+use super::tally::Tally;
+use super::{Examples, ReadOptions, document};
 use crate::Tokenizer;
 use crate::error::{Result, ensure};
-use crate::prompt::{Oddity, Wording};
+use crate::prompt::Wording;
 
 /// Texts, conversations or token ids for a language model to learn from. A classifier takes
 /// [`Texts`](super::Texts).
@@ -40,7 +41,7 @@ impl Dataset {
     /// Like [`from_file`](Self::from_file), for other columns or another prompt format.
     pub fn from_file_with(path: impl AsRef<Path>, options: ReadOptions) -> Result<Self> {
         options.validate()?;
-        let file = DataFile::find(path.as_ref(), &options.hub)?;
+        let file = DataFile::find(path.as_ref(), &options)?;
         Ok(Self { source: Source::File(file), options })
     }
 
@@ -65,6 +66,10 @@ impl Dataset {
     }
 
     /// Tokenizes on all cores. It is an error if no supervised token remains.
+    ///
+    /// Nothing is cut unless the tokenizer has a [maximum length](Tokenizer::with_max_length). A long
+    /// text becomes several examples. A few other rows that exceed the model's context are left
+    /// out, and more are an error.
     pub fn tokenize(&self, tokenizer: &Tokenizer) -> Result<Examples> {
         let max_length = tokenizer.max_length();
         ensure!(
@@ -80,32 +85,30 @@ impl Dataset {
             Source::Memory(records) => {
                 let is_paired = matches!(records.first(), Some(Record::Pair { .. }));
                 let encoder =
-                    Encoder::new(tokenizer, &self.options, is_paired.then_some(Wording::AsGiven))?;
-                let mut tally = Tally::new(
-                    max_length,
-                    if is_paired { "prompt and completion" } else { "text" },
-                );
+                    Encoder::new(tokenizer, &self.options, is_paired.then_some(Wording::AsGiven));
+                let mut tally =
+                    Tally::new(tokenizer, if is_paired { "prompt and completion" } else { "text" });
                 for chunk in records.chunks(2048) {
                     let encoded = chunk.par_iter().map(|record| Ok((0, encoder.encode(record)?)));
                     tally.add(encoded.collect::<Result<_>>()?);
                 }
-                tally.finish(encoder, Remarks::default())
+                tally.finish(&encoder, Remarks::default(), false)
             }
         }
     }
 
     fn table(&self, file: &DataFile, tokenizer: &Tokenizer) -> Result<Examples> {
-        let table = file.table(&self.options, self.options.skip_bad_rows)?;
-        let encoder = Encoder::new(tokenizer, &self.options, table.form.wording())?;
-        let mut tally = Tally::new(tokenizer.max_length(), &table.form.to_string());
+        let options = &self.options;
+        let table = file.table(options, options)?;
+        let prompt = table.peek(|row| table.form.prompt(row)).flatten();
+        let encoder =
+            Encoder::new(tokenizer, options, table.form.wording()).choose(prompt.as_deref())?;
+        let mut tally = Tally::new(tokenizer, &table.form.to_string());
         let remarks = table.read(
-            |row, form, line| {
-                form.check(row, &self.options)?;
-                Ok((line, encoder.encode(&form.read(row)?)?))
-            },
+            |row, form| encoder.encode(&form.read(row, options, encoder.wraps())?),
             |chunk| tally.add(chunk),
         )?;
-        tally.finish(encoder, remarks)
+        tally.finish(&encoder, remarks, options.skip_bad_rows)
     }
 
     fn document(&self, file: &DataFile, tokenizer: &Tokenizer) -> Result<Examples> {
@@ -115,89 +118,17 @@ impl Dataset {
             Data,
             "plain text has no columns to choose from; a table's name should end in .csv or .tsv"
         );
-        let mut remarks = Remarks::default();
-        let text = file.text(&mut remarks)?;
-        remarks.warnings.extend(document::other_format(&text)?);
-        let windows = document::windows(&text, tokenizer)?;
+        let text = file.text()?;
+        if !file.is_prose() {
+            document::check_is_prose(&text)?;
+        }
+        let windows = document::windows(text.stream()?, None, tokenizer)?;
         ensure!(
             !windows.is_empty(),
             Data,
             "there is nothing to learn from: it is empty, or one token long"
         );
-        Ok(Examples { remarks, ..Examples::new(windows, "running text".into()) })
-    }
-}
-
-/// Collects examples, and counts what happened to them.
-struct Tally {
-    result: Examples,
-    max_length: usize,
-    lost_to_the_cut: bool,
-    all_are_mute: bool,
-    /// How many rows have each, and the line of the first.
-    oddities: BTreeMap<Oddity, (usize, usize)>,
-}
-
-impl Tally {
-    fn new(max_length: usize, form: &str) -> Self {
-        let result = Examples::new(Vec::new(), form.into());
-        Self {
-            result,
-            max_length,
-            lost_to_the_cut: false,
-            all_are_mute: true,
-            oddities: BTreeMap::new(),
-        }
-    }
-
-    fn add(&mut self, chunk: Vec<(usize, Encoded)>) {
-        let mut kept = Vec::with_capacity(chunk.len());
-        for (line, Encoded { example, is_mute, oddities }) in chunk {
-            let too_long = example.ids().len() > self.max_length;
-            let example = example.cut(self.max_length, line);
-            if example.is_supervised() {
-                self.result.truncated += usize::from(too_long);
-                self.all_are_mute &= is_mute;
-                kept.push(example);
-            } else {
-                self.result.dropped += 1;
-                self.lost_to_the_cut |= too_long;
-            }
-            oddities
-                .into_iter()
-                .for_each(|oddity| self.oddities.entry(oddity).or_insert((0, line)).0 += 1);
-        }
-        self.result.examples.extend(Example::packed(kept));
-    }
-
-    fn finish(self, encoder: Encoder<'_>, mut remarks: Remarks) -> Result<Examples> {
-        let Self { mut result, max_length, .. } = self;
-        let reason = if self.lost_to_the_cut {
-            format!("within the maximum length of {max_length}")
-        } else {
-            "(the text is empty, the assistant never speaks, or all labels after the first are -100)".into()
-        };
-        ensure!(
-            !result.is_empty(),
-            Data,
-            "there is nothing to learn from: no example has a supervised token {reason}"
-        );
-        ensure!(
-            !self.all_are_mute,
-            Data,
-            "there is nothing to learn from: every completion is empty"
-        );
-        for (oddity, (rows, line)) in self.oddities {
-            remarks.warnings.push(match (rows, line) {
-                (_, 0) => format!("{oddity} ({rows} of the examples)"),
-                (1, _) => format!("{oddity} (line {line})"),
-                _ => format!("{oddity} ({rows} rows, the first at line {line})"),
-            });
-        }
-        result.format = encoder.format();
-        if result.format.as_ref().is_some_and(|format| format.chat.is_some()) {
-            result.form += ", through the chat template";
-        }
-        Ok(Examples { remarks, ..result })
+        let keys = windows.iter().map(|window| row_key([window.ids()])).collect();
+        Ok(Examples::new(windows, keys, "running text".into()))
     }
 }

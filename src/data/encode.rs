@@ -1,14 +1,13 @@
-//! Turns one record into an example.
+//! Turns one record into examples.
 
+use std::ops::{ControlFlow, Range};
 use std::sync::OnceLock;
 
 use super::forms::Record;
-use super::{Example, ReadOptions};
+use super::{Example, Provenance, ReadOptions, document};
 use crate::Tokenizer;
-use crate::error::{Error, Result, ensure};
-use crate::prompt::{
-    ChatTemplate, Conversation, Oddity, PromptFormat, Renderer, Template, Wording, alpaca,
-};
+use crate::error::{Error, Result, ensure, error};
+use crate::prompt::{ChatTemplate, Conversation, Lesson, PromptFormat, Template, Turns, Wording};
 
 pub(super) struct Encoder<'a> {
     tokenizer: &'a Tokenizer,
@@ -16,35 +15,90 @@ pub(super) struct Encoder<'a> {
     wording: Option<Wording>,
     /// Whether prompts and completions become turns.
     wraps: bool,
-    /// Made at the first conversation, so that other data never needs a template.
-    renderer: OnceLock<Result<Renderer>>,
+    /// Whether they do not only because the first prompt is in the chat template already.
+    is_rendered: bool,
+    /// Made when it is first needed, so that other data never needs a template.
+    turns: OnceLock<Result<Turns>>,
+    has_chats: OnceLock<()>,
+    /// The spellings of the tokens that start and end a text.
+    delimiters: OnceLock<Vec<String>>,
 }
 
-/// An example at its full length, or well beyond the maximum.
+/// What came of a row.
+#[derive(Default)]
 pub(super) struct Encoded {
-    pub example: Example,
+    /// Each at its full length, or well beyond the limit.
+    pub examples: Vec<Example>,
+    /// Whether they are the windows of one text.
+    pub are_windows: bool,
+    pub is_excluded: bool,
     /// Whether all that it learns is where to stop.
     pub is_mute: bool,
-    pub oddities: Vec<Oddity>,
+    pub has_empty_reply: bool,
+    pub has_empty_prompt: bool,
+}
+
+impl Encoded {
+    fn of(example: Example) -> Self {
+        Self { examples: vec![example], ..Self::default() }
+    }
 }
 
 impl<'a> Encoder<'a> {
+    /// It joins prompts and completions as given.
     pub fn new(
         tokenizer: &'a Tokenizer,
         options: &'a ReadOptions,
         wording: Option<Wording>,
-    ) -> Result<Self> {
-        let mut encoder =
-            Self { tokenizer, options, wording, wraps: false, renderer: OnceLock::new() };
-        let earlier = options
-            .earlier
-            .as_ref()
-            .filter(|format| Some(&format.wording) == encoder.wording.as_ref());
-        encoder.wraps = match options.chat.or(earlier.map(|format| format.chat.is_some())) {
-            Some(chosen) => chosen,
-            None => encoder.wording == Some(Wording::Alpaca) && encoder.template()?.is_some(),
+    ) -> Self {
+        let (turns, has_chats, delimiters) = Default::default();
+        Self {
+            tokenizer,
+            options,
+            wording,
+            wraps: false,
+            is_rendered: false,
+            turns,
+            has_chats,
+            delimiters,
+        }
+    }
+
+    /// Decides whether prompts and completions become turns. `prompt` is the file's first.
+    pub fn choose(mut self, prompt: Option<&str>) -> Result<Self> {
+        let ReadOptions { chat, earlier, joins_pairs, .. } = self.options;
+        let alike =
+            earlier.as_ref().filter(|format| Some(&format.wording) == self.wording.as_ref());
+        let was_a_chat = earlier.as_ref().is_some_and(|format| format.chat.is_some());
+        self.wraps = match (chat, alike, &self.wording) {
+            (Some(chosen), ..) => return Ok(Self { wraps: *chosen, ..self }),
+            (_, Some(format), _) => format.chat.is_some(),
+            (.., Some(Wording::Alpaca)) => self.template()?.is_some(),
+            (.., Some(Wording::AsGiven)) if !joins_pairs && prompt.is_some() => {
+                was_a_chat
+                    || self.is_for_a_chat_model().map_err(|fault| {
+                        error!(
+                            Config,
+                            "{fault}. Choose another template (--chat-template), or join prompts and completions as given (--no-chat)"
+                        )
+                    })?
+            }
+            _ => false,
         };
-        Ok(encoder)
+        if let Some(prompt) = prompt.filter(|_| self.wraps) {
+            self.is_rendered = self.turns()?.has_rendered(prompt);
+            self.wraps = !self.is_rendered;
+        }
+        Ok(self)
+    }
+
+    pub fn wraps(&self) -> bool {
+        self.wraps
+    }
+
+    /// Some base models come with a template too, but they do not stop where it ends a turn.
+    fn is_for_a_chat_model(&self) -> Result<bool> {
+        Ok(self.template()?.is_some() && self.turns()?.suits(self.tokenizer)?)
     }
 
     fn template(&self) -> Result<Option<ChatTemplate>> {
@@ -53,51 +107,112 @@ impl<'a> Encoder<'a> {
         chosen.map_or_else(|| ChatTemplate::of(self.tokenizer), |chosen| Ok(Some(chosen)))
     }
 
-    /// The format of the records so far.
-    pub fn format(self) -> Option<PromptFormat> {
-        let chat = self.renderer.into_inner().and_then(Result::ok).map(Renderer::into_template);
-        let wording = match self.wording? {
-            Wording::AsGiven if chat.is_some() && !self.wraps => Wording::Messages,
-            wording => wording,
-        };
-        Some(PromptFormat { wording, chat })
+    fn turns(&self) -> Result<&Turns> {
+        let turns = self.turns.get_or_init(|| {
+            let template = self.template()?.ok_or_else(|| ChatTemplate::missing(self.tokenizer))?;
+            Turns::new(template, self.tokenizer)
+        });
+        turns.as_ref().map_err(|fault| Error::new(fault.kind(), fault.to_string()))
+    }
+
+    /// That of the records so far.
+    pub fn provenance(&self) -> Result<Provenance> {
+        let turns = self.has_chats.get().map(|()| self.turns()).transpose()?;
+        let format = self.wording.clone().map(|wording| PromptFormat {
+            wording: match wording {
+                Wording::AsGiven if turns.is_some() && !self.wraps => Wording::Messages,
+                wording => wording,
+            },
+            chat: turns.map(|turns| turns.template().clone()),
+        });
+        let Some(turns) = turns else { return Ok(Provenance { format, ..Provenance::default() }) };
+        let (template_tokens, mut foreign_tokens) =
+            (turns.token_ids().collect::<Vec<_>>(), Vec::new());
+        if !turns.suits(self.tokenizer)? {
+            let mut own = self.tokenizer.stop_tokens()?;
+            own.extend(
+                self.tokenizer.start_token().into_iter().chain(self.tokenizer.end_token().ok()),
+            );
+            foreign_tokens.extend(template_tokens.iter().filter(|id| !own.contains(id)));
+        }
+        Ok(Provenance { format, template_tokens, foreign_tokens })
     }
 
     pub fn encode(&self, record: &Record) -> Result<Encoded> {
-        let plain = |example| Ok(Encoded { example, is_mute: false, oddities: Vec::new() });
         match record {
-            Record::Tokens(example) => plain(example.clone()),
-            Record::Text(text) if text.trim().is_empty() => plain(Example::new(Vec::new())),
-            Record::Text(text) => plain(Example::new(self.with_end(text)?)),
-            Record::Pair { prompt, completion } => self.pair("", prompt, completion),
-            Record::Instruction { system, instruction, input, output } if self.wraps => {
-                self.pair(system, &alpaca::message(instruction, input), output)
+            Record::Excluded => Ok(Encoded { is_excluded: true, ..Encoded::default() }),
+            Record::Tokens(example) => Ok(Encoded::of(example.clone())),
+            Record::Text(text) if text.trim().is_empty() => Ok(Encoded::default()),
+            Record::Text(text) if self.tokenizer.cuts() => {
+                Ok(Encoded::of(Example::new(self.with_end(text)?)))
             }
-            Record::Instruction { system, instruction, input, output } => {
-                self.pair("", &alpaca::prompt(system, instruction, input), output)
-            }
+            Record::Text(text) => self.windows(text),
+            Record::Pair { prompt, completion } => self.pair(prompt, completion),
             Record::Chat(conversation) => self.chat(conversation),
         }
     }
 
-    fn pair(&self, system: &str, prompt: &str, completion: &str) -> Result<Encoded> {
-        if self.wraps {
-            return self.chat(&Conversation::exchange(system, prompt, Some(completion)));
-        }
+    fn windows(&self, text: &str) -> Result<Encoded> {
+        let end = self.tokenizer.end_token()?;
+        let examples = if text.len() <= document::PIECE {
+            let mut ids = self.tokenizer.encode(text)?;
+            ids.extend(Some(end).filter(|end| ids.last() != Some(end)));
+            document::split(&ids, self.tokenizer)
+        } else {
+            document::windows(text.as_bytes(), Some(end), self.tokenizer)?
+        };
+        Ok(Encoded { examples, are_windows: true, ..Encoded::default() })
+    }
+
+    fn pair(&self, prompt: &str, completion: &str) -> Result<Encoded> {
+        ensure!(
+            !self.is_rendered || self.turns()?.has_rendered(prompt),
+            Data,
+            "the first prompt is in the chat template already, but this one is not; give each kind a file of its own, \
+             or join all as given (--no-chat)"
+        );
+        self.check_ends_once(prompt, completion)?;
         // A token that spans the seam holds part of the completion, so it is learned.
         let ids = self.with_end(&format!("{prompt}{completion}"))?;
-        let (is_templated, is_unasked) =
-            (matches!(self.wording, Some(Wording::Template(_))), prompt.trim().is_empty());
-        let prompt = self.tokenizer.encode_start(if is_templated {
+        let is_templated = matches!(self.wording, Some(Wording::Template(_)));
+        let asked = self.tokenizer.encode_start(if is_templated {
             Template::unlearned(prompt)
         } else {
             prompt
         })?;
-        let shared = prompt.iter().zip(&ids).take_while(|(a, b)| a == b).count();
+        let shared = asked.iter().zip(&ids).take_while(|(a, b)| a == b).count();
         let is_mute = completion.trim().is_empty();
-        let oddities =
-            Oddity::those([(Oddity::EmptyReply, is_mute), (Oddity::EmptyPrompt, is_unasked)]);
-        Ok(Encoded { example: Example::learning(ids, |at| at >= shared), is_mute, oddities })
+        Ok(Encoded {
+            is_mute,
+            has_empty_reply: is_mute,
+            has_empty_prompt: prompt.trim().is_empty(),
+            ..Encoded::of(Example::learning(ids, |at| at >= shared))
+        })
+    }
+
+    /// Refuses a completion that would teach the model to stop in its middle. One that was rendered
+    /// beforehand, as its prompt's start shows, may hold several turns.
+    fn check_ends_once(&self, prompt: &str, completion: &str) -> Result<()> {
+        let delimiters =
+            self.delimiters.get_or_init(|| self.tokenizer.text_delimiters().unwrap_or_default());
+        let mut body = completion.trim_end();
+        while let Some(rest) = delimiters.iter().find_map(|end| body.strip_suffix(end)) {
+            body = rest.trim_end();
+        }
+        let Some(delimiter) = delimiters.iter().find(|delimiter| body.contains(*delimiter)) else {
+            return Ok(());
+        };
+        let opening = self.tokenizer.through_first_marker(prompt.trim_start())?.unwrap_or_default();
+        let is_rendered =
+            self.tokenizer.markers_in(opening)?.iter().any(|(marker, _)| marker == opening)
+                || self.turns().is_ok_and(|turns| turns.has_rendered(prompt));
+        ensure!(
+            is_rendered,
+            Data,
+            "the completion spells out `{delimiter}` before its end, so the model would learn to stop there. \
+             Remove it, or leave such rows out (--skip-bad-rows)"
+        );
+        Ok(())
     }
 
     fn chat(&self, conversation: &Conversation) -> Result<Encoded> {
@@ -106,23 +221,32 @@ impl<'a> Encoder<'a> {
             Config,
             "conversations need a chat template, but chats are turned off"
         );
-        let renderer = self.renderer.get_or_init(|| {
-            Renderer::new(
-                self.template()?.ok_or_else(|| ChatTemplate::missing(self.tokenizer))?,
-                self.tokenizer,
-            )
-        });
-        let renderer =
-            renderer.as_ref().map_err(|fault| Error::new(fault.kind(), fault.to_string()))?;
-        let rendered = renderer.with_replies(conversation)?;
-        let (ids, offsets) = self.tokenizer.locate_start(&rendered.text)?;
-        let is_learned = |at: usize| {
-            let (start, end) = offsets[at];
-            let next = rendered.replies.partition_point(|reply| reply.end <= start);
-            rendered.replies.get(next).is_some_and(|reply| reply.start < end)
-        };
-        let example = Example::learning(ids, is_learned);
-        Ok(Encoded { example, is_mute: conversation.is_mute(), oddities: rendered.oddities })
+        let (turns, mut examples) = (self.turns()?, Vec::new());
+        self.has_chats.get_or_init(|| ());
+        turns.lessons(conversation, |Lesson { text, replies, excluded }| {
+            let (ids, offsets) = self.tokenizer.locate_start(&text)?;
+            let touches = |ranges: &[Range<usize>], (start, end): (usize, usize)| {
+                let next = ranges.partition_point(|range| range.end <= start);
+                ranges.get(next).is_some_and(|range| range.start < end)
+            };
+            let example = Example::learning(ids, |at| {
+                touches(&replies, offsets[at]) && !touches(&excluded, offsets[at])
+            });
+            // The later ones have longer prompts still.
+            let limit = self.tokenizer.limit();
+            let is_beyond = example.ids().len() > limit
+                && (!self.tokenizer.cuts()
+                    || example.targets().next().is_none_or(|(at, _)| at + 1 >= limit));
+            examples.push(example);
+            Ok(if is_beyond { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+        })?;
+        Ok(Encoded {
+            examples,
+            is_mute: conversation.empty_replies().all(|is_empty| is_empty),
+            has_empty_reply: conversation.empty_replies().any(|is_empty| is_empty),
+            has_empty_prompt: conversation.has_empty_request(),
+            ..Encoded::default()
+        })
     }
 
     /// The ids of `text` and one end-of-text token, whether or not the text spells it out.

@@ -1,9 +1,10 @@
 //! One sequence of token ids, and which of them are learned.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::error::{Error, Result, ensure, error};
+use crate::prompt::PromptFormat;
 
 /// Token ids with their labels. The model reads the tokens before a position and learns to
 /// predict that position's label, so the first label is never used.
@@ -12,7 +13,7 @@ use crate::error::{Error, Result, ensure, error};
 #[derive(Clone)]
 pub struct Example {
     /// Holds many examples, since an allocation for each would outweigh short ones.
-    store: Arc<Vec<u32>>,
+    store: Arc<Store>,
     start: u32,
     len: u32,
     /// How many values follow the ids: the positions at which learning the ids themselves starts
@@ -20,6 +21,22 @@ pub struct Example {
     extra: u32,
     /// The line of the file that it came from, or 0.
     line: u32,
+}
+
+struct Store {
+    values: Vec<u32>,
+    /// It is set once the whole file has been read.
+    provenance: Option<Arc<OnceLock<Provenance>>>,
+}
+
+/// How examples were worded, which the adapter that learns them has to know.
+#[derive(Debug, Default)]
+pub(crate) struct Provenance {
+    pub format: Option<PromptFormat>,
+    /// The special tokens that a chat template has put into them.
+    pub template_tokens: Vec<u32>,
+    /// Those of them that the model's own files show to be new to it.
+    pub foreign_tokens: Vec<u32>,
 }
 
 const NO_LABEL: u32 = u32::MAX;
@@ -66,12 +83,17 @@ impl Example {
             (0..len).map(|at| label(at).unwrap_or(NO_LABEL)).collect()
         };
         values.extend(&extra);
-        Self { store: values.into(), start: 0, len: len as u32, extra: extra.len() as u32, line: 0 }
+        let store = Arc::new(Store { values, provenance: None });
+        Self { store, start: 0, len: len as u32, extra: extra.len() as u32, line: 0 }
     }
 
     /// The same examples in one allocation.
-    pub(super) fn packed(examples: Vec<Self>) -> impl Iterator<Item = Self> {
-        let store = Arc::new(examples.iter().map(Self::values).collect::<Vec<_>>().concat());
+    pub(super) fn packed(
+        examples: Vec<Self>,
+        provenance: Option<Arc<OnceLock<Provenance>>>,
+    ) -> impl Iterator<Item = Self> {
+        let values = examples.iter().map(Self::values).collect::<Vec<_>>().concat();
+        let store = Arc::new(Store { values, provenance });
         examples.into_iter().scan(0, move |end, example| {
             let start = std::mem::replace(end, *end + example.len + example.extra);
             Some(Self { store: store.clone(), start, ..example })
@@ -80,7 +102,11 @@ impl Example {
 
     /// The ids and what is learned of them, in one form for equal examples.
     pub(crate) fn values(&self) -> &[u32] {
-        &self.store[self.start as usize..][..self.len as usize + self.extra as usize]
+        &self.store.values[self.start as usize..][..self.len as usize + self.extra as usize]
+    }
+
+    pub(crate) fn provenance(&self) -> Option<&Provenance> {
+        self.store.provenance.as_ref()?.get()
     }
 
     /// The token ids.

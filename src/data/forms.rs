@@ -2,22 +2,55 @@
 
 use std::fmt;
 
-use super::files::{Row, Schema, listed, same};
+use serde_json::Value;
+
+use super::columns::{self, ReadAs};
+use super::exclusion::RowMarks;
+use super::files::{Row, Schema, listed};
+use super::messages::{self, Source};
 use super::token_ids::{self, BESIDE_IDS};
-use super::{Example, ReadOptions, messages};
+use super::{Example, ReadOptions};
 use crate::error::{Result, ensure, error};
-use crate::prompt::{Conversation, Template, Wording};
+use crate::prompt::{Conversation, Template, Wording, alpaca};
 
 const COMPLETIONS: [&str; 3] = ["completion", "output", "response"];
 
-/// What a row holds, before any prompt format is applied.
+/// What a row holds.
 #[derive(Clone, Debug)]
 pub(super) enum Record {
     Text(String),
-    Pair { prompt: String, completion: String },
-    Instruction { system: String, instruction: String, input: String, output: String },
+    Pair {
+        prompt: String,
+        completion: String,
+    },
     Chat(Conversation),
     Tokens(Example),
+    /// The row is marked as not to be learned.
+    Excluded,
+}
+
+impl Record {
+    /// All that it says, in no useful order.
+    fn words(&self) -> String {
+        fn add(value: &Value, words: &mut String) {
+            match value {
+                Value::String(text) => *words += text,
+                Value::Array(items) => items.iter().for_each(|item| add(item, words)),
+                Value::Object(fields) => fields.values().for_each(|value| add(value, words)),
+                _ => {}
+            }
+        }
+        match self {
+            Self::Text(text) => text.clone(),
+            Self::Pair { prompt, completion } => format!("{prompt}{completion}"),
+            Self::Chat(chat) => {
+                let mut words = String::new();
+                chat.messages.iter().for_each(|message| add(message, &mut words));
+                words
+            }
+            Self::Tokens(_) | Self::Excluded => String::new(),
+        }
+    }
 }
 
 /// The form of a file's rows, with the names of its columns.
@@ -39,7 +72,7 @@ impl Schema for ReadOptions {
     type Form = Form;
 
     fn form(&self, names: &[&str]) -> Result<Form> {
-        let has = |wanted: &str| names.iter().any(|name| same(name, wanted));
+        let has = |wanted: &str| self.is_among(wanted, names);
         let first = |usual: &[&'static str]| usual.iter().copied().find(|name| has(name));
         let needed = |name: &str| {
             ensure!(
@@ -88,8 +121,9 @@ impl Schema for ReadOptions {
             Err(error!(
                 Data,
                 "the columns are {}; expected `messages`, `conversations`, `prompt` and `completion`, `instruction` and `output`, \
-                 `text` or `input_ids`, unless you name others",
-                listed(names)
+                 `text` or `input_ids`, unless you name others{}",
+                listed(names),
+                columns::other_tasks(has).map_or(String::new(), |tasks| format!(". {tasks}"))
             ))
         }
     }
@@ -97,7 +131,7 @@ impl Schema for ReadOptions {
 
 impl Form {
     /// Rows of JSON need not have the same keys, and `text` often lies beside a richer form.
-    pub fn check(&self, row: &Row<'_>, options: &ReadOptions) -> Result<()> {
+    fn check(&self, row: &Row<'_>, options: &ReadOptions) -> Result<()> {
         if let Self::Text(_) = self
             && let Ok(own) = options.form(row.names)
         {
@@ -110,44 +144,102 @@ impl Form {
         Ok(())
     }
 
-    pub fn read(&self, row: &Row<'_>) -> Result<Record> {
-        Ok(match self {
-            Self::Text(text) => Record::Text(row.text(text)?),
-            Self::Pair(prompt, completion)
-                if row.cell(prompt)?.is_array()
-                    || (messages::are_in(row, prompt) && messages::are_in(row, completion)) =>
-            {
-                Record::Chat(messages::read(row, Some(prompt), completion)?)
+    /// `wraps` says whether a prompt and its completion become turns.
+    pub fn read(&self, row: &Row<'_>, options: &ReadOptions, wraps: bool) -> Result<Record> {
+        self.check(row, options)?;
+        let mut record = self.cells(row, wraps)?;
+        let text = if let Self::Text(column) = self { Some(&**column) } else { None };
+        if options.refuses_other_tasks && !options.names_a_pair() && options.messages.is_none() {
+            columns::check_task(row, text, matches!(self, Self::Tokens(_)))?;
+        }
+        // Beside a reply, `label` may be a verdict on it. Beside a text, it is a class.
+        let is_verdict = |label: &Value| {
+            let is_boolean = |text: &str| text.trim().to_lowercase().parse::<bool>().is_ok();
+            let is_plain = label.is_boolean() || label.as_str().is_some_and(is_boolean);
+            self.wording().is_some() && (is_plain || !options.names_columns())
+        };
+        let marks = RowMarks::read(row, is_verdict)?;
+        let is_learned = match &mut record {
+            Record::Chat(chat) => messages::apply(&marks, chat).map(|()| marks.is_learned)?,
+            Record::Tokens(example) => {
+                *example = token_ids::masked(row, example, &marks.lists)?;
+                marks.is_learned
             }
-            Self::Pair(prompt, completion) => {
-                Record::Pair { prompt: row.text(prompt)?, completion: row.text(completion)? }
+            _ => marks.whole()?,
+        };
+        let form = match (self, &record) {
+            _ if !is_learned => return Ok(Record::Excluded),
+            (Self::Tokens(_), _) => return Ok(record),
+            (Self::Text(_), _) => ReadAs::Text,
+            (Self::Messages(_), Record::Chat(chat)) => {
+                ReadAs::Chat(chat.messages.last().is_some_and(|last| last["role"] == "assistant"))
             }
-            Self::Template(template, completion) => Record::Pair {
-                prompt: template.fill(|name| row.text(name))?,
-                completion: row.text(completion)?,
-            },
+            (Self::Alpaca { .. }, _) => ReadAs::Instruction,
+            _ => ReadAs::Pair,
+        };
+        columns::check_unread(row, options, form, || record.words())?;
+        Ok(record)
+    }
+
+    /// The text of a row's prompt, where that is a column of its own.
+    pub fn prompt(&self, row: &Row<'_>) -> Result<Option<String>> {
+        let Self::Pair(prompt, _) = self else { return Ok(None) };
+        row.text(prompt).map(Some)
+    }
+
+    fn cells(&self, row: &Row<'_>, wraps: bool) -> Result<Record> {
+        let reply = |column| -> Result<_> {
+            let is_listed = messages::are_in(row, column);
+            Ok(if is_listed {
+                Source::Column(column)
+            } else {
+                Source::Text("assistant", row.text(column)?)
+            })
+        };
+        let pair = |prompt: String, column| -> Result<_> {
+            // A completion of text is text, even if it spells messages.
+            Ok(if row.peek(column)?.is_array() && wraps {
+                Record::Chat(messages::read(
+                    row,
+                    Some(Source::Text("user", prompt)),
+                    Source::Column(column),
+                )?)
+            } else if wraps {
+                let reply = Source::Text("assistant", row.text(column)?);
+                Record::Chat(messages::read(row, Some(Source::Text("user", prompt)), reply)?)
+            } else {
+                Record::Pair { prompt, completion: row.text(column)? }
+            })
+        };
+        match self {
+            Self::Text(text) => Ok(Record::Text(row.text(text)?)),
+            Self::Pair(prompt, completion) if messages::are_in(row, prompt) => {
+                messages::read(row, Some(Source::Column(prompt)), reply(completion)?)
+                    .map(Record::Chat)
+            }
+            Self::Pair(prompt, completion) => pair(row.text(prompt)?, completion),
+            Self::Template(template, completion) => {
+                pair(template.fill(|name| row.text(name))?, completion)
+            }
             Self::Alpaca { input, output } => {
-                let history = row.nested("history")?;
-                let other = if *input == "input" { "context" } else { "input" };
-                ensure!(
-                    history.is_null() || history.as_array().is_some_and(Vec::is_empty),
-                    Data,
-                    "the earlier turns in `history` would be lost; write such rows as `messages`"
-                );
-                Record::Instruction {
-                    system: row.optional_text("system")?,
-                    instruction: row.text("instruction")?,
-                    input: row.optional_text(if row.cell(input)?.is_null() {
-                        other
-                    } else {
-                        input
-                    })?,
-                    output: row.text(output)?,
+                let (instruction, mut given) =
+                    (row.text("instruction")?, row.optional_text(input)?);
+                if given.trim().is_empty() {
+                    let other =
+                        row.optional_text(if *input == "input" { "context" } else { "input" })?;
+                    given = if other.trim().is_empty() { given } else { other };
                 }
+                if wraps {
+                    return pair(alpaca::message(&instruction, &given), output);
+                }
+                let system = row.unread_of(&messages::SYSTEM).map_or("system", |(name, _)| name);
+                pair(alpaca::prompt(&row.optional_text(system)?, &instruction, &given), output)
             }
-            Self::Messages(name) => Record::Chat(messages::read(row, None, name)?),
-            Self::Tokens(present) => Record::Tokens(token_ids::read(row, *present)?),
-        })
+            Self::Messages(name) => {
+                messages::read(row, None, Source::Column(name)).map(Record::Chat)
+            }
+            Self::Tokens(present) => token_ids::read(row, *present).map(Record::Tokens),
+        }
     }
 
     /// How its prompts are worded, if it has any.

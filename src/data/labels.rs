@@ -19,6 +19,13 @@ pub(super) fn integer(label: &str) -> Option<i64> {
     label.parse().ok().filter(|_| !is_code).filter(whole).map(|number| number as i64)
 }
 
+/// Whether it is what data sets, pandas or a spreadsheet write for a row without a label.
+pub(super) fn is_missing(label: &str) -> bool {
+    const MARKERS: [&str; 11] =
+        ["nan", "NaN", "NaT", "<NA>", "NA", "N/A", "#N/A", "None", "null", "NULL", "\\N"];
+    MARKERS.contains(&label) || matches!(integer(label), Some(-1 | -100))
+}
+
 impl Labels {
     /// Two or more distinct names or numbers.
     pub fn new(names: impl IntoIterator<Item = impl ToString>) -> Result<Self> {

@@ -1,145 +1,226 @@
-//! Reads conversations, in OpenAI's or ShareGPT's form, into the one that chat templates take.
+//! Makes a conversation of a row: its messages, and the columns that belong with them.
 
-use std::borrow::Cow;
+use serde_json::{Value, json};
 
-use serde_json::{Map, Value, json};
-
-use super::files::{Row, same};
+use super::exclusion::RowMarks;
+use super::files::{Row, decode, decoded, is_empty, same};
+use super::{message, tools};
 use crate::error::{Result, ensure, error};
-use crate::prompt::Conversation;
+use crate::prompt::conversation::{self, Conversation, REASONING};
 
-/// The conversation in `column`. That in `prompt` comes before it, and is not learned.
-pub(super) fn read(row: &Row<'_>, prompt: Option<&str>, column: &str) -> Result<Conversation> {
-    let mut conversation = Conversation::default();
-    for name in prompt.into_iter().chain([column]) {
-        let list = match prompt {
-            Some(_) if !are_in(row, name) => {
-                Cow::Owned(json!([{ "role": "assistant", "content": row.text(name)? }]))
+pub(super) const SYSTEM: [&str; 4] =
+    ["system", "system_prompt", "system_message", "system_instruction"];
+pub(super) const HISTORY: [&str; 3] = ["history", "chat_history", "conversation_history"];
+pub(super) const TOOLS: [&str; 2] = ["tools", "functions"];
+
+/// Some of a conversation's messages.
+pub(super) enum Source<'a> {
+    Column(&'a str),
+    /// A role and its text.
+    Text(&'a str, String),
+}
+
+/// The conversation in `replies`. Any `prompt` comes before it, and is not learned.
+pub(super) fn read(
+    row: &Row<'_>,
+    prompt: Option<Source<'_>>,
+    replies: Source<'_>,
+) -> Result<Conversation> {
+    let mut own = Vec::new();
+    if let Some(prompt) = prompt {
+        own = listed(row, prompt)?;
+        own.iter_mut().for_each(|message| message.is_learned = false);
+    }
+    own.extend(listed(row, replies)?);
+    let opening = own.iter().take_while(|message| is_instruction(&message.value)).count();
+
+    let mut all: Vec<_> = own.drain(..opening).collect();
+    // A column may only repeat what the messages hold.
+    let earlier = history(row)?;
+    let repeats = earlier.len() <= own.len()
+        && earlier.iter().zip(&own).all(|(a, b)| a.value["content"] == b.value["content"]);
+    all.extend(earlier.into_iter().filter(|_| !repeats));
+    all.append(&mut own);
+    while let Some((name, _)) = row.unread_of(&SYSTEM) {
+        let system = row.text(name)?;
+        match all.first().map(|first| &first.value).filter(|first| is_instruction(first)) {
+            Some(first) if first["content"].as_str().map(str::trim) == Some(system.trim()) => {}
+            Some(_) => {
+                return Err(error!(
+                    Data,
+                    "`{name}` differs from the conversation's system message; keep one of them (--ignore-columns {name})"
+                ));
             }
-            _ => row.nested(name)?,
-        };
-        ensure!(!list.is_null(), Data, "`{name}` is missing or null");
-        let list =
-            list.as_array().ok_or_else(|| error!(Data, "`{name}` is not a list of messages"))?;
-        for (index, given) in list.iter().enumerate() {
-            let typed = |key: &str| row.typed(name).ok()?.get(index)?.get(key)?.as_str();
-            let (message, weighs) = message(given, typed)
-                .map_err(|fault| fault.at(format_args!("message {} of `{name}`", index + 1)))?;
-            conversation.push(message, weighs && name == column);
+            None => all.insert(0, unlearned(conversation::message("system", &system))),
         }
     }
-    ensure!(!conversation.messages.is_empty(), Data, "`{column}` has no messages");
-    let system = row.optional_text("system")?;
-    if !system.trim().is_empty() {
-        conversation.begin_with(&system);
-        ensure!(
-            conversation.messages[0]["content"].as_str().map(str::trim) == Some(system.trim()),
-            Data,
-            "`system` differs from the system message in `{column}`; keep one of them"
-        );
+    add_reasoning(row, &mut all)?;
+
+    let mut conversation = Conversation::default();
+    for message::Message { value, is_learned, excluded } in all {
+        if is_learned && !excluded.is_empty() {
+            conversation.excluded.insert(conversation.messages.len(), excluded);
+        }
+        conversation.push(value, is_learned);
     }
-    for name in ["tools", "functions"] {
+    while let Some((name, _)) = row.unread_of(&TOOLS) {
         match row.nested(name)?.into_owned() {
             Value::Null => {}
             Value::Array(tools) => conversation.tools.extend(tools),
+            tool @ Value::Object(_) => conversation.tools.push(tool),
             _ => return Err(error!(Data, "`{name}` is not a list")),
         }
     }
-    if let Value::Object(variables) = row.nested("chat_template_kwargs")?.into_owned() {
+    tools::unpad(&mut conversation, row.has_padded_arguments)?;
+    if let Value::Object(mut variables) = row.nested("chat_template_kwargs")?.into_owned() {
+        variables.retain(|_, value| !value.is_null());
         conversation.variables = variables;
+    }
+    // These count as read in the rows where they are empty, too.
+    for (name, cell) in row.unread() {
+        let mut known = SYSTEM.iter().chain(&HISTORY).chain(&TOOLS).chain(&REASONING);
+        if is_empty(cell) && known.any(|known| same(known, name)) {
+            row.cell(name)?;
+        }
     }
     Ok(conversation)
 }
 
-/// The message, and whether it may be learned. `typed` spells a number under a key as the file does.
-fn message<'a>(given: &Value, typed: impl Fn(&str) -> Option<&'a str>) -> Result<(Value, bool)> {
-    let Value::Object(mut fields) = given.clone() else {
-        return Err(error!(Data, "it is not an object with `role` and `content`"));
-    };
-    fields.retain(|_, value| !value.is_null());
-    let mut take = |names: &[&str]| {
-        let key = fields.keys().find(|key| names.iter().any(|name| same(name, key)))?.clone();
-        fields.shift_remove_entry(&key)
-    };
-    let role = take(&["role", "from"]).ok_or_else(|| error!(Data, "it has no `role` or `from`"))?.1;
-    let (content, weight) = (take(&["content", "value"]), take(&["weight"]));
-    let mut calls = match (take(&["tool_calls"]), take(&["function_call"])) {
-        (Some((_, Value::Array(calls))), _) => calls,
-        (Some(_), _) => return Err(error!(Data, "`tool_calls` is not a list")),
-        (None, call) => call
-            .into_iter()
-            .map(|(_, call)| json!({ "type": "function", "function": call }))
-            .collect(),
-    };
-    let mut content = match content {
-        Some((_, Value::String(text))) => text,
-        Some((_, Value::Array(parts))) => parts.iter().map(part).collect::<Result<_>>()?,
-        Some((_, Value::Object(_))) if role != "tool" => {
-            return Err(error!(Data, "its content is an object, not text"));
-        }
-        Some((key, other)) => typed(&key).map_or_else(|| other.to_string(), Into::into),
-        None if calls.is_empty() => return Err(error!(Data, "its `content` is missing or null")),
-        None => String::new(),
-    };
+fn is_instruction(message: &Value) -> bool {
+    message["role"] == "system" || message["role"] == "developer"
+}
 
-    let name = role.as_str().unwrap_or_default().trim().to_lowercase();
-    let role = match name.as_str() {
-        "user" | "human" => "user",
-        "assistant" | "gpt" | "chatgpt" | "bot" | "model" | "ai" => "assistant",
-        "tool" | "function" | "observation" | "function_response" => "tool",
-        known @ ("system" | "developer" | "ipython") => known,
-        "function_call" => {
-            let parsed = serde_json::from_str(&std::mem::take(&mut content));
-            let parsed = parsed.map_err(|cause| error!(Data, "the call is not JSON: {cause}"))?;
-            let list = if let Value::Array(list) = parsed { list } else { vec![parsed] };
-            calls.extend(
-                list.into_iter().map(|call| json!({ "type": "function", "function": call })),
-            );
-            "assistant"
-        }
-        _ => return Err(error!(Data, "the role {role} is not system, user, assistant or tool")),
-    };
-    let weighs = match weight.map(|(_, weight)| weight) {
-        None => true,
-        Some(weight) if weight.as_f64() == Some(0.0) => false,
-        Some(weight) if weight.as_f64() == Some(1.0) => true,
-        Some(weight) => return Err(error!(Data, "its `weight` must be 0 or 1, not {weight}")),
-    };
+fn unlearned(value: Value) -> message::Message {
+    message::Message { value, is_learned: false, excluded: Vec::new() }
+}
 
-    let mut message =
-        Map::from_iter([("role".into(), role.into()), ("content".into(), content.into())]);
-    message.extend(fields);
-    if !calls.is_empty() {
-        calls.iter_mut().try_for_each(parse_arguments)?;
-        message.insert("tool_calls".into(), calls.into());
+fn listed(row: &Row<'_>, source: Source<'_>) -> Result<Vec<message::Message>> {
+    let name = match source {
+        Source::Column(name) => name,
+        Source::Text(role, text) => {
+            let message = unlearned(conversation::message(role, &text));
+            return Ok(vec![message::Message { is_learned: true, ..message }]);
+        }
+    };
+    let list = match row.nested(name)?.into_owned() {
+        Value::Null => return Err(error!(Data, "`{name}` is missing or null")),
+        Value::Array(list) => list,
+        Value::Object(columns) => transposed(&columns)
+            .ok_or_else(|| error!(Data, "`{name}` is not a list of messages"))?,
+        _ => return Err(error!(Data, "`{name}` is not a list of messages")),
+    };
+    ensure!(!list.is_empty(), Data, "`{name}` has no messages");
+    let read = |(index, given)| {
+        let typed = |key: &str| row.typed(name).ok()?.get(index)?.get(key)?.as_str();
+        message::read(given, row, typed)
+            .map_err(|fault| fault.at(format_args!("message {} of `{name}`", index + 1)))
+    };
+    list.into_iter().enumerate().map(read).collect()
+}
+
+/// The `datasets` library stores a sequence of objects as an object of lists.
+fn transposed(columns: &serde_json::Map<String, Value>) -> Option<Vec<Value>> {
+    let len = columns.values().next()?.as_array()?.len();
+    let field = |at: usize, (key, list): (&String, &Value)| {
+        Some((key.clone(), list.as_array().filter(|list| list.len() == len)?[at].clone()))
+    };
+    (0..len).map(|at| columns.iter().map(|column| field(at, column)).collect()).collect()
+}
+
+/// The earlier turns, as messages or as pairs of a request and its reply. They are not learned.
+fn history(row: &Row<'_>) -> Result<Vec<message::Message>> {
+    let is_list =
+        |cell: &Value| cell.is_array() || cell.as_str().is_some_and(|text| text.starts_with('['));
+    let Some((name, _)) = row.unread_of(&HISTORY).filter(|(_, cell)| is_list(cell)) else {
+        return Ok(Vec::new());
+    };
+    let mut messages = Vec::new();
+    for turn in row.nested(name)?.as_array().into_iter().flatten() {
+        let given = match turn.as_array().map(Vec::as_slice) {
+            Some([request, reply]) => {
+                vec![
+                    json!({ "role": "user", "content": request }),
+                    json!({ "role": "assistant", "content": reply }),
+                ]
+            }
+            _ => vec![turn.clone()],
+        };
+        for given in given {
+            let read = message::read(given, row, |_| None).map_err(|_| {
+                error!(
+                    Data,
+                    "`{name}` is neither a list of messages nor of [request, reply] pairs; rewrite it, or train without it (--ignore-columns {name})"
+                )
+            })?;
+            messages.push(unlearned(read.value));
+        }
     }
-    Ok((message.into(), weighs))
+    Ok(messages)
 }
 
-fn part(part: &Value) -> Result<&str> {
-    let text = part.as_str().or(part["text"].as_str());
-    text.ok_or_else(|| error!(Data, "a part of its content is of type {}, not text", part["type"]))
-}
-
-/// OpenAI writes a call's arguments as a string of JSON, which templates would put in quotes again.
-fn parse_arguments(call: &mut Value) -> Result<()> {
-    let function = if call["function"].is_object() { &mut call["function"] } else { call };
-    ensure!(function["name"].is_string(), Data, "a tool call has no `name`");
-    if let Some(text) = function["arguments"].as_str() {
-        function["arguments"] = serde_json::from_str(if text.is_empty() { "{}" } else { text })
-            .map_err(|cause| error!(Data, "the arguments of a tool call are not JSON: {cause}"))?;
+/// A column of reasoning belongs to the last reply, unless that has it already.
+fn add_reasoning(row: &Row<'_>, messages: &mut [message::Message]) -> Result<()> {
+    // The same names also serve for a switch, such as `reasoning: "on"`.
+    let is_text = |cell: &Value| {
+        cell.as_str().is_some_and(|text| text.trim().contains(|c: char| !c.is_ascii_alphabetic()))
+    };
+    let last =
+        messages.last_mut().map(|last| &mut last.value).filter(|last| last["role"] == "assistant");
+    if let Some(((name, _), reply)) =
+        row.unread_of(&REASONING).filter(|(_, cell)| is_text(cell)).zip(last)
+    {
+        let reasoning = row.text(name)?;
+        let holds = |key| reply[key].as_str().is_some_and(|text| text.contains(reasoning.trim()));
+        if !holds("content") && !holds(REASONING[0]) {
+            ensure!(
+                reply.get(REASONING[0]).is_none(),
+                Data,
+                "`{name}` differs from the reasoning in the last reply; keep one of them (--ignore-columns {name})"
+            );
+            reply[REASONING[0]] = reasoning.into();
+        }
     }
     Ok(())
 }
 
-/// Whether the cell holds messages, as a list or as JSON text.
-pub(super) fn are_in(row: &Row<'_>, column: &str) -> bool {
-    let is_message = |item: &Value| item["role"].is_string() && item.get("content").is_some();
-    match row.cell(column) {
-        Ok(Value::String(text)) if text.starts_with('[') => {
-            serde_json::from_str::<Vec<Value>>(text)
-                .is_ok_and(|items| !items.is_empty() && items.iter().all(is_message))
+/// Leaves out of what is learned the replies that a row's lists mark so.
+pub(super) fn apply(marks: &RowMarks, conversation: &mut Conversation) -> Result<()> {
+    let messages = &conversation.messages;
+    let replies: Vec<_> =
+        (0..messages.len()).filter(|&at| messages[at]["role"] == "assistant").collect();
+    for (name, allows) in &marks.lists {
+        if allows.len() == messages.len() {
+            conversation.learned.retain(|&index| allows[index]);
+        } else if allows.len() == replies.len() {
+            conversation
+                .learned
+                .retain(|index| replies.binary_search(index).is_ok_and(|at| allows[at]));
+        } else {
+            return Err(error!(
+                Data,
+                "`{name}` has {} values, for {} messages of which {} are replies; if it does not say what to learn, ignore it (--ignore-columns {name})",
+                allows.len(),
+                messages.len(),
+                replies.len()
+            ));
         }
+    }
+    Ok(())
+}
+
+/// Whether the cell holds messages, as a list or as text that spells one.
+pub(super) fn are_in(row: &Row<'_>, column: &str) -> bool {
+    let is_message = |item: &Value| {
+        let mut item = item.clone();
+        decode(&mut item);
+        [["role", "content"], ["from", "value"]]
+            .iter()
+            .any(|[role, content]| item[role].is_string() && item.get(content).is_some())
+    };
+    match row.peek(column) {
+        Ok(Value::String(text)) if text.starts_with('[') => decoded(text).is_ok_and(|list| {
+            list.as_array().is_some_and(|items| !items.is_empty() && items.iter().all(is_message))
+        }),
         cell => cell.is_ok_and(Value::is_array),
     }
 }

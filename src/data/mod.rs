@@ -10,22 +10,28 @@
 //! # Ok::<(), candle_tune::Error>(())
 //! ```
 
+mod columns;
 mod dataset;
 mod document;
 mod encode;
 mod example;
 mod examples;
+mod exclusion;
 mod files;
 mod forms;
 mod labels;
+mod message;
 mod messages;
 mod options;
+mod tally;
 mod text_columns;
 mod texts;
 mod token_ids;
+mod tools;
 
 pub use dataset::Dataset;
 pub use example::Example;
+pub(crate) use example::Provenance;
 pub use examples::Examples;
 pub use labels::Labels;
 pub use options::ReadOptions;

@@ -1,8 +1,11 @@
 //! How a data file is read.
 
+use encoding_rs::{Encoding, UTF_8};
+
+use super::Labels;
 use super::files::same;
 use crate::HubOptions;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::prompt::{ChatTemplate, PromptFormat, Template};
 
 /// How to read a file, where the usual columns and formats will not do. Letter case and spaces in
@@ -22,6 +25,13 @@ pub struct ReadOptions {
     pub(super) earlier: Option<PromptFormat>,
     pub(super) skip_bad_rows: bool,
     pub(super) hub: HubOptions,
+    encoding: Option<String>,
+    pub(super) ignored: Vec<String>,
+    pub(super) allows_unused_columns: bool,
+    pub(super) refuses_other_tasks: bool,
+    pub(super) joins_pairs: bool,
+    pub(super) labels: Option<Labels>,
+    pub(super) is_unlabelled: bool,
 }
 
 macro_rules! text_setters {
@@ -55,10 +65,13 @@ impl ReadOptions {
         label_column(name) => label,
         /// Makes each prompt from columns, as in `"Q: {question}\n"`. `{{` and `}}` are braces.
         prompt_template(template) => prompt_template,
+        /// The encoding of a text file without a byte order mark, such as `windows-1250`; UTF-8.
+        encoding(name) => encoding,
     }
 
-    /// Whether a prompt and its completion become a user's message and the reply. By default only
-    /// Alpaca's rows do, where there is a chat template.
+    /// Whether a prompt and its completion become a user's message and the reply. By default they do
+    /// for a chat model, unless the prompts are in its template already or come from a
+    /// [prompt template](Self::prompt_template). Alpaca's rows do wherever there is a chat template.
     pub fn chat(mut self, chat: bool) -> Self {
         self.chat = Some(chat);
         self
@@ -83,10 +96,73 @@ impl ReadOptions {
         self
     }
 
+    /// Columns, and keys of messages, to read as if they were not there.
+    pub fn ignore_columns(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.ignored = names.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Only [lists](super::Examples::unused_columns) a column such as `context` or `images` that
+    /// the model would not see. By default that is an error, unless the columns to read are named.
+    pub fn allow_unused_columns(mut self, allow: bool) -> Self {
+        self.allows_unused_columns = allow;
+        self
+    }
+
+    /// Refuses a language model's rows that look like another task's, such as `chosen` with
+    /// `rejected`, or `text` with `label`. Use it where the task is a guess.
+    pub fn refuse_other_tasks(mut self, refuse: bool) -> Self {
+        self.refuses_other_tasks = refuse;
+        self
+    }
+
+    /// Joins a prompt and its completion as given, even for a chat model. Unlike
+    /// [`chat(false)`](Self::chat), it leaves conversations and Alpaca's rows their template.
+    pub fn join_pairs(mut self, join: bool) -> Self {
+        self.joins_pairs = join;
+        self
+    }
+
+    /// A classifier's labels. One of them that usually marks a missing label, such as -1, then
+    /// does not make a [bad row](Self::skip_bad_rows).
+    pub fn labels(mut self, labels: Labels) -> Self {
+        self.labels = Some(labels);
+        self
+    }
+
+    /// Reads texts to predict on: every row, without its label.
+    pub fn unlabelled(mut self, unlabelled: bool) -> Self {
+        self.is_unlabelled = unlabelled;
+        self
+    }
+
     /// For a file on the hub.
     pub fn hub(mut self, options: HubOptions) -> Self {
         self.hub = options;
         self
+    }
+
+    pub(super) fn text_encoding(&self) -> Result<&'static Encoding> {
+        let Some(name) = &self.encoding else { return Ok(UTF_8) };
+        Encoding::for_label_no_replacement(name.as_bytes()).ok_or_else(|| {
+            error!(
+                Config,
+                "there is no encoding `{name}`; write it as browsers do, such as windows-1252, iso-8859-2, macintosh, shift_jis, gbk or utf-16le"
+            )
+        })
+    }
+
+    /// Whether one of `names` is this column, and it is not to be ignored.
+    pub(super) fn is_among(&self, column: &str, names: &[&str]) -> bool {
+        names.iter().any(|name| same(name, column))
+            && !self.ignored.iter().any(|name| same(name, column))
+    }
+
+    pub(super) fn names_columns(&self) -> bool {
+        self.names_a_pair()
+            || self.text.is_some()
+            || self.text_pair.is_some()
+            || self.messages.is_some()
     }
 
     pub(super) fn names_a_pair(&self) -> bool {

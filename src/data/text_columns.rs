@@ -3,7 +3,10 @@
 use serde_json::Value;
 
 use super::ReadOptions;
+use super::columns::{self, ReadAs};
+use super::exclusion::RowMarks;
 use super::files::{Row, Schema, listed, same};
+use super::labels::is_missing;
 use super::texts::{Content, Text};
 use crate::error::{Result, ensure, error};
 
@@ -61,7 +64,7 @@ impl Schema for TextColumns<'_> {
 
     fn form(&self, names: &[&str]) -> Result<Form> {
         let ReadOptions { text, text_pair, label, .. } = self.0;
-        let has = |wanted: &&str| names.iter().any(|name| same(name, wanted));
+        let has = |wanted: &&str| self.0.is_among(wanted, names);
         for name in [text, text_pair, label].into_iter().flatten() {
             ensure!(
                 has(&name.as_str()),
@@ -74,8 +77,15 @@ impl Schema for TextColumns<'_> {
         let taken = |name: &&str| {
             label.into_iter().chain(text_pair.as_deref()).any(|other| same(name, other))
         };
-        let rest: Vec<_> =
-            names.iter().copied().filter(|name| !name.trim().is_empty() && !taken(name)).collect();
+        let rest: Vec<_> = names
+            .iter()
+            .copied()
+            .filter(|name| {
+                !name.trim().is_empty()
+                    && !taken(name)
+                    && !self.0.ignored.iter().any(|ignored| same(ignored, name))
+            })
+            .collect();
         let single = SINGLES.into_iter().find(|name| has(name) && !taken(name));
         let is_half = |name: &str| {
             PAIRS.as_flattened().iter().any(|half| same(half, name) && *half != "question")
@@ -101,7 +111,7 @@ impl Schema for TextColumns<'_> {
                 .or(single.map(|name| vec![name]))
         };
         let texts = texts.ok_or_else(|| {
-            error!(Data, "the columns are {}; expected `text` and `label`, or `text`, `text_pair` and `label`, unless you name others", listed(names))
+            error!(Data, "the columns are {}; expected `text` and `label`, or `text`, `text_pair` and `label`, unless you name others{}", listed(names), columns::other_tasks(|name| has(&name)).filter(|tasks| !tasks.contains("--task classify")).map_or(String::new(), |tasks| format!(". {tasks}")))
         })?;
         Ok(Form {
             texts: texts.into_iter().map(Into::into).collect(),
@@ -111,7 +121,8 @@ impl Schema for TextColumns<'_> {
 }
 
 impl TextColumns<'_> {
-    pub fn read(&self, row: &Row<'_>, Form { texts, label }: &Form) -> Result<Text> {
+    /// `None` if the row is marked as not to be learned.
+    pub fn read(&self, row: &Row<'_>, Form { texts, label }: &Form) -> Result<Option<Text>> {
         // The rows of JSON Lines need not have the same keys.
         let own = self.form(row.names).ok();
         if let Some(more) =
@@ -130,6 +141,11 @@ impl TextColumns<'_> {
             ),
             None => tokens(row)?,
         };
+        let ReadOptions { is_unlabelled, skip_bad_rows, labels, .. } = self.0;
+        if *is_unlabelled {
+            return Ok(Some(Text { content, label: None }));
+        }
+        let has_labels = label.is_some();
         let label = match label.map(|name| row.cell(name)).transpose()? {
             None | Some(Value::Null) => None,
             Some(Value::String(text)) => {
@@ -137,7 +153,22 @@ impl TextColumns<'_> {
             }
             Some(other) => Some(other.to_string()),
         };
-        Ok(Text { content, label })
+        // Otherwise the texts are kept, since predicting needs no labels.
+        if *skip_bad_rows && has_labels {
+            let is_named =
+                |label: &str| labels.as_ref().is_some_and(|labels| labels.index(label).is_ok());
+            let is_known =
+                label.as_deref().is_some_and(|label| !is_missing(label) || is_named(label));
+            ensure!(is_known, Data, "its label is missing");
+        }
+        if !RowMarks::read(row, |_| false)?.whole()? {
+            return Ok(None);
+        }
+        if let Content::Words(first, second) = &content {
+            let words = || format!("{first}{}", second.as_deref().unwrap_or_default());
+            columns::check_unread(row, self.0, ReadAs::TextToClassify, words)?;
+        }
+        Ok(Some(Text { content, label }))
     }
 }
 

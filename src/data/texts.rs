@@ -1,13 +1,14 @@
 //! Texts and pairs of texts to classify.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use rayon::prelude::*;
 use serde_json::Value;
 
+use super::examples::row_key;
 use super::files::{DataFile, Remarks, listed};
-use super::labels::integer;
+use super::labels::{integer, is_missing};
 use super::text_columns::TextColumns;
 use super::{Examples, Labels, ReadOptions};
 use crate::Tokenizer;
@@ -19,6 +20,8 @@ use crate::error::{Error, Result, ensure, error};
 pub struct Texts {
     columns: Vec<String>,
     remarks: Remarks,
+    /// How many rows were marked as not to be learned.
+    excluded: usize,
     /// Each with its line in the file, or 0.
     rows: Vec<(usize, Text)>,
 }
@@ -100,25 +103,26 @@ impl Texts {
     /// Like [`from_file`](Self::from_file), for columns with other names.
     pub fn from_file_with(path: impl AsRef<Path>, options: ReadOptions) -> Result<Self> {
         let (schema, mut rows) = (TextColumns::new(&options)?, Vec::new());
-        let file = DataFile::find(path.as_ref(), &options.hub)?;
+        let file = DataFile::find(path.as_ref(), &options)?;
         let mut read = || -> Result<_> {
-            let table = file.table(&schema, options.skip_bad_rows)?;
+            let table = file.table(&schema, &options)?;
             let columns = table.form.columns();
-            let remarks = table.read(
-                |row, form, line| Ok((line, schema.read(row, form)?)),
-                |chunk| rows.extend(chunk),
-            )?;
+            let remarks =
+                table.read(|row, form| schema.read(row, form), |chunk| rows.extend(chunk))?;
             Ok((columns, remarks))
         };
         let (columns, remarks) = read().map_err(|fault| fault.at(&file.name))?;
-        let name = file.name;
+        let (name, count) = (file.name, rows.len());
+        let rows: Vec<_> =
+            rows.into_iter().filter_map(|(line, text)| Some((line, text?))).collect();
+        ensure!(!rows.is_empty(), Data, "{name}: every row is marked as not to be learned");
         let is_blank = |(_, text): &(_, Text)| matches!(&text.content, Content::Words(first, _) if first.trim().is_empty());
         ensure!(
             !rows.iter().all(is_blank),
             Data,
             "{name} has nothing to classify: every text is empty"
         );
-        Ok(Self { columns, remarks, rows })
+        Ok(Self { columns, remarks, excluded: count - rows.len(), rows })
     }
 
     /// Single texts, without labels.
@@ -141,6 +145,7 @@ impl Texts {
         Self {
             columns: Vec::new(),
             remarks: Remarks::default(),
+            excluded: 0,
             rows: contents.map(|content| (0, Text { content, label: None })).collect(),
         }
     }
@@ -179,18 +184,24 @@ impl Texts {
         };
         let encoded = self.rows.par_iter().map(encode).collect::<Result<Vec<_>>>()?;
         let truncated = encoded.iter().filter(|(_, cut)| *cut).count();
+        let keys = encoded.iter().map(|(example, _)| row_key([example.ids()])).collect();
         let examples = encoded.into_iter().map(|(example, _)| example).collect();
         let form = format!("texts to classify ({})", listed(&self.columns));
-        Ok(Examples { truncated, remarks: self.remarks.clone(), ..Examples::new(examples, form) })
+        let (remarks, dropped) = (self.remarks.clone(), self.excluded);
+        Ok(Examples { truncated, dropped, remarks, ..Examples::new(examples, keys, form) })
     }
 }
 
 impl Labels {
     /// The labels that occur: in the order of their values if all are whole numbers, and otherwise
     /// in that of their characters.
+    ///
+    /// What is likely no class of its own is an error: a marker for a missing label such as -1 or
+    /// `nan`, a word among numbers, or a second spelling in other letter case. To keep such a label,
+    /// list it in [`new`](Self::new).
     pub fn of<'a>(examples: impl IntoIterator<Item = &'a TextExample>) -> Result<Self> {
         let labels = examples.into_iter().filter_map(|text| Some((text, text.label()?)));
-        let mut names = BTreeSet::new();
+        let (mut names, mut spellings) = (BTreeSet::new(), HashMap::new());
         for (text, label) in labels.filter(|&(_, label)| names.insert(label)) {
             // A table's cell holds a list as JSON or as Python prints it.
             let value = serde_json::from_str(&label.replace('\'', "\""));
@@ -198,6 +209,17 @@ impl Labels {
                 let fault =
                     error!(Data, "the label is a list or an object; a text has just one label");
                 return Err(text.locate(fault));
+            } else if is_missing(label) {
+                return Err(text.locate(error!(
+                    Data,
+                    "the label `{label}` usually means that a row has none; leave such rows out (--skip-bad-rows), \
+                     or if it is a class, list all the classes (--labels)"
+                )));
+            } else if let Some(other) = spellings.insert(label.to_lowercase(), label) {
+                return Err(text.locate(error!(
+                    Data,
+                    "the labels `{other}` and `{label}` differ only in letter case; list the classes, each in one spelling or in both (--labels)"
+                )));
             }
         }
         ensure!(
@@ -205,6 +227,14 @@ impl Labels {
             Data,
             "the texts have no labels; expected a column `label`, unless you name another"
         );
+        let (numeric, words): (Vec<&str>, Vec<_>) =
+            names.iter().partition(|name| name.parse::<f64>().is_ok_and(f64::is_finite));
+        if let Some(word) = words.first().filter(|_| numeric.len() > words.len()) {
+            return Err(error!(
+                Data,
+                "most labels are numbers, but one is `{word}`; correct it, or if it is a class, list all the classes (--labels)"
+            ));
+        }
         let numbers: Option<Vec<f64>> =
             names.iter().map(|name| name.replace(',', ".").parse().ok()).collect();
         match names.iter().map(|name| integer(name)).collect::<Option<BTreeSet<_>>>() {

@@ -43,3 +43,33 @@ pub(super) fn read(row: &Row<'_>, present: [bool; BESIDE_IDS.len()]) -> Result<E
         (0..ids.len()).filter(|&at| allows(&attention, at)).map(token).collect::<Result<_>>()?;
     Example::with_labels(ids, &labels)
 }
+
+/// What [`read`] gave, without the labels that other masks leave out.
+pub(super) fn masked(
+    row: &Row<'_>,
+    example: &Example,
+    masks: &[(String, Vec<bool>)],
+) -> Result<Example> {
+    if masks.is_empty() {
+        return Ok(example.clone());
+    }
+    let count = row.ids()?.len();
+    let attention = row.beside_ids("attention_mask", count)?;
+    let places: Vec<_> =
+        (0..count).filter(|&at| attention.as_ref().is_none_or(|mask| mask[at] != 0)).collect();
+    for (name, mask) in masks {
+        ensure!(
+            mask.len() == count,
+            Data,
+            "there are {count} `input_ids` but {} `{name}`",
+            mask.len()
+        );
+    }
+    let mut labels = vec![Example::UNSUPERVISED; places.len()];
+    for (at, label) in example.targets() {
+        if masks.iter().all(|(_, mask)| mask[places[at + 1]]) {
+            labels[at + 1] = label.into();
+        }
+    }
+    Example::with_labels(example.ids().into(), &labels)
+}

@@ -20,6 +20,8 @@ mod plan;
 mod resolve;
 mod survey;
 mod targets;
+mod tokens;
+mod untrained;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -37,6 +39,9 @@ pub use resolve::plan;
 pub(crate) use resolve::train_biases;
 pub(crate) use survey::{bare, current};
 pub(crate) use targets::{Unmatched, select};
+pub(crate) use tokens::set_prompt_format;
+pub use tokens::train_tokens;
+pub(crate) use untrained::provenances;
 
 use crate::error::{Result, ensure};
 use crate::kernels::heap;

@@ -9,6 +9,7 @@ use crate::checkpoint::TokenizerFiles;
 use crate::data::Labels;
 use crate::kernels::Matrix;
 use crate::ops::{Factors, Pass};
+use crate::prompt::PromptFormat;
 
 /// The settings of a whole adapter. A layer's own rank and alpha may differ.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -39,11 +40,12 @@ pub(crate) enum Origin {
     Quantization,
 }
 
-/// What the rows of a whole adapter's embedding and head stand for.
-#[derive(Debug, Default)]
+/// How a whole adapter is spoken to, and what the rows of its embedding and head stand for.
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Vocabulary {
     pub tokenizer: Option<TokenizerFiles>,
     pub labels: Option<Labels>,
+    pub prompt_format: Option<PromptFormat>,
 }
 
 /// One matrix's part of an adapter. It applies in the order of its fields.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ChatTemplate, Conversation, Renderer, Template, alpaca};
+use super::{ChatTemplate, Conversation, Template, Turns, alpaca};
 use crate::Tokenizer;
 use crate::error::{Result, ensure, error};
 use crate::wording::some_of;
@@ -134,12 +134,12 @@ impl PromptFormat {
     pub fn prompt(&self, tokenizer: &Tokenizer, request: &Request) -> Result<Prompt> {
         let text = self.word(request)?;
         if let Some(template) = &self.chat {
-            let renderer = Renderer::new(template.clone(), tokenizer)?;
-            let text = renderer.asking(&Conversation::exchange(&request.system, &text, None))?;
+            let turns = Turns::new(template.clone(), tokenizer)?;
+            let text = turns.asking(&Conversation::exchange(&request.system, &text, None))?;
             return Ok(Prompt {
                 ids: tokenizer.locate(&text)?.0,
-                lead: renderer.lead,
-                ends: renderer.ends,
+                lead: turns.lead,
+                ends: turns.ends,
             });
         }
         let mut prompt = self.tokenized(tokenizer, tokenizer.encode(&text)?)?;
@@ -160,12 +160,12 @@ impl PromptFormat {
 
     /// For tokens that are in this format already, such as the start of an example.
     pub fn tokenized(&self, tokenizer: &Tokenizer, ids: Vec<u32>) -> Result<Prompt> {
-        let renderer =
-            self.chat.clone().map(|template| Renderer::new(template, tokenizer)).transpose()?;
+        let turns =
+            self.chat.clone().map(|template| Turns::new(template, tokenizer)).transpose()?;
         Ok(Prompt {
             ids,
             lead: String::new(),
-            ends: renderer.map_or_else(Vec::new, |renderer| renderer.ends),
+            ends: turns.map_or_else(Vec::new, |turns| turns.ends),
         })
     }
 

@@ -9,6 +9,7 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
 use super::ChatTemplate;
+use super::sums::{summand, with_checked_sums};
 use crate::error::{Result, ensure, error};
 
 pub(super) const USUAL: &str = "template";
@@ -23,6 +24,9 @@ pub(super) fn environment(template: &ChatTemplate) -> Result<Environment<'static
     jinja.set_recursion_limit(100);
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     jinja.add_filter("tojson", to_json);
+    jinja.add_filter("summand", summand);
+    // Jinja has no such filter, and it joins lists at no cost in fuel.
+    jinja.remove_filter("chain");
     jinja.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
     // In minijinja `none` is iterable, and text is no sequence.
     jinja.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
@@ -53,7 +57,7 @@ pub(super) fn environment(template: &ChatTemplate) -> Result<Environment<'static
         let source =
             tag.try_replacen(source, 0, transparent).map_or_else(|_| source.clone(), Into::into);
         jinja
-            .add_template_owned(name, source)
+            .add_template_owned(name, with_checked_sums(&source))
             .map_err(|cause| error!(Config, "the chat template is not valid Jinja: {cause}"))?;
     }
     Ok(jinja)
@@ -79,6 +83,12 @@ fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
     options.assert_all_used()?;
     let mut text = String::new();
     style.write(value, 0, &mut text).map(|()| text)
+}
+
+/// What the filter `tojson` makes of a value.
+pub(super) fn dumps(value: &serde_json::Value) -> Option<String> {
+    let options = Kwargs::from_iter(std::iter::empty::<(&str, Value)>());
+    to_json(&minijinja::value::Serde(value).into(), options).ok()
 }
 
 struct Style {

@@ -20,15 +20,21 @@
 
 pub(crate) mod alpaca;
 mod chat;
-mod conversation;
+pub(crate) mod conversation;
 mod format;
 mod jinja;
+mod lessons;
+mod marks;
 mod render;
+mod spans;
+mod sums;
 mod template;
+mod turns;
 
 pub use chat::ChatTemplate;
 pub(crate) use conversation::Conversation;
 pub(crate) use format::Wording;
 pub use format::{Prompt, PromptFormat, Request};
-pub(crate) use render::{Oddity, Renderer};
+pub(crate) use lessons::Lesson;
 pub(crate) use template::Template;
+pub(crate) use turns::Turns;

@@ -25,6 +25,7 @@ pub struct TrainConfig {
     pub(super) early_stopping: Option<usize>,
     pub(super) shuffle: bool,
     pub(super) seed: u64,
+    pub(super) freeze_tokens: bool,
 }
 
 impl Default for TrainConfig {
@@ -48,6 +49,7 @@ impl Default for TrainConfig {
             early_stopping: None,
             shuffle: true,
             seed: 0,
+            freeze_tokens: false,
         }
     }
 }
@@ -110,6 +112,9 @@ impl TrainConfig {
         shuffle: bool,
         /// Seeds the order of the data and the dropout; 0.
         seed: u64,
+        /// Whether to leave frozen the tokens of a chat template that the model has
+        /// [never learned](crate::CausalLm::untrained_tokens); off. Its answers may then not stop.
+        freeze_tokens: bool,
     }
 
     pub(super) fn examples_per_step(&self) -> usize {

@@ -60,4 +60,17 @@ pub struct Summary {
     pub best_step: Option<usize>,
     /// Whether [early stopping](super::TrainConfig::early_stopping) ended the run.
     pub stopped_early: bool,
+    pub(super) first_step_losses: Option<(f64, f64)>,
+}
+
+impl Summary {
+    /// The loss before and after, if the run ended worse than it began. It is the evaluation loss, or
+    /// without evaluation data that of the first step's examples.
+    pub fn worsened(&self) -> Option<(f64, f64)> {
+        // Those two differ by rounding and by dropout even where nothing was learned.
+        let trained_on =
+            self.first_step_losses.filter(|(before, after)| *after > 1.01 * before + 1e-4);
+        let held_out = self.before.zip(self.after).map(|(before, after)| (before.loss, after.loss));
+        held_out.filter(|(before, after)| after > before).or(trained_on)
+    }
 }

@@ -42,7 +42,8 @@ impl Trainer {
                 folder.validate()?;
                 folder.restore_adapter(pins::of(&self.config, model, data, eval_data)?, model)?;
             }
-            let steps = self.prepare(model, data, eval_data)?;
+            let is_new = options.folder.as_ref().is_none_or(|folder| folder.step().is_none());
+            let steps = self.prepare(model, data, eval_data, is_new)?;
             if let Some(folder) = &mut options.folder {
                 self.cluster.check_alike(folder.for_ranks())?;
                 progress = folder.progress();
@@ -60,9 +61,10 @@ impl Trainer {
     /// Checks the model and the data, makes a fresh optimizer, and returns the length of the run.
     fn prepare<M: Model>(
         &mut self,
-        model: &M,
+        model: &mut M,
         data: &[M::Example],
         eval_data: Option<&[M::Example]>,
+        is_new: bool,
     ) -> Result<usize> {
         let config = &self.config;
         trainable(model)?;
@@ -86,6 +88,9 @@ impl Trainer {
             Config,
             "a warm-up starts at a rate of 0, so a run of one step would learn nothing"
         );
+        if is_new {
+            model.prepare(&Vec::from_iter(data), config)?;
+        }
         self.begin(model, data, [Some(data), eval_data])?;
         Ok(steps)
     }
@@ -129,6 +134,7 @@ impl<M: Model> Run<'_, M> {
         }
         if self.eval_data.is_none() {
             self.try_weights("the last step")?;
+            self.progress.first_step_after = self.first_step_loss()?;
         }
         self.trainer.optimizer.go_back_to_best()?;
         if let Some(folder) = self.folder {
@@ -196,6 +202,19 @@ impl<M: Model> Run<'_, M> {
     /// What follows the steps, such as saving, then adds nothing to their peak.
     fn free_activations(&mut self) {
         self.trainer.pool = Pool::default();
+    }
+
+    /// The loss that the examples of the first step have now.
+    fn first_step_loss(&self) -> Result<Option<f64>> {
+        let config = &self.trainer.config;
+        let indices = order(self.data.len(), 0, config).next().unwrap_or_default();
+        let (mut sum, mut count) = (0.0, 0);
+        for batch in indices.chunks(config.batch_size.div_ceil(self.trainer.cluster.size())) {
+            let batch: Vec<_> = batch.iter().map(|&index| &self.data[index]).collect();
+            let loss = self.model.loss(&batch, &Pass::eval())?;
+            (sum, count) = (sum + loss.value()?, count + loss.count());
+        }
+        Ok(Some(sum / count as f64).filter(|loss| loss.is_finite()))
     }
 
     /// Until another step follows, nothing else shows that an update was ruinous.

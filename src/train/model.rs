@@ -2,11 +2,12 @@
 
 use candle_core::{DType, Device, Tensor};
 
+use super::TrainConfig;
 use crate::data::{Example, TextExample};
 use crate::error::{Result, ensure};
 use crate::kernels::random::{derive, key_of};
 use crate::nn::{ModuleTree, Pass};
-use crate::{CausalLm, Classifier};
+use crate::{CausalLm, Classifier, lora};
 
 /// A model that the [`Trainer`](super::Trainer) can fit.
 ///
@@ -55,6 +56,13 @@ pub trait Model: ModuleTree {
     /// examples before it starts.
     fn check(&self, example: &Self::Example) -> Result<()> {
         let _ = example;
+        Ok(())
+    }
+
+    /// Changes the adapter to suit the data, before the first step of a new run. A language model
+    /// notes its prompt format here, and makes [untrained tokens](CausalLm::untrained_tokens) trainable.
+    fn prepare(&mut self, data: &[&Self::Example], config: &TrainConfig) -> Result<()> {
+        let _ = (data, config);
         Ok(())
     }
 
@@ -153,6 +161,16 @@ impl Model for CausalLm {
     fn loss(&self, batch: &[&Example], pass: &Pass) -> Result<Loss> {
         let (sum, count, correct) = self.cross_entropy(batch, pass)?;
         Ok(Loss { correct, ..Loss::new(sum, count) })
+    }
+
+    fn prepare(&mut self, data: &[&Example], config: &TrainConfig) -> Result<()> {
+        if !config.freeze_tokens {
+            let tokens = self.untrained_tokens(data.iter().copied())?;
+            lora::train_tokens(self, &tokens)?;
+        }
+        let format =
+            lora::provenances(data.iter().copied()).into_iter().find_map(|own| own.format.as_ref());
+        format.map_or(Ok(()), |format| lora::set_prompt_format(self, format))
     }
 
     fn checksum(&self, example: &Example) -> u64 {

@@ -20,11 +20,17 @@ pub(super) struct Progress {
     pub best: Option<(usize, Evaluation)>,
     /// The evaluations since the best.
     pub stale: usize,
+    /// The loss of the first step, and without evaluation data that of its examples at the end.
+    first_step: Option<f64>,
+    pub first_step_after: Option<f64>,
 }
 
 impl Progress {
     pub fn add_step(&mut self, step: &Step) {
         self.step = step.step;
+        if step.step == 1 {
+            self.first_step = Some(step.loss);
+        }
         self.loss += step.loss * step.tokens as f64;
         // A checkpoint may have any numbers in these.
         self.tokens = self.tokens.saturating_add(step.tokens);
@@ -59,6 +65,7 @@ impl Progress {
             after: self.best.or(self.latest).map(|(_, evaluation)| evaluation),
             best_step: self.best.map(|(step, _)| step),
             stopped_early: self.step < steps,
+            first_step_losses: self.first_step.zip(self.first_step_after),
         }
     }
 }

@@ -115,6 +115,7 @@ impl Trainer {
                     Config,
                     "this trainer has trained another adapter; make a new one"
                 );
+                model.prepare(&examples, &self.config)?;
                 self.begin(model, examples.iter().copied(), [None; 2])?;
             }
             self.take_step(model, &examples, total)

@@ -17,7 +17,7 @@ fn from_fixture(name: &str, tokenizer: &Tokenizer) -> Result<Examples> {
 }
 
 /// The text of each run of learned tokens.
-fn replies(example: &Example, tokenizer: &Tokenizer) -> Vec<String> {
+pub fn replies(example: &Example, tokenizer: &Tokenizer) -> Vec<String> {
     let targets: Vec<_> = example.targets().collect();
     let runs = targets.chunk_by(|a, b| a.0 + 1 == b.0);
     runs.map(|run| tokenizer.spell(&run.iter().map(|target| target.1).collect::<Vec<_>>()).unwrap())
@@ -38,8 +38,20 @@ fn the_tokens_are_those_of_transformers_and_the_replies_with_their_ends_are_lear
     for (style, end) in [("llama3", "<|eot_id|>"), ("qwen", "<|im_end|>"), ("mistral", "</s>")] {
         let (tokenizer, expected) = (tokenizer(style), expected(&format!("chats/{style}")));
         let examples = from_fixture("conversations.jsonl", &tokenizer).unwrap();
-        assert_eq!(examples.len(), 4);
-        for (index, (example, line)) in examples.iter().zip(lines.lines()).enumerate() {
+        for (index, line) in lines.lines().enumerate() {
+            let own =
+                Vec::from_iter(examples.iter().filter(|example| example.line() == Some(index + 1)));
+            if (style, index) == ("mistral", 1) {
+                // transformers' text lacks the system message, which this template shows only while it asks.
+                let texts = own.iter().map(|example| tokenizer.spell(example.ids()).unwrap());
+                let earlier = ["", "[INST] Hi [/INST] Hi</s>"];
+                assert_eq!(
+                    Vec::from_iter(texts),
+                    earlier.map(|earlier| format!("<s>{earlier}[INST] Hi\n\nHi [/INST] Hi</s>"))
+                );
+                continue;
+            }
+            let [example] = own[..] else { panic!("{style}: {line} gives {own:?}") };
             assert_eq!(json!(example.ids()), expected["ids"][index], "{style}: {line}");
             let messages = serde_json::from_str::<Value>(line).unwrap()["messages"]
                 .as_array()
@@ -86,6 +98,10 @@ fn tool_calls_are_learned_and_their_results_are_not() {
     );
     assert_fails(
         from_fixture("tools.jsonl", &tokenizer("llama3")),
+        &["line 1", "leaves out `tools`"],
+    );
+    assert_fails(
+        row(openai, ReadOptions::new().ignore_columns(["tools"])),
         &["line 1", "leaves out the call of `weather`"],
     );
     assert_fails(
@@ -189,6 +205,16 @@ fn faults_of_conversations_and_templates_are_named() {
         ),
         &["limit on its work"],
     );
+    for growth in ["n.t + n.t", "n.t * 2", "(n.t + n.t) | list", "n.t[:] + n.t[:]"] {
+        let source = format!(
+            "{{% set n = namespace(t=[1]) %}}{{% for a in range(60) %}}{{% set n.t = {growth} %}}{{% endfor %}}{{{{ n.t | list | length }}}}"
+        );
+        assert_fails(with(&source), &["the chat template"]);
+    }
+    assert_fails(
+        with("{% for m in messages %}{{ m.content }}{% endfor %}"),
+        &["could not learn to stop"],
+    );
     assert_fails(
         crate::data::read("a.jsonl", json!({ "messages": exchange() }).to_string()),
         &["no chat template", "`plain`"],
@@ -196,16 +222,16 @@ fn faults_of_conversations_and_templates_are_named() {
 }
 
 #[test]
-fn nulls_in_a_call_stay_and_a_result_within_a_reply_is_reported() {
+fn nulls_in_a_call_stay_and_a_result_within_a_reply_is_refused() {
     let (mut given, qwen) = (read_json(fixture("chats/tools.jsonl")), tokenizer("qwen"));
     given["messages"][1]["tool_calls"][0]["function"]["arguments"] = json!({ "days": null });
-    let read = |options| read_with("a.jsonl", given.to_string(), &options, &qwen).unwrap();
-    let usual = read(ReadOptions::new());
+    let read = |options| read_with("a.jsonl", given.to_string(), &options, &qwen);
+    let usual = read(ReadOptions::new()).unwrap();
     assert_mentions(&replies(&usual[0], &qwen)[0], &[r#"{"days": null}"#]);
     assert!(usual.warnings().is_empty(), "{:?}", usual.warnings());
 
-    let source = "{{ tools }}{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}<|im_start|>{% elif m.tool_calls %}weather: sunny\
+    let source = "{{ tools }}{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}<|im_start|>{% elif m.tool_calls %}weather: {{ messages[2].content if messages[2] }}<|im_end|>\
         {% elif m.role == 'assistant' %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}";
     let inline = read(ReadOptions::new().chat_template(ChatTemplate::new(source).unwrap()));
-    assert_mentions(&inline.warnings().concat(), &["result within a reply"]);
+    assert_fails(inline, &["puts message 3 (tool) within message 2 (assistant)"]);
 }

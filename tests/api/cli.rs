@@ -150,7 +150,11 @@ fn what_is_cut_dropped_or_beyond_the_context_is_counted() {
     assert_eq!(eval.json()["tokens"], 139 + 149);
     assert_mentions(
         &eval.stderr(),
-        &["1 example cut", "1 row dropped", "2 examples longer than the context"],
+        &[
+            "1 example cut",
+            "dropped: nothing to learn (line 3)",
+            "2 examples longer than the context",
+        ],
     );
 }
 

@@ -161,7 +161,7 @@ fn broken_files_are_refused_with_the_line_and_the_cause() {
     let cases: [(&str, &[u8], &[&str]); 27] = [
         ("a.json", br#"{"text": {"0": "a", "1": "b"}}"#, &["orient=\"records\""]),
         ("a.json", br#"{"data": [{"text": "a"}]}"#, &["within `data`"]),
-        ("a.csv", b"messages\n[{'role': 'user'}]", &["line 2", "as Python prints it"]),
+        ("a.csv", b"input_ids\n[1 2 ... 8 9]", &["line 2", "NumPy has shortened"]),
         ("a.csv", b"instruction,output,history\na,b,[[1]]", &["line 2", "`history`"]),
         (
             "a.jsonl",
@@ -329,14 +329,40 @@ fn parquet_from_pyarrow_reads_like_json() {
 }
 
 #[test]
-fn what_is_likely_a_mistake_gets_a_warning() {
-    let cases: [(&str, &[u8], &str); 4] = [
-        ("a.txt", b"prompt\tcompletion\na\tb\n", "looks like a table"),
-        ("a.txt", br#"{"text": "a"}"#, "looks like JSON"),
-        ("a.csv", b"prompt,completion\na,b\n,the cat", "a prompt is empty (line 3)"),
-        ("a.csv", b"text\ncaf\xe9", "Windows-1252"),
-    ];
-    for (name, content, words) in cases {
-        assert_mentions(&read(name, content).unwrap().warnings().concat(), &[words]);
+fn a_table_is_not_taken_for_running_text_unless_its_name_insists() {
+    for (content, kind) in
+        [("q\ta\nb\tc\n", "a table"), (r#"{"text": "a"}"#, "JSON"), ("[\n {\"a\": 1}]", "JSON")]
+    {
+        assert_fails(read("a.txt", content), &["looks like", kind, ".text"]);
+        assert_eq!(read("a.text", content).unwrap()[0].ids(), tokenizer().encode(content).unwrap());
     }
+    let unasked = read("a.csv", "prompt,completion\na,b\n,the cat").unwrap();
+    assert_eq!(unasked.warnings(), ["a prompt is empty (line 3)"]);
+}
+
+#[test]
+fn other_encodings_are_refused_and_right_once_they_are_named() {
+    for (name, text) in [
+        ("windows-1250", "Poproszę małą kawę"),
+        ("windows-1254", "Teşekkürler ışık"),
+        ("windows-1252", "café"),
+        ("macintosh", "Très bien déjà"),
+        ("shift_jis", "港はどこ"),
+    ] {
+        let encoding = encoding_rs::Encoding::for_label(name.as_bytes()).unwrap();
+        for (file, content) in [
+            ("a.csv", format!("text\n{text}")),
+            ("a.jsonl", json!({ "text": text }).to_string()),
+            ("a.txt", text.into()),
+        ] {
+            let (bytes, named) = (encoding.encode(&content).0, ReadOptions::new().encoding(name));
+            assert_fails(read(file, &bytes), &["line", "--encoding"]);
+            let clean = contents(&read(file, &content).unwrap());
+            assert_eq!(contents(&read_with(file, bytes, &named, &tokenizer()).unwrap()), clean);
+            let marked = format!("\u{feff}{content}");
+            assert_eq!(contents(&read_with(file, marked, &named, &tokenizer()).unwrap()), clean);
+        }
+    }
+    let unknown = read_with("a.txt", "a", &ReadOptions::new().encoding("ansi"), &tokenizer());
+    assert_fails(unknown, &["no encoding `ansi`"]);
 }

@@ -13,8 +13,10 @@ mod classifier_cli;
 mod classifiers;
 #[cfg(feature = "cli")]
 mod cli;
+mod columns;
 mod corda;
 mod data;
+mod exclusion;
 mod exporting;
 mod extremes;
 mod generation;
@@ -24,6 +26,7 @@ mod hub;
 mod inits;
 mod injection;
 mod layering;
+mod lengths;
 #[cfg(feature = "cli")]
 mod machine_cli;
 mod memory;
@@ -39,11 +42,16 @@ mod reloading;
 mod runs;
 #[cfg(feature = "cli")]
 mod runs_cli;
+#[cfg(feature = "cli")]
+mod safety_cli;
 mod several;
+mod spans;
 mod stock;
 #[cfg(feature = "cli")]
 mod stored;
 mod support;
+mod tables;
+mod template_tokens;
 mod texts;
 mod trained;
 mod training;

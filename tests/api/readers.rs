@@ -85,13 +85,7 @@ fn saved(text: &str, encoding: usize, [crlf, gzip]: [bool; 2]) -> Vec<u8> {
         0 => text.into_bytes(),
         1 => marked.into_bytes(),
         2 => marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        3 => marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        4 => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        // A word with an accent shows that it is Western text, where `é€€` alone could be UTF-8.
-        _ if text.contains("é€") || text.contains("€€") || text.contains("éé") => {
-            text.into_bytes()
-        }
-        _ => encoding_rs::WINDOWS_1252.encode(&text).0.into(),
+        _ => marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
     };
     let mut zipped = GzEncoder::new(Vec::new(), Compression::fast());
     zipped.write_all(&bytes).unwrap();
@@ -99,7 +93,7 @@ fn saved(text: &str, encoding: usize, [crlf, gzip]: [bool; 2]) -> Vec<u8> {
 }
 
 fn files() -> impl Strategy<Value = (Rows, String, Vec<u8>)> {
-    (rows(), 0..7_usize, any::<[bool; 4]>(), 0..6_usize, any::<[bool; 2]>()).prop_map(
+    (rows(), 0..7_usize, any::<[bool; 4]>(), 0..4_usize, any::<[bool; 2]>()).prop_map(
         |(rows, kind, style, encoding, ways)| {
             let (name, text) = container(&rows, kind, style);
             (

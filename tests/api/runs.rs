@@ -161,6 +161,10 @@ fn a_damaged_checkpoint_is_passed_over() {
             *bytes.last_mut().unwrap() ^= 1;
             fs::write(path, bytes).unwrap();
         }
+        if left.is_none() {
+            assert_fails(RunFolder::resume(&out), &["step 5", file, "(--overwrite)"]);
+            continue;
+        }
         let folder = RunFolder::resume(&out).unwrap();
         assert_eq!(folder.step(), left);
         assert_mentions(&folder.warnings()[0], &["step 5", file]);

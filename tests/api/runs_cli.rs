@@ -135,7 +135,7 @@ fn a_settings_file_is_like_its_flags_and_a_run_repeats_from_the_one_it_left() {
     );
     assert_mentions(
         &text_in(&folder, "a/resolved-settings.toml"),
-        &["\nalpha = 16.0\n", "\nmax-length = 128\n", "\nbatch-size = 8\n"],
+        &["\nalpha = 16.0\n", "\nversion = 2\n", "\nbatch-size = 8\n"],
     );
     assert_eq!(
         run(&folder, "preview --json --config a/resolved-settings.toml").json()["shown"][0]["text"]
@@ -155,8 +155,8 @@ fn a_settings_file_is_like_its_flags_and_a_run_repeats_from_the_one_it_left() {
         ("use_dora = true", "did you mean `dora`"),
         ("add-tokens = ['<a,b>']", "no comma"),
         ("dora = 1", "true or false"),
-        ("version = 2", "newer"),
-        ("version = '1'", "write `version = 1`"),
+        ("version = 3", "newer"),
+        ("version = '1'", "write `version = 2`"),
         ("lr = ", "line 1"),
         ("rank = 'x'", "--rank"),
     ] {
@@ -197,7 +197,7 @@ fn generate_words_its_prompt_as_in_training() {
         ("--prompt-column q --chat-template chatml", ""),
     ];
     for (format, fields) in formats {
-        let training = "--targets regex:.* --lr 0.01 --steps 120 --overwrite --out a";
+        let training = "--targets regex:.* --lr 0.01 --steps 120 --samples 2 --overwrite --out a";
         run(&folder, &format!("train --json --model @llama/model --data data.csv --completion-column a {format} {training}")).json();
         assert_eq!(
             run(&folder, &format!("generate --adapter a --prompt cat {fields}")).0.stdout,
@@ -223,7 +223,7 @@ fn users_text_stays_text_and_their_readme_stays_theirs() {
     let folder = workspace();
     fs::write(folder.path().join("data.csv"), "<b>|*,a\n</td><script>alert(1)</script>,&amp;\n")
         .unwrap();
-    let line = "train --json --model @llama/model --data data.csv --prompt-column <b>|* --completion-column a --overwrite --out a";
+    let line = "train --json --model @llama/model --data data.csv --prompt-column <b>|* --completion-column a --samples 1 --overwrite --out a";
     run(&folder, line).json();
     let (page, card) = (text_in(&folder, "a/report.html"), text_in(&folder, "a/README.md"));
     assert_mentions(

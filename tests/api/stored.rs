@@ -102,6 +102,19 @@ fn a_run_stays_finished_or_resumes_to_the_same_end() {
 }
 
 #[test]
+fn a_run_whose_data_now_reads_otherwise_says_how_to_go_on() {
+    for (folder, _) in samples() {
+        cut_short(&folder);
+        let path = folder.path().join("rows.csv");
+        let rows = fs::read_to_string(&path).unwrap();
+        for more in ["a,b\n", "a,b<|endoftext|>c\n"] {
+            fs::write(&path, format!("{}\n{more}", rows.trim_end())).unwrap();
+            run(&folder, "train --resume --out run").assert_fails(&["arlier release", "--adapter"]);
+        }
+    }
+}
+
+#[test]
 fn settings_files_repeat_their_run() {
     for (folder, _) in samples() {
         for file in ["settings.toml", "run/resolved-settings.toml"] {

@@ -81,12 +81,38 @@ fn labels_are_ordered_by_value_or_by_name() {
     let labels = |labels: &[&str]| {
         Labels::of(&tokenized(&Texts::from_texts(labels.iter().map(|_| "a")).with_labels(labels)?))
     };
-    assert_eq!(*labels(&["10", "2.0", "-1", "2"]).unwrap(), ["-1", "2", "10"]);
+    assert_eq!(*labels(&["10", "2.0", "-2", "2"]).unwrap(), ["-2", "2", "10"]);
     assert_eq!(*labels(&["pos", "neg", "1", "pos"]).unwrap(), ["1", "neg", "pos"]);
     assert_eq!(*labels(&["1E+00", "0.00"]).unwrap(), ["0", "1"]);
     assert_eq!(*labels(&["007", "7"]).unwrap(), ["007", "7"]);
     assert_fails(labels(&["pos", "pos"]), &["at least two"]);
     assert_fails(labels(&["0.5", "1"]), &["regression"]);
+    for marker in ["-1", "-1.0", "-100", "nan", "<NA>", "None"] {
+        assert_fails(labels(&["0", "1", marker]), &[marker, "--skip-bad-rows", "--labels"]);
+    }
+    assert_fails(labels(&["0", "1", "2", "label"]), &["most labels are numbers", "--labels"]);
+    assert_fails(labels(&["Good", "bad", "good"]), &["`Good` and `good`", "--labels"]);
+}
+
+#[test]
+fn rows_without_a_label_are_skipped_on_request_and_marked_rows_always() {
+    let text = "text,label,train\na,0,1\nb,-1,1\nc,,1\nd,1,0\ne,1,1";
+    let lines = |options| {
+        Vec::from_iter(
+            tokenized(&read("a.csv", text, options).unwrap()).iter().flat_map(TextExample::line),
+        )
+    };
+    let skipping = || ReadOptions::new().skip_bad_rows(true);
+    assert_eq!(lines(ReadOptions::new()), [2, 3, 4, 6]);
+    assert_eq!(lines(skipping()), [2, 6]);
+    assert_eq!(lines(skipping().labels(Labels::new([-1, 0, 1]).unwrap())), [2, 3, 6]);
+    assert_eq!(lines(skipping().unlabelled(true)), [2, 3, 4, 5, 6]);
+}
+
+#[test]
+fn a_huge_text_gives_the_tokens_of_its_start() {
+    let [huge, start] = [12_000_000, 2_000].map(|words| Texts::from_texts(["word ".repeat(words)]));
+    assert_eq!(contents(&huge), contents(&start));
 }
 
 #[test]
@@ -129,6 +155,8 @@ fn files_that_cannot_be_classified_are_refused() {
             ReadOptions::new(),
             "line 2: this row has a pair",
         ),
+        ("a.csv", "text,context,label\na,b,1", ReadOptions::new(), "--text-pair-column context"),
+        ("a.csv", "tokens,ner_tags\na,b", ReadOptions::new(), "a tagger"),
         ("a.txt", "some text", ReadOptions::new(), "no columns"),
     ];
     for (name, text, options, words) in cases {

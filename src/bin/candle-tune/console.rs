@@ -1,7 +1,7 @@
 //! Results go to standard output; progress and warnings go to standard error.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -17,6 +17,7 @@ const LINE_INTERVAL: Duration = Duration::from_secs(10);
 pub struct Console {
     task: Arc<Mutex<Option<Task>>>,
     is_silent: Arc<AtomicBool>,
+    is_closed: Arc<AtomicBool>,
 }
 
 struct Task {
@@ -27,7 +28,7 @@ struct Task {
 
 impl Console {
     pub fn new() -> Self {
-        Self { task: Arc::default(), is_silent: Arc::default() }
+        Self { task: Arc::default(), is_silent: Arc::default(), is_closed: Arc::default() }
     }
 
     /// For the ranks after the first, which speaks for all.
@@ -53,14 +54,15 @@ impl Console {
     pub fn note(&self, line: impl Display) {
         self.clear();
         if !self.is_silent() {
-            let _ = writeln!(io::stderr(), "{line}");
+            let _ = writeln!(io::stderr(), "{}", printable(&line.to_string()));
         }
     }
 
     /// Every rank reports its own.
     pub fn bug(&self, panic: &str) {
         self.clear();
-        let _ = writeln!(io::stderr(), "error: this is a bug in candle-tune. It {panic}");
+        let _ =
+            writeln!(io::stderr(), "error: this is a bug in candle-tune. It {}", printable(panic));
     }
 
     pub fn warn(&self, line: impl Display) {
@@ -71,18 +73,23 @@ impl Console {
         self.print(&format!("{text}\n"))
     }
 
-    /// A part of the result, at once.
+    /// A part of the result, at once. It is an error if nobody reads on, so that the work ends.
     pub fn print(&self, text: &str) -> Result<()> {
         if self.is_silent() {
             return Ok(());
         }
         self.clear();
-        match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
-            Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-                Err(Error::new(ErrorKind::Io, format!("cannot print the result: {cause}")))
-            }
-            _ => Ok(()),
-        }
+        let mut out = io::stdout();
+        let text = if out.is_terminal() { &printable(text) } else { text };
+        out.write_all(text.as_bytes()).and_then(|()| out.flush()).map_err(|cause| {
+            self.is_closed.store(cause.kind() == io::ErrorKind::BrokenPipe, Relaxed);
+            Error::new(ErrorKind::Io, format!("cannot print the result: {cause}"))
+        })
+    }
+
+    /// Whether the reader of standard output has had enough, as `head` does.
+    pub fn is_closed(&self) -> bool {
+        self.is_closed.load(Relaxed)
     }
 
     /// Shows how far the named task is: as a bar on a terminal, and otherwise as a line now and then.
@@ -98,14 +105,14 @@ impl Console {
                 .expect("a valid template");
             let bar = ProgressBar::new(total)
                 .with_style(style.progress_chars("=> "))
-                .with_prefix(name.to_owned())
+                .with_prefix(printable(name))
                 .with_position(done);
             bar.reset_eta();
             Task { name: name.into(), bar, last_line: Instant::now() }
         });
         if task.bar.is_hidden() && (done == total || task.last_line.elapsed() >= LINE_INTERVAL) {
             task.last_line = Instant::now();
-            let _ = writeln!(io::stderr(), "{name}: {detail}");
+            let _ = writeln!(io::stderr(), "{}: {detail}", printable(name));
         }
         task.bar.set_message(detail);
         task.bar.set_position(done);
@@ -138,6 +145,19 @@ impl Console {
             format!("{done}/{examples} examples"),
         );
     }
+}
+
+/// Control characters would act on a terminal, or vanish from a page, rather than show.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() && !"\n\t".contains(c) {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
 }
 
 /// "1 step", "2 steps"

@@ -8,10 +8,11 @@ use candle_tune::prompt::PromptFormat;
 use candle_tune::{Error, Result, Tokenizer};
 use serde_json::{Value, json};
 
-use crate::args::usage;
+use crate::args::{Sources, usage, with};
 use crate::console::{Console, counted};
 use crate::data_args::MixArgs;
-use crate::task::Task;
+use crate::settings::Settings;
+use crate::task::{Task, TaskName};
 
 #[derive(Clone)]
 pub struct Reader {
@@ -22,6 +23,8 @@ pub struct Reader {
     pub earlier: Option<PromptFormat>,
     pub tokenizer: Tokenizer,
     pub context: Option<usize>,
+    /// Whether `--eval-split` may put copies of a row on both sides.
+    pub splits_copies: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -38,22 +41,51 @@ pub struct TrainingData<T: Task> {
 }
 
 impl Reader {
+    /// Changes how all files are read.
+    pub fn with(self, change: impl Fn(ReadOptions) -> ReadOptions) -> Self {
+        Self { options: change(self.options), usual: change(self.usual), ..self }
+    }
+
+    /// With the defaults of the version that the settings are of.
+    pub fn under(mut self, settings: &Settings) -> Self {
+        if !settings.are_of_version_1() {
+            return self;
+        }
+        let max_length = self.tokenizer.max_length();
+        self.splits_copies = true;
+        self.tokenizer = self.tokenizer.with_max_length(max_length);
+        self.with(|options| {
+            options.join_pairs(true).allow_unused_columns(true).refuse_other_tasks(false)
+        })
+    }
+
+    /// For data to train on, whose task is a guess unless `--task` or an adapter says it.
+    pub fn for_training(self, sources: &Sources, task: Option<TaskName>) -> Self {
+        let is_a_guess = task.is_none() && sources.adapter.is_none();
+        Self { options: self.options.refuse_other_tasks(is_a_guess), ..self }
+    }
+
+    /// With the labels that were given, or else the adapter's.
+    pub fn labelled(self, sources: &Sources, labels: Option<Labels>) -> Self {
+        let labels = labels.or_else(|| sources.info.as_ref()?.labels.clone());
+        self.with(|options| with(options, labels.clone(), ReadOptions::labels))
+    }
+
     pub fn read<T: Task>(&self, path: &Path, console: &Console) -> Result<Examples<T::Example>> {
         let (examples, name) = (T::read(path, &self.options, &self.tokenizer)?, path.display());
         console.note(format_args!("{name}: {}\n  {}", examples.form(), Counts::of::<T>(&examples)));
-        let (detail, mut warnings) = T::review(&examples);
-        detail.into_iter().for_each(|detail| console.note(format_args!("  {detail}")));
+        if let Some(detail) = T::review(&examples) {
+            console.note(format_args!("  {detail}"));
+        }
+        if !examples.unused_columns().is_empty() {
+            console.note(format_args!("  unused columns: {}", listed(examples.unused_columns())));
+        }
 
         let is_too_long = |example: &&T::Example| {
             self.context.is_some_and(|context| T::ids(example).len() > context)
         };
         let counts = [
             (examples.truncated(), "example", "cut to --max-length"),
-            (
-                examples.dropped(),
-                "row",
-                "dropped as empty or without a supervised token within --max-length",
-            ),
             (
                 examples.iter().filter(is_too_long).count(),
                 "example",
@@ -62,8 +94,8 @@ impl Reader {
             (examples.skipped(), "bad row", "skipped"),
         ];
         let counts = counts.into_iter().filter(|&(count, ..)| count > 0);
-        warnings
-            .extend(counts.map(|(count, noun, what)| format!("{} {what}", counted(count, noun))));
+        let mut warnings: Vec<_> =
+            counts.map(|(count, noun, what)| format!("{} {what}", counted(count, noun))).collect();
         warnings.extend_from_slice(examples.warnings());
         if let Some((then, now)) = self
             .earlier
@@ -121,7 +153,10 @@ impl Reader {
             console.warn(format_args!("the files word their prompts differently; `generate` will follow the first ({first})"));
         }
 
-        let held_out = mix.eval_split.map(|split| hold_out(&mut parts, split, seed)).transpose()?;
+        let held_out = mix
+            .eval_split
+            .map(|split| hold_out(&mut parts, split, seed, self.splits_copies))
+            .transpose()?;
         let examples = match mix.weights.as_slice() {
             [] => joined(parts)?,
             weights => Examples::mix(parts.into_iter().zip(weights.iter().copied()), seed)?,
@@ -136,6 +171,14 @@ impl Reader {
     }
 }
 
+/// The first names, and a count of the rest.
+fn listed(names: &[String]) -> String {
+    const SHOWN: usize = 20;
+    let mut shown: Vec<_> = names.iter().take(SHOWN).map(|name| format!("`{name}`")).collect();
+    shown.extend((names.len() > SHOWN).then(|| format!("and {} more", names.len() - SHOWN)));
+    shown.join(", ")
+}
+
 /// Whether a request would come out differently.
 fn differ(one: &PromptFormat, other: &PromptFormat) -> bool {
     one.to_string() != other.to_string() || one.chat_template() != other.chat_template()
@@ -146,8 +189,13 @@ fn joined<E: Clone>(parts: Vec<Examples<E>>) -> Result<Examples<E>> {
     Examples::mix(parts.into_iter().zip(weights), 0)
 }
 
-/// Each part gives in proportion to its length.
-fn hold_out<E: Clone>(parts: &mut [Examples<E>], split: Split, seed: u64) -> Result<Examples<E>> {
+/// Each part gives in proportion to its length, and then any copies of what the others gave.
+fn hold_out<E: Clone>(
+    parts: &mut [Examples<E>],
+    split: Split,
+    seed: u64,
+    splits_copies: bool,
+) -> Result<Examples<E>> {
     let total: usize = parts.iter().map(|part| part.len()).sum();
     let count = match split {
         Split::Count(count) => count,
@@ -163,9 +211,17 @@ fn hold_out<E: Clone>(parts: &mut [Examples<E>], split: Split, seed: u64) -> Res
     let take = |part: &mut Examples<E>| {
         let own = (wanted * (part.len() - 1)).checked_div(spare).unwrap_or(0);
         (wanted, spare) = (wanted - own, spare - (part.len() - 1));
+        if splits_copies {
+            part.forget_copies();
+        }
         part.hold_out(own, seed)
     };
-    joined(parts.iter_mut().map(take).collect::<Result<_>>()?)
+    let chosen = joined(parts.iter_mut().map(take).collect::<Result<_>>()?)?;
+    if splits_copies {
+        return Ok(chosen);
+    }
+    let copies: Vec<_> = parts.iter_mut().map(|part| part.take_copies_of(&chosen)).collect();
+    joined([chosen].into_iter().chain(copies).collect())
 }
 
 pub struct Counts {
@@ -176,6 +232,7 @@ pub struct Counts {
     truncated: usize,
     dropped: usize,
     skipped: usize,
+    unused_columns: Vec<String>,
 }
 
 impl Counts {
@@ -187,6 +244,7 @@ impl Counts {
             truncated: examples.truncated(),
             dropped: examples.dropped(),
             skipped: examples.skipped(),
+            unused_columns: examples.unused_columns().into(),
         }
     }
 
@@ -202,7 +260,7 @@ impl Counts {
     pub fn json(&self) -> Value {
         json!({
             "examples": self.examples, "tokens": self.tokens, "supervised_tokens": self.supervised, "supervised_share": self.share(),
-            "truncated": self.truncated, "dropped": self.dropped, "skipped": self.skipped,
+            "truncated": self.truncated, "dropped": self.dropped, "skipped": self.skipped, "unused_columns": self.unused_columns,
         })
     }
 }

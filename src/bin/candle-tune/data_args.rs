@@ -6,7 +6,7 @@ use candle_tune::data::ReadOptions;
 use candle_tune::prompt::{ChatTemplate, PromptFormat};
 use candle_tune::{Checkpoint, Result, Tokenizer};
 
-use crate::args::{hub_options, usage, with};
+use crate::args::{hub_options, name, usage, with};
 use crate::console::Console;
 use crate::data::{Reader, Split};
 
@@ -58,7 +58,13 @@ pub struct TextArgs {
     /// The column of texts to learn whole, or to classify
     #[arg(long, value_name = "NAME")]
     text_column: Option<String>,
-    /// Keep this many tokens of an example [default: 1024, or the model's context if less]
+    /// Columns, or keys of messages, to read as if they were not there
+    #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = name)]
+    ignore_columns: Vec<String>,
+    /// The encoding of text files, such as windows-1250 or shift_jis [default: UTF-8, or what a byte order mark says]
+    #[arg(long, value_name = "NAME")]
+    encoding: Option<String>,
+    /// Cut every example to this many tokens [default: cut no chat or completion; 1024 for a window of text or a text to classify]
     #[arg(long, value_name = "TOKENS")]
     max_length: Option<usize>,
     /// Leave out and count the rows that cannot be read, rather than stop at the first
@@ -83,10 +89,10 @@ pub struct PromptArgs {
     /// The column of conversations, in OpenAI's or ShareGPT's form
     #[arg(long, value_name = "NAME")]
     messages_column: Option<String>,
-    /// Make each prompt a user's message, and its completion the reply [default: only for Alpaca's rows]
+    /// Make each prompt a user's message, and its completion the reply [default: for a chat model, and for Alpaca's rows]
     #[arg(long)]
     chat: bool,
-    /// Use no chat template, even for Alpaca's rows
+    /// Use no chat template: join each prompt and its completion as given
     #[arg(long, conflicts_with_all = ["chat", "chat_template"])]
     no_chat: bool,
     /// A chat template in place of the model's; it implies --chat
@@ -148,6 +154,11 @@ impl ColumnArgs {
             template = template.map(|template| template.with_date(date)).transpose()?;
         }
         let usual = ReadOptions::new().skip_bad_rows(text.skip_bad_rows).hub(hub_options(console));
+        let usual = with(
+            usual.ignore_columns(&text.ignore_columns),
+            text.encoding.as_ref(),
+            ReadOptions::encoding,
+        );
         let usual = with(usual, template, ReadOptions::chat_template);
         let chat = prompts.chat || prompts.chat_template.is_some();
 
@@ -164,6 +175,7 @@ impl ColumnArgs {
             usual,
             earlier: earlier.cloned(),
             tokenizer: with(tokenizer, text.max_length, Tokenizer::with_max_length),
+            splits_copies: false,
             context: checkpoint.context_length()?,
         })
     }

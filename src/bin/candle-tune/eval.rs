@@ -43,6 +43,7 @@ fn evaluate<T: Task>(args: &Args, base: &Base<'_>, console: &Console) -> Result<
         None,
         console,
     )?;
+    let reader = reader.labelled(base, args.labels.labels()?);
     let data = reader.read_all::<T>(&args.data.data, console)?;
     let model: T = base.load_trained(&args.labels, LoadOptions::new(), console)?;
     let trainer = Trainer::new(with(TrainConfig::new(), args.batch_size, TrainConfig::batch_size));

@@ -10,6 +10,7 @@ use serde_json::json;
 
 use crate::Console;
 use crate::args::{LabelArgs, ModelArgs, usage, with};
+use crate::console::counted;
 use crate::data_args::chat_template;
 
 #[derive(clap::Args)]
@@ -136,7 +137,13 @@ pub fn run(args: &Args, as_json: bool, console: &Console) -> Result<()> {
             .warn(format_args!("the text is longer than the model's context of {context} tokens"));
     }
     let stop = match generated.stop {
-        Stop::MaxTokens => "max_tokens",
+        Stop::MaxTokens => {
+            let tokens = counted(generated.ids.len(), "token");
+            console.warn(format_args!(
+                "the answer is cut off after {tokens}; --max-tokens allows more"
+            ));
+            "max_tokens"
+        }
         Stop::ContextFull => {
             console.warn("the text stops because the model's context is full");
             "context_full"

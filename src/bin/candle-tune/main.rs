@@ -106,6 +106,7 @@ fn main() -> ExitCode {
     });
     match outcome.map_err(device_args::with_advice) {
         Ok(()) => ExitCode::SUCCESS,
+        Err(_) if console.is_closed() => ExitCode::SUCCESS,
         Err(error) if error.kind() == ErrorKind::Interrupted => {
             console.note(error);
             signals::exit_code()
@@ -126,13 +127,13 @@ fn run(
     if cfg!(debug_assertions) && matches!(cli.command, Command::Train(_) | Command::Bench(_)) {
         console.warn("this is a debug build, so training will be slow; build with --release");
     }
-    if let Some(threads) = cli.threads.map(usize::from).or_else(|| ranks::threads(cluster)) {
+    if let Some(threads) = cli.threads.map(usize::from).or(ranks::threads(cluster)?) {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
         pool.map_err(|cause| args::usage(format!("cannot start {threads} threads: {cause}")))?;
     }
     let report = match &cli.command {
         Command::Train(args) => train::run(args, settings, cluster, console),
-        Command::Preview(args) => preview::run(args, console),
+        Command::Preview(args) => preview::run(args, &settings, console),
         Command::Eval(args) => eval::run(args, console),
         Command::Generate(args) => return generate::run(args, cli.json, console),
         Command::Predict(args) => return predict::run(args, cli.json, console),

@@ -32,9 +32,9 @@ pub struct OutputArgs {
     /// When the adapter holds the token embedding and the head
     #[arg(long, value_name = "POLICY", default_value = "auto")]
     save_embeddings: Policy,
-    /// How many examples report.html shows the answers to, before and after
-    #[arg(long, value_name = "N", default_value_t = 2)]
-    pub samples: usize,
+    /// Show the answers to so many examples, before and after, and also write them into --out [default: 2, on the terminal only]
+    #[arg(long, value_name = "N")]
+    pub samples: Option<usize>,
     /// Print every layer that gets an adapter, and CorDA's figures for each
     #[arg(long, conflicts_with = "adapter")]
     pub show_plan: bool,
@@ -96,6 +96,19 @@ pub fn how_to_go_on(fault: &Error, out: &Path) -> Error {
     Error::new(
         fault.kind(),
         format!("{fault}, and is saved. To go on: candle-tune train --resume --out {out}"),
+    )
+}
+
+/// For data that the release which began a run took, and that this one refuses.
+pub fn cannot_resume(fault: &Error, folder: &RunFolder) -> Error {
+    let saved = folder.saved().unwrap_or_default();
+    Error::new(
+        fault.kind(),
+        format!(
+            "{fault}. An earlier release began this run, and read its data less strictly (see CHANGELOG.md). \
+             If the mended data has other tokens, go on in a new run: --adapter {}, with another --out",
+            saved.display()
+        ),
     )
 }
 

@@ -45,7 +45,7 @@ pub struct Args {
     classes: ClassArgs,
 }
 
-/// Prints a line per example as it goes.
+/// Prints a line for each row as it goes, without a label where the row is blank or bad.
 pub fn run(args: &Args, as_json: bool, console: &Console) -> Result<()> {
     let base = args.model.open(console)?;
     let columns = ColumnArgs {
@@ -54,6 +54,7 @@ pub fn run(args: &Args, as_json: bool, console: &Console) -> Result<()> {
         ..Default::default()
     };
     let reader = columns.reader(&base.checkpoint, base.tokenizer()?, None, None, console)?;
+    let reader = reader.with(|options| options.unlabelled(true));
     let examples = match (&args.data, &args.text_pair) {
         (Some(path), _) => reader.read::<Classifier>(path, console)?,
         (None, None) => Texts::from_texts(&args.text).tokenize(&reader.tokenizer)?,
@@ -66,7 +67,7 @@ pub fn run(args: &Args, as_json: bool, console: &Console) -> Result<()> {
     }
     let model: Classifier = base.load_trained(&args.labels, LoadOptions::new(), console)?;
 
-    let line = |(Prediction { label, scores, .. }, example): (&Prediction, &TextExample)| {
+    let line = |Prediction { label, scores, .. }: &Prediction, example: &TextExample| {
         if as_json {
             json!({ "label": label, "scores": model.labels().iter().zip(scores.iter().copied()).collect::<Value>(), "line": example.line() }).to_string()
         } else {
@@ -77,10 +78,23 @@ pub fn run(args: &Args, as_json: bool, console: &Console) -> Result<()> {
             )
         }
     };
+    let without_label = |row: usize| {
+        if as_json {
+            json!({ "label": null, "scores": null, "line": row }).to_string() + "\n"
+        } else {
+            "\t\n".into()
+        }
+    };
+    let mut left_out = examples.lines_left_out().iter().peekable();
     for (chunk, done) in examples.chunks(CHUNK).zip((CHUNK..).step_by(CHUNK)) {
-        console.result(
-            &model.predict(chunk)?.iter().zip(chunk).map(line).collect::<Vec<_>>().join("\n"),
-        )?;
+        let mut text = String::new();
+        for (prediction, example) in model.predict(chunk)?.iter().zip(chunk) {
+            while let Some(&row) = left_out.next_if(|&&row| Some(row) < example.line()) {
+                text += &without_label(row);
+            }
+            text += &(line(prediction, example) + "\n");
+        }
+        console.print(&text)?;
         if done < examples.len() {
             console.progress(
                 "predicting",
@@ -90,5 +104,5 @@ pub fn run(args: &Args, as_json: bool, console: &Console) -> Result<()> {
             );
         }
     }
-    Ok(())
+    console.print(&left_out.map(|&row| without_label(row)).collect::<String>())
 }

@@ -6,9 +6,11 @@ use candle_tune::data::{Example, TextExample};
 use candle_tune::{CausalLm, Classifier, Result, Tokenizer};
 use serde_json::{Value, json};
 
-use crate::args::{SourceArgs, Sources, name};
+use crate::args::{LabelArgs, SourceArgs, Sources, name};
+use crate::console::printable;
 use crate::data::{Counts, TrainingData};
 use crate::data_args::{DataArgs, MixArgs};
+use crate::settings::Settings;
 use crate::task::{Task, TaskName};
 use crate::train_args::extended;
 use crate::{Console, Report};
@@ -26,6 +28,8 @@ pub struct Args {
     task: Option<TaskName>,
     #[command(flatten)]
     model: SourceArgs,
+    #[command(flatten)]
+    labels: LabelArgs,
     #[command(flatten)]
     data: DataArgs,
     #[command(flatten)]
@@ -45,15 +49,20 @@ pub struct Shown {
     json: Value,
 }
 
-pub fn run(args: &Args, console: &Console) -> Result<Report> {
+pub fn run(args: &Args, settings: &Settings, console: &Console) -> Result<Report> {
     let base = args.model.open(console)?;
     match base.task(args.task) {
-        TaskName::CausalLm => preview::<CausalLm>(args, &base, console),
-        TaskName::Classify => preview::<Classifier>(args, &base, console),
+        TaskName::CausalLm => preview::<CausalLm>(args, &base, settings, console),
+        TaskName::Classify => preview::<Classifier>(args, &base, settings, console),
     }
 }
 
-fn preview<T: Task>(args: &Args, base: &Sources, console: &Console) -> Result<Report> {
+fn preview<T: Task>(
+    args: &Args,
+    base: &Sources,
+    settings: &Settings,
+    console: &Console,
+) -> Result<Report> {
     let tokenizer = extended(base.tokenizer()?, &args.add_tokens)?;
     let reader = args.data.columns.reader(
         &base.checkpoint,
@@ -62,8 +71,14 @@ fn preview<T: Task>(args: &Args, base: &Sources, console: &Console) -> Result<Re
         None,
         console,
     )?;
-    let TrainingData::<T> { examples, .. } =
+    let given = args.labels.labels()?;
+    let reader = reader.for_training(base, args.task).labelled(base, given.clone()).under(settings);
+    let TrainingData::<T> { examples, labels, .. } =
         reader.read_mixed(&args.data.data, &args.mix, args.seed, console)?;
+    // As `train` would, it refuses labels that are likely none.
+    labels
+        .filter(|_| given.is_none() && base.adapter.is_none() && T::has_classes(&examples))
+        .transpose()?;
     let (counts, mut text, mut shown) = (Counts::of::<T>(&examples), String::new(), Vec::new());
     for (index, example) in spread(&examples, args.show) {
         let Shown { line, text: own, mut json } = T::show(example, &reader.tokenizer);
@@ -89,18 +104,6 @@ fn preview<T: Task>(args: &Args, base: &Sources, console: &Console) -> Result<Re
 pub fn spread<E>(items: &[E], count: usize) -> impl Iterator<Item = (usize, &E)> {
     let count = count.min(items.len());
     (0..count).map(move |at| at * items.len() / count).map(|index| (index, &items[index]))
-}
-
-/// Control characters would act on a terminal, or vanish from a page, rather than show.
-pub fn printable(text: &str) -> String {
-    let shown = |c: char| {
-        if c.is_control() && !"\n\t".contains(c) {
-            c.escape_default().collect()
-        } else {
-            String::from(c)
-        }
-    };
-    text.chars().map(shown).collect()
 }
 
 /// The text of `ids[start..]`, or without a tokenizer the ids. Some tokenizers drop a leading

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use candle_tune::Result;
 use candle_tune::train::Cluster;
-use sysinfo::System;
 
 static LOCAL_RANK: AtomicUsize = AtomicUsize::new(0);
 
@@ -42,12 +41,7 @@ pub fn local_rank() -> usize {
 }
 
 /// A rank's share of its machine's cores, unless it has them all or the user has chosen.
-pub fn threads(cluster: &Cluster) -> Option<usize> {
-    if cluster.local_size() == 1 || std::env::var_os("RAYON_NUM_THREADS").is_some() {
-        return None;
-    }
-    let mut system = System::new();
-    system.refresh_cpu_list(sysinfo::CpuRefreshKind::nothing());
-    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    Some((system.cpus().len() / cluster.local_size()).clamp(1, allowed))
+pub fn threads(cluster: &Cluster) -> Result<Option<usize>> {
+    let is_open = cluster.local_size() > 1 && std::env::var_os("RAYON_NUM_THREADS").is_none();
+    Ok(Some(cluster.threads()?).filter(|_| is_open))
 }

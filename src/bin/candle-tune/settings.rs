@@ -17,7 +17,7 @@ use crate::{Console, other_names};
 
 /// The name under which a run leaves its settings.
 pub const RESOLVED: &str = "resolved-settings.toml";
-const VERSION: i64 = 1;
+const VERSION: i64 = 2;
 
 /// The first flag of a pair, on the command line, sets the second aside in a file.
 const REPLACES: [(&str, &str); 8] = [
@@ -44,7 +44,7 @@ const NOT_OF_THE_RUN: [&str; 10] = [
     "max-memory",
 ];
 /// These may change when a run is resumed. Data and model are compared by content, not by path.
-const NOT_PINNED: [&str; 17] = [
+const NOT_PINNED: [&str; 19] = [
     "model",
     "adapter",
     "revision",
@@ -62,11 +62,17 @@ const NOT_PINNED: [&str; 17] = [
     "save-embeddings",
     "samples",
     "skip-bad-rows",
+    "encoding",
+    "ignore-columns",
 ];
 
 /// The flags of a command with their values, defaults too.
-#[derive(Clone, Default)]
-pub struct Settings(Vec<(String, Option<Value>)>);
+#[derive(Clone)]
+pub struct Settings {
+    values: Vec<(String, Option<Value>)>,
+    /// Whose defaults apply to the flags that have no value.
+    version: i64,
+}
 
 /// Parses the command line, with any file's settings beneath it.
 pub fn parse<C: Parser>(console: &Console) -> Result<(C, Settings)> {
@@ -74,12 +80,13 @@ pub fn parse<C: Parser>(console: &Console) -> Result<(C, Settings)> {
     let lenient = C::command().ignore_errors(true).try_get_matches_from(&line).unwrap_or_default();
     let wants_help = line.iter().any(|word| word == "--help" || word == "-h");
     cli.build();
-    let mut file = None;
+    let (mut file, mut version) = (None, VERSION);
     if let Some((name, given)) = lenient.subcommand().filter(|_| !wants_help)
         && let Some((command, train)) = cli.find_subcommand(name).zip(cli.find_subcommand("train"))
         && let Some(path) = file.insert(file_of(given))
     {
-        let flags = flags_in(path, command, train, given, console)
+        let flags;
+        (flags, version) = flags_in(path, command, train, given, console)
             .map_err(|fault| usage(format!("{}: {fault}", path.display())))?;
         line.extend(flags);
         if !is_given(given, "config") {
@@ -104,12 +111,12 @@ pub fn parse<C: Parser>(console: &Console) -> Result<(C, Settings)> {
         }
         std::process::exit(fault.exit_code())
     });
-    let settings = matches
+    let values = matches
         .subcommand()
-        .and_then(|(name, matches)| Some(Settings::of(cli.find_subcommand(name)?, matches)));
+        .and_then(|(name, matches)| Some(values_of(cli.find_subcommand(name)?, matches)));
     Ok((
         C::from_arg_matches(&matches).unwrap_or_else(|fault| fault.exit()),
-        settings.unwrap_or_default(),
+        Settings { values: values.unwrap_or_default(), version },
     ))
 }
 
@@ -134,10 +141,10 @@ fn path_in(given: &ArgMatches, id: &str) -> Option<PathBuf> {
     given.try_get_one::<PathBuf>(id).ok().flatten().cloned()
 }
 
-/// A text among the settings that the run in `out` left.
-pub fn left_in(out: &Path, key: &str) -> Option<String> {
-    let table: Table = std::fs::read_to_string(out.join(RESOLVED)).ok()?.parse().ok()?;
-    table.get(key)?.as_str().map(Into::into)
+/// One of the settings that the run in `out` left.
+pub fn left_in(out: &Path, key: &str) -> Option<Value> {
+    let mut table: Table = std::fs::read_to_string(out.join(RESOLVED)).ok()?.parse().ok()?;
+    table.remove(key)
 }
 
 fn find<'a>(command: &'a Command, key: &str) -> Option<&'a Arg> {
@@ -155,13 +162,14 @@ fn is_for_new_adapters(train: &Command, key: &str) -> bool {
     find(train, key).is_some_and(|arg| members.any(|id| id == arg.get_id()))
 }
 
+/// With the file's version.
 fn flags_in(
     path: &Path,
     command: &Command,
     train: &Command,
     given: &ArgMatches,
     console: &Console,
-) -> Result<Vec<OsString>, String> {
+) -> Result<(Vec<OsString>, i64), String> {
     let bytes = std::fs::read(path).map_err(|cause| format!("cannot read it: {cause}"))?;
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     if is_malformed {
@@ -170,15 +178,16 @@ fn flags_in(
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let mut table: Table =
         text.parse().map_err(|cause: toml::de::Error| cause.to_string().trim().to_owned())?;
-    match table.remove("version") {
-        None | Some(Value::Integer(1..=VERSION)) => {}
-        Some(Value::Integer(version @ VERSION..)) => {
+    let version = match table.remove("version") {
+        None => VERSION,
+        Some(Value::Integer(version @ 1..=VERSION)) => version,
+        Some(Value::Integer(version)) if version > VERSION => {
             return Err(format!(
                 "version {version} needs a newer candle-tune; this one reads up to {VERSION}"
             ));
         }
         Some(other) => return Err(format!("`version` is {other}; write `version = {VERSION}`")),
-    }
+    };
     let on_the_line =
         |key: &str| find(command, key).is_some_and(|arg| is_given(given, arg.get_id().as_str()));
     let (mut flags, mut idle) = (Vec::new(), Vec::new());
@@ -210,7 +219,7 @@ fn flags_in(
             idle.join(", ")
         ));
     }
-    Ok(flags.into_iter().map(Into::into).collect())
+    Ok((flags.into_iter().map(Into::into).collect(), version))
 }
 
 fn unknown(written: &str, key: &str, value: &Value, train: &Command) -> String {
@@ -290,32 +299,44 @@ fn value_of(arg: &Arg, matches: &ArgMatches) -> Option<Value> {
     if matches!(arg.get_action(), ArgAction::Append) { Some(values.into()) } else { values.pop() }
 }
 
+fn values_of(command: &Command, matches: &ArgMatches) -> Vec<(String, Option<Value>)> {
+    let setting = |arg: &Arg| {
+        let key = arg.get_long().filter(|key| *key != "help" && !NOT_OF_THE_RUN.contains(key))?;
+        let is_excluded = is_given(matches, "adapter") && is_for_new_adapters(command, key);
+        Some((key.into(), value_of(arg, matches).filter(|_| !is_excluded)))
+    };
+    command.get_arguments().filter_map(setting).collect()
+}
+
 impl Settings {
-    fn of(command: &Command, matches: &ArgMatches) -> Self {
-        let setting = |arg: &Arg| {
-            let key =
-                arg.get_long().filter(|key| *key != "help" && !NOT_OF_THE_RUN.contains(key))?;
-            let is_excluded = is_given(matches, "adapter") && is_for_new_adapters(command, key);
-            Some((key.into(), value_of(arg, matches).filter(|_| !is_excluded)))
-        };
-        Self(command.get_arguments().filter_map(setting).collect())
+    /// In version 1, examples are cut at 1,024 tokens, prompts and completions are joined as given,
+    /// other columns are ignored, a split may part copies, and a chat template's tokens stay frozen.
+    pub fn are_of_version_1(&self) -> bool {
+        self.version == 1
+    }
+
+    /// A resumed run keeps the defaults that it began with, however its flags are given.
+    pub fn resume(&mut self, out: &Path) {
+        self.version = left_in(out, "version")
+            .and_then(|version| version.as_integer())
+            .unwrap_or(self.version);
     }
 
     /// Fills in a value that the flag left open.
     pub fn resolve(&mut self, key: &str, value: impl Into<Value>) {
-        if let Some((_, unset @ None)) = self.0.iter_mut().find(|(known, _)| known == key) {
+        if let Some((_, unset @ None)) = self.values.iter_mut().find(|(known, _)| known == key) {
             *unset = Some(value.into());
         }
     }
 
     /// Those that have a value.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Value)> {
-        self.0.iter().filter_map(|(key, value)| Some((key.as_str(), value.as_ref()?)))
+        self.values.iter().filter_map(|(key, value)| Some((key.as_str(), value.as_ref()?)))
     }
 
     /// The flags that a resumed run must keep to, with their values.
     pub fn pins(&self) -> impl Iterator<Item = (String, String)> {
-        let pinned = self.0.iter().filter(|(key, _)| !NOT_PINNED.contains(&key.as_str()));
+        let pinned = self.values.iter().filter(|(key, _)| !NOT_PINNED.contains(&key.as_str()));
         pinned.map(|(key, value)| {
             (format!("--{key}"), value.as_ref().map_or("not set".into(), shown))
         })
@@ -324,7 +345,8 @@ impl Settings {
     pub fn to_toml(&self) -> String {
         let lines: String = self.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
         format!(
-            "# To repeat the run: candle-tune train --config {RESOLVED} --out DIR\nversion = {VERSION}\n{lines}"
+            "# To repeat the run: candle-tune train --config {RESOLVED} --out DIR\nversion = {}\n{lines}",
+            self.version
         )
     }
 }

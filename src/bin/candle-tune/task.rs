@@ -50,9 +50,14 @@ pub trait Task: Model<Example: Clone> + Sized {
         None
     }
 
-    /// More to say of a file than its counts, and warnings.
-    fn review(_: &[Self::Example]) -> (Option<String>, Vec<String>) {
-        (None, Vec::new())
+    /// More to say of a file than its counts.
+    fn review(_: &[Self::Example]) -> Option<String> {
+        None
+    }
+
+    /// Whether the examples have more than one label among them.
+    fn has_classes(_: &[Self::Example]) -> bool {
+        false
     }
 
     fn labels_in(_: &[Examples<Self::Example>]) -> Option<Result<Labels>> {
@@ -73,6 +78,11 @@ pub trait Task: Model<Example: Clone> + Sized {
     /// What quantization costs on this data, where that can be measured.
     fn measure(&self, _: &[Self::Example], _: &Console) -> Result<Option<quant::Report>> {
         Ok(None)
+    }
+
+    /// The tokens of the data's chat template whose rows have to be trained.
+    fn untrained_tokens(&self, _: &[Self::Example]) -> Result<Vec<u32>> {
+        Ok(Vec::new())
     }
 
     /// Whether it can do more than guess.
@@ -117,6 +127,10 @@ impl Task for CausalLm {
         samples::answer(self, example, tokenizer, format)
     }
 
+    fn untrained_tokens(&self, data: &[Example]) -> Result<Vec<u32>> {
+        Self::untrained_tokens(self, data)
+    }
+
     fn measure(&self, data: &[Example], console: &Console) -> Result<Option<quant::Report>> {
         quant::config_of(self)
             .map(|_| quantize::measure(self, &quantize::sample(self, data)?, console))
@@ -143,7 +157,7 @@ impl Task for Classifier {
         example.ids()
     }
 
-    fn review(examples: &[TextExample]) -> (Option<String>, Vec<String>) {
+    fn review(examples: &[TextExample]) -> Option<String> {
         const SHOWN: usize = 8;
         let mut counts = HashMap::<_, usize>::new();
         examples
@@ -155,23 +169,13 @@ impl Task for Classifier {
         let mut shown: Vec<_> =
             counts.iter().take(SHOWN).map(|(label, count)| format!("{label:?} {count}")).collect();
         shown.extend((counts.len() > SHOWN).then(|| "...".into()));
-        let detail = format!("{} ({})", counted(counts.len(), "label"), shown.join(", "));
+        (!counts.is_empty())
+            .then(|| format!("{} ({})", counted(counts.len(), "label"), shown.join(", ")))
+    }
 
-        let labels = counts.iter().map(|&(label, _)| label);
-        let (numbers, names): (Vec<_>, Vec<_>) =
-            labels.clone().partition(|label| label.parse::<f64>().is_ok_and(f64::is_finite));
-        let stray = names.first().filter(|_| numbers.len() > names.len());
-        let mut spellings = HashMap::new();
-        let twins = labels
-            .clone()
-            .find_map(|label| Some((spellings.insert(label.to_lowercase(), label)?, label)));
-        let warnings = [
-            stray.map(|name| format!("most labels are numbers, but {name:?} counts as one too")),
-            twins.map(|(one, other)| {
-                format!("{one:?} and {other:?} differ only in letter case, and count as two labels")
-            }),
-        ];
-        (Some(detail).filter(|_| !counts.is_empty()), warnings.into_iter().flatten().collect())
+    fn has_classes(examples: &[TextExample]) -> bool {
+        let mut labels = examples.iter().filter_map(TextExample::label);
+        labels.next().is_some_and(|first| labels.any(|other| other != first))
     }
 
     fn labels_in(parts: &[Examples<TextExample>]) -> Option<Result<Labels>> {

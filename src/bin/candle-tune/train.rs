@@ -15,9 +15,9 @@ use crate::data::{Counts, Reader, TrainingData};
 use crate::data_args::{DataArgs, MixArgs};
 use crate::init_args::InitArgs;
 use crate::memory::{self, MemoryArgs};
-use crate::output_args::{OutputArgs, how_to_go_on, rescue};
+use crate::output_args::{OutputArgs, cannot_resume, how_to_go_on, rescue};
 use crate::ranks::RankArgs;
-use crate::run_files::samples::{self, Sample};
+use crate::run_files::samples::{Sample, Samples};
 use crate::run_files::{self, Outcome};
 use crate::settings::{self, Settings};
 use crate::task::{Task, TaskName};
@@ -97,7 +97,6 @@ struct Job<'a, T: Task> {
     reader: Reader,
     data: TrainingData<T>,
     format: Option<PromptFormat>,
-    trainable: usize,
     /// Of the peak memory of the CPU's fused kernels, in bytes.
     estimate: Option<usize>,
     /// Whether this is the rank that writes files.
@@ -116,20 +115,33 @@ impl<'a, T: Task> Job<'a, T> {
         console: &'a Console,
     ) -> Result<(Self, T)> {
         let (init, seed, is_resumed) = (args.start.init()?, args.run.seed, folder.step().is_some());
-        let date =
-            is_resumed.then(|| settings::left_in(&args.output.out, "template-date")).flatten();
+        if is_resumed {
+            settings.resume(&args.output.out);
+        }
+        let date = settings::left_in(&args.output.out, "template-date").filter(|_| is_resumed);
         let tokenizer = args.lora.extend(base.tokenizer()?)?;
         let reader = args.data.columns.reader(
             &base.checkpoint,
             tokenizer,
             base.prompt_format(),
-            date.as_deref(),
+            date.as_ref().and_then(toml::Value::as_str),
             console,
         )?;
-        let mut data = reader.read_mixed::<T>(&args.data.data, &args.mix, seed, console)?;
-        if !args.eval_data.is_empty() {
-            data.held_out = Some(reader.read_all::<T>(&args.eval_data, console)?);
-        }
+        let reader = reader
+            .for_training(base, args.task)
+            .labelled(base, args.labels.labels()?)
+            .under(&settings);
+        let read = || {
+            let mut data = reader.read_mixed::<T>(&args.data.data, &args.mix, seed, console)?;
+            if !args.eval_data.is_empty() {
+                data.held_out = Some(reader.read_all::<T>(&args.eval_data, console)?);
+            }
+            Ok(data)
+        };
+        let is_of_an_earlier_release = is_resumed && settings.are_of_version_1();
+        let mut data = read().map_err(|fault| {
+            if is_of_an_earlier_release { cannot_resume(&fault, folder) } else { fault }
+        })?;
         let calibration_data =
             if is_resumed { None } else { args.start.read::<T>(&reader, console)? };
         let format = data.examples.prompt_format().or(base.prompt_format()).cloned();
@@ -137,11 +149,9 @@ impl<'a, T: Task> Job<'a, T> {
         let from_data = base.adapter.is_none() && args.labels.labels()?.is_none();
         let options =
             with(LoadOptions::new().seed(seed), args.run.model_dropout, LoadOptions::model_dropout);
-        let options = with(
-            options,
-            data.labels.take().filter(|_| from_data).transpose()?,
-            LoadOptions::labels,
-        );
+        let saved = folder.saved().and_then(|saved| adapter::inspect(saved).ok()?.labels);
+        let labels = saved.map(Ok).or(data.labels.take()).filter(|_| from_data).transpose()?;
+        let options = with(options, labels, LoadOptions::labels);
         let weights = memory::Weights::of(&base.checkpoint, base.quantization()?)?;
         args.memory.check_weights(weights)?;
         let (mut model, loaded) = base.load::<T>(&args.labels, options, console)?;
@@ -149,7 +159,7 @@ impl<'a, T: Task> Job<'a, T> {
             base.explain_head(labels, model.is_trained(), console);
         }
         let config = args.lora.config(&reader.tokenizer).seed(seed).init(init);
-        let plan = loaded.clone().map_or_else(|| lora::plan(&model, &config), Ok)?;
+        let mut plan = loaded.clone().map_or_else(|| lora::plan(&model, &config), Ok)?;
         adapter::forecast(&plan, &args.output.saving(None))?;
         let own_batch = args.run.batch_size.div_ceil(cluster.size());
         let run = memory::Run {
@@ -170,6 +180,13 @@ impl<'a, T: Task> Job<'a, T> {
             calibration =
                 args.start.inject(&mut model, &config, data, args.output.show_plan, console)?;
         }
+        if !args.run.freeze_tokens
+            && !settings.are_of_version_1()
+            && (loaded.is_some() || !is_resumed)
+        {
+            plan = train_tokens(&mut model, &data.examples, &reader, console)?.unwrap_or(plan);
+            adapter::forecast(&plan, &args.output.saving(None))?;
+        }
         console.note(if args.output.show_plan {
             plan.to_string()
         } else {
@@ -181,14 +198,16 @@ impl<'a, T: Task> Job<'a, T> {
             .to_possible_value()
             .iter()
             .for_each(|task| settings.resolve("task", task.get_name()));
-        settings.resolve("max-length", reader.tokenizer.max_length().min(i64::MAX as usize) as i64);
+        if T::NAME == TaskName::Classify || settings.are_of_version_1() {
+            settings
+                .resolve("max-length", reader.tokenizer.max_length().min(i64::MAX as usize) as i64);
+        }
         if let Some(date) = format.as_ref().and_then(|format| format.chat_template()?.date()) {
             settings.resolve("template-date", date);
         }
         if loaded.is_none() {
             settings.resolve("alpha", args.lora.alpha());
         }
-        let trainable = plan.count().trainable;
         Ok((
             Self {
                 args,
@@ -197,7 +216,6 @@ impl<'a, T: Task> Job<'a, T> {
                 reader,
                 data,
                 format,
-                trainable,
                 estimate,
                 is_first: cluster.rank() == 0,
                 calibration,
@@ -221,14 +239,16 @@ impl<'a, T: Task> Job<'a, T> {
                 if matches!(event, Event::Started { .. }) { signals::catch() } else { Ok(()) }
             };
             let summary = trainer.fit_with(&mut model, data, options.on_event(on_event))?;
-            return Ok(report(&summary, out, self.trainable));
+            return Ok(report(&summary, out, lora::count(&model)?.trainable));
         }
         let mut holds_another_run = adapter::exists(out) && resumed_at.unwrap_or(0) == 0;
         let (mut total, mut quantization) = (0, None);
+        let mut samples = Samples::new(self.args.output.samples, out);
         let on_event = |event, model: &T| {
             match event {
                 Event::Started { steps, .. } => {
-                    (total, quantization) = (steps, self.start(model, resumed_at, steps)?)
+                    (total, quantization) =
+                        (steps, self.start(model, &mut samples, resumed_at, steps)?)
                 }
                 Event::Stepped(step) => console.stepped(&step, total),
                 Event::Evaluating { done, total, .. } => console.evaluating(done, total),
@@ -255,9 +275,20 @@ impl<'a, T: Task> Job<'a, T> {
             saved.to_string()
         });
         if !out.join(run_files::PAGE).exists() {
-            self.describe(&model, &folder, &summary, is_hurried)?;
+            let after = self.sample(&model, if is_hurried { 0 } else { samples.count() });
+            self.describe(&model, &folder, &summary, samples.finish(after, console))?;
         }
-        let mut report = report(&summary, out, self.trainable);
+        if let Some((before, after)) = summary.worsened() {
+            let examples = if held_out.is_some() {
+                "the evaluation data"
+            } else {
+                "its first step's examples"
+            };
+            console.warn(format_args!(
+                "the run ended worse than it began: the loss on {examples} rose from {before:.4} to {after:.4}; try a lower --lr or fewer steps"
+            ));
+        }
+        let mut report = report(&summary, out, lora::count(&model)?.trainable);
         report.json["estimated_peak_mib"] =
             self.estimate.map(|bytes| bytes as f64 / f64::from(1 << 20)).into();
         report.json["peak_rss_mib"] = memory::peak_rss_mib().into();
@@ -276,20 +307,23 @@ impl<'a, T: Task> Job<'a, T> {
     fn start(
         &self,
         model: &T,
+        samples: &mut Samples,
         resumed_at: Option<usize>,
         steps: usize,
     ) -> Result<Option<quant::Report>> {
-        let (console, OutputArgs { out, samples: count, .. }) = (self.console, &self.args.output);
+        let (console, out) = (self.console, &self.args.output.out);
         run_files::write(&out.join(settings::RESOLVED), &self.settings.to_toml())?;
-        let (mut before, quantization) = if let Some(done) = resumed_at {
+        let (before, quantization) = if let Some(done) = resumed_at {
             console.note(format_args!("resuming after step {done} of {steps}"));
-            (samples::kept(out), None)
+            (None, None)
         } else {
             let _ = fs::remove_file(out.join(run_files::PAGE));
-            (self.sample(model, *count), model.measure(&self.data.examples, console)?)
+            (
+                Some(self.sample(model, samples.count())),
+                model.measure(&self.data.examples, console)?,
+            )
         };
-        before.truncate(*count);
-        samples::keep(&before, out)?;
+        samples.start(before)?;
         if let Some(report) = &quantization {
             console.note(report);
             quantize::warn(report, console);
@@ -314,26 +348,42 @@ impl<'a, T: Task> Job<'a, T> {
         model: &T,
         folder: &RunFolder,
         summary: &Summary,
-        is_hurried: bool,
+        samples: Vec<(Sample, Sample)>,
     ) -> Result<()> {
         let out = &self.args.output.out;
-        let before = samples::kept(out);
-        let after = self.sample(model, if is_hurried { 0 } else { before.len() });
-        let samples =
-            before.into_iter().zip(after).filter(|(before, after)| before.prompt == after.prompt);
         let outcome = Outcome {
             task: T::NAME,
             adapter: adapter::inspect(out)?,
             form: self.data.examples.form(),
             counts: &Counts::of::<T>(&self.data.examples),
-            trainable: self.trainable,
+            trainable: lora::count(model)?.trainable,
             settings: &self.settings,
             summary,
-            samples: samples.collect(),
+            samples,
             samples_are_held_out: self.data.held_out.is_some(),
         };
         outcome.write(out, folder, self.console)
     }
+}
+
+/// Makes the tokens of the chat template trainable that the model has never learned, if there are any.
+fn train_tokens<T: Task>(
+    model: &mut T,
+    data: &[T::Example],
+    reader: &Reader,
+    console: &Console,
+) -> Result<Option<lora::Plan>> {
+    let ids = model.untrained_tokens(data)?;
+    if ids.is_empty() {
+        return Ok(None);
+    }
+    let names: Vec<_> =
+        ids.iter().map(|&id| preview::spelled(&[id], 0, &reader.tokenizer)).collect();
+    console.note(format_args!(
+        "the model has not learned the chat template's {}, so their rows are trained too (--freeze-tokens leaves them)",
+        names.join(", ")
+    ));
+    lora::train_tokens(model, &ids).map(Some)
 }
 
 fn report(summary: &Summary, out: &Path, trainable: usize) -> Report {
@@ -341,6 +391,7 @@ fn report(summary: &Summary, out: &Path, trainable: usize) -> Report {
         (summary.steps, summary.duration.as_secs_f64(), out.display().to_string());
     let mut text = format!("Trained {} in {seconds:.1} s", counted(steps, "step"));
     let mut json = json!({ "steps": steps, "train_seconds": seconds, "train_loss": summary.loss, "trainable": trainable, "out": out });
+    json["got_worse"] = summary.worsened().is_some().into();
     if let Some(best) = summary.best_step {
         text += &format!(
             "{} and kept step {best}",

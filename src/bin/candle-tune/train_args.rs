@@ -200,6 +200,9 @@ pub struct RunArgs {
     /// Stop after so many evaluations in a row without a new lowest loss; it implies --keep-best
     #[arg(long, value_name = "N", requires = "eval_every", value_parser = count)]
     early_stopping: Option<usize>,
+    /// Do not train the tokens of a chat template that the model has never learned; its answers may then not stop
+    #[arg(long)]
+    pub freeze_tokens: bool,
     /// Seed of the adapter's start, the split and order of the data, and the dropout
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
@@ -239,6 +242,8 @@ impl RunArgs {
             .max_grad_norm(self.max_grad_norm)
             .gradient_checkpointing(self.gradient_checkpointing)
             .keep_best(self.keep_best)
+            // `train` has seen to the tokens before it makes its plan known.
+            .freeze_tokens(true)
             .seed(self.seed);
         let config = with(config, self.steps, TrainConfig::steps);
         let config = with(config, self.early_stopping, TrainConfig::early_stopping);

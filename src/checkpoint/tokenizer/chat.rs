@@ -55,6 +55,36 @@ impl Tokenizer {
         Ok(tokens)
     }
 
+    /// The tokens in `text` that are never split, with their ids. Words and spaces do not count.
+    pub(crate) fn markers_in(&self, text: &str) -> Result<Vec<(String, u32)>> {
+        let added = self.inner()?.get_added_vocabulary().get_vocab();
+        let is_marker =
+            |token: &str| token.contains(|c: char| !c.is_alphanumeric() && !c.is_whitespace());
+        let mut found: Vec<_> = added
+            .iter()
+            .filter(|(token, _)| is_marker(token) && text.contains(*token))
+            .map(|(token, &id)| (token.clone(), id))
+            .collect();
+        found.sort_by_key(|&(_, id)| id);
+        Ok(found)
+    }
+
+    /// The tokens at which the model's configs stop generating.
+    pub(crate) fn stop_tokens(&self) -> Result<Vec<u32>> {
+        self.origin.checkpoint.stop_tokens()
+    }
+
+    /// How the tokens that start and end a text are spelled, where spelling one gives the token.
+    pub(crate) fn text_delimiters(&self) -> Result<Vec<String>> {
+        let added = self.inner()?.get_added_vocabulary().get_added_tokens_decoder();
+        let ids = self.start.into_iter().chain(self.end).chain(self.stop_tokens()?);
+        let texts = ids.filter_map(|id| Some(added.get(&id)?.content.clone()));
+        // `<|endoftext|>` ends a document in pretraining, even where a chat model's files name another end.
+        let usual = added.values().map(|token| token.content.clone());
+        let usual = usual.filter(|text| ["<|endoftext|>", "<|end_of_text|>"].contains(&&**text));
+        Ok(texts.chain(usual).filter(|text| !text.trim().is_empty()).collect())
+    }
+
     /// `text` up to the end of its first token that is never split, such as `<|im_end|>`.
     pub(crate) fn through_first_marker<'a>(&self, text: &'a str) -> Result<Option<&'a str>> {
         let added = self.inner()?.get_added_vocabulary().get_vocab().keys();

@@ -6,20 +6,33 @@ use super::{Located, Tokenizer};
 use crate::error::{Result, ensure};
 
 const DEFAULT_MAX_LENGTH: usize = 1024;
+/// A classifier reads this many bytes of a text for each token that it keeps, at most.
+const BYTES_PER_TOKEN: usize = 512;
 
 impl Tokenizer {
-    /// How many tokens of an example [`Dataset::tokenize`](crate::data::Dataset::tokenize) keeps,
-    /// and how long the windows of plain text are. The default is 1,024 or the model's context,
-    /// whichever is less.
+    /// Cuts every example to this many tokens, and makes the windows of plain text this long.
+    ///
+    /// Without it, no chat or completion is cut. Windows and a classifier's texts then have 1,024
+    /// tokens or the model's context, whichever is less.
     #[must_use]
     pub fn with_max_length(mut self, tokens: usize) -> Self {
         self.max_length = Some(tokens);
         self
     }
 
-    /// The [maximum length](Self::with_max_length).
+    /// The [maximum length](Self::with_max_length), or else that of a window.
     pub fn max_length(&self) -> usize {
         self.max_length.unwrap_or(self.context.unwrap_or(usize::MAX).min(DEFAULT_MAX_LENGTH))
+    }
+
+    /// Whether a maximum length was asked for.
+    pub(crate) fn cuts(&self) -> bool {
+        self.max_length.is_some()
+    }
+
+    /// The most tokens of a chat or a completion.
+    pub(crate) fn limit(&self) -> usize {
+        self.max_length.or(self.context).unwrap_or(usize::MAX)
     }
 
     /// The ids and types of a text or a pair between its special tokens, and whether it was cut.
@@ -41,8 +54,11 @@ impl Tokenizer {
             max_length: self.max_length() - special,
             ..TruncationParams::default()
         };
+        let most = self.max_length().max(512).saturating_mul(BYTES_PER_TOKEN);
+        let is_shortened = first.len().max(second.map_or(0, str::len)) > most;
         self.attempt("tokenize the text", |inner| {
-            let encode = |text: &str| inner.encode_fast(text, false);
+            let encode =
+                |text: &str| inner.encode_fast(&text[..text.floor_char_boundary(most)], false);
             let (first, mut second) = (encode(first)?, second.map(encode).transpose()?);
             second.iter_mut().for_each(|second| second.set_type_ids(vec![1; second.len()]));
             let cut =
@@ -54,7 +70,7 @@ impl Tokenizer {
                 .chain(&mut second)
                 .for_each(|text| drop(text.take_overflowing()));
             let framed = inner.post_process(first, second, true)?;
-            Ok((framed.get_ids().into(), framed.get_type_ids().into(), cut))
+            Ok((framed.get_ids().into(), framed.get_type_ids().into(), cut || is_shortened))
         })
     }
 
@@ -75,7 +91,7 @@ impl Tokenizer {
         encode: impl Fn(&str) -> Result<T>,
         len: fn(&T) -> usize,
     ) -> Result<T> {
-        let enough = self.max_length().saturating_add(256);
+        let enough = self.limit().saturating_add(256);
         let mut bytes = enough.saturating_mul(16);
         loop {
             let encoded = encode(&text[..text.floor_char_boundary(bytes)])?;

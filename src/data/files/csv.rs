@@ -18,12 +18,17 @@ struct Dialect {
     bare_quotes: bool,
 }
 
-/// A row that is not blank.
 struct Cells {
     line: usize,
     cells: Result<Vec<String>>,
     /// Whether every separator had a space after it.
     spaced: bool,
+}
+
+impl Cells {
+    fn is_blank(&self) -> bool {
+        self.cells.as_ref().is_ok_and(|cells| used(cells) == 0)
+    }
 }
 
 /// The header and the rows under it. `usual` is the separator that the file's name suggests.
@@ -42,7 +47,13 @@ pub(super) fn open(
     dialect.bare_quotes = dialect.separator == b'\t' && has_bare_quotes(file, first)?;
 
     let (header, separator) = (names.clone(), char::from(dialect.separator).escape_default());
-    let entry = move |Cells { line, cells, .. }| {
+    let entry = move |row: Cells| {
+        if row.is_blank() {
+            // An empty line is a row only where a row needs no separator.
+            let is_row = header.len() == 1 || row.cells.is_ok_and(|cells| cells.len() > 1);
+            return is_row.then_some(Entry { line: row.line, raw: Ok(Raw::Blank) });
+        }
+        let Cells { line, cells, .. } = row;
         // Joined exports repeat the header.
         if header.len() > 1 && cells.as_ref().is_ok_and(|cells| *cells == header) {
             return None;
@@ -56,7 +67,7 @@ pub(super) fn open(
                 cells.len(),
                 header.len()
             );
-            Ok(Raw::Cells(cells.into_iter().map(Into::into).collect()))
+            Ok(Raw::Cells(cells.into_iter().map(Into::into).collect(), false))
         });
         Some(Entry { line, raw })
     };
@@ -71,11 +82,9 @@ fn rows(
     first: usize,
 ) -> Result<impl Iterator<Item = Result<Cells>> + Send + use<>> {
     let mut lines = file.lines()?.skip(first - 1);
-    let rows = std::iter::from_fn(move || {
+    Ok(std::iter::from_fn(move || {
         Some(lines.next()?.and_then(|(number, line)| split(number, line, &mut lines, dialect)))
-    });
-    let is_blank = |row: &Cells| row.cells.as_ref().is_ok_and(|cells| used(cells) == 0);
-    Ok(rows.filter(move |row| !row.as_ref().is_ok_and(is_blank)))
+    }))
 }
 
 /// The row that starts with `text`. A quoted cell may go on in `more`.
@@ -181,7 +190,8 @@ fn find_header(
     for separator in [usual].into_iter().chain(b",;\t".iter().copied().filter(|&s| s != usual)) {
         let dialect = Dialect { separator, spaced: true, bare_quotes: false };
         let (mut widest, mut previous) = (0, 0);
-        for (index, row) in rows(file, dialect, 1)?.take(TITLE_ROWS + 1).enumerate() {
+        let rows = rows(file, dialect, 1)?.filter(|row| !row.as_ref().is_ok_and(Cells::is_blank));
+        for (index, row) in rows.take(TITLE_ROWS + 1).enumerate() {
             let Ok(row) = row.map_err(|cause| fault.get_or_insert(cause)) else { break };
             let names = row.cells.as_deref().unwrap_or_default();
             let width = used(names);

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs::{Decoder, DecoderResult, Encoding};
 use flate2::bufread::MultiGzDecoder;
 
 use crate::error::{Error, Result, ensure, error};
@@ -20,9 +20,10 @@ pub(in crate::data) struct TextFile {
 }
 
 impl TextFile {
-    pub fn open(path: &Path) -> Result<Self> {
+    /// A byte order mark goes before `encoding`.
+    pub fn open(path: &Path, encoding: &'static Encoding) -> Result<Self> {
         let mut start = Vec::new();
-        let read = bytes(path).and_then(|bytes| bytes.take(4096).read_to_end(&mut start));
+        let read = bytes(path).and_then(|bytes| bytes.take(64).read_to_end(&mut start));
         read.map_err(unreadable)?;
         ensure!(
             !start.starts_with(b"version https://git-lfs"),
@@ -34,22 +35,13 @@ impl TextFile {
             Data,
             "this is a workbook or an archive, not text; save it as CSV"
         );
-        let encoding = match Encoding::for_bom(&start) {
-            Some((encoding, _)) => encoding,
-            None => utf16(&start).map_or_else(|| eight_bit(path), Ok).map_err(unreadable)?,
-        };
         Ok(Self { path: path.into(), encoding })
-    }
-
-    /// Whether the encoding is a guess that could be wrong.
-    pub fn is_windows_1252(&self) -> bool {
-        self.encoding == WINDOWS_1252
     }
 
     pub fn stream(&self) -> Result<Stream> {
         Ok(Stream {
             bytes: bytes(&self.path).map_err(unreadable)?,
-            decoder: Some(self.encoding.new_decoder_with_bom_removal()),
+            decoder: Some(self.encoding.new_decoder()),
             text: Vec::new(),
             at: 0,
             after_return: false,
@@ -96,9 +88,17 @@ pub(super) fn check_size(bytes: usize, line: usize) -> Result<()> {
 
 /// A part of a [`Stream`], unless it is not text.
 pub(in crate::data) fn text(bytes: Vec<u8>) -> Result<String> {
-    ensure!(!bytes.contains(&0), Data, "it holds a NUL character; save the file as UTF-8 text");
+    ensure!(
+        !bytes.contains(&0),
+        Data,
+        "it holds a NUL character; save the file as UTF-8 text, or if it is UTF-16, say so (--encoding utf-16le)"
+    );
     String::from_utf8(bytes).map_err(|_| {
-        error!(Data, "it is in an unknown encoding, or in several; save the file as UTF-8 text")
+        error!(
+            Data,
+            "it is not in UTF-8, or in the encoding that was named; save the file as UTF-8, or name its encoding, \
+             such as windows-1252, windows-1250, macintosh or shift_jis (--encoding)"
+        )
     })
 }
 
@@ -109,42 +109,6 @@ fn bytes(path: &Path) -> io::Result<Box<dyn BufRead + Send>> {
     } else {
         Box::new(file)
     })
-}
-
-/// Without a byte order mark, UTF-16 shows in the zeros beside its ASCII characters.
-fn utf16(start: &[u8]) -> Option<&'static Encoding> {
-    let zeros = |first| start.iter().skip(first).step_by(2).filter(|&&byte| byte == 0).count();
-    let shows =
-        |high: usize| zeros(high) > start.len() / 16 + 1 && zeros(high) > 4 * zeros(1 - high);
-    [(1, UTF_16LE), (0, UTF_16BE)].into_iter().find(|&(high, _)| shows(high)).map(|found| found.1)
-}
-
-/// UTF-8, unless the whole file looks like Western text in Windows-1252. A damaged UTF-8 file has
-/// valid sequences too, and other scripts have long runs of high bytes; both must be errors.
-fn eight_bit(path: &Path) -> io::Result<&'static Encoding> {
-    let (mut bytes, mut block) = (bytes(path)?, Vec::new());
-    let (mut valid, mut invalid, mut in_runs) = (0, 0, 0);
-    while bytes.by_ref().take(BLOCK as u64).read_to_end(&mut block)? > 0 {
-        while bytes.fill_buf()?.first().is_some_and(|byte| byte & 0xc0 == 0x80)
-            && block.len() < BLOCK + 3
-        {
-            bytes.by_ref().take(1).read_to_end(&mut block)?;
-        }
-        if !block.is_ascii() {
-            for chunk in block.utf8_chunks() {
-                valid += chunk.valid().bytes().filter(|&byte| byte >= 0xc0).count();
-                invalid += chunk.invalid().len();
-            }
-            let runs = block.split(u8::is_ascii).map(<[u8]>::len);
-            in_runs += runs.filter(|&len| len > 3).sum::<usize>();
-        }
-        block.clear();
-        // The start of a file is enough to tell that it was meant as UTF-8.
-        if valid > 1000 + invalid {
-            break;
-        }
-    }
-    Ok(if invalid > 50 * valid && invalid > 2 * in_runs { WINDOWS_1252 } else { UTF_8 })
 }
 
 /// What cannot be decoded comes through as a byte that [`text`] refuses.

@@ -1,26 +1,26 @@
-//! Reads the rows of a file in any container, a chunk at a time and on all cores.
+//! Opens a data file in any container.
 
 mod csv;
 pub(super) mod decode;
 mod json;
 #[cfg(feature = "parquet")]
 mod parquet;
+mod python;
 mod row;
+mod table;
 
 use std::path::{Path, PathBuf};
 
-use rayon::prelude::*;
+use encoding_rs::Encoding;
 use serde_json::Value;
 
 use decode::TextFile;
-pub(super) use row::{Row, listed, same};
+pub(super) use row::{Row, brief, decode, decoded, is_empty, listed, normalized, same};
+pub(super) use table::{Remarks, Table};
 
-use crate::checkpoint::{HubOptions, data_set_file};
-use crate::error::{Error, ErrorKind, Result, ensure, error};
-
-/// A chunk ends at whichever of these comes first.
-const CHUNK_ROWS: usize = 2048;
-const CHUNK_BYTES: usize = 2 << 20;
+use super::ReadOptions;
+use crate::checkpoint::data_set_file;
+use crate::error::{Result, ensure, error};
 
 /// What a task wants of a table.
 pub(super) trait Schema: Sync {
@@ -34,7 +34,10 @@ pub(super) trait Schema: Sync {
 /// A row before it is parsed.
 enum Raw {
     Json(String),
-    Cells(Vec<Value>),
+    /// With [`Row::has_padded_arguments`].
+    Cells(Vec<Value>, bool),
+    /// A row of CSV whose cells are all empty.
+    Blank,
 }
 
 struct Entry {
@@ -61,20 +64,15 @@ pub(super) struct DataFile {
     pub name: String,
     path: PathBuf,
     container: Container,
-}
-
-/// What came of reading a file, besides its rows.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Remarks {
-    pub skipped: usize,
-    pub warnings: Vec<String>,
+    encoding: &'static Encoding,
 }
 
 impl DataFile {
-    pub fn find(given: &Path, hub: &HubOptions) -> Result<Self> {
+    pub fn find(given: &Path, options: &ReadOptions) -> Result<Self> {
+        let encoding = options.text_encoding()?;
         let name = given.display().to_string();
         let path = match name.strip_prefix("hf://") {
-            Some(address) => data_set_file(address, hub)?,
+            Some(address) => data_set_file(address, &options.hub)?,
             None => given.into(),
         };
         ensure!(
@@ -103,27 +101,32 @@ impl DataFile {
                 ));
             }
         };
-        Ok(Self { name, path, container })
+        Ok(Self { name, path, container, encoding })
     }
 
     pub fn is_plain(&self) -> bool {
         self.container == Container::Plain
     }
 
-    pub fn text(&self, remarks: &mut Remarks) -> Result<TextFile> {
-        let file = TextFile::open(&self.path)?;
-        if file.is_windows_1252() {
-            remarks.warnings.push("it is not UTF-8, and was read as Windows-1252".into());
-        }
-        Ok(file)
+    /// Whether its name says that it is prose, whatever it looks like. Excel calls its
+    /// tab-separated files `.txt`.
+    pub fn is_prose(&self) -> bool {
+        self.is_plain() && !self.name.to_lowercase().trim_end_matches(".gz").ends_with(".txt")
+    }
+
+    pub fn text(&self) -> Result<TextFile> {
+        TextFile::open(&self.path, self.encoding)
     }
 
     /// Errors from here and from the table do not name the file.
-    pub fn table<S: Schema>(&self, schema: &S, skips_bad_rows: bool) -> Result<Table<S::Form>> {
-        let mut remarks = Remarks::default();
-        let (header, mut entries) = match self.container {
-            Container::Json => (Vec::new(), json::open(&self.text(&mut remarks)?)?),
-            Container::Separated(usual) => csv::open(&self.text(&mut remarks)?, usual, schema)?,
+    pub fn table<'a, S: Schema>(
+        &self,
+        schema: &S,
+        options: &'a ReadOptions,
+    ) -> Result<Table<'a, S::Form>> {
+        let (header, entries) = match self.container {
+            Container::Json => (Vec::new(), json::open(&self.text()?)?),
+            Container::Separated(usual) => csv::open(&self.text()?, usual, schema)?,
             #[cfg(feature = "parquet")]
             Container::Parquet => parquet::open(&self.path)?,
             #[cfg(not(feature = "parquet"))]
@@ -138,151 +141,6 @@ impl DataFile {
             }
         };
         let unit = if self.container == Container::Parquet { "row" } else { "line" };
-        let mut faults = Faults { unit, skips: skips_bad_rows, count: 0, first: None };
-        let form = if header.is_empty() {
-            // The first row of JSON stands for the header.
-            loop {
-                let Some(Entry { line, raw }) = entries.next().transpose()? else {
-                    let empty = || error!(Data, "there is nothing to learn from: it is empty");
-                    return Err(faults.first.unwrap_or_else(empty));
-                };
-                let recognize = |row: &Row<'_>| match (schema.form(row.names), row.as_a_table()) {
-                    (Ok(form), _)
-                        if row
-                            .names
-                            .iter()
-                            .all(|name| !row.cell(name).is_ok_and(Value::is_object)) =>
-                    {
-                        Ok(form)
-                    }
-                    (_, Some(advice)) => Err(error!(Data, "{advice}")),
-                    (form, None) => form,
-                };
-                let form = |raw| Ok((with_row(&raw, &[], line, recognize)?, raw));
-                if let Some((form, raw)) = faults.pass(line, raw.and_then(form))? {
-                    entries =
-                        Box::new([Ok(Entry { line, raw: Ok(raw) })].into_iter().chain(entries));
-                    break form;
-                }
-            }
-        } else {
-            schema.form(&header.iter().map(String::as_str).collect::<Vec<_>>())?
-        };
-        Ok(Table { form, header, entries, faults, remarks })
-    }
-}
-
-/// The rows that could not be read.
-struct Faults {
-    unit: &'static str,
-    skips: bool,
-    count: usize,
-    first: Option<Error>,
-}
-
-impl Faults {
-    fn pass<T>(&mut self, line: usize, result: Result<T>) -> Result<Option<T>> {
-        match result.map_err(|fault| fault.at(format_args!("{} {line}", self.unit))) {
-            Err(fault) if self.skips && fault.kind() == ErrorKind::Data => {
-                self.count += 1;
-                self.first.get_or_insert(fault);
-                Ok(None)
-            }
-            result => result.map(Some),
-        }
-    }
-}
-
-pub(super) struct Table<F> {
-    pub form: F,
-    header: Vec<String>,
-    entries: Entries,
-    faults: Faults,
-    remarks: Remarks,
-}
-
-impl<F: Sync> Table<F> {
-    /// Hands `keep` what `convert` makes of each row and its line, in the file's order.
-    pub fn read<T: Send>(
-        self,
-        convert: impl Fn(&Row<'_>, &F, usize) -> Result<T> + Sync,
-        mut keep: impl FnMut(Vec<T>),
-    ) -> Result<Remarks> {
-        let Self { form, header, mut entries, mut faults, mut remarks } = self;
-        let header: Vec<_> = header.iter().map(String::as_str).collect();
-        let convert = |Entry { line, raw }| {
-            (
-                line,
-                raw.and_then(|raw| with_row(&raw, &header, line, |row| convert(row, &form, line))),
-            )
-        };
-        let (mut chunk, mut end) = next_chunk(&mut entries);
-        let mut rows = 0;
-        while !chunk.is_empty() {
-            let goes_on = end.is_ok();
-            let (next, results): (_, Vec<_>) = rayon::join(
-                || goes_on.then(|| next_chunk(&mut entries)),
-                || chunk.into_par_iter().map(&convert).collect(),
-            );
-            let passed = results.into_iter().map(|(line, result)| faults.pass(line, result));
-            let passed = passed.filter_map(Result::transpose).collect::<Result<Vec<_>>>()?;
-            rows += passed.len();
-            keep(passed);
-            (chunk, end) = next.unwrap_or((Vec::new(), end));
-        }
-        end?;
-        match faults.first {
-            Some(fault) if rows == 0 => return Err(fault.at("every row is bad")),
-            Some(fault) => remarks.warnings.push(format!("the first bad row is at {fault}")),
-            None => {}
-        }
-        ensure!(rows > 0, Data, "there is nothing to learn from: it has no rows");
-        Ok(Remarks { skipped: faults.count, ..remarks })
-    }
-}
-
-/// The rows before an error come first, so that the file's first fault is the one reported.
-fn next_chunk(entries: &mut Entries) -> (Vec<Entry>, Result<()>) {
-    fn size(value: &Value) -> usize {
-        8 + match value {
-            Value::String(text) => text.len(),
-            Value::Array(items) => items.iter().map(size).sum(),
-            Value::Object(fields) => fields.values().map(size).sum(),
-            _ => 0,
-        }
-    }
-    let (mut chunk, mut bytes) = (Vec::new(), 0);
-    while chunk.len() < CHUNK_ROWS && bytes < CHUNK_BYTES {
-        let entry = match entries.next() {
-            Some(Ok(entry)) => entry,
-            Some(Err(fault)) => return (chunk, Err(fault)),
-            None => break,
-        };
-        bytes += match &entry.raw {
-            Ok(Raw::Json(text)) => text.len(),
-            Ok(Raw::Cells(cells)) => cells.iter().map(size).sum(),
-            Err(_) => 0,
-        };
-        chunk.push(entry);
-    }
-    (chunk, Ok(()))
-}
-
-fn with_row<T>(
-    raw: &Raw,
-    header: &[&str],
-    line: usize,
-    read: impl FnOnce(&Row<'_>) -> Result<T>,
-) -> Result<T> {
-    match raw {
-        Raw::Cells(cells) => read(&Row::new(header, cells, None)),
-        Raw::Json(text) => {
-            let (names, cells) = json::parse(text, line)?;
-            read(&Row::new(
-                &names.iter().map(String::as_str).collect::<Vec<_>>(),
-                &cells,
-                Some(text),
-            ))
-        }
+        Table::new(schema, header, entries, unit, options)
     }
 }

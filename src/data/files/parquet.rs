@@ -3,8 +3,10 @@
 use std::fs::File;
 use std::path::Path;
 
+use parquet::basic::{ConvertedType, Repetition};
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
+use parquet::schema::types::Type;
 use serde_json::Value;
 
 use super::decode::unreadable;
@@ -14,16 +16,19 @@ use crate::error::{Result, error, unless_it_panics};
 pub(super) fn open(path: &Path) -> Result<(Vec<String>, Entries)> {
     let file = File::open(path).map_err(unreadable)?;
     let reader = guarded(|| SerializedFileReader::new(file))?;
-    let columns = reader.metadata().file_metadata().schema().get_fields();
+    let columns = reader.metadata().file_metadata().schema().get_fields().to_vec();
     let names = columns.iter().map(|column| column.name().to_owned()).collect();
     let mut rows = reader.into_iter().with_batch_size(256);
     let entry = move |line| {
         let row =
             guarded(|| rows.next().transpose()).map_err(|fault| fault.at(format!("row {line}")));
         let cells = |row: parquet::record::Row| {
-            row.get_column_iter().map(|(_, field)| value(field)).collect()
+            let mut is_padded = false;
+            let fields = row.get_column_iter().zip(&columns);
+            let cells = fields.map(|((_, field), kind)| value(field, kind, &mut is_padded));
+            Raw::Cells(cells.collect(), is_padded)
         };
-        Some(row.transpose()?.map(|row| Entry { line, raw: Ok(Raw::Cells(cells(row))) }))
+        Some(row.transpose()?.map(|row| Entry { line, raw: Ok(cells(row)) }))
     };
     Ok((names, Box::new((1..).map_while(entry))))
 }
@@ -41,11 +46,9 @@ fn guarded<T>(read: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T> {
     Err(error!(Data, "cannot read it as Parquet: {cause}"))
 }
 
-fn value(field: &Field) -> Value {
-    let text = |field: &Field| match value(field) {
-        Value::String(text) => text,
-        other => other.to_string(),
-    };
+/// `is_padded` is set where the arguments of a call are a struct.
+fn value(field: &Field, kind: &Type, is_padded: &mut bool) -> Value {
+    let child = |kind, at| child(kind, at).unwrap_or(kind);
     match field {
         Field::Null => Value::Null,
         Field::Bool(value) => (*value).into(),
@@ -54,18 +57,50 @@ fn value(field: &Field) -> Value {
         Field::Double(value) => (*value).into(),
         // Through its digits, so that 0.1 does not become 0.10000000149.
         Field::Float(value) => value.to_string().parse::<f64>().ok().into(),
-        Field::Str(text) => text.as_str().into(),
-        Field::Bytes(bytes) => bytes.as_utf8().ok().into(),
-        // Every object in a column has the keys of all the others, with null for a value.
-        Field::Group(row) => {
-            let fields = row.get_column_iter().filter(|(_, field)| **field != Field::Null);
-            fields.map(|(key, field)| (key, value(field))).collect()
+        Field::Str(text) if kind.get_basic_info().converted_type() == ConvertedType::JSON => {
+            serde_json::from_str(text).unwrap_or_else(|_| text.as_str().into())
         }
-        Field::ListInternal(list) => list.elements().iter().map(value).collect(),
-        Field::MapInternal(map) => map.entries().iter().map(|(k, v)| (text(k), value(v))).collect(),
+        Field::Str(text) => text.as_str().into(),
+        Field::Bytes(bytes) => bytes.as_utf8().map_or_else(|_| binary(bytes.len()), Into::into),
+        Field::Group(row) => {
+            *is_padded |= kind.name() == "arguments";
+            let fields = row.get_column_iter().enumerate();
+            fields
+                .map(|(at, (key, field))| (key, value(field, child(kind, at), is_padded)))
+                .collect()
+        }
+        Field::ListInternal(list) => {
+            list.elements().iter().map(|item| value(item, item_of(kind), is_padded)).collect()
+        }
+        Field::MapInternal(map) => {
+            let entry = |(key, item): &(Field, Field)| {
+                let key = value(key, child(child(kind, 0), 0), is_padded);
+                let key = key.as_str().map_or_else(|| key.to_string(), Into::into);
+                (key, value(item, child(child(kind, 0), 1), is_padded))
+            };
+            map.entries().iter().map(entry).collect()
+        }
         other => {
             let text = other.to_string();
             text.parse::<i64>().map_or_else(|_| text.into(), Into::into)
         }
     }
+}
+
+/// Stands for bytes that are no text, such as an image's.
+fn binary(len: usize) -> Value {
+    serde_json::json!({ "bytes": len })
+}
+
+fn child(kind: &Type, at: usize) -> Option<&Type> {
+    kind.is_group().then(|| kind.get_fields().get(at).map(AsRef::as_ref)).flatten()
+}
+
+/// The type of a list's items. Writers put them two levels down, or in older files one or none.
+fn item_of(list: &Type) -> &Type {
+    let info = list.get_basic_info();
+    let is_bare = info.has_repetition() && info.repetition() == Repetition::REPEATED;
+    let Some(repeated) = child(list, 0).filter(|_| !is_bare) else { return list };
+    let is_item = repeated.name() == "array" || child(repeated, 1).is_some();
+    child(repeated, 0).filter(|_| !is_item).unwrap_or(repeated)
 }

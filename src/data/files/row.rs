@@ -1,42 +1,130 @@
 //! One row of a table, and its cells as text or as lists.
 
 use std::borrow::Cow;
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 
 use serde_json::Value;
 
-use super::json;
+use super::{json, python};
 use crate::error::{Result, ensure, error};
 use crate::wording::some_of;
 
+fn letters(name: &str) -> impl Iterator<Item = char> {
+    let alike = |c: char| if c.is_whitespace() { '_' } else { c };
+    name.trim().chars().map(alike).flat_map(char::to_lowercase)
+}
+
 /// Whether two names mean the same column.
 pub(in crate::data) fn same(a: &str, b: &str) -> bool {
-    fn letters(name: &str) -> impl Iterator<Item = char> {
-        let alike = |c: char| if c.is_whitespace() { '_' } else { c };
-        name.trim().chars().map(alike).flat_map(char::to_lowercase)
-    }
     a == b || letters(a).eq(letters(b))
 }
 
-/// One row's cells, under their column names.
+/// A column's name in lower case, with `_` between its words.
+pub(in crate::data) fn normalized(name: &str) -> String {
+    letters(name).map(|c| if c == '-' { '_' } else { c }).collect()
+}
+
+/// The value that a text spells, in JSON or as Python prints it, however often it was encoded.
+pub(in crate::data) fn decoded(text: &str) -> Result<Value> {
+    let value = serde_json::from_str(text).or_else(|cause| python::parse(text).ok_or(cause));
+    match value.map_err(|cause| error!(Data, "neither JSON nor a Python literal: {cause}"))? {
+        Value::String(inner) if inner.trim_start().starts_with(['{', '[', '"']) => decoded(&inner),
+        value => Ok(value),
+    }
+}
+
+/// Replaces a text that spells a list or an object with that.
+pub(in crate::data) fn decode(value: &mut Value) {
+    let inner = value.as_str().and_then(|text| decoded(text).ok());
+    if let Some(inner) = inner.filter(|inner| inner.is_array() || inner.is_object()) {
+        *value = inner;
+    }
+}
+
+/// Whether a cell is null, blank, or a list or an object of such.
+pub(in crate::data) fn is_empty(cell: &Value) -> bool {
+    match cell {
+        Value::Null => true,
+        Value::String(text) => ["", "[]", "{}"].contains(&text.trim()),
+        Value::Array(items) => items.iter().all(is_empty),
+        Value::Object(fields) => fields.values().all(is_empty),
+        _ => false,
+    }
+}
+
+/// One row's cells, under their column names. It notes which of them have been read.
 pub(in crate::data) struct Row<'a> {
     pub names: &'a [&'a str],
     cells: &'a [Value],
     /// The JSON that it was parsed from.
     source: Option<&'a str>,
     typed: OnceCell<Vec<Value>>,
+    /// Columns, and keys of messages, that count as absent.
+    ignored: &'a [String],
+    used: Vec<Cell<bool>>,
+    /// Whether a call's arguments are a struct of Parquet, where a missing field reads as null.
+    pub has_padded_arguments: bool,
 }
 
 impl<'a> Row<'a> {
-    pub fn new(names: &'a [&'a str], cells: &'a [Value], source: Option<&'a str>) -> Self {
-        Self { names, cells, source, typed: OnceCell::new() }
+    pub fn new(
+        names: &'a [&'a str],
+        cells: &'a [Value],
+        source: Option<&'a str>,
+        ignored: &'a [String],
+    ) -> Self {
+        let (typed, used) = (OnceCell::new(), vec![Cell::new(false); names.len()]);
+        Self { names, cells, source, typed, ignored, used, has_padded_arguments: false }
+    }
+
+    pub fn ignores(&self, name: &str) -> bool {
+        self.ignored.iter().any(|ignored| same(ignored, name))
+    }
+
+    fn position(&self, wanted: &str) -> Result<Option<usize>> {
+        let mut found = (0..self.names.len()).filter(|&at| same(self.names[at], wanted));
+        let first = found.next().filter(|_| !self.ignores(wanted));
+        ensure!(
+            first.is_none() || found.next().is_none(),
+            Data,
+            "two columns are named `{wanted}`"
+        );
+        Ok(first)
     }
 
     fn find<'v>(&self, cells: &'v [Value], wanted: &str) -> Result<&'v Value> {
-        let mut found = self.names.iter().zip(cells).filter(|(name, _)| same(name, wanted));
-        let cell = found.next().map_or(&Value::Null, |(_, cell)| cell);
-        ensure!(found.next().is_none(), Data, "two columns are named `{wanted}`");
-        Ok(cell)
+        Ok(self.position(wanted)?.and_then(|at| cells.get(at)).unwrap_or(&Value::Null))
+    }
+
+    /// Looks at a cell without counting it as read.
+    pub fn peek(&self, name: &str) -> Result<&'a Value> {
+        self.find(self.cells, name)
+    }
+
+    pub fn cell(&self, name: &str) -> Result<&'a Value> {
+        if let Some(at) = self.position(name)? {
+            self.used[at].set(true);
+        }
+        self.peek(name)
+    }
+
+    /// The cells that have not been read, and that are not to be ignored.
+    pub fn unread(&self) -> impl Iterator<Item = (&'a str, &'a Value)> {
+        let cells = self.names.iter().zip(self.cells).zip(&self.used);
+        let unread = cells.filter(|((name, _), used)| !used.get() && !self.ignores(name));
+        unread.map(|((name, cell), _)| (*name, cell))
+    }
+
+    /// The first of these columns that has something in it and has not been read.
+    pub fn unread_of(&self, names: &[&str]) -> Option<(&'a str, &'a Value)> {
+        self.unread()
+            .find(|(name, cell)| names.iter().any(|known| same(known, name)) && !is_empty(cell))
+    }
+
+    /// The names of the columns that have not been read.
+    pub(super) fn unused(&self) -> impl Iterator<Item = &'a str> {
+        let unused = self.names.iter().zip(&self.used).filter(|(_, used)| !used.get());
+        unused.map(|(name, _)| *name).filter(|name| !name.trim().is_empty())
     }
 
     /// Advice, if this row of JSON is rather a whole table.
@@ -55,10 +143,6 @@ impl<'a> Row<'a> {
             .zip(self.cells)
             .find(|(name, cell)| ["data", "rows", "train"].contains(name) && has_rows(cell))?;
         Some(format!("the rows seem to be within `{name}`; save that list alone"))
-    }
-
-    pub fn cell(&self, name: &str) -> Result<&Value> {
-        self.find(self.cells, name)
     }
 
     /// The cell with its numbers spelled as in the file, so that `1.50` does not become `1.5`.
@@ -84,29 +168,34 @@ impl<'a> Row<'a> {
         if self.cell(name)?.is_null() { Ok(String::new()) } else { self.text(name) }
     }
 
-    /// A list or an object, which a cell of text holds as JSON.
-    pub fn nested(&self, name: &str) -> Result<Cow<'_, Value>> {
+    /// A list or an object, which a cell of text [spells](decoded).
+    pub fn nested(&self, name: &str) -> Result<Cow<'a, Value>> {
         match self.cell(name)? {
             Value::String(text) if text.trim().is_empty() => Ok(Cow::Owned(Value::Null)),
-            Value::String(text) if text.starts_with("[{'") => Err(error!(
-                Data,
-                "`{name}` is a list as Python prints it, not JSON; save the table as JSON Lines or Parquet"
-            )),
-            Value::String(text) => serde_json::from_str(text)
-                .map(Cow::Owned)
-                .map_err(|cause| error!(Data, "`{name}` is text, and not JSON: {cause}")),
+            Value::String(text) => decoded(text).map(Cow::Owned).map_err(|fault| {
+                if text.contains(" ... ") || text.contains("\n ...\n") {
+                    error!(Data, "`{name}` is a list that NumPy has shortened with `...`; save the table as JSON Lines or Parquet")
+                } else {
+                    error!(Data, "`{name}` is text, and {fault}")
+                }
+            }),
             cell => Ok(Cow::Borrowed(cell)),
         }
     }
 
-    /// A list of integers. In a CSV cell it is written as in JSON.
+    /// A list of integers. A mask may have booleans, and pandas may have made floats of them.
     pub fn integers(&self, name: &str) -> Result<Option<Vec<i64>>> {
-        let list = match self.cell(name)? {
-            Value::Null => return Ok(None),
-            Value::String(text) => serde_json::from_str(text),
-            other => serde::Deserialize::deserialize(other),
+        let integer = |item: &Value| {
+            let whole = || item.as_f64().filter(|number| number.fract() == 0.0).map(|n| n as i64);
+            item.as_i64().or(item.as_bool().map(Into::into)).or_else(whole).ok_or_else(|| {
+                error!(Data, "`{name}` is not a list of integers: it holds {}", brief(item))
+            })
         };
-        list.map(Some).map_err(|cause| error!(Data, "`{name}` is not a list of integers: {cause}"))
+        match &*self.nested(name)? {
+            Value::Null => Ok(None),
+            Value::Array(items) => items.iter().map(integer).collect::<Result<_>>().map(Some),
+            other => Err(error!(Data, "`{name}` is not a list of integers, but {}", brief(other))),
+        }
     }
 
     pub fn ids(&self) -> Result<Vec<i64>> {
@@ -120,6 +209,11 @@ impl<'a> Row<'a> {
         ensure!(len == count, Data, "there are {count} `input_ids` but {len} `{name}`");
         Ok(values)
     }
+}
+
+/// The start of a value, for an error.
+pub(in crate::data) fn brief(value: &Value) -> String {
+    value.to_string().chars().take(40).collect()
 }
 
 /// Columns' names, for an error.

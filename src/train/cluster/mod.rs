@@ -9,6 +9,7 @@ mod mpi;
 mod share;
 #[cfg(test)]
 mod tests;
+mod threads;
 
 use std::fmt;
 use std::sync::Arc;

@@ -137,17 +137,17 @@ impl RunFolder {
     }
 
     /// Goes on from the newest whole checkpoint, or starts afresh if there is none. A run that has
-    /// finished stays as it is. An adapter that no run here has written is an error.
+    /// finished stays as it is. An adapter without a checkpoint is an error, since starting afresh
+    /// would replace it.
     pub fn resume(path: impl AsRef<Path>) -> Result<Self> {
         let mut folder = Self::overwrite(path)?;
-        let doubt = match folder.checkpoints.finished()? {
+        match folder.checkpoints.finished()? {
             Ok(Some(state)) => return Ok(Self { stage: Stage::Finished, state, ..folder }),
-            Ok(None) => None,
+            Ok(None) => {}
             Err(fault) => {
-                folder.warnings.push(format!("the run is taken to be unfinished: {fault}"));
-                Some(format!(" ({fault})"))
+                folder.warnings.push(format!("the run is taken to be unfinished: {fault}"))
             }
-        };
+        }
         for step in folder.checkpoints.steps() {
             match folder.checkpoints.state(step)? {
                 Ok(state) => return Ok(Self { stage: Stage::Saved, state, ..folder }),
@@ -157,13 +157,16 @@ impl RunFolder {
             }
             folder.damaged.push(step);
         }
-        // Starting afresh would replace the adapter, which only an unfinished run's may suffer.
         ensure!(
-            (folder.checkpoints.has_run() && doubt.is_none()) || !adapter::exists(&folder.path),
+            !adapter::exists(&folder.path),
             Config,
-            "{} holds an adapter, but no run to resume{}; train that adapter further (--adapter), or replace it (--overwrite)",
+            "{} holds an adapter, but no run to resume{}; train that adapter further in another folder (--adapter), or start afresh and replace it (--overwrite)",
             folder.path.display(),
-            doubt.unwrap_or_default()
+            if folder.warnings.is_empty() {
+                String::new()
+            } else {
+                format!(" ({})", folder.warnings.join("; "))
+            }
         );
         folder.without_foreign_files()
     }
@@ -286,8 +289,8 @@ impl RunFolder {
         self.copy.is_some()
     }
 
-    /// The folder of the adapter to go on from.
-    fn saved(&self) -> Option<PathBuf> {
+    /// The folder of the adapter to go on from, unless the run starts afresh.
+    pub fn saved(&self) -> Option<PathBuf> {
         match self.stage {
             Stage::New => None,
             Stage::Saved => Some(self.checkpoints.path(self.state.progress.step)),

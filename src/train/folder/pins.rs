@@ -12,6 +12,9 @@ use crate::train::{Model, Schedule, TrainConfig};
 use crate::wording::some_of;
 use crate::{lora, quant};
 
+const TRAINING_DATA: &str = "the training data";
+const EVALUATION_DATA: &str = "the evaluation data";
+
 /// Values as text, under the names that an error gives them. Both are part of the stored format.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(in crate::train) struct Pins(pub(super) BTreeMap<String, String>);
@@ -19,14 +22,18 @@ pub(in crate::train) struct Pins(pub(super) BTreeMap<String, String>);
 impl Pins {
     /// For a run that is resumed.
     pub(super) fn check(&self, now: &Self) -> Result<()> {
-        self.compare(now, |name, then, now| format!("{name} was {then}, and is now {now}")).map_err(
-            |fault| {
-                error!(
-                    Config,
-                    "{fault}. Undo that, or train its adapter further in a new run (--adapter)"
-                )
-            },
-        )
+        let words =
+            |name: &str, then: &str, now: &str| format!("{name} was {then}, and is now {now}");
+        self.compare(now, words).map_err(|fault| {
+            let differs = |name: &&str| self.0.get(*name) != now.0.get(*name);
+            let cause = if [TRAINING_DATA, EVALUATION_DATA].iter().any(differs) {
+                "If the data and its flags are the same, an earlier release began the run, and this one has corrected \
+                 its tokens (see CHANGELOG.md). Undo any change"
+            } else {
+                "Undo that"
+            };
+            error!(Config, "{fault}. {cause}, or train the run's adapter further in a new run (--adapter), in another folder")
+        })
     }
 
     /// With what ranks must share beyond that. A resumed run leaves the weights to its adapter's
@@ -89,6 +96,7 @@ pub(in crate::train) fn of<M: Model>(
         early_stopping,
         shuffle,
         seed,
+        freeze_tokens: _,
     } = config;
     let or_none = |value: Option<String>| value.unwrap_or("none".into());
     let count = |count: &Option<usize>| or_none(count.map(|count| count.to_string()));
@@ -121,8 +129,8 @@ pub(in crate::train) fn of<M: Model>(
         ("early stopping", count(early_stopping)),
         ("shuffling", shuffle.to_string()),
         ("the seed", seed.to_string()),
-        ("the training data", examples(data)),
-        ("the evaluation data", or_none(eval_data.map(examples))),
+        (TRAINING_DATA, examples(data)),
+        (EVALUATION_DATA, or_none(eval_data.map(examples))),
         (
             "the quantization",
             or_none(

@@ -3,7 +3,7 @@
 use candle_tune::train::RunFolder;
 
 use super::{Outcome, chart};
-use crate::preview::printable;
+use crate::console::printable;
 
 const CURVES: [(&str, &str); 6] = [
     ("loss", "Training loss"),

@@ -8,6 +8,7 @@ use candle_tune::prompt::PromptFormat;
 use candle_tune::{CausalLm, Classifier, Result, Tokenizer};
 use serde::{Deserialize, Serialize};
 
+use crate::Console;
 use crate::preview::spelled;
 
 /// The most tokens of an answer, and of the opening that stands for the prompt in running text.
@@ -60,18 +61,66 @@ pub fn guess(model: &Classifier, example: &TextExample, tokenizer: &Tokenizer) -
     })
 }
 
-/// Where those from before training wait for the end of a run, which may be resumed.
-fn path(out: &Path) -> PathBuf {
-    out.join("checkpoints").join("samples.json")
+/// A run's samples. They quote the data, and `--out` gets shared, so they go there only on request.
+pub struct Samples {
+    count: usize,
+    /// Where those from before training wait for the end of a run, which may be resumed.
+    file: PathBuf,
+    is_written: bool,
+    before: Vec<Sample>,
 }
 
-pub fn keep(samples: &[Sample], out: &Path) -> Result<()> {
-    super::write(&path(out), &serde_json::json!(samples).to_string())
+impl Samples {
+    pub fn new(wanted: Option<usize>, out: &Path) -> Self {
+        let file = out.join("checkpoints").join("samples.json");
+        let kept = std::fs::read(&file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        Self {
+            count: wanted.unwrap_or(2),
+            file,
+            is_written: wanted.is_some(),
+            before: kept.unwrap_or_default(),
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// `before` is `None` for a run that is resumed.
+    pub fn start(&mut self, before: Option<Vec<Sample>>) -> Result<()> {
+        self.before = before.unwrap_or(std::mem::take(&mut self.before));
+        self.before.truncate(self.count);
+        if self.is_written {
+            return super::write(&self.file, &serde_json::json!(self.before).to_string());
+        }
+        let _ = std::fs::remove_file(&self.file);
+        Ok(())
+    }
+
+    /// Shows the answers, and returns the pairs that the report may quote.
+    pub fn finish(self, after: Vec<Sample>, console: &Console) -> Vec<(Sample, Sample)> {
+        let (mut earlier, mut pairs) = (self.before.into_iter(), Vec::new());
+        for after in after {
+            let before = earlier.next().filter(|before| before.prompt == after.prompt);
+            let rows = [
+                ("given", Some(&after.prompt)),
+                ("in the data", Some(&after.expected)),
+                ("before", before.as_ref().map(|before| &before.answer)),
+                ("after", Some(&after.answer)),
+            ];
+            let lines = rows
+                .into_iter()
+                .filter_map(|(name, text)| Some(format!("\n  {name:<11}  {}", one_line(text?))));
+            console.note(format_args!("sample{}", lines.collect::<String>()));
+            pairs.extend(before.filter(|_| self.is_written).map(|before| (before, after)));
+        }
+        pairs
+    }
 }
 
-pub fn kept(out: &Path) -> Vec<Sample> {
-    std::fs::read(path(out))
-        .ok()
-        .and_then(|bytes| serde_json::from_slice(&bytes).ok())
-        .unwrap_or_default()
+/// A long text keeps its end, which is where a prompt asks its question.
+fn one_line(text: &str) -> String {
+    const SHOWN: usize = 400;
+    let start = text.ceil_char_boundary(text.len().saturating_sub(SHOWN));
+    format!("{}{}", if start > 0 { "… " } else { "" }, text[start..].replace('\n', "\\n"))
 }

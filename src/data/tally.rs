@@ -1,0 +1,159 @@
+//! Collects a file's examples, applies the limit on their length, and counts what happened to them.
+
+use std::sync::{Arc, OnceLock};
+
+use super::encode::{Encoded, Encoder};
+use super::examples::row_key;
+use super::files::Remarks;
+use super::{Example, Examples, Provenance};
+use crate::Tokenizer;
+use crate::error::{Result, ensure};
+
+/// Some of the rows.
+#[derive(Clone, Copy, Default)]
+struct Rows {
+    count: usize,
+    /// The line of the first, or 0 for data in memory.
+    first: usize,
+}
+
+impl Rows {
+    fn add(&mut self, line: usize, is_one: bool) {
+        if is_one {
+            self.first = if self.count == 0 { line } else { self.first };
+            self.count += 1;
+        }
+    }
+
+    fn warning(self, what: &str) -> Option<String> {
+        match (self.count, self.first) {
+            (0, _) => None,
+            (count, 0) => Some(format!("{what} ({count} of the examples)")),
+            (1, line) => Some(format!("{what} (line {line})")),
+            (count, line) => Some(format!("{what} ({count} rows, the first at line {line})")),
+        }
+    }
+}
+
+pub(super) struct Tally {
+    result: Examples,
+    provenance: Arc<OnceLock<Provenance>>,
+    limit: usize,
+    /// Whether the user has set the limit. Otherwise it is the model's context.
+    cuts: bool,
+    rows: usize,
+    all_are_mute: bool,
+    /// Those with nothing to learn, and those with nothing within the limit.
+    empty: Rows,
+    too_long: Rows,
+    excluded: Rows,
+    empty_replies: Rows,
+    empty_prompts: Rows,
+}
+
+impl Tally {
+    pub fn new(tokenizer: &Tokenizer, form: &str) -> Self {
+        let (empty, too_long, excluded, empty_replies, empty_prompts) = Default::default();
+        Self {
+            result: Examples::new(Vec::new(), Vec::new(), form.into()),
+            provenance: Arc::default(),
+            limit: tokenizer.limit(),
+            cuts: tokenizer.cuts(),
+            rows: 0,
+            all_are_mute: true,
+            empty,
+            too_long,
+            excluded,
+            empty_replies,
+            empty_prompts,
+        }
+    }
+
+    pub fn add(&mut self, chunk: Vec<(usize, Encoded)>) {
+        let mut kept = Vec::with_capacity(chunk.len());
+        for (line, row) in chunk {
+            let is_too_long = row.examples.iter().any(|example| example.ids().len() > self.limit);
+            let examples = row.examples.into_iter().filter(|_| self.cuts || !is_too_long);
+            let examples = examples.map(|example| example.cut(self.limit, line));
+            let examples: Vec<_> = examples.filter(Example::is_supervised).collect();
+            self.rows += 1;
+            if examples.is_empty() {
+                self.excluded.add(line, row.is_excluded);
+                self.too_long.add(line, is_too_long);
+                self.empty.add(line, !row.is_excluded && !is_too_long);
+                continue;
+            }
+            self.result.truncated += usize::from(is_too_long);
+            self.all_are_mute &= row.is_mute;
+            self.empty_replies.add(line, row.has_empty_reply);
+            self.empty_prompts.add(line, row.has_empty_prompt);
+            let key = row_key(examples.iter().map(Example::ids));
+            let key =
+                |example: &Example| if row.are_windows { row_key([example.ids()]) } else { key };
+            self.result.keys.extend(examples.iter().map(key));
+            kept.extend(examples);
+        }
+        self.result.examples.extend(Example::packed(kept, Some(self.provenance.clone())));
+    }
+
+    /// `skips` allows any number of rows that do not fit.
+    pub fn finish(
+        self,
+        encoder: &Encoder<'_>,
+        mut remarks: Remarks,
+        skips: bool,
+    ) -> Result<Examples> {
+        let Self { mut result, limit, rows, too_long, .. } = self;
+        // One in a hundred, or in a small file up to three.
+        let few = (rows / 100).max((rows / 10).min(3));
+        ensure!(
+            self.cuts || too_long.count <= few || (skips && !result.is_empty()),
+            Data,
+            "{} of {rows} rows do not fit the model's context of {limit} tokens{}; shorten them, \
+             cut them (--max-length {limit}), or leave them out (--skip-bad-rows)",
+            too_long.count,
+            if too_long.first > 0 {
+                format!(", the first at line {}", too_long.first)
+            } else {
+                String::new()
+            }
+        );
+        let reason = if too_long.count > 0 {
+            format!("within the maximum length of {limit}")
+        } else {
+            "(the text is empty, the assistant never speaks, all is marked as not to be learned, or all labels after the first are -100)".into()
+        };
+        ensure!(
+            !result.is_empty(),
+            Data,
+            "there is nothing to learn from: no example has a supervised token {reason}"
+        );
+        ensure!(
+            !self.all_are_mute,
+            Data,
+            "there is nothing to learn from: every completion is empty"
+        );
+
+        let beyond = if self.cuts {
+            "nothing to learn within the maximum length"
+        } else {
+            "longer than the model's context"
+        };
+        let warnings = [
+            self.excluded.warning("dropped: marked as not to be learned"),
+            self.empty.warning("dropped: nothing to learn"),
+            too_long.warning(&format!("dropped: {beyond} of {limit} tokens")),
+            self.empty_replies.warning("a reply is empty"),
+            self.empty_prompts.warning("a prompt is empty"),
+        ];
+        remarks.warnings.extend(warnings.into_iter().flatten());
+        result.dropped = self.excluded.count + self.empty.count + too_long.count;
+        let provenance = encoder.provenance()?;
+        result.format = provenance.format.clone();
+        if result.format.as_ref().is_some_and(|format| format.chat.is_some()) {
+            result.form += ", through the chat template";
+        }
+        self.provenance.get_or_init(|| provenance);
+        Ok(Examples { remarks, ..result })
+    }
+}
