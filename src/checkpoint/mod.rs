@@ -2,10 +2,6 @@
 
 pub(crate) mod bitsandbytes;
 #[cfg(feature = "hub")]
-mod cache;
-#[cfg(feature = "hub")]
-mod environment;
-#[cfg(feature = "hub")]
 mod hub;
 mod save;
 mod source;

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 #[cfg(feature = "hub")]
 use super::hub;
@@ -45,7 +46,7 @@ pub(crate) fn repository(address: &str, mut options: HubOptions) -> Option<(Stri
     is_valid.then(|| (id.into(), options))
 }
 
-fn stays_inside(path: &str) -> bool {
+pub(super) fn stays_inside(path: &str) -> bool {
     path.split(['/', '\\']).all(|part| !["", ".", ".."].contains(&part))
 }
 
@@ -107,7 +108,7 @@ impl HubOptions {
         self
     }
 
-    /// Is called as files arrive.
+    /// Is called as files arrive, and before each pause after a failed request.
     pub fn on_progress(mut self, report: impl Fn(Download<'_>) + Send + Sync + 'static) -> Self {
         self.on_progress = Some(Arc::new(report));
         self
@@ -130,4 +131,6 @@ pub struct Download<'a> {
     pub done: u64,
     /// The file's size, or 0 if the server did not say.
     pub total: u64,
+    /// The pause that now begins, if a request failed and will be tried again.
+    pub retry_in: Option<Duration>,
 }

@@ -111,7 +111,10 @@ impl Console {
         task.bar.set_position(done);
     }
 
-    pub fn download(&self, Download { file, done, total, .. }: Download<'_>) {
+    pub fn download(&self, Download { file, done, total, retry_in, .. }: Download<'_>) {
+        if let Some(pause) = retry_in {
+            return self.note(format_args!("{file} did not arrive; trying again in {pause:.1?}"));
+        }
         self.progress(
             &format!("downloading {file}"),
             done,

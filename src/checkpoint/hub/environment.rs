@@ -1,6 +1,7 @@
 //! The hub settings that `huggingface_hub` takes from the environment.
 
 use std::path::PathBuf;
+use std::time::Duration;
 use std::{env, fs};
 
 use crate::error::{Result, error};
@@ -46,7 +47,21 @@ pub(super) fn is_offline() -> bool {
     is_on("HF_HUB_OFFLINE")
 }
 
-/// The seconds of silence after which a request is given up.
-pub(super) fn patience() -> u64 {
-    env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|seconds| seconds.parse().ok()).unwrap_or(60)
+pub(super) fn allows_xet() -> bool {
+    !is_on("HF_HUB_DISABLE_XET")
+}
+
+fn seconds(variable: &str) -> Option<Duration> {
+    let seconds = env::var(variable).ok()?.parse().ok()?;
+    (seconds > 0).then(|| Duration::from_secs(seconds))
+}
+
+/// The silence after which a request is given up.
+pub(super) fn download_timeout() -> Duration {
+    seconds("HF_HUB_DOWNLOAD_TIMEOUT").unwrap_or(Duration::from_secs(60))
+}
+
+/// The silence after which a cached file serves without the hub's word that it is current.
+pub(super) fn etag_timeout() -> Duration {
+    seconds("HF_HUB_ETAG_TIMEOUT").unwrap_or(download_timeout().min(Duration::from_secs(10)))
 }
