@@ -181,11 +181,12 @@ fn a_warm_run_asks_once_and_rewrites_nothing() {
         all
     }
 
-    let hub = Hub::new(&[]);
-    hub.run(EVAL, &[]).json();
+    // The shards are found after asking in vain for a single file.
+    let (hub, line) = (Hub::new(&[]), format!("{EVAL} --revision v2"));
+    hub.run(&line, &[]).json();
     let before = entries(&hub.home.path().join("hf"));
     hub.state().requests.clear();
-    hub.assert_gives("llama", EVAL, &[]);
+    hub.assert_gives("llama3", &line, &[]);
     assert_eq!(entries(&hub.home.path().join("hf")), before);
     assert_eq!(hub.state().requests.len(), 1);
 }

@@ -117,6 +117,12 @@ class Hub(ThreadingHTTPServer):
     def ours(self, model, offline=False):
         return self.run([binary(), "eval", "--model", model, "--data", "data.txt"], offline)
 
+    def quantize(self, model, out):
+        """Unlike `eval`, this also asks for files that the model does not have."""
+        flags = ["--model", model, "--quantize", "int8", "--out", out]
+        self.run([binary(), "quantize", *flags], offline=False)
+        return (self.home / out / WEIGHTS).read_bytes()
+
     def pythons(self, repo, names=FILES, offline=False):
         paths = self.run([sys.executable, "-c", DOWNLOAD, repo, *names], offline).splitlines()
         for name, path in zip(names, paths, strict=True):
@@ -133,7 +139,7 @@ def hub(tmp_path):
 
 
 def test_python_reads_the_cache_that_we_write(hub):
-    hub.ours("me/tiny")
+    hub.quantize("me/tiny", "out")
     names = hub.fetched.copy()
     assert {"config.json", "tokenizer.json", WEIGHTS} <= set(names)
     for offline in [True, False]:
@@ -169,9 +175,9 @@ def test_pythons_snapshot_serves_unchanged_even_when_the_hub_is_busy(hub):
     def entries():
         return {path: path.lstat().st_ctime_ns for path in hub.cache.rglob("*")}
 
-    expected = hub.ours(MODEL)
+    expected = hub.quantize(MODEL, "expected")
     hub.run([sys.executable, "-c", SNAPSHOT], offline=False)
     before = entries()
     for hub.is_busy in [True, False]:
-        assert hub.ours("me/tiny") == expected
+        assert hub.quantize("me/tiny", f"busy-{hub.is_busy}") == expected
     assert entries() == before
