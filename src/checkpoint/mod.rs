@@ -36,6 +36,9 @@ const CONFIG: &str = "config.json";
 pub(crate) const GENERATION: &str = "generation_config.json";
 const WEIGHTS: &str = "model.safetensors";
 
+/// The `model_type` of each built-in encoder.
+pub(crate) const ENCODERS: [&str; 4] = ["bert", "roberta", "xlm-roberta", "deberta-v2"];
+
 /// A model in the layout of transformers: `config.json`, weights and a tokenizer.
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
@@ -92,8 +95,8 @@ impl Checkpoint {
         Ok(Self { name, revision, source, config })
     }
 
-    /// The model's tokenizer. A model without one can still train on token ids, so a missing
-    /// `tokenizer.json` is an error only once there is text to encode.
+    /// The model's tokenizer. A model without one can still train on token ids, so missing
+    /// files are an error only once there is text to encode.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         Tokenizer::load(self, None)
     }
@@ -101,7 +104,7 @@ impl Checkpoint {
     /// The longest sequence that the model was made for, if its config says.
     pub fn context_length(&self) -> Result<Option<usize>> {
         let positions: Option<usize> =
-            self.config.get("n_positions")?.or(self.config.get("max_position_embeddings")?);
+            self.config.get("max_position_embeddings")?.or(self.config.get("n_positions")?);
         // RoBERTa counts positions from after its padding token's id.
         let unused = if self.model_type().ends_with("roberta") {
             self.config.get_or("pad_token_id", 1_usize)?.saturating_add(1)
@@ -113,8 +116,19 @@ impl Checkpoint {
 
     /// Whether its config describes a classifier, or an encoder, which can serve as nothing else here.
     pub fn is_for_classification(&self) -> bool {
-        ["bert", "roberta", "xlm-roberta", "deberta-v2"].contains(&self.model_type())
-            || self.has_classifier() == Some(true)
+        self.is_encoder() || self.has_classifier() == Some(true)
+    }
+
+    pub(crate) fn is_encoder(&self) -> bool {
+        ENCODERS.contains(&self.model_type())
+    }
+
+    /// The error for an encoder that is asked to predict the next token.
+    pub(crate) fn not_a_language_model(&self) -> Error {
+        self.config.error(format!(
+            "the architecture `{}` is not supported as a language model, only as a classifier (--task classify)",
+            self.model_type()
+        ))
     }
 
     /// What the config of a classifier calls its outputs, in their order. It is empty for other models.

@@ -7,7 +7,6 @@ use candle_core::{IndexOp, Tensor};
 
 use super::LoadOptions;
 use super::decoder::{self, Decoder, HEAD};
-use super::family::FAMILIES;
 use super::tokens::{self, Tokens, run};
 use crate::checkpoint::{Checkpoint, Tokenizer};
 use crate::data::Example;
@@ -42,6 +41,7 @@ impl CausalLm {
     }
 
     fn read(checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self> {
+        checkpoint.check_architecture()?;
         options.validate()?;
         ensure!(
             options.labels.is_none(),
@@ -49,15 +49,7 @@ impl CausalLm {
             "labels are for a `Classifier` (--task classify), not for a language model"
         );
         let (decoder, lm_head) =
-            decoder::load(checkpoint, &options, |weights, ends| weights.ends(ends))?.ok_or_else(
-                || {
-                    checkpoint.config().error(format!(
-                        "the architecture `{}` is not supported as a language model; gpt2, {} are",
-                        checkpoint.model_type(),
-                        FAMILIES.join(", ")
-                    ))
-                },
-            )?;
+            decoder::load(checkpoint, &options, |weights, ends| weights.ends(ends))?;
         let info = ModelInfo {
             task: Some("CAUSAL_LM"),
             dropout: options.dropout,

@@ -10,7 +10,6 @@ use super::LoadOptions;
 use super::bert::Bert;
 use super::deberta::Deberta;
 use super::decoder::{self, Decoder, Ends};
-use super::family::FAMILIES;
 use super::loader::Loader;
 use super::tokens::{self, Tokens};
 use crate::checkpoint::{Checkpoint, token_ids};
@@ -106,6 +105,7 @@ impl Classifier {
         ) -> (Box<dyn Network>, Labels) {
             (Box::new(network), labels)
         }
+        checkpoint.check_architecture()?;
         options.validate()?;
         let (network, labels) = match checkpoint.model_type() {
             "bert" | "roberta" | "xlm-roberta" => boxed(Bert::load(checkpoint, &options)?),
@@ -260,13 +260,7 @@ impl Scored {
                 weights.classifier("score", hidden, false)?,
             ))
         };
-        let (decoder, (score, labels)) = decoder::load(checkpoint, options, ends)?.ok_or_else(|| {
-            checkpoint.config().error(format!(
-                "the architecture `{}` is not supported as a classifier; bert, roberta, xlm-roberta, deberta-v2, gpt2, {} are",
-                checkpoint.model_type(),
-                FAMILIES.join(", ")
-            ))
-        })?;
+        let (decoder, (score, labels)) = decoder::load(checkpoint, options, ends)?;
         let padding = token_ids(checkpoint.config(), "pad_token_id")?.first().copied();
         Ok((Self { decoder, score, padding }, labels))
     }

@@ -56,19 +56,19 @@ pub(super) struct Ends {
 /// Reads the token embedding, and whatever head the task puts on the decoder.
 pub(super) type ReadEnds<H> = fn(&mut Loader<'_>, Ends) -> Result<(Embedding, H)>;
 
-/// The decoder and its head, or `None` if the checkpoint is of another architecture.
+/// The decoder and its head. The checkpoint must have passed its check of the architecture.
 pub(super) fn load<H>(
     checkpoint: &Checkpoint,
     options: &LoadOptions,
     ends: ReadEnds<H>,
-) -> Result<Option<(Box<dyn Decoder>, H)>> {
-    fn boxed<H>((decoder, head): (impl Decoder + 'static, H)) -> Option<(Box<dyn Decoder>, H)> {
-        Some((Box::new(decoder), head))
+) -> Result<(Box<dyn Decoder>, H)> {
+    fn boxed<H>((decoder, head): (impl Decoder + 'static, H)) -> (Box<dyn Decoder>, H) {
+        (Box::new(decoder), head)
     }
-    match checkpoint.config().require::<String>("model_type")?.as_str() {
+    match checkpoint.model_type() {
         "gpt2" => Gpt2::load(checkpoint, options, ends).map(boxed),
         family if FAMILIES.contains(&family) => Llama::load(checkpoint, options, ends).map(boxed),
-        _ => Ok(None),
+        _ => Err(checkpoint.not_a_language_model()),
     }
 }
 

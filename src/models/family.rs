@@ -65,18 +65,24 @@ impl Family {
 
     /// What a token sees in one of the model's `blocks`.
     pub fn reach(&self, json: &Json, block: usize, blocks: usize) -> Result<Reach> {
-        let Some((size, first)) = self.window else { return Ok(Reach::Past) };
         let Some(kinds) = json.get::<Vec<String>>("layer_types")? else {
-            return Ok(if block >= first { Reach::Window(size) } else { Reach::Past });
+            return Ok(match self.window {
+                Some((size, first)) if block >= first => Reach::Window(size),
+                _ => Reach::Past,
+            });
         };
         if kinds.len() != blocks {
             let what = format!("`layer_types` has {} entries for {blocks} layers", kinds.len());
             return Err(json.error(what));
         }
-        match kinds[block].as_str() {
-            "full_attention" => Ok(Reach::Past),
-            "sliding_attention" => Ok(Reach::Window(size)),
-            other => Err(json.error(format!("`{other}` in `layer_types` is not supported"))),
+        match (kinds[block].as_str(), self.window) {
+            ("full_attention", _) => Ok(Reach::Past),
+            ("sliding_attention", Some((size, _))) => Ok(Reach::Window(size)),
+            ("sliding_attention", None) => {
+                Err(json
+                    .error("`layer_types` has `sliding_attention`, but the model has no window"))
+            }
+            (other, _) => Err(json.error(format!("`{other}` in `layer_types` is not supported"))),
         }
     }
 }

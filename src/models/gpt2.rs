@@ -71,8 +71,8 @@ impl Gpt2 {
             Sizes::of_gpt2(json)?;
         let positions = config::size(
             json,
-            "n_positions",
-            config::size(json, "max_position_embeddings", 1024)?,
+            "max_position_embeddings",
+            config::size(json, "n_positions", 1024)?,
         )?;
         let scale = if json.get_or("scale_attn_weights", true)? {
             (size as f32).sqrt().recip()

@@ -152,7 +152,7 @@ impl<'a> Loader<'a> {
             self.weights.outputs(path).filter(|_| self.checkpoint.has_classifier() != Some(false));
         let is_usable = !is_other && stored != Some(1);
         if stored.is_some() && !is_usable && self.options.labels.is_none() {
-            return Err(json.error("its head is for regression or for several labels at once, which candle-tune does not support; give labels to get a new head"));
+            return Err(json.error("by `problem_type` or by its one output, its head is for regression or for several labels at once, which candle-tune does not support; give labels to get a new head"));
         }
         let own =
             stored.filter(|_| is_usable).map(|count| config::labels(json, count)).transpose()?;

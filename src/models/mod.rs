@@ -1,6 +1,7 @@
 //! The built-in architectures. Their fields carry the checkpoint's names, and none of them knows
 //! of adapters or quantization.
 
+mod architecture;
 mod bert;
 mod causal_lm;
 mod classifier;

@@ -35,11 +35,10 @@ pub(super) fn frequencies(config: &Json, head_size: usize) -> Result<Vec<f32>> {
                 positive(rope, "low_freq_factor", None)?,
                 positive(rope, "high_freq_factor", None)?,
             );
-            let context = positive(
-                rope,
-                "original_max_position_embeddings",
-                config.get("max_position_embeddings")?,
-            )?;
+            // Beside the RoPE settings, this key wins over the one within them.
+            const ORIGINAL: &str = "original_max_position_embeddings";
+            let place = if config.is_set(ORIGINAL) { config } else { rope };
+            let context = positive(place, ORIGINAL, config.get("max_position_embeddings")?)?;
             // A wave that turns often within the original context is kept; a slow one is stretched.
             let scaled = plain.map(f64::from).map(|frequency| {
                 let turns = context * frequency / TAU;

@@ -35,9 +35,9 @@ impl Sizes {
     }
 
     pub(super) fn of_gpt2(json: &Json) -> Result<Self> {
-        // transformers also accepts the names that other architectures use.
+        // transformers also accepts the names that other architectures use, and prefers them.
         let size =
-            |key, alias, default| config::size(json, key, config::size(json, alias, default)?);
+            |key, alias, default| config::size(json, alias, config::size(json, key, default)?);
         let hidden = size("n_embd", "hidden_size", 768)?;
         let heads = size("n_head", "num_attention_heads", 12)?;
         if !hidden.is_multiple_of(heads) {

@@ -2,6 +2,7 @@
 
 mod adapter_files;
 mod adapter_sizes;
+mod architectures;
 mod backends;
 #[cfg(feature = "cli")]
 mod backends_cli;
@@ -45,5 +46,6 @@ mod stock;
 mod stored;
 mod support;
 mod texts;
+mod tokenizers;
 mod trained;
 mod training;

@@ -158,7 +158,9 @@ impl std::ops::Deref for Base<'_> {
 impl ModelArgs {
     pub fn open(&self, console: &Console) -> Result<Base<'_>> {
         let backend = self.hardware.backend(console)?;
-        Ok(Base { args: self, sources: self.sources.open(console)?, backend })
+        let sources = self.sources.open(console)?;
+        sources.checkpoint.check_architecture()?;
+        Ok(Base { args: self, sources, backend })
     }
 }
 

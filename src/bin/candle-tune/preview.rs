@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use candle_tune::data::{Example, TextExample};
-use candle_tune::{CausalLm, Classifier, Result, Tokenizer};
+use candle_tune::{CausalLm, Classifier, Error, ErrorKind, Result, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::args::{SourceArgs, Sources, name};
@@ -47,10 +47,16 @@ pub struct Shown {
 
 pub fn run(args: &Args, console: &Console) -> Result<Report> {
     let base = args.model.open(console)?;
-    match base.task(args.task) {
+    let report = match base.task(args.task) {
         TaskName::CausalLm => preview::<CausalLm>(args, &base, console),
         TaskName::Classify => preview::<Classifier>(args, &base, console),
-    }
+    };
+    // A preview needs only the tokenizer. If it fails, the architecture is the likely cause.
+    report.map_err(|fault| match base.checkpoint.check_architecture() {
+        Err(first) if fault.kind() == ErrorKind::Model => first,
+        Err(first) => Error::new(fault.kind(), format!("{first}\nbesides, {fault}")),
+        Ok(()) => fault,
+    })
 }
 
 fn preview<T: Task>(args: &Args, base: &Sources, console: &Console) -> Result<Report> {

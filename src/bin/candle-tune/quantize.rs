@@ -43,6 +43,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     let config = args.quantization.config(None)?;
     args.out.iter().try_for_each(|out| args::check_empty(out))?;
     let checkpoint = args::open(&args.model, args.revision.clone(), console)?;
+    checkpoint.check_architecture()?;
     if checkpoint.is_for_classification() {
         return Err(usage(format!(
             "{} is for classification, and this command is for language models; give --quantize to train, eval or predict instead",

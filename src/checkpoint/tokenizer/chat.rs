@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::Tokenizer;
-use super::files::{SETTINGS, SPECIAL, TEMPLATE, token_text};
+use super::files::{TEMPLATE, token_text};
 use crate::error::Result;
 
 const FOR_TOOLS: &str = "tool_use";
@@ -42,15 +42,13 @@ impl Tokenizer {
         for (name, id) in [("bos_token", self.start), ("eos_token", self.end)] {
             tokens.extend(id.and_then(|id| inner.id_to_token(id)).map(|text| (name.into(), text)));
         }
-        for file in [SPECIAL, SETTINGS] {
-            let Some(settings) = self.origin.json(file)? else { continue };
-            for name in settings.fields.keys().filter(|name| name.ends_with("_token")) {
-                match token_text(&settings, name)?.filter(|text| !text.is_empty()) {
-                    Some(text) => tokens.insert(name.clone(), text),
-                    None if name == "bos_token" => tokens.remove(name),
-                    None => None,
-                };
-            }
+        let settings = &self.settings;
+        for name in settings.fields.keys().filter(|name| name.ends_with("_token")) {
+            match token_text(settings, name)?.filter(|text| !text.is_empty()) {
+                Some(text) => tokens.insert(name.clone(), text),
+                None if name == "bos_token" => tokens.remove(name),
+                None => None,
+            };
         }
         Ok(tokens)
     }

@@ -1,28 +1,29 @@
-//! Reads a tokenizer's files, from an adapter's folder before the model's, and writes them.
+//! Reads a tokenizer's files, from an adapter's folder before the model's.
 
 use std::fmt;
 use std::path::Path;
 
-use serde_json::{Map, Value};
-use tokenizers::AddedToken;
+use serde_json::Value;
 
-use super::sentencepiece;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, ErrorKind, Result, error, unless_it_panics};
+use crate::error::{ErrorKind, Result, unless_it_panics};
 use crate::json::Json;
 
-const TOKENIZER: &str = "tokenizer.json";
+pub(super) const TOKENIZER: &str = "tokenizer.json";
 pub(super) const SETTINGS: &str = "tokenizer_config.json";
 pub(super) const SPECIAL: &str = "special_tokens_map.json";
-const ADDED: &str = "added_tokens.json";
+pub(super) const ADDED: &str = "added_tokens.json";
 pub(crate) const TEMPLATE: &str = "chat_template.jinja";
+
+/// The setting that lists added tokens by their ids.
+pub(super) const DECODER: &str = "added_tokens_decoder";
 
 /// The files of a tokenizer that travel with an adapter.
 pub(crate) const TOKENIZER_FILES: [&str; 5] = [TOKENIZER, SETTINGS, SPECIAL, ADDED, TEMPLATE];
 
 /// Some of the [`TOKENIZER_FILES`], with their text.
 #[derive(Clone)]
-pub(crate) struct TokenizerFiles(Vec<(&'static str, String)>);
+pub(crate) struct TokenizerFiles(pub(super) Vec<(&'static str, String)>);
 
 impl TokenizerFiles {
     /// Unless they say nothing of the vocabulary.
@@ -86,6 +87,7 @@ impl Origin {
         match self.own(name) {
             Some((path, text)) => parse(&path, text).map(Some),
             None if self.own.as_ref().is_some_and(|(_, files)| files.hides(name)) => Ok(None),
+            None if name == ADDED && self.own(TOKENIZER).is_some() => Ok(None),
             None => self
                 .checkpoint
                 .source
@@ -99,95 +101,33 @@ impl Origin {
         })
     }
 
+    /// Whether an adapter lists its new tokens, but has no vocabulary of its own.
+    pub fn extends_base(&self) -> bool {
+        self.own.is_some() && self.own(TOKENIZER).is_none()
+    }
+
+    /// Those of `tokenizer_config.json`, with the tokens of `special_tokens_map.json`. That older
+    /// file goes first, but transformers reads it only where there is no `added_tokens_decoder`.
     pub fn settings(&self) -> Result<Json> {
-        self.json(SETTINGS)?
-            .map_or_else(|| Json::parse(b"{}", SETTINGS.into(), ErrorKind::Model), Ok)
-    }
-
-    /// `None` if the model has no tokenizer.
-    pub fn tokenizer(&self) -> Result<Option<tokenizers::Tokenizer>> {
-        let fault =
-            |path: &Path, cause| error!(Model, "{} is not a tokenizer: {cause}", path.display());
-        let parsed = self.read(TOKENIZER, |path, text| {
-            let mut inner: tokenizers::Tokenizer =
-                guarded(|| text.parse()).map_err(|cause| fault(path, cause))?;
-            // Files keep the settings of their last use, which would cut or pad in silence.
-            inner.with_padding(None).with_truncation(None).map_err(|cause| fault(path, cause))?;
-            Ok(inner)
-        })?;
-        if let Some(mut inner) = parsed {
-            if self.own.is_some() && self.own(TOKENIZER).is_none() {
-                self.add_listed(&mut inner)?;
-            }
-            return Ok(Some(inner));
-        } else if self.checkpoint.model_type() != "deberta-v2" {
-            return Ok(None);
-        }
-        let model = self.checkpoint.source.read(sentencepiece::FILE, |path| {
-            let bytes = std::fs::read(path).map_err(Error::io("read", path))?;
-            Ok((
-                path.to_owned(),
-                sentencepiece::Model::parse(&bytes).map_err(|cause| fault(path, cause))?,
-            ))
-        })?;
-        let Some((path, model)) = model else { return Ok(None) };
-        let settings = self.settings()?;
-        guarded(|| model.tokenizer(&settings, |inner| self.add_listed(inner)))
-            .map(Some)
-            .map_err(|cause| fault(&path, cause))
-    }
-
-    /// Adds the tokens that are listed beside a vocabulary, where there is no `tokenizer.json` to hold them.
-    fn add_listed(&self, inner: &mut tokenizers::Tokenizer) -> Result<()> {
-        let mut listed = std::collections::BTreeMap::<u32, AddedToken>::new();
-        if let Some(added) = self.json(ADDED)? {
-            for text in added.fields.keys() {
-                listed.insert(added.require(text)?, AddedToken::from(text, false));
-            }
-        }
-        if let Some(described) = self.settings()?.object("added_tokens_decoder")? {
-            for id in described.fields.keys() {
-                listed.insert(
-                    id.parse().map_err(|_| described.error(format!("`{id}` is not a token id")))?,
-                    described.require(id)?,
-                );
-            }
-        }
-        for (id, token) in listed {
-            let text = token.content.clone();
-            if inner.add_tokens([token]).is_err() || inner.token_to_id(&text) != Some(id) {
-                return Err(error!(
-                    Model,
-                    "the added token `{text}` cannot have the id {id} in the vocabulary of {}",
-                    self.checkpoint.name
-                ));
-            }
-        }
-        Ok(())
-    }
-
-    /// The files from which transformers loads `inner` without the model's config beside them.
-    pub fn files(&self, inner: &tokenizers::Tokenizer) -> Result<TokenizerFiles> {
-        let text = inner
-            .to_string(false)
-            .map_err(|cause| error!(Model, "cannot write the tokenizer: {cause}"))?;
-        let mut settings: Map<_, _> = self.settings()?.fields;
-        // It would hide the tokens that tokenizer.json adds.
-        settings.shift_remove("added_tokens_decoder");
-        let class = match self.checkpoint.model_type() {
-            "gpt2" => "GPT2Tokenizer",
-            "bert" => "BertTokenizer",
-            "roberta" => "RobertaTokenizer",
-            "xlm-roberta" => "XLMRobertaTokenizer",
-            "deberta-v2" => "DebertaV2Tokenizer",
-            _ => "PreTrainedTokenizerFast",
+        let mut settings = match self.json(SETTINGS)? {
+            Some(settings) => settings,
+            None => Json::parse(b"{}", SETTINGS.into(), ErrorKind::Model)?,
         };
-        settings.entry("tokenizer_class").or_insert(class.into());
-        let mut files =
-            vec![(TOKENIZER, text), (SETTINGS, format!("{:#}\n", Value::Object(settings)))];
-        for name in [SPECIAL, TEMPLATE] {
-            files.extend(self.read(name, |_, text| Ok((name, text.to_owned())))?);
+        let is_older = !settings.fields.contains_key(DECODER);
+        for (key, token) in self.json(SPECIAL)?.into_iter().flat_map(|special| special.fields) {
+            let is_used = match settings.is_set(&key) {
+                // An adapter's copy of the older file may be stale.
+                true => is_older && key.ends_with("_token") && self.own(SETTINGS).is_none(),
+                false => is_older || key == "eos_token",
+            };
+            if is_used {
+                settings.fields.insert(key, token);
+            }
         }
-        Ok(TokenizerFiles(files))
+        // The base's list may give other tokens the ids of the adapter's.
+        if self.own(TOKENIZER).is_some() && self.own(SETTINGS).is_none() {
+            settings.fields.shift_remove(DECODER);
+        }
+        Ok(settings)
     }
 }

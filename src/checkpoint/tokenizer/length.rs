@@ -39,6 +39,7 @@ impl Tokenizer {
         );
         let limit = TruncationParams {
             max_length: self.max_length() - special,
+            direction: self.cut_side,
             ..TruncationParams::default()
         };
         self.attempt("tokenize the text", |inner| {

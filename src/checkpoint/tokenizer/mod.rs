@@ -1,29 +1,40 @@
 //! A model's tokenizer, with its end-of-text token and a limit on an example's length.
 
+mod added;
+mod build;
 mod chat;
+mod class;
 mod files;
 mod length;
+mod rules;
+mod save;
 mod sentencepiece;
+mod vocabulary;
 
 use std::fmt;
 use std::path::Path;
 
-use tokenizers::AddedToken;
+use tokenizers::{AddedToken, TruncationDirection};
 
+use build::Built;
+use class::Class;
 use files::Origin;
 pub(crate) use files::{TEMPLATE, TOKENIZER_FILES, TokenizerFiles};
 
 use super::{Checkpoint, token_ids};
 use crate::error::{Result, ensure, error, unless_it_panics};
+use crate::json::Json;
 
 type Located = (Vec<u32>, Vec<(usize, usize)>);
 
-/// Turns text into token ids and back, as the model's `tokenizer.json` or DeBERTa's `spm.model` defines.
+/// Turns text into token ids and back, as transformers 5 does with the model's files.
 #[derive(Clone)]
 pub struct Tokenizer {
     origin: Origin,
     /// Or why there is none.
     inner: Result<tokenizers::Tokenizer, String>,
+    class: Class,
+    settings: Json,
     start: Option<u32>,
     end: Option<u32>,
     /// The ids from [`add_tokens`](Self::add_tokens), which rise by one.
@@ -31,6 +42,8 @@ pub struct Tokenizer {
     /// The one that was asked for, if any.
     max_length: Option<usize>,
     context: Option<usize>,
+    /// The end at which a classifier's text is cut.
+    cut_side: TruncationDirection,
 }
 
 impl Tokenizer {
@@ -43,27 +56,27 @@ impl Tokenizer {
             checkpoint: checkpoint.clone(),
             own: own.map(|(folder, files)| (folder.into(), files)),
         };
-        let (inner, mut end) = (origin.tokenizer()?, None);
-        if let Some(inner) = &inner {
-            for file in [files::SETTINGS, files::SPECIAL] {
-                let Some(settings) = origin.json(file)? else { continue };
-                let Some(text) = files::token_text(&settings, "eos_token")? else { continue };
-                end = Some(inner.token_to_id(&text).ok_or_else(|| {
-                    settings.error(format!("`eos_token` {text:?} is not in tokenizer.json"))
-                })?);
-                break;
-            }
-        }
+        let Built { inner, class, settings } = build::build(&origin)?;
         let config = &checkpoint.config;
+        let end = match (&inner, files::token_text(&settings, "eos_token")?) {
+            (Ok(inner), Some(text)) => inner.token_to_id(&text),
+            _ => None,
+        };
+        let cut_side = match settings.get::<String>("truncation_side")?.as_deref() {
+            None | Some("right") => TruncationDirection::Right,
+            Some("left") => TruncationDirection::Left,
+            Some(other) => {
+                let what = format!("`truncation_side` must be left or right, not `{other}`");
+                return Err(settings.error(what));
+            }
+        };
         Ok(Self {
             origin,
+            cut_side,
             new: Vec::new(),
-            inner: inner.ok_or_else(|| {
-                checkpoint.lacks(
-                    "tokenizer.json",
-                    "text needs one, which loading and saving the tokenizer in transformers writes",
-                )
-            }),
+            inner,
+            class,
+            settings,
             start: token_ids(config, "bos_token_id")?.first().copied(),
             end: end.or(token_ids(config, "eos_token_id")?.first().copied()),
             max_length: None,
@@ -102,10 +115,6 @@ impl Tokenizer {
     /// Whether the id stands for a token.
     pub(crate) fn knows(&self, id: u32) -> bool {
         self.inner.as_ref().is_ok_and(|inner| inner.id_to_token(id).is_some())
-    }
-
-    pub(crate) fn files(&self) -> Result<TokenizerFiles> {
-        self.origin.files(self.inner()?)
     }
 
     /// The ids of `text`, after any token that the model expects in front and that the text does
@@ -173,12 +182,14 @@ impl Tokenizer {
 
     /// The id of the end-of-text token, with which examples end.
     pub fn end_token(&self) -> Result<u32> {
-        self.end.ok_or_else(|| {
-            error!(
+        let checkpoint = &self.origin.checkpoint;
+        self.end.ok_or_else(|| match checkpoint.is_encoder() {
+            true => checkpoint.not_a_language_model(),
+            false => error!(
                 Model,
                 "{} names no end-of-text token; set `eos_token` in its tokenizer_config.json",
-                self.origin.checkpoint.name
-            )
+                checkpoint.name
+            ),
         })
     }
 
