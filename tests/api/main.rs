@@ -2,6 +2,7 @@
 
 mod adapter_files;
 mod adapter_sizes;
+mod architectures;
 mod backends;
 #[cfg(feature = "cli")]
 mod backends_cli;
@@ -53,5 +54,6 @@ mod support;
 mod tables;
 mod template_tokens;
 mod texts;
+mod tokenizers;
 mod trained;
 mod training;

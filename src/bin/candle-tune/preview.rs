@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use candle_tune::data::{Example, TextExample};
-use candle_tune::{CausalLm, Classifier, Result, Tokenizer};
+use candle_tune::{CausalLm, Classifier, Error, ErrorKind, Result, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::args::{LabelArgs, SourceArgs, Sources, name};
@@ -51,10 +51,16 @@ pub struct Shown {
 
 pub fn run(args: &Args, settings: &Settings, console: &Console) -> Result<Report> {
     let base = args.model.open(console)?;
-    match base.task(args.task) {
+    let report = match base.task(args.task) {
         TaskName::CausalLm => preview::<CausalLm>(args, &base, settings, console),
         TaskName::Classify => preview::<Classifier>(args, &base, settings, console),
-    }
+    };
+    // A preview needs only the tokenizer. If it fails, the architecture is the likely cause.
+    report.map_err(|fault| match base.checkpoint.check_architecture() {
+        Err(first) if fault.kind() == ErrorKind::Model => first,
+        Err(first) => Error::new(fault.kind(), format!("{first}\nbesides, {fault}")),
+        Ok(()) => fault,
+    })
 }
 
 fn preview<T: Task>(

@@ -1,6 +1,6 @@
 //! Limits on an example's length, and tokenizing no more of a text than they keep.
 
-use tokenizers::{PostProcessor, TruncationParams};
+use tokenizers::{PostProcessor, TruncationDirection, TruncationParams};
 
 use super::{Located, Tokenizer};
 use crate::error::{Result, ensure};
@@ -52,13 +52,21 @@ impl Tokenizer {
         );
         let limit = TruncationParams {
             max_length: self.max_length() - special,
+            direction: self.cut_side,
             ..TruncationParams::default()
         };
         let most = self.max_length().max(512).saturating_mul(BYTES_PER_TOKEN);
         let is_shortened = first.len().max(second.map_or(0, str::len)) > most;
         self.attempt("tokenize the text", |inner| {
-            let encode =
-                |text: &str| inner.encode_fast(&text[..text.floor_char_boundary(most)], false);
+            let encode = |text: &str| {
+                let kept = match self.cut_side {
+                    TruncationDirection::Right => &text[..text.floor_char_boundary(most)],
+                    TruncationDirection::Left => {
+                        &text[text.ceil_char_boundary(text.len().saturating_sub(most))..]
+                    }
+                };
+                inner.encode_fast(kept, false)
+            };
             let (first, mut second) = (encode(first)?, second.map(encode).transpose()?);
             second.iter_mut().for_each(|second| second.set_type_ids(vec![1; second.len()]));
             let cut =
