@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 import trl
 from huggingface_hub import ModelCard
+from peft import AutoPeftModelForCausalLM
 from support import FIXTURES, ROOT, SMOL, tune, write_jsonl
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoTokenizer
@@ -51,6 +53,9 @@ def test_published_templates(name, style, end, has_tools, tagged, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(CHATS / style)
     tokenizer.chat_template = template.read_text()
     rows = [*ROWS, *[TOOLS] * has_tools]
+    if (name, tagged) == ("mistral", ""):
+        # Its whole text loses the system message, which the next test covers.
+        rows = [row for row in rows if row["messages"][0]["role"] != "system"]
     found = shown(CHATS / style, rows, tmp_path, "--chat-template", template, "--max-length", 9999)
     for row, ours in zip(rows, found, strict=True):
         theirs = tokenizer.apply_chat_template(row["messages"], tools=row.get("tools"))
@@ -58,6 +63,58 @@ def test_published_templates(name, style, end, has_tools, tagged, tmp_path):
         for reply, text in zip(replies(row), ours["supervised"], strict=True):
             text = text.removeprefix("<think>\n\n</think>\n\n").removeprefix(" ")
             assert text == reply + end if reply else "Zürich" in text and text.endswith(end)
+
+
+def thought(number):
+    reasoning = {"reasoning_content": f"Thought {number}"}
+    return {"role": "assistant", "content": f"Answer {number}", **reasoning}
+
+
+@pytest.mark.parametrize(
+    ("name", "style", "thinks"),
+    [("qwen3", "qwen", True), ("deepseek_r1_distill", "qwen", True), ("mistral", "mistral", False)],
+)
+def test_each_reply_follows_the_prompt_that_transformers_gives(name, style, thinks, tmp_path):
+    template = TEMPLATES / f"{name}.jinja"
+    tokenizer = AutoTokenizer.from_pretrained(CHATS / style)
+    tokenizer.chat_template = template.read_text()
+    messages = [{"role": "system", "content": "Отвечай кратко."}]
+    for number in (1, 2):
+        reply = thought(number) if thinks else {"role": "assistant", "content": f"Answer {number}"}
+        messages += [{"role": "user", "content": f"Question {number}"}, reply]
+    found = shown(CHATS / style, [{"messages": messages}], tmp_path, "--chat-template", template)
+    learned = [(ours["text"], text) for ours in found for text in ours["supervised"]]
+    for number, (whole, text) in zip((1, 2), learned, strict=True):
+        asking = {"add_generation_prompt": True, "tokenize": False}
+        prompt = tokenizer.apply_chat_template(messages[: 2 * number], **asking)
+        assert whole.startswith(prompt + text)
+        assert f"Answer {number}" in text and (f"Thought {number}" in text) == thinks
+
+
+def test_chatml_on_a_base_model_learns_to_stop_also_in_peft(tmp_path):
+    rows = [
+        {"prompt": f"Shelf {number} is empty.", "completion": f"refill({number})"}
+        for number in range(1, 41)
+    ]
+    data, out = write_jsonl(tmp_path / "data.jsonl", rows), tmp_path / "out"
+    flags = ["--targets", "all-linear", "--lr", 2e-3, "--steps", 30, "--batch-size", 4]
+    tune("train", "--model", SMOL, "--data", data, "--chat-template", "chatml", *flags, "--out", out)
+    asking = ["generate", "--adapter", out, "--prompt", "Shelf 73 is empty.", "--temperature", 1]
+    for seed in range(4):
+        answer = tune(*asking, "--max-tokens", 20, "--seed", seed)
+        assert (answer["text"], answer["stop"]) == ("refill(73)", "end_of_text")
+
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    text = "<|im_start|>user\nShelf 73 is empty.<|im_end|>\n<|im_start|>assistant\nrefill(73)"
+    model = AutoPeftModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    with torch.no_grad():
+        probabilities = model(**tokenizer(text, return_tensors="pt")).logits[0, -1].softmax(-1)
+    assert probabilities[tokenizer.convert_tokens_to_ids("<|im_end|>")] > 0.99
+
+    tuned = ["train", "--model", INSTRUCT, "--data", data, "--steps", 1, "--samples", 0]
+    tune(*tuned, "--out", tmp_path / "tuned")
+    config = json.loads((tmp_path / "tuned" / "adapter_config.json").read_text())
+    assert not config.get("trainable_token_indices")
 
 
 def test_tensorboard_and_the_hub_read_a_runs_files(tmp_path):

@@ -32,9 +32,9 @@ pub struct OutputArgs {
     /// When the adapter holds the token embedding and the head
     #[arg(long, value_name = "POLICY", default_value = "auto")]
     save_embeddings: Policy,
-    /// Show the answers to so many examples, before and after, and also write them into --out [default: 2, on the terminal only]
-    #[arg(long, value_name = "N")]
-    pub samples: Option<usize>,
+    /// Show the answers to so many examples, before and after; only if this is given are they also written into --out
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    pub samples: usize,
     /// Print every layer that gets an adapter, and CorDA's figures for each
     #[arg(long, conflicts_with = "adapter")]
     pub show_plan: bool,

@@ -302,7 +302,9 @@ fn value_of(arg: &Arg, matches: &ArgMatches) -> Option<Value> {
 fn values_of(command: &Command, matches: &ArgMatches) -> Vec<(String, Option<Value>)> {
     let setting = |arg: &Arg| {
         let key = arg.get_long().filter(|key| *key != "help" && !NOT_OF_THE_RUN.contains(key))?;
-        let is_excluded = is_given(matches, "adapter") && is_for_new_adapters(command, key);
+        // Written out, the default would ask for the samples to be saved.
+        let is_excluded = (key == "samples" && !is_given(matches, key))
+            || (is_given(matches, "adapter") && is_for_new_adapters(command, key));
         Some((key.into(), value_of(arg, matches).filter(|_| !is_excluded)))
     };
     command.get_arguments().filter_map(setting).collect()

@@ -243,7 +243,8 @@ impl<'a, T: Task> Job<'a, T> {
         }
         let mut holds_another_run = adapter::exists(out) && resumed_at.unwrap_or(0) == 0;
         let (mut total, mut quantization) = (0, None);
-        let mut samples = Samples::new(self.args.output.samples, out);
+        let is_wanted = self.settings.iter().any(|(key, _)| key == "samples");
+        let mut samples = Samples::new(self.args.output.samples, is_wanted, out);
         let on_event = |event, model: &T| {
             match event {
                 Event::Started { steps, .. } => {

@@ -71,15 +71,10 @@ pub struct Samples {
 }
 
 impl Samples {
-    pub fn new(wanted: Option<usize>, out: &Path) -> Self {
+    pub fn new(count: usize, is_written: bool, out: &Path) -> Self {
         let file = out.join("checkpoints").join("samples.json");
         let kept = std::fs::read(&file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
-        Self {
-            count: wanted.unwrap_or(2),
-            file,
-            is_written: wanted.is_some(),
-            before: kept.unwrap_or_default(),
-        }
+        Self { count, file, is_written, before: kept.unwrap_or_default() }
     }
 
     pub fn count(&self) -> usize {
