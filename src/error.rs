@@ -18,7 +18,7 @@ pub enum ErrorKind {
     Model,
     /// An adapter's files are missing, damaged or made for another model.
     Adapter,
-    /// An adapter fits the model's shapes, but was trained on other weights.
+    /// An adapter fits the model's shapes, but was trained on other weights or with other maths.
     OtherBase,
     /// The hub refused a request or could not be reached.
     Hub,

@@ -16,15 +16,14 @@ use crate::quant;
 /// # Errors
 ///
 /// Tensors that are missing, left over or of another shape are listed together, and an option of
-/// PEFT's that changes the maths and that this crate lacks is named. If the adapter was saved by
-/// this crate on other weights, or began as LoftQ for another quantization, the
-/// error is [`OtherBase`](crate::ErrorKind::OtherBase). The model
-/// is then unchanged.
+/// PEFT's that changes the maths and that this crate lacks is named. If the adapter is known to be
+/// trained on other weights or on a config with other maths, or began as LoftQ for another
+/// quantization, the error is [`OtherBase`](crate::ErrorKind::OtherBase). The model is then unchanged.
 pub fn load(model: &mut impl ModuleTree, id_or_folder: impl AsRef<Path>) -> Result<Plan> {
     load_checked(model, id_or_folder.as_ref(), true)
 }
 
-/// Like [`load`], but also on weights other than those that the adapter was trained on, such as a
+/// Like [`load`], but also on other weights or another config than in training, such as a
 /// model's instruction-tuned version.
 pub fn load_on_other_base(
     model: &mut impl ModuleTree,
@@ -37,14 +36,9 @@ fn load_checked(model: &mut impl ModuleTree, id_or_folder: &Path, same_base: boo
     let stored = Stored::open(id_or_folder)?;
     let fitted = stored.fit(lora::bare(model)?)?;
     if same_base {
-        let agrees = match &stored.record.fingerprint {
-            Some(recorded) => recorded.agrees_with(&Fingerprint::of(model)?),
-            None => true,
-        };
-        stored.check_base(
-            agrees,
-            &quant::describe(&quant::matrices(model, |weight| &weight.base)?),
-        )?;
+        stored.check_base(model.info().checkpoint.as_ref(), || Fingerprint::of(model).map(Some))?;
+        let matrices = quant::matrices(model, |weight| &weight.base)?;
+        stored.check_quantization(&quant::describe(&matrices))?;
     }
     let mut bases = Vec::new();
     for_each_part(model, |_, _, part| {

@@ -13,6 +13,7 @@
 //! # Ok(()) }
 //! ```
 
+mod base;
 mod fetch;
 mod fingerprint;
 mod fit;
@@ -35,7 +36,7 @@ use fetch::locate;
 pub(crate) use fingerprint::{Checksums, Fingerprint};
 pub use folder::exists;
 pub(crate) use folder::{check_place, files, prepare};
-pub use gguf::{Exported, export_gguf};
+pub use gguf::{Exported, export_gguf, export_gguf_on_other_base};
 pub use info::{Info, inspect, tokenizer};
 pub use layout::EmbeddingPolicy;
 pub use load::{load, load_on_other_base};

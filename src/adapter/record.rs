@@ -16,6 +16,7 @@ use crate::data::Labels;
 use crate::error::Result;
 use crate::json::Json;
 use crate::kernels::quantized::Format;
+use crate::models::Maths;
 use crate::nn::Origin;
 use crate::prompt::PromptFormat;
 use crate::quant::{QuantConfig, Quantization};
@@ -37,6 +38,8 @@ pub(crate) struct Record {
     /// One config per method that the base used.
     pub quantization: Vec<QuantConfig>,
     pub fingerprint: Option<Fingerprint>,
+    /// Of a built-in base.
+    pub maths: Option<Maths>,
     pub labels: Option<Labels>,
     /// Why a tensor is stored, where PEFT's config does not tell.
     pub reasons: BTreeMap<String, Reason>,
@@ -83,6 +86,7 @@ impl Record {
             "version": VERSION,
             "quantization": self.quantization.iter().map(stored).collect::<Vec<_>>(),
             "fingerprint": self.fingerprint,
+            "maths": self.maths,
             "labels": self.labels.as_deref(),
             "reasons": self.reasons,
             "rows": self.rows,
@@ -114,6 +118,7 @@ impl Record {
                 .map(config)
                 .collect::<Result<_>>()?,
             fingerprint: record.get("fingerprint")?,
+            maths: record.get("maths")?,
             labels: labels.map_err(|fault| record.error(fault.to_string()))?,
             reasons: record.get("reasons")?.unwrap_or_default(),
             rows: record.get("rows")?.unwrap_or_default(),

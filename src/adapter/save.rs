@@ -13,6 +13,7 @@ use crate::checkpoint::{Entry, TEMPLATE, dtype_of, write_tensors};
 use crate::error::{Result, ensure};
 use crate::kernels::Values;
 use crate::lora::{self, Plan};
+use crate::models::Maths;
 use crate::nn::{Kind, Lora, ModuleTree, Origin, Pass, Settings, Weight, for_each_weight};
 use crate::ops::Floats;
 use crate::prompt::PromptFormat;
@@ -133,6 +134,7 @@ pub fn save(
     let record = Record {
         quantization,
         fingerprint: Some(Fingerprint::of(model)?),
+        maths: plan.info.checkpoint.as_ref().map(Maths::of).transpose()?,
         labels: plan.vocabulary.labels.clone(),
         reasons: unexplained.map(|item| (item.name.clone(), item.reason)).collect(),
         rows: rows_within.collect(),

@@ -9,22 +9,21 @@ use super::read_config::Declared;
 use super::record::Record;
 use super::values::{self, Bases};
 use super::{CLASSIFY, PREFIX, Reason, folder, read_config};
-use crate::checkpoint::{Checkpoint, TEMPLATE, TensorFile, Tokenizer, TokenizerFiles};
+use crate::checkpoint::{
+    Checkpoint, NAMED_TEMPLATES, TEMPLATE, TensorFile, Tokenizer, TokenizerFiles,
+};
 use crate::error::{ErrorKind, Result, ensure};
 use crate::json::Json;
 use crate::lora::{LoraConfig, Plan, Start};
-use crate::nn::{Kind, Origin, Vocabulary};
-use crate::prompt::PromptFormat;
-use crate::quant::QuantConfig;
+use crate::nn::{Kind, Vocabulary};
 use crate::text;
-use crate::wording::some_of;
 
 /// It prints as the subject of a message.
 pub(crate) struct Stored {
     /// As the user gave it.
     place: PathBuf,
     folder: PathBuf,
-    base_model: Option<String>,
+    pub(super) base_model: Option<String>,
     config: LoraConfig,
     file: TensorFile,
     pub json: Json,
@@ -79,30 +78,17 @@ impl Stored {
         }
     }
 
-    /// The one that it was trained with, or that lies in its folder.
-    pub fn chat_template(&self) -> Result<Option<String>> {
-        match self.record.prompt_format.as_ref().and_then(PromptFormat::chat_template) {
-            Some(chat) => Ok(Some(chat.source().into())),
-            None => folder::find(&self.folder, TEMPLATE)
-                .map(|path| text::read(&path, ErrorKind::Adapter))
-                .transpose(),
-        }
-    }
-
-    /// The further chat templates that transformers has saved in its folder, by their paths there.
-    pub fn other_templates(&self) -> Result<Vec<(String, String)>> {
-        const FOLDER: &str = "additional_chat_templates";
-        let files = std::fs::read_dir(self.folder.join(FOLDER)).into_iter().flatten().flatten();
-        let names = files
+    /// The chat templates in its folder, by their paths there.
+    pub fn template_files(&self) -> Result<Vec<(String, String)>> {
+        let folder = self.folder.join(NAMED_TEMPLATES);
+        let files = std::fs::read_dir(&folder).into_iter().flatten().flatten();
+        let named = files
             .filter_map(|file| file.file_name().into_string().ok())
-            .filter(|name| name.ends_with(".jinja"));
-        let read = |name| {
-            Ok((
-                format!("{FOLDER}/{name}"),
-                text::read(&self.folder.join(FOLDER).join(&name), ErrorKind::Adapter)?,
-            ))
-        };
-        names.map(read).collect()
+            .filter(|name| name.ends_with(".jinja"))
+            .map(|name| (format!("{NAMED_TEMPLATES}/{name}"), folder.join(name)));
+        let usual = folder::find(&self.folder, TEMPLATE).map(|path| (TEMPLATE.into(), path));
+        let read = |(name, path): (_, PathBuf)| Ok((name, text::read(&path, ErrorKind::Adapter)?));
+        usual.into_iter().chain(named).map(read).collect()
     }
 
     pub fn load_tokenizer(&self, base: &Checkpoint) -> Result<Tokenizer> {
@@ -121,8 +107,11 @@ impl Stored {
             Adapter,
             "{self} has no factors, and its targets match no layer"
         );
-        let vocabulary =
-            Arc::new(Vocabulary { tokenizer: tokenizer.clone(), labels: fit.labels()? });
+        let vocabulary = Arc::new(Vocabulary {
+            tokenizer: tokenizer.clone(),
+            labels: fit.labels()?,
+            prompt_format: record.prompt_format.clone(),
+        });
         Ok(Fitted { plan: Plan { vocabulary, ..fit.plan }, keys: fit.keys })
     }
 
@@ -133,22 +122,6 @@ impl Stored {
         bases: Bases<'_>,
     ) -> Result<(Plan, Vec<Start>)> {
         Ok((plan.unstored(), values::read(&plan, &keys, &self.file, bases)?))
-    }
-
-    /// Refuses a base that is not the one from training.
-    pub fn check_base(&self, has_its_weights: bool, quantization: &[QuantConfig]) -> Result<()> {
-        ensure!(
-            has_its_weights,
-            OtherBase,
-            "{self} was trained on other weights than this model's, so its results would differ"
-        );
-        ensure!(
-            self.record.origin != Origin::Quantization || self.record.quantization == quantization,
-            OtherBase,
-            "{self} began by making up for the errors of {} (LoftQ), which this model does not have",
-            some_of(&self.record.quantization, " and ")
-        );
-        Ok(())
     }
 }
 

@@ -3,12 +3,14 @@
 pub(crate) mod bitsandbytes;
 #[cfg(feature = "hub")]
 mod cache;
+mod companions;
 #[cfg(feature = "hub")]
 mod environment;
 #[cfg(feature = "hub")]
 mod hub;
 mod save;
 mod source;
+mod stage;
 mod stamp;
 mod tensor_file;
 mod tensor_writer;
@@ -17,9 +19,11 @@ mod weights;
 
 use std::path::Path;
 
-pub(crate) use save::{Contents, sync_folder, write_synced};
+pub(crate) use companions::NAMED_TEMPLATES;
+pub(crate) use save::{Contents, check_empty, set_dtype, sync_folder, write_synced};
 pub use source::{Download, HubOptions};
 pub(crate) use source::{Source, data_set_file, repository};
+pub(crate) use stage::{Leftover, Stage};
 pub(crate) use stamp::stamp;
 pub(crate) use tensor_file::TensorFile;
 pub(crate) use tensor_writer::{Entry, dtype_of, precision_of, write_tensors};

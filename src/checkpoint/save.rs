@@ -6,31 +6,13 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
+use super::companions::{Companions, is_companion};
 use super::{
-    CONFIG, Checkpoint, Entry, GENERATION, TokenizerFiles, WEIGHTS, bitsandbytes, stamp,
+    CONFIG, Checkpoint, Entry, Leftover, Stage, TokenizerFiles, WEIGHTS, bitsandbytes, stamp,
     write_tensors,
 };
-use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::error::{Error, Result, ensure};
 use crate::kernels::Precision;
-
-/// The files that are copied, where a checkpoint has them.
-const COMPANIONS: [&str; 15] = [
-    GENERATION,
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "tokenizer.model",
-    "spm.model",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "preprocessor_config.json",
-    "chat_template.jinja",
-    "additional_chat_templates/tool_use.jinja",
-];
 
 /// What a new model folder has of its own.
 pub(crate) struct Contents<'a> {
@@ -43,16 +25,20 @@ pub(crate) struct Contents<'a> {
     pub texts: Vec<(String, String)>,
 }
 
+pub(crate) fn set_dtype(config: &mut Map<String, Value>, precision: Precision) {
+    let dtype = match precision {
+        Precision::F32 => "float32",
+        Precision::Bf16 => "bfloat16",
+        Precision::F16 => "float16",
+    };
+    config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.into())));
+}
+
 impl Checkpoint {
     /// Its config, for dense weights of this precision.
     pub(crate) fn dense_config(&self, precision: Precision) -> Result<Map<String, Value>> {
         let mut config = self.config.fields.clone();
-        let dtype = match precision {
-            Precision::F32 => "float32",
-            Precision::Bf16 => "bfloat16",
-            Precision::F16 => "float16",
-        };
-        config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.into())));
+        set_dtype(&mut config, precision);
         config.shift_remove(bitsandbytes::CONFIG_KEY);
         // candle's Qwen2 wants a number here even where there is no window.
         if self.model_type() == "qwen2" && !self.config.is_set("sliding_window") {
@@ -74,32 +60,12 @@ impl Checkpoint {
         Ok(config)
     }
 
-    /// `folder` must be new or empty. The config arrives last, so a folder that has one is whole.
-    /// Returns the number of shards.
+    /// `folder` must be new or empty, but for what an interrupted save has left. The config arrives
+    /// last, so a folder that has one is whole. Returns the number of shards.
     pub(crate) fn save_as(&self, folder: &Path, contents: Contents<'_>) -> Result<usize> {
         let Contents { config, tensors, shard_bytes, tokenizer, texts } = contents;
         check_empty(folder)?;
-        let mut files = Vec::<(String, _)>::new();
-        for name in COMPANIONS
-            .into_iter()
-            .filter(|name| !tokenizer.as_ref().is_some_and(|own| own.hides(name)))
-        {
-            // transformers reads these as UTF-8 without a byte order mark.
-            let is_text = name.ends_with(".json") || name.ends_with(".jinja");
-            let bytes = self.source.read(name, |path| match is_text {
-                true => crate::text::read(path, ErrorKind::Model).map(String::into_bytes),
-                false => fs::read(path).map_err(Error::io("read", path)),
-            })?;
-            files.extend(bytes.map(|bytes| (name.into(), bytes)));
-        }
-        let own = tokenizer
-            .iter()
-            .flat_map(TokenizerFiles::iter)
-            .map(|(name, text)| ((*name).into(), text.clone()));
-        for (name, text) in own.chain(texts) {
-            files.retain(|file| file.0 != name);
-            files.push((name, text.into_bytes()));
-        }
+        let Companions(mut files) = Companions::of(self, tokenizer.as_ref(), texts)?;
         // A dense model is in the format of transformers alone, so it has no version of ours.
         let version = (config.contains_key(bitsandbytes::CONFIG_KEY))
             .then(|| stamp(&json!({ "version": bitsandbytes::VERSION })));
@@ -111,8 +77,10 @@ impl Checkpoint {
 
         let (count, is_new) = (shards.len(), !folder.exists());
         let write = || {
-            fs::create_dir_all(folder)?;
-            let stage = tempfile::Builder::new().prefix(".unfinished").tempdir_in(folder)?;
+            let stage = Stage::new(folder)?;
+            // Now that the stage shows other writers this one, look again.
+            let leftovers = leftovers(folder, Some(stage.path())).map_err(io::Error::other)?;
+            leftovers.into_iter().try_for_each(Leftover::clear)?;
             let mut names = Vec::new();
             for (name, tensors) in shards {
                 write_synced(&stage.path().join(&name), |out| {
@@ -124,11 +92,9 @@ impl Checkpoint {
                 let path = stage.path().join(&name);
                 path.parent().map(fs::create_dir_all).transpose()?;
                 write_synced(&path, |out| out.write_all(&bytes))?;
-                // A subfolder moves once, with all its files.
-                let top = name.split('/').next().map(String::from);
-                names.extend(top.filter(|top| !names.contains(top)));
+                names.push(name);
             }
-            names.iter().try_for_each(|name| fs::rename(stage.path().join(name), folder.join(name)))
+            stage.publish(&names)
         };
         write().map(|()| count).map_err(|fault| {
             let _ = is_new.then(|| fs::remove_dir(folder)); // only if it is empty
@@ -138,25 +104,39 @@ impl Checkpoint {
 }
 
 /// Refuses a folder that a model cannot be saved into.
-fn check_empty(folder: &Path) -> Result<()> {
-    let first = fs::read_dir(folder).ok().and_then(|mut entries| entries.next()?.ok());
-    match first.map(|entry| entry.file_name()) {
-        None => {
-            ensure!(
-                folder.is_dir() || !folder.exists(),
-                Config,
-                "{} is a file, not a folder",
-                folder.display()
-            );
-            Ok(())
-        }
-        Some(name) => Err(error!(
-            Config,
-            "{} is not empty (it has {}); a model is saved only into a new or empty folder",
-            folder.display(),
-            name.display()
-        )),
+pub(crate) fn check_empty(folder: &Path) -> Result<()> {
+    leftovers(folder, None).map(drop)
+}
+
+/// What interrupted saves have left in `folder`. Anything else but the `own` stage is an error.
+fn leftovers(folder: &Path, own: Option<&Path>) -> Result<Vec<Leftover>> {
+    if !folder.exists() {
+        return Ok(Vec::new());
     }
+    let shown = folder.display();
+    ensure!(folder.is_dir(), Config, "{shown} is a file, not a folder");
+    let is_weights = |name: &str| {
+        name == format!("{WEIGHTS}.index.json")
+            || name == WEIGHTS
+            || (name.starts_with("model-") && name.ends_with(".safetensors"))
+    };
+    let mut all =
+        Leftover::all_in(folder, |name| name == CONFIG || is_weights(name) || is_companion(name));
+    for entry in fs::read_dir(folder).map_err(Error::io("read", folder))?.flatten() {
+        ensure!(
+            all.iter().any(|leftover| leftover.covers(&entry)),
+            Config,
+            "{shown} is not empty (it has {}); a model is saved only into a new or empty folder",
+            entry.file_name().display()
+        );
+    }
+    all.retain(|leftover| leftover.path.file_name() != own.and_then(Path::file_name));
+    ensure!(
+        !all.iter().any(|leftover| leftover.is_in_use),
+        Config,
+        "another process is saving a model into {shown}"
+    );
+    Ok(all)
 }
 
 type Shard<'a> = (String, Vec<Entry<'a>>);

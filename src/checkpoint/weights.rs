@@ -239,6 +239,14 @@ fn open_files(checkpoint: &Checkpoint, name: &str) -> Result<Option<Vec<Shard>>>
     BTreeSet::from_iter(homes.values()).into_iter().map(open_shard).collect::<Result<_>>().map(Some)
 }
 
+impl Checkpoint {
+    /// Whether it has files of weights, which are downloaded if need be.
+    pub(crate) fn has_weights(&self) -> Result<bool> {
+        let files = FILES.iter().find_map(|name| open_files(self, name).transpose());
+        Ok(files.transpose()?.is_some())
+    }
+}
+
 /// Whether `folder` has a model's weights, in one file or in shards.
 pub(crate) fn holds_model(folder: &std::path::Path) -> bool {
     let has = |name: &str| folder.join(name).exists();

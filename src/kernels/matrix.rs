@@ -9,7 +9,7 @@ use super::copies::Copies;
 use super::quantized::{Format, Quantized};
 use super::rounding::KnownSteps;
 use super::simd::dispatched;
-use super::{Precision, Values};
+use super::{Checksum, Precision, Values};
 
 #[derive(PartialEq)]
 pub(crate) enum Storage {
@@ -27,7 +27,7 @@ pub(crate) struct Matrix {
     pub(super) is_uneven: bool,
     pub(super) steps: KnownSteps,
     /// The checksum of the dense matrix that it was quantized from, if that is known.
-    origin: Option<u64>,
+    origin: Option<Checksum>,
     /// On devices.
     pub copies: Copies,
 }
@@ -93,7 +93,7 @@ impl Matrix {
     }
 
     /// The [checksum](Values::checksum) of its dense values, unless it came quantized.
-    pub fn checksum(&self) -> Option<u64> {
+    pub fn checksum(&self) -> Option<Checksum> {
         match &self.storage {
             Storage::Dense(values) => Some(values.checksum()),
             Storage::Quantized(_) => self.origin,

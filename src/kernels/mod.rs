@@ -31,5 +31,5 @@ mod view;
 
 pub(crate) use buffer::{Buffer, Pool};
 pub(crate) use matrix::{Matrix, Storage};
-pub(crate) use values::{Precision, Values, transpose};
+pub(crate) use values::{Checksum, Precision, Values, transpose};
 pub(crate) use view::{View, ViewMut, even_spans};

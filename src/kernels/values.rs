@@ -26,6 +26,15 @@ pub(crate) enum Precision {
     F16,
 }
 
+/// Of some [`Values`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Checksum {
+    /// Of the values as `bf16`, so that a copy in that type has the same one.
+    pub plain: u64,
+    /// What a copy in `f16` has as that.
+    pub in_f16: u64,
+}
+
 impl Values {
     /// The nearest numbers of that precision.
     pub fn rounded(values: &[f32], precision: Precision) -> Self {
@@ -127,11 +136,9 @@ impl Values {
         }
     }
 
-    /// A checksum of the values as `bf16`, so that a copy in that type has the same one.
-    pub fn checksum(&self) -> u64 {
+    pub fn checksum(&self) -> Checksum {
         const CHUNK: usize = 1 << 14;
-        let sum = |scratch: &mut Vec<f32>, chunk: usize| {
-            let values = self.read(chunk * CHUNK..self.len().min((chunk + 1) * CHUNK), scratch);
+        let sum = |chunk: usize, values: &[f32]| {
             let sum = vectorized! {
                 values.iter().enumerate().fold(0_u32, |sum, (i, value)| {
                     let bits = value.to_bits();
@@ -142,8 +149,17 @@ impl Values {
             };
             derive(chunk as u64, sum.into())
         };
-        let chunks = (0..self.len().div_ceil(CHUNK)).into_par_iter();
-        chunks.map_init(|| vec![0.0; CHUNK], sum).reduce(|| 0, u64::wrapping_add)
+        let sums = |(scratch, narrow): &mut (Vec<f32>, Self), chunk: usize| {
+            let values = self.read(chunk * CHUNK..self.len().min((chunk + 1) * CHUNK), scratch);
+            let (plain, len) = (sum(chunk, values), values.len());
+            narrow.set(0, values);
+            [plain, sum(chunk, narrow.read(0..len, scratch))]
+        };
+        let buffers = || (vec![0.0; CHUNK], Self::zeros(CHUNK, Precision::F16));
+        let chunks = (0..self.len().div_ceil(CHUNK)).into_par_iter().map_init(buffers, sums);
+        let [plain, in_f16] =
+            chunks.reduce(|| [0; 2], |a, b| [a[0].wrapping_add(b[0]), a[1].wrapping_add(b[1])]);
+        Checksum { plain, in_f16 }
     }
 
     pub fn as_bytes(&self) -> &[u8] {

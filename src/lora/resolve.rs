@@ -57,6 +57,7 @@ pub fn plan(model: &impl ModuleTree, config: &LoraConfig) -> Result<Plan> {
         }
     );
     plan.vocabulary = Arc::new(Vocabulary {
+        prompt_format: None,
         tokenizer: config.tokenizer.as_ref().map(|tokenizer| tokenizer.files()).transpose()?,
         labels: plan.info.classifier.as_ref().map(|(_, labels)| labels.clone()),
     });

@@ -44,14 +44,16 @@ use serde_json::{Map, Value};
 
 use inventory::Inventory;
 pub use options::MergeOptions;
-pub use report::Report;
+pub use report::{Avoided, Report};
+pub use save::check_folder;
 use tensors::Tensors;
 
-use crate::adapter::Stored;
+use crate::adapter::{Fingerprint, Stored};
 use crate::checkpoint::{Checkpoint, TokenizerFiles, Weights};
 use crate::error::{Result, error};
 use crate::kernels::Precision;
 use crate::lora;
+use crate::models::record_format;
 
 /// A checkpoint and an adapter that fits it. Only the adapter is in memory: each merged tensor is
 /// made when it is asked for.
@@ -62,7 +64,7 @@ pub struct Merged {
     /// The adapter's.
     tokenizer: Option<TokenizerFiles>,
     texts: Vec<(String, String)>,
-    /// The one that was chosen.
+    /// The one that was asked for.
     precision: Option<Precision>,
     shard_bytes: usize,
 }
@@ -82,17 +84,21 @@ impl Merged {
         let inventory = Inventory::take(base, &mut weights, &stored)?;
         let fitted = stored.fit(inventory.bare())?;
         let mut tensors = Tensors::new(weights, inventory, quantization.clone());
-        if !options.other_base {
-            let agrees = match &stored.record.fingerprint {
-                Some(recorded) => recorded.agrees_with_adapted(&tensors.checksums(&fitted.plan)?),
-                None => true,
-            };
-            stored.check_base(agrees, quantization.as_slice())?;
-        }
         let (plan, starts) = stored.read(fitted, &|index| tensors.base(index))?;
         tensors.adapt(&plan, lora::adapters(&plan, starts)?);
 
-        let config = config::merged(base, &stored, &tensors, precision)?;
+        let mut config = config::merged(base, &stored, &tensors, precision)?;
+        record_format(&mut config, stored.record.prompt_format.as_ref());
+        if !options.other_base {
+            stored.check_base(Some(base), || {
+                let whole = stored.is_from_built_in().then(|| stored.whole_fingerprint(base));
+                match whole.transpose()?.flatten() {
+                    None => Ok(Some(Fingerprint::of_adapted(&tensors.checksums(&plan)?))),
+                    whole => Ok(whole),
+                }
+            })?;
+            stored.check_quantization(quantization.as_slice())?;
+        }
         let (texts, tokenizer) =
             (texts::of(base, &stored, tensors.inventory.task.is_none())?, stored.tokenizer);
         let (checkpoint, tensors) = (base.clone(), Arc::new(tensors));
@@ -109,7 +115,7 @@ impl Merged {
 
     /// The merged model's `config.json`, as a candle model's config or as any other type. It has
     /// the adapter's vocabulary and labels, says whether the head is still tied, and spells RoPE's
-    /// settings as candle reads them.
+    /// settings as candle reads them. Its `dtype` is the base's unless the options name one.
     pub fn config<T: DeserializeOwned>(&self) -> Result<T> {
         serde_json::from_value(self.config.clone().into()).map_err(|cause| {
             error!(

@@ -37,12 +37,15 @@ impl Default for MergeOptions {
 }
 
 impl MergeOptions {
-    /// The model as it was trained, saved in the base's dtype and in shards of at most 5 GB.
+    /// The model as it was trained, saved in shards of at most 5 GB and in a dtype that keeps the
+    /// adapter: the base's if rounding to that changes no tensor's update by more than 1% of its
+    /// norm, and otherwise `F32`.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// The type of the saved weights: `F32`, `BF16` or `F16`.
+    /// The type of the saved weights: `F32`, `BF16` or `F16`. It is used whatever rounding loses,
+    /// and the [report](super::Report) says how much that is.
     pub fn dtype(mut self, dtype: DType) -> Self {
         self.dtype = Some(dtype);
         self
@@ -62,7 +65,7 @@ impl MergeOptions {
         self
     }
 
-    /// Allows weights other than those that the adapter was trained on, which otherwise are an
+    /// Allows other weights or a config with other maths than in training, which otherwise are an
     /// [`OtherBase`](crate::ErrorKind::OtherBase) error.
     pub fn on_other_base(mut self, allowed: bool) -> Self {
         self.other_base = allowed;

@@ -27,10 +27,41 @@ pub struct Report {
     /// The share of the adapter's changes that are so small that the weight is stored as it would
     /// be without them.
     pub erased: f64,
+    /// Why the weights are in `f32` although the base's are not, if no type was asked for.
+    pub avoided: Option<Avoided>,
+}
+
+/// What the base's type would have lost in the first tensor that it is too coarse for.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Avoided {
+    /// That type.
+    pub dtype: DType,
+    /// That tensor.
+    pub tensor: String,
+    /// As in [`Report`], for that tensor alone. It is infinite if values are beyond the type's range.
+    pub rounding_error: f64,
+    /// Likewise.
+    pub erased: f64,
+}
+
+impl fmt::Display for Avoided {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (dtype, tensor) = (self.dtype.as_str(), self.tensor.escape_debug());
+        if self.rounding_error.is_infinite() {
+            return write!(f, "{tensor} has values beyond the range of the base's {dtype}");
+        }
+        let [error, erased] = [self.rounding_error, self.erased].map(|share| 100.0 * share);
+        write!(
+            f,
+            "in {tensor}, the base's {dtype} would add an error of {error:.1}% of the adapter's update, and erase {erased:.1}% of its changes"
+        )
+    }
 }
 
 impl Report {
-    /// A sentence, if the rounding error is over a quarter of the adapter's update.
+    /// A sentence, if the rounding error is over a quarter of the adapter's update. That takes a
+    /// [type that was asked for](super::MergeOptions::dtype).
     pub fn warning(&self) -> Option<String> {
         (self.rounding_error > 0.25).then(|| {
             format!("the adapter's changes are small for {}, so the merged model may act less like the adapted one", self.dtype.as_str())
@@ -42,6 +73,9 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (dtype, files) = (self.dtype.as_str(), if self.shards == 1 { "file" } else { "files" });
         write!(f, "{} of weights in {dtype}, in {} {files}", size_text(self.bytes), self.shards)?;
+        if let Some(avoided) = &self.avoided {
+            write!(f, "\nf32 keeps the adapter: {avoided}")?;
+        }
         if self.untied {
             write!(
                 f,

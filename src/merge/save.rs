@@ -5,18 +5,59 @@ use std::path::Path;
 
 use super::options::dtype_of;
 use super::report::Rounding;
-use super::{Merged, Report};
-use crate::checkpoint::{Contents, Entry, precision_of};
-use crate::error::Result;
+use super::{Avoided, Merged, Report};
+use crate::checkpoint::{Contents, Entry, check_empty, precision_of, set_dtype};
+use crate::error::{ErrorKind, Result};
+use crate::kernels::Precision;
+
+/// The largest rounding error, as a share of a tensor's update, at which a type keeps the adapter.
+const TOLERATED: f64 = 0.01;
+
+/// Fails as [`Merged::save`] and [`CausalLm::save`](crate::CausalLm::save) would if `folder` is no
+/// place for a model. It changes nothing, so ask it before a long download.
+pub fn check_folder(folder: impl AsRef<Path>) -> Result<()> {
+    check_empty(folder.as_ref())
+}
 
 impl Merged {
-    /// Writes weights, config, tokenizer and chat template into a new or empty folder that
-    /// transformers, candle-transformers and [`Checkpoint`](crate::Checkpoint) open. One tensor is
-    /// in memory at a time. On an error the folder stays empty.
+    /// The type that a tensor has in the base.
+    fn own_precision(&self, index: usize) -> Option<Precision> {
+        self.tensors.inventory.slots[index].dtype.and_then(precision_of)
+    }
+
+    /// Tries each adapted tensor in the base's type, until one loses too much.
+    fn too_coarse(&self) -> Result<Option<Avoided>> {
+        let (tensors, usual) = (&*self.tensors, self.tensors.usual_precision());
+        for (index, slot) in tensors.inventory.slots.iter().enumerate() {
+            let precision = self.own_precision(index).unwrap_or(usual);
+            if precision == Precision::F32 || tensors.adapters[index].is_none() {
+                continue;
+            }
+            let mut rounding = Rounding::default();
+            let rounding_error = match tensors.values(index, precision, Some(&mut rounding)) {
+                Err(fault) if fault.kind() == ErrorKind::NonFinite => f64::INFINITY,
+                outcome => outcome.map(|_| rounding.error_share())?,
+            };
+            if rounding_error > TOLERATED {
+                let (dtype, tensor) = (dtype_of(precision), slot.name.clone());
+                let erased = rounding.erased_share();
+                return Ok(Some(Avoided { dtype, tensor, rounding_error, erased }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Writes weights, config, tokenizer, chat template and prompt format into a new or empty folder
+    /// that transformers, candle-transformers and [`Checkpoint`](crate::Checkpoint) open. One tensor
+    /// is in memory at a time. On an error the folder stays empty, and what a killed save has left
+    /// in it is cleared.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<Report> {
+        check_empty(folder.as_ref())?;
+        let avoided = if self.precision.is_none() { self.too_coarse()? } else { None };
+        let chosen = self.precision.or(avoided.as_ref().map(|_| Precision::F32));
         let (tensors, losses) = (&*self.tensors, &RefCell::new(Vec::new()));
         let (usual, tied_head) =
-            (self.precision.unwrap_or_else(|| tensors.usual_precision()), tensors.tied_head());
+            (chosen.unwrap_or_else(|| tensors.usual_precision()), tensors.tied_head());
         let mut entries = Vec::new();
         for (index, slot) in tensors
             .inventory
@@ -31,8 +72,8 @@ impl Merged {
                 continue;
             }
             // RoPE's frequencies are no weights, and need all their bits.
-            let chosen = self.precision.filter(|_| !name.ends_with("inv_freq"));
-            let precision = chosen.or(slot.dtype.and_then(precision_of)).unwrap_or(usual);
+            let chosen = chosen.filter(|_| !name.ends_with("inv_freq"));
+            let precision = chosen.or(self.own_precision(index)).unwrap_or(usual);
             entries.push(Entry::later(name.clone(), shape, precision, move || {
                 let mut rounding = Rounding::default();
                 let values = tensors.values(index, precision, Some(&mut rounding))?;
@@ -41,8 +82,10 @@ impl Merged {
             }));
         }
         let bytes = entries.iter().map(Entry::bytes).sum();
+        let mut config = self.config.clone();
+        set_dtype(&mut config, usual);
         let contents = Contents {
-            config: self.config.clone(),
+            config,
             tensors: entries,
             shard_bytes: self.shard_bytes,
             tokenizer: self.tokenizer.clone(),
@@ -65,6 +108,7 @@ impl Merged {
                 .filter(|(_, share)| *share > 0.0)
                 .max_by(|one, other| one.1.total_cmp(&other.1)),
             erased: total.erased_share(),
+            avoided,
         })
     }
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-use super::CausalLm;
 use super::decoder::HEAD;
-use crate::checkpoint::{Contents, Entry, bitsandbytes};
+use super::{CausalLm, generation_file, record_format, template_files};
+use crate::checkpoint::{Contents, Entry, Tokenizer, bitsandbytes};
 use crate::error::{Result, ensure};
 use crate::kernels::{Matrix, Precision, Storage, Values};
 use crate::nn::{Adapter, Kind, Part, Pass, Weight, for_each_part, for_each_weight};
@@ -15,7 +15,8 @@ use crate::quant::{self, Shared};
 
 impl CausalLm {
     /// Writes the model into a new or empty folder that [`Checkpoint`](crate::Checkpoint) and
-    /// transformers open, with its tokenizer. Quantized layers are stored as
+    /// transformers open, with its tokenizer and the prompt format of a merged adapter. That
+    /// makes it `f32`, which loses none of the adapter. Quantized layers are stored as
     /// bitsandbytes stores them; but a merge that was not quantized again is saved dense throughout,
     /// so that it needs no bitsandbytes. For just an adapter, see [`adapter::save`](crate::adapter::save).
     ///
@@ -68,12 +69,22 @@ impl CausalLm {
             Entry::owned(name, &[values.len()], Values::rounded(&values, precision))
         }));
         let tokenizer = vocabulary.as_ref().and_then(|vocabulary| vocabulary.tokenizer.as_ref());
+        let (mut config, mut texts) = (self.config_for(&matrices, precision)?, Vec::new());
+        if let Some(format) = vocabulary.as_ref().map(|own| own.prompt_format.as_ref()) {
+            record_format(&mut config, format);
+            texts = template_files(format);
+            if format.is_some() || tokenizer.is_some() {
+                let own = tokenizer.map(|files| (folder.as_ref(), files.clone()));
+                let tokenizer = Tokenizer::load(&self.checkpoint, own)?;
+                texts.extend(generation_file(&self.checkpoint, format, &tokenizer)?);
+            }
+        }
         let contents = Contents {
-            config: self.config_for(&matrices, precision)?,
+            config,
             tensors: entries,
             shard_bytes: usize::MAX,
             tokenizer: tokenizer.cloned(),
-            texts: Vec::new(),
+            texts,
         };
         self.checkpoint.save_as(folder.as_ref(), contents).map(drop)
     }

@@ -9,6 +9,7 @@ use crate::checkpoint::TokenizerFiles;
 use crate::data::Labels;
 use crate::kernels::Matrix;
 use crate::ops::{Factors, Pass};
+use crate::prompt::PromptFormat;
 
 /// The settings of a whole adapter. A layer's own rank and alpha may differ.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -44,6 +45,8 @@ pub(crate) enum Origin {
 pub(crate) struct Vocabulary {
     pub tokenizer: Option<TokenizerFiles>,
     pub labels: Option<Labels>,
+    /// How its training data worded the prompts, if that is known.
+    pub prompt_format: Option<PromptFormat>,
 }
 
 /// One matrix's part of an adapter. It applies in the order of its fields.

@@ -83,6 +83,10 @@ impl ChatTemplate {
         &self.source
     }
 
+    pub(crate) fn source_for_tools(&self) -> Option<&str> {
+        self.for_tools.as_deref()
+    }
+
     pub(crate) fn missing(tokenizer: &Tokenizer) -> Error {
         error!(
             Config,

@@ -110,7 +110,7 @@ fn new_tokens_and_the_policy_are_flags_of_train() {
     });
     for (model, warns) in [(same, false), (other, true)] {
         let evaluated = run(&format!(
-            "eval --adapter out --data data.csv --model {} --json",
+            "eval --adapter out --data data.csv --model {} --json --allow-other-base",
             model.path().display()
         ));
         evaluated.json();

@@ -24,10 +24,12 @@ mod hub;
 mod inits;
 mod injection;
 mod layering;
+mod leftovers;
 #[cfg(feature = "cli")]
 mod machine_cli;
 mod memory;
 mod merging;
+mod other_base;
 mod own_model;
 mod peft;
 mod pickled;

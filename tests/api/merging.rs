@@ -8,6 +8,7 @@ use candle_tune::data::Labels;
 use candle_tune::lora::{self, Init, LoraConfig, Targets};
 use candle_tune::merge::{MergeOptions, Merged};
 use candle_tune::nn::Pass;
+use candle_tune::prompt::{ChatTemplate, PromptFormat};
 use candle_tune::quant::{QuantConfig, Quantization};
 use candle_tune::train::{TrainConfig, Trainer};
 use candle_tune::{CausalLm, Checkpoint, Classifier, ErrorKind, LoadOptions};
@@ -98,7 +99,8 @@ fn the_report_says_what_rounding_did() {
     adapter::load(&mut model, fixture("stock/llama/blocks")).unwrap();
     for (scale, warns) in [(1.0, false), (1e-3, true)] {
         lora::set_scale(&mut model, scale).unwrap();
-        let (rounded, report) = merged(&start, saved(&model), MergeOptions::new());
+        let (rounded, report) =
+            merged(&start, saved(&model), MergeOptions::new().dtype(DType::BF16));
         let (exact, rounded, start) = (
             tensors(merged(&start, saved(&model), in_f32()).0),
             tensors(&rounded),
@@ -233,7 +235,7 @@ fn the_command_writes_a_model_that_answers_as_the_adapter_does() {
     let answer = |source| {
         run(&folder, &format!("generate --json {source} --prompt <new> --max-tokens 8")).json()["text"].clone()
     };
-    assert_eq!(answer("--model m --chat"), answer("--adapter a"));
+    assert_eq!(answer("--model m"), answer("--adapter a"));
 
     run(&folder, "merge --adapter a --out m").assert_fails(&["not an empty folder"]);
     run(&folder, "merge --adapter a --out n --shard-size 0").assert_fails(&["megabytes"]);
@@ -286,4 +288,146 @@ fn the_files_of_two_tokenizers_are_not_mixed() {
         read_json(folder.path().join("generation_config.json")),
         json!({ "eos_token_id": [0, b], "top_k": 5 })
     );
+}
+
+#[test]
+fn the_default_type_is_the_bases_only_if_that_keeps_the_adapter() {
+    let logits = |model: &CausalLm| values(&model.logits(&STOCK_IDS, &Pass::eval()).unwrap());
+    for (dtype, scale, wanted) in [
+        (DType::BF16, 1e-2, DType::F32),
+        (DType::F16, 1e-3, DType::F32),
+        (DType::BF16, 30.0, DType::BF16),
+        (DType::F16, 30.0, DType::F16),
+        (DType::F16, 1e7, DType::F32),
+        (DType::F32, 1e-2, DType::F32),
+    ] {
+        let options = MergeOptions::new().dtype(dtype);
+        let start =
+            merged(fixture("stock/llama/model"), fixture("stock/llama/attention"), options).0;
+        let mut model = load(&start).unwrap();
+        adapter::load(&mut model, fixture("stock/llama/blocks")).unwrap();
+        lora::set_scale(&mut model, scale).unwrap();
+        let (folder, report) = merged(&start, saved(&model), MergeOptions::new());
+        assert!(tensors(&folder).values().all(|tensor| tensor.dtype() == wanted), "{report}");
+        let named = read_json(folder.path().join("config.json"))["dtype"].clone();
+        assert_eq!(named.as_str().unwrap().replace("float", "f"), wanted.as_str());
+        assert!(report.dtype == wanted && report.rounding_error <= 0.01);
+        let avoided = report.avoided.as_ref().map(|avoided| avoided.dtype);
+        assert_eq!(avoided, (dtype != wanted).then_some(dtype));
+        if dtype != wanted {
+            assert_mentions(
+                &report.to_string(),
+                &["f32 keeps the adapter", dtype.as_str(), "_proj"],
+            );
+        }
+        if scale < 1.0 {
+            let (unmerged, in_memory) = (logits(&model), TempDir::new().unwrap());
+            lora::merge(&mut model).unwrap();
+            model.save(&in_memory).unwrap();
+            assert_close("merged", &logits(&load(&folder).unwrap()), &unmerged, 1e-5);
+            assert_close("in memory", &logits(&load(&in_memory).unwrap()), &unmerged, 1e-5);
+        }
+    }
+}
+
+/// The folders from both ways to merge.
+fn merged_both_ways(base: &TempDir, adapter: &TempDir) -> [TempDir; 2] {
+    let (mut model, in_memory) = (load(base).unwrap(), TempDir::new().unwrap());
+    adapter::load(&mut model, adapter).unwrap();
+    lora::merge(&mut model).unwrap();
+    model.save(&in_memory).unwrap();
+    [merged(base, adapter, MergeOptions::new()).0, in_memory]
+}
+
+#[test]
+fn every_file_has_the_chat_template_from_training() {
+    let old = |name: &str| format!("{{# old {name} #}}{}", ChatTemplate::chatml().source());
+    let list =
+        json!(["default", "tool_use"].map(|name| json!({ "name": name, "template": old(name) })));
+    for (listed, has_files) in
+        [(json!(old("")), false), (list.clone(), false), (json!(old("")), true)]
+    {
+        let (base, adapter) = (copy("llama/model"), TempDir::new().unwrap());
+        edit_json(base.path().join("tokenizer_config.json"), json!({ "chat_template": listed }));
+        if has_files {
+            fs::create_dir(base.path().join("additional_chat_templates")).unwrap();
+            for name in ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"] {
+                fs::write(base.path().join(name), old(name)).unwrap();
+            }
+        }
+        let own = ChatTemplate::of(&Checkpoint::open(&base).unwrap().tokenizer().unwrap()).unwrap();
+        let mut cases = vec![(ChatTemplate::plain(), json!(ChatTemplate::plain().source()))];
+        cases.extend(own.filter(|_| listed == list).map(|own| (own, list.clone())));
+        for (template, wanted) in cases {
+            let format = PromptFormat::new().chat(template.clone());
+            let options = SaveOptions::new().prompt_format(format.clone());
+            adapter::save(&adapted("llama"), &adapter, options).unwrap();
+            for folder in merged_both_ways(&base, &adapter) {
+                let settings = read_json(folder.path().join("tokenizer_config.json"));
+                assert_eq!(settings["chat_template"], wanted);
+                let found = Checkpoint::open(&folder).unwrap();
+                let in_files = ChatTemplate::of(&found.tokenizer().unwrap()).unwrap();
+                assert_eq!(in_files.as_ref(), Some(&template));
+                assert_eq!(found.prompt_format().unwrap().as_ref(), Some(&format));
+            }
+        }
+    }
+}
+
+#[test]
+fn new_tokens_are_listed_where_converters_look() {
+    let (base, mut model) = (copy("llama/model"), base("llama"));
+    let tokenizer = checkpoint("llama").tokenizer().unwrap().add_tokens(["<cup>"]).unwrap();
+    lora::inject(&mut model, &LoraConfig::new(2).added_tokens(&tokenizer)).unwrap();
+    let adapter = saved(&model);
+    // As transformers saves them, with a token that only the older file names.
+    fs::write(adapter.path().join("tokenizer_config.json"), "{}").unwrap();
+    let special = json!({ "eos_token": { "content": "<|endoftext|>" } }).to_string();
+    fs::write(adapter.path().join("special_tokens_map.json"), special).unwrap();
+    for folder in merged_both_ways(&base, &adapter) {
+        let settings = read_json(folder.path().join("tokenizer_config.json"));
+        let listed = |id: &str| {
+            let token = &settings["added_tokens_decoder"][id];
+            json!([token["content"], token["special"]])
+        };
+        assert_eq!(
+            [listed("0"), listed("283")],
+            [json!(["<|endoftext|>", true]), json!(["<cup>", false])]
+        );
+        assert_eq!(settings["eos_token"], "<|endoftext|>");
+    }
+}
+
+#[cfg(feature = "cli")]
+#[test]
+fn a_merged_model_is_asked_as_its_adapter_was_trained() {
+    use crate::cli::{run, workspace};
+
+    let rows = "instruction,input,output\nthe cat,,sat\nthe dog,,ran\n";
+    let template = "--prompt-template Q:{instruction}\\nA: --completion-column output";
+    for (index, flags) in ["", template, "--chat-template plain"].into_iter().enumerate() {
+        let folder = workspace();
+        fs::write(folder.path().join("data.csv"), rows).unwrap();
+        let train =
+            "train --json --model @llama/model --data data.csv --targets all-linear --lr 1e-3";
+        run(&folder, &format!("{train} --steps 3 {flags} --out a")).json();
+        run(&folder, "merge --json --adapter a --out m").json();
+        run(&folder, "quantize --json --model m --quantize int8 --out q").json();
+        let answer = |source: &str| {
+            let line = format!("generate --json {source} --prompt cat --max-tokens 8");
+            run(&folder, &line).json()["text"].clone()
+        };
+        let wanted = answer("--adapter a");
+        assert!(answer("--model m") == wanted && answer("--model m --raw") != wanted, "{index}");
+        let [adapted, merged] = ["--adapter a", "--model m"]
+            .map(|source| run(&folder, &format!("eval --json {source} --data data.csv")).json());
+        let loss = |report: &serde_json::Value| [report["loss"].as_f64().unwrap() as f32];
+        assert_close("loss", &loss(&merged), &loss(&adapted), 1e-5);
+        let format =
+            |name| Checkpoint::open(folder.path().join(name)).unwrap().prompt_format().unwrap();
+        assert_eq!(format("q"), adapter::inspect(folder.path().join("a")).unwrap().prompt_format);
+
+        run(&folder, "merge --json --model m --adapter @llama/adapter --out n").json();
+        assert_eq!(format("n"), None);
+    }
 }

@@ -56,15 +56,25 @@ fn adapters_keep_their_base_quantization_tokens_labels_and_prompts() {
         for name in ["run", "loftq"] {
             let flags = format!("--adapter {name} --data rows.csv");
             assert_loss(&folder, &flags, &expected["worded"][name]);
+            run(&folder, &format!("merge --json --adapter {name} --out worded-{name}")).json();
+            let flags = format!("--model worded-{name} --data rows.csv");
+            assert_loss(&folder, &flags, &expected["worded"][name]);
         }
         let on_dense = run(&folder, "eval --adapter loftq --data ids.jsonl --quantize none");
-        assert_mentions(&on_dense.stderr(), &["LoftQ"]);
+        on_dense.assert_fails(&["LoftQ", "--allow-other-base"]);
+        run(&folder, "merge --json --adapter classifier --out merged").json();
+        copy_all(&folder.path().join("example/llama"), &folder.path().join("copy"));
+        let on_copy = "--adapter run --model copy --data ids.jsonl";
+        assert_loss(&folder, on_copy, &expected["peft"]["run"]);
+        edit_json(folder.path().join("copy/config.json"), json!({ "rms_norm_eps": 0.1 }));
+        run(&folder, &format!("eval {on_copy}")).assert_fails(&["`rms_norm_eps`"]);
         edit_tensors(folder.path().join("example/llama/model.safetensors"), |tensors| {
             let norm = tensors.get_mut("model.norm.weight").unwrap();
             *norm = norm.neg().unwrap();
         });
-        let on_other = run(&folder, "eval --adapter run --data ids.jsonl");
-        assert_mentions(&on_other.stderr(), &["trained on other weights"]);
+        for line in ["eval --adapter run --data ids.jsonl", "merge --adapter run --out other"] {
+            run(&folder, line).assert_fails(&["trained on other weights"]);
+        }
     }
 }
 

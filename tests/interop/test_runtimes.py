@@ -2,8 +2,10 @@
 
 import json
 
+import gguf
 import llama_cpp
 import pytest
+import sentencepiece
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from support import FIXTURES, ORDERS, ROOT, SMOL, tune, write_jsonl
@@ -47,13 +49,15 @@ def test_one_adapter_gives_one_text_in_four_runtimes(tmp_path):
     with peft.disable_adapter():
         bare = greedy(peft, tokenizer, prompts[0])
 
-    report = tune("merge", "--adapter", adapter, "--out", tmp_path / "f32", "--dtype", "f32")
+    report = tune("merge", "--adapter", adapter, "--out", tmp_path / "f32")
+    assert (report["dtype"], report["avoided"]["dtype"]) == ("f32", "bf16")
     assert report["peak_rss_mib"] * 2**20 < report["bytes"] / 2
     merged = load_whole(AutoModelForCausalLM, tmp_path / "f32")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "f32")
     assert [greedy(merged, tokenizer, prompt) for prompt in prompts] == ours
 
-    report = tune("merge", "--adapter", adapter, "--out", tmp_path / "bf16", "--shard-size", 100)
+    flags = ["--dtype", "bf16", "--shard-size", 100]
+    report = tune("merge", "--adapter", adapter, "--out", tmp_path / "bf16", *flags)
     rounded = load_whole(AutoModelForCausalLM, tmp_path / "bf16").state_dict()
     assert report["shards"] == 3 and 0 < report["rounding_error"] < 1
     assert all(
@@ -88,6 +92,45 @@ def test_a_merged_chat_model_stops_at_the_end_of_its_turn(tmp_path):
     )
     ids = load_whole(AutoModelForCausalLM, tmp_path / "m").generate(**inputs, max_new_tokens=12)
     assert tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :]) == "Hello there<|im_end|>"
+
+
+def test_converters_find_the_new_template_and_tokens_of_a_sentencepiece_model(tmp_path):
+    base, merged = tmp_path / "base", tmp_path / "merged"
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = AutoConfig.for_model("llama", vocab_size=320, num_hidden_layers=1, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(base)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(ORDERS),
+        model_prefix=base / "tokenizer",
+        model_type="bpe",
+        vocab_size=320,
+        byte_fallback=True,
+    )
+    settings = base / "tokenizer_config.json"
+    settings.write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"}))
+    AutoTokenizer.from_pretrained(base).save_pretrained(base)
+    old = {"chat_template": "{{ messages[0].content }}"}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | old))
+
+    chat = [{"role": "user", "content": "tea"}, {"role": "assistant", "content": "table"}]
+    data, new = (
+        write_jsonl(tmp_path / "chats.jsonl", [{"messages": chat}]),
+        ["<|im_start|>", "<|im_end|>"],
+    )
+    flags = ["--chat-template", "chatml", "--add-tokens", ",".join(new), "--steps", 1]
+    tune("train", "--model", base, "--data", data, *flags, "--out", tmp_path / "a")
+    tune("merge", "--adapter", tmp_path / "a", "--out", merged)
+
+    template = (tmp_path / "a/chat_template.jinja").read_text()
+    tokenizer = AutoTokenizer.from_pretrained(merged)
+    assert gguf.SpecialVocab(merged).chat_template == tokenizer.chat_template == template
+    # llama.cpp's converter reads this list beside tokenizer.model, and pads the ids that both lack.
+    pieces = sentencepiece.SentencePieceProcessor(str(merged / "tokenizer.model")).vocab_size()
+    listed = json.loads((merged / "tokenizer_config.json").read_text())["added_tokens_decoder"]
+    ids = range(pieces, load_whole(AutoModelForCausalLM, merged).config.vocab_size)
+    assert [listed[str(i)]["content"] for i in ids] == tokenizer.convert_ids_to_tokens(ids) == new
+    text = tokenizer.apply_chat_template(chat, tokenize=False)
+    assert tokenizer.encode(text) == AutoTokenizer.from_pretrained(tmp_path / "a").encode(text)
 
 
 TINY = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 1, "vocab_size": 64}

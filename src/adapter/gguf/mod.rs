@@ -12,8 +12,8 @@ use candle_core::{Device, Tensor};
 
 use layout::{Layer, Layout};
 
-use super::{Reason, Stored};
-use crate::checkpoint::{Checkpoint, write_synced};
+use super::{Checksums, Fingerprint, Reason, Stored};
+use crate::checkpoint::{Checkpoint, Leftover, Stage, write_synced};
 use crate::error::{Error, Result, ensure, error};
 use crate::kernels::transpose;
 use crate::lora;
@@ -32,30 +32,45 @@ pub struct Exported {
     pub bytes: usize,
 }
 
-/// Writes an adapter from a folder or the hub as a LoRA file for llama.cpp and Ollama, which apply
-/// it to a GGUF conversion of `base`. Only the base's config is read, unless PEFT stored copies of
-/// its matrices that have to be compared.
+/// Writes an adapter from a folder or the hub as a LoRA file for llama.cpp, which applies it to a
+/// GGUF conversion of `base`. The base's weights are read only to be compared; a base that has
+/// nothing but its config will do.
 ///
 /// # Errors
 ///
 /// The format holds factors and nothing else. An adapter with DoRA, trained biases or modules, new
 /// tokens, a classifier's head, or factors on a tied embedding or head is refused with the cause;
 /// [`merge`](crate::merge) takes all of these. A file is replaced only if it is a GGUF adapter.
+/// Another base than in training is an [`OtherBase`](crate::ErrorKind::OtherBase) error.
 pub fn export_gguf(
     base: &Checkpoint,
     adapter: impl AsRef<Path>,
     file: impl AsRef<Path>,
 ) -> Result<Exported> {
-    let (stored, file) = (Stored::open(adapter.as_ref())?, file.as_ref());
+    export(base, adapter.as_ref(), file.as_ref(), true)
+}
+
+/// Like [`export_gguf`], but also for other weights or another config than in training.
+pub fn export_gguf_on_other_base(
+    base: &Checkpoint,
+    adapter: impl AsRef<Path>,
+    file: impl AsRef<Path>,
+) -> Result<Exported> {
+    export(base, adapter.as_ref(), file.as_ref(), false)
+}
+
+fn export(base: &Checkpoint, adapter: &Path, file: &Path, same_base: bool) -> Result<Exported> {
+    let stored = Stored::open(adapter)?;
     check_replaceable(file)?;
     check_expressible(&stored)?;
     let layout = Layout::of(base)?;
     let fitted = stored.fit(layout.bare())?;
     let (plan, starts) = stored.read(fitted, &|index| layout.matrix(base, index))?;
 
-    let mut tensors = Vec::new();
-    for (layer, adapter) in layout.layers.iter().zip(lora::adapters(&plan, starts)?) {
-        let Some(adapter) = adapter else { continue };
+    let (mut tensors, mut adapted) = (Vec::new(), Vec::new());
+    for (index, adapter) in lora::adapters(&plan, starts)?.into_iter().enumerate() {
+        let (layer, Some(adapter)) = (&layout.layers[index], adapter) else { continue };
+        adapted.push(index);
         let path = &layer.path;
         match (adapter.lora.filter(|_| adapter.replacement.is_none()), &layer.name) {
             (Some(lora), Ok(name)) => tensors.extend(factors(layer, name, &lora)?),
@@ -64,6 +79,10 @@ pub fn export_gguf(
             }
             (None, _) => return Err(refusal(&stored, &format!("a changed or resized `{path}`"))),
         }
+    }
+
+    if same_base {
+        stored.check_base(Some(base), || fingerprint(base, &stored, &layout, &adapted))?;
     }
 
     // Each layer's scale is in its B. An alpha of 0 tells llama.cpp to add none of its own.
@@ -89,6 +108,25 @@ pub fn export_gguf(
         layers: tensors.len() / 2,
         bytes: bytes.len(),
     })
+}
+
+/// Of the base's weights, if it has any. `adapted` are the layers with factors.
+fn fingerprint(
+    base: &Checkpoint,
+    stored: &Stored,
+    layout: &Layout,
+    adapted: &[usize],
+) -> Result<Option<Fingerprint>> {
+    if !base.has_weights()? {
+        return Ok(None);
+    } else if stored.is_from_built_in() {
+        return stored.whole_fingerprint(base);
+    }
+    let mut checksums = Checksums::default();
+    for &index in adapted {
+        checksums.add(layout.matrix(base, index)?.checksum());
+    }
+    Ok(Some(Fingerprint::of_adapted(&checksums)))
 }
 
 fn refusal(stored: &Stored, what: &str) -> Error {
@@ -162,10 +200,17 @@ fn check_replaceable(file: &Path) -> Result<()> {
 }
 
 fn replace(file: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    const STAGED: &str = "adapter.gguf";
     let folder = std::path::absolute(file)?.with_file_name("");
-    std::fs::create_dir_all(&folder)?;
-    let stage = tempfile::Builder::new().prefix(".unfinished").tempdir_in(folder)?;
-    let staged = stage.path().join("adapter.gguf");
+    // An empty stage may be that of an export which is just starting.
+    for leftover in Leftover::all_in(&folder, |name| name == STAGED) {
+        if !leftover.is_in_use && !leftover.staged.is_empty() {
+            // It is not in the way, and may be another user's.
+            let _ = leftover.clear();
+        }
+    }
+    let stage = Stage::new(&folder)?;
+    let staged = stage.path().join(STAGED);
     write_synced(&staged, |out| out.write_all(bytes))?;
     std::fs::rename(staged, file)
 }

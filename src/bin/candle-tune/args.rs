@@ -7,7 +7,7 @@ use candle_tune::prompt::PromptFormat;
 use candle_tune::quant::{self, QuantConfig};
 use candle_tune::{
     Backend, Checkpoint, Error, ErrorKind, HubOptions, LoadOptions, Result, Tokenizer, adapter,
-    lora, nn,
+    lora, merge, nn,
 };
 
 use crate::console::Console;
@@ -57,11 +57,55 @@ impl SourceArgs {
     }
 }
 
+#[derive(clap::Args)]
+pub struct OtherBaseArgs {
+    /// Use the adapter on other weights, or on a config with other maths, than it was trained on
+    #[arg(long)]
+    allow_other_base: bool,
+}
+
+impl OtherBaseArgs {
+    /// `apply` is told whether another base is allowed. That is tried second, to say what differs.
+    pub fn apply<T>(
+        &self,
+        console: &Console,
+        mut apply: impl FnMut(bool) -> Result<T>,
+    ) -> Result<T> {
+        match apply(false) {
+            Err(fault) if fault.kind() == ErrorKind::OtherBase && self.allow_other_base => {
+                console.warn(fault);
+                apply(true)
+            }
+            Err(fault) if fault.kind() == ErrorKind::OtherBase => Err(Error::new(
+                fault.kind(),
+                format!(
+                    "{fault}. Use the base from training, or give --allow-other-base if this one is meant"
+                ),
+            )),
+            outcome => outcome,
+        }
+    }
+
+    pub fn load(
+        &self,
+        model: &mut impl Task,
+        folder: &Path,
+        console: &Console,
+    ) -> Result<lora::Plan> {
+        self.apply(console, |is_allowed| match is_allowed {
+            true => adapter::load_on_other_base(model, folder),
+            false => adapter::load(model, folder),
+        })
+    }
+}
+
 /// For the commands that compute with the model.
 #[derive(clap::Args)]
 pub struct ModelArgs {
     #[command(flatten)]
     sources: SourceArgs,
+    #[command(flatten)]
+    other_base: OtherBaseArgs,
     #[command(flatten)]
     hardware: HardwareArgs,
 }
@@ -78,6 +122,8 @@ pub struct AdapterArgs {
     /// The model's branch, tag or commit on the hub
     #[arg(long)]
     revision: Option<String>,
+    #[command(flatten)]
+    pub other_base: OtherBaseArgs,
 }
 
 impl AdapterArgs {
@@ -138,6 +184,7 @@ pub struct Sources {
     pub info: Option<adapter::Info>,
     /// Whether the adapter names another model, or none.
     is_another: bool,
+    format: Option<PromptFormat>,
 }
 
 /// The same, with the flags that say how to load it.
@@ -196,7 +243,11 @@ impl Sources {
                 format!("cannot open the adapter's base model, so give --model: {fault}"),
             ),
         })?;
-        Ok(Self { checkpoint, adapter, info, is_another })
+        let format = match &info {
+            Some(info) => info.prompt_format.clone(),
+            None => checkpoint.prompt_format()?,
+        };
+        Ok(Self { checkpoint, adapter, info, is_another, format })
     }
 
     /// The adapter's quantization. Another checkpoint that is stored quantized cannot be made to match it.
@@ -209,9 +260,9 @@ impl Sources {
         chosen.unwrap_or_else(|| TaskName::of(&self.checkpoint, self.info.as_ref()))
     }
 
-    /// How the adapter's training data worded its prompts.
+    /// How the training data of the adapter, or else of the merged model, worded its prompts.
     pub fn prompt_format(&self) -> Option<&PromptFormat> {
-        self.info.as_ref()?.prompt_format.as_ref()
+        self.format.as_ref()
     }
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {
@@ -247,7 +298,7 @@ impl Base<'_> {
         let plan = self
             .adapter
             .as_ref()
-            .map(|folder| load_adapter(&mut model, folder, console))
+            .map(|folder| args.other_base.load(&mut model, folder, console))
             .transpose()?;
         if let Some((given, own)) =
             labels.as_ref().zip(model.labels()).filter(|(given, own)| given != own)
@@ -306,17 +357,6 @@ impl Base<'_> {
     }
 }
 
-/// Other weights than the adapter was trained on may be meant, so they get a warning.
-pub fn load_adapter(model: &mut impl Task, folder: &Path, console: &Console) -> Result<lora::Plan> {
-    match adapter::load(model, folder) {
-        Err(fault) if fault.kind() == ErrorKind::OtherBase => {
-            console.warn(fault);
-            adapter::load_on_other_base(model, folder)
-        }
-        outcome => outcome,
-    }
-}
-
 fn is_same_model(first: &Path, second: &Path) -> bool {
     first == second
         || first.canonicalize().is_ok_and(|first| second.canonicalize().ok() == Some(first))
@@ -339,11 +379,8 @@ pub fn hub_options(console: &Console) -> HubOptions {
 
 /// Refuses an `--out` that a model cannot be saved into, before any work is done.
 pub fn check_empty(out: &Path) -> Result<()> {
-    if out.exists() && !out.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
-        return Err(usage(format!(
-            "{} is not an empty folder; choose another --out",
-            out.display()
-        )));
-    }
-    Ok(())
+    merge::check_folder(out).map_err(|fault| {
+        let advice = format!("{} is not an empty folder; choose another --out", out.display());
+        Error::new(fault.kind(), format!("{advice}\n{fault}"))
+    })
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use candle_tune::Result;
 use candle_tune::adapter::{self, Exported};
+use candle_tune::prompt::PromptFormat;
 use indicatif::HumanBytes;
 use serde_json::json;
 
@@ -26,7 +27,22 @@ pub struct Args {
 pub fn run(args: &Args, console: &Console) -> Result<Report> {
     let (sources, folder) = args.sources.open(console)?;
     let Exported { architecture, layers, bytes, .. } =
-        adapter::export_gguf(&sources.checkpoint, folder, &args.out)?;
+        args.sources.other_base.apply(console, |is_allowed| match is_allowed {
+            true => adapter::export_gguf_on_other_base(&sources.checkpoint, &folder, &args.out),
+            false => adapter::export_gguf(&sources.checkpoint, &folder, &args.out),
+        })?;
+    let asking = match sources.prompt_format().filter(|format| **format != PromptFormat::new()) {
+        Some(format) if format.chat_template().is_some() => format!(
+            "\nthe file cannot hold the prompt format ({format}), so also give --jinja --chat-template-file {}",
+            folder.join("chat_template.jinja").display()
+        ),
+        Some(format) => {
+            format!(
+                "\nthe file cannot hold the prompt format, so word prompts as in training: {format}"
+            )
+        }
+        None => String::new(),
+    };
     if let Some(config) = sources.info.and_then(|info| info.quantization) {
         console.warn(format_args!(
             "the adapter was trained on a base in {config}, which llama.cpp does not have, so results will differ a little"
@@ -34,7 +50,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     }
     let out = args.out.display().to_string();
     let text = format!(
-        "{out} has factors for {} ({}); give it to llama.cpp as --lora, beside a GGUF file of the base model",
+        "{out} has factors for {} ({}); give it to llama.cpp as --lora, beside a GGUF file of the base model{asking}",
         counted(layers, "layer"),
         HumanBytes(bytes as u64)
     );

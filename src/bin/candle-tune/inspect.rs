@@ -6,7 +6,7 @@ use candle_tune::adapter::{self, SaveOptions};
 use candle_tune::{CausalLm, Classifier, LoadOptions, Result, lora};
 use serde_json::{Value, json};
 
-use crate::args;
+use crate::args::{self, OtherBaseArgs};
 use crate::task::{Task, TaskName};
 use crate::{Console, Report};
 
@@ -21,6 +21,8 @@ pub struct Args {
     /// Also load the adapter on this model, to check it and to say how much of it is needed
     #[arg(long, value_name = "ID|DIR")]
     model: Option<PathBuf>,
+    #[command(flatten)]
+    other_base: OtherBaseArgs,
 }
 
 pub fn run(args: &Args, console: &Console) -> Result<Report> {
@@ -42,8 +44,8 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
         info.quantization.take_if(|_| checkpoint.is_quantized());
         let options = info.load_options();
         let plan = match TaskName::of(&checkpoint, Some(&info)) {
-            TaskName::CausalLm => plan::<CausalLm>(&checkpoint, options, folder, console),
-            TaskName::Classify => plan::<Classifier>(&checkpoint, options, folder, console),
+            TaskName::CausalLm => plan::<CausalLm>(args, &checkpoint, options, folder, console),
+            TaskName::Classify => plan::<Classifier>(args, &checkpoint, options, folder, console),
         };
         let needed = adapter::forecast(&plan?, &SaveOptions::new())?;
         text += &format!(
@@ -56,12 +58,13 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
 }
 
 fn plan<T: Task>(
+    args: &Args,
     checkpoint: &candle_tune::Checkpoint,
     options: LoadOptions,
     folder: &Path,
     console: &Console,
 ) -> Result<lora::Plan> {
-    args::load_adapter(&mut T::load(checkpoint, options)?, folder, console)
+    args.other_base.load(&mut T::load(checkpoint, options)?, folder, console)
 }
 
 pub fn summary(report: &adapter::Report) -> Value {

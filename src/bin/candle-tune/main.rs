@@ -71,7 +71,7 @@ enum Command {
     Inspect(inspect::Args),
     /// Add an adapter into its base, and save a whole model for transformers and candle
     Merge(merge::Args),
-    /// Write an adapter as a LoRA file for llama.cpp and Ollama
+    /// Write an adapter as a LoRA file for llama.cpp
     Export(export::Args),
     /// Quantize a model, report what that costs, and save it for candle-tune and transformers
     Quantize(quantize::Args),

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
+use candle_tune::Result;
 use candle_tune::candle_core::DType;
 use candle_tune::merge::{MergeOptions, Merged};
-use candle_tune::{ErrorKind, Result};
 use serde_json::json;
 
 use crate::args::{self, AdapterArgs, with};
@@ -23,7 +23,7 @@ pub struct Args {
     /// A new or empty folder for the merged model
     #[arg(long, value_name = "DIR", help_heading = "Output")]
     out: PathBuf,
-    /// The type of its weights [default: the base's]
+    /// The type of its weights [default: the base's if that keeps the adapter, or else f32]
     #[arg(long, ignore_case = true, help_heading = "Output")]
     dtype: Option<Type>,
     /// The most weights in one file [default: 5000]
@@ -70,22 +70,24 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     });
     let options = with(MergeOptions::new().quantize(quantization), dtype, MergeOptions::dtype);
     let options = with(options, args.shard_size, MergeOptions::shard_size);
-    let merged = match Merged::open(&sources.checkpoint, &adapter, options.clone()) {
-        Err(fault) if fault.kind() == ErrorKind::OtherBase => {
-            console.warn(fault);
-            Merged::open(&sources.checkpoint, &adapter, options.on_other_base(true))
-        }
-        outcome => outcome,
-    }?;
+    let merged = args.sources.other_base.apply(console, |is_allowed| {
+        Merged::open(&sources.checkpoint, &adapter, options.clone().on_other_base(is_allowed))
+    })?;
     console.note("merging");
     let report = merged.save(&args.out)?;
     if let Some(warning) = report.warning() {
         console.warn(format_args!("{warning}; --dtype f32 keeps them"));
     }
+    let avoided = report.avoided.as_ref().map(|avoided| {
+        json!({
+            "dtype": avoided.dtype.as_str(), "tensor": avoided.tensor,
+            "rounding_error": avoided.rounding_error, "erased": avoided.erased,
+        })
+    });
     let json = json!({
         "out": args.out.display().to_string(), "dtype": report.dtype.as_str(), "bytes": report.bytes,
         "shards": report.shards, "untied": report.untied,
-        "rounding_error": report.rounding_error, "erased": report.erased,
+        "rounding_error": report.rounding_error, "erased": report.erased, "avoided": avoided,
         "peak_rss_mib": crate::memory::peak_rss_mib(),
     });
     Ok(Report { text: format!("{report}\nthe model is in {}", args.out.display()), json })

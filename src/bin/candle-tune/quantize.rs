@@ -57,9 +57,10 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
         prompts: args.prompts.clone(),
         ..Default::default()
     };
+    let format = checkpoint.prompt_format()?;
     let read = |path: &PathBuf| {
         columns
-            .reader(&checkpoint, checkpoint.tokenizer()?, None, None, console)?
+            .reader(&checkpoint, checkpoint.tokenizer()?, format.as_ref(), None, console)?
             .read::<CausalLm>(path, console)
     };
     let data = args.data.as_ref().map(read).transpose()?;

@@ -44,9 +44,10 @@ const NOT_OF_THE_RUN: [&str; 10] = [
     "max-memory",
 ];
 /// These may change when a run is resumed. Data and model are compared by content, not by path.
-const NOT_PINNED: [&str; 17] = [
+const NOT_PINNED: [&str; 18] = [
     "model",
     "adapter",
+    "allow-other-base",
     "revision",
     "data",
     "eval-data",
