@@ -12,8 +12,8 @@ use crate::models::{Pretrained, for_each_pretrained};
 use crate::nn::{ModuleTree, Part, for_each_part};
 use crate::ops::Floats;
 
-/// Checksums of every value that came from the checkpoint, but for a classifier's head. Sharding,
-/// the file format, a copy in 16 bits and quantizing while loading do not change the weights' identity.
+/// Checksums of every value that came from the checkpoint, but for a classifier's head. They
+/// still agree after sharding, in another file format, in 16 bits, and if quantized while loading.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Fingerprint {
     #[serde(flatten)]

@@ -34,7 +34,7 @@ const COPIED: [&str; 15] = [
     "additional_chat_templates/tool_use.jinja",
 ];
 
-/// By their paths in the model's folder.
+/// Each with its path in the model's folder.
 pub(super) struct Companions(pub Vec<(String, Vec<u8>)>);
 
 pub(super) fn is_companion(path: &str) -> bool {

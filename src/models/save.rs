@@ -15,8 +15,8 @@ use crate::quant::{self, Shared};
 
 impl CausalLm {
     /// Writes the model into a new or empty folder that [`Checkpoint`](crate::Checkpoint) and
-    /// transformers open, with its tokenizer and the prompt format of a merged adapter. That
-    /// makes it `f32`, which loses none of the adapter. Quantized layers are stored as
+    /// transformers open, with its tokenizer. With a merged adapter it is in `f32`, which loses
+    /// none of that, and has the adapter's prompt format. Quantized layers are stored as
     /// bitsandbytes stores them; but a merge that was not quantized again is saved dense throughout,
     /// so that it needs no bitsandbytes. For just an adapter, see [`adapter::save`](crate::adapter::save).
     ///

@@ -40,12 +40,11 @@ pub(crate) enum Origin {
     Quantization,
 }
 
-/// What the rows of a whole adapter's embedding and head stand for.
-#[derive(Debug, Default)]
+/// How a whole adapter is spoken to, and what the rows of its embedding and head stand for.
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Vocabulary {
     pub tokenizer: Option<TokenizerFiles>,
     pub labels: Option<Labels>,
-    /// How its training data worded the prompts, if that is known.
     pub prompt_format: Option<PromptFormat>,
 }
 

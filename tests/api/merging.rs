@@ -18,7 +18,7 @@ use tempfile::TempDir;
 use crate::classifiers::{CLASSIFIERS, model_of, scores, texts};
 use crate::support::*;
 
-fn saved(model: &impl candle_tune::nn::ModuleTree) -> TempDir {
+pub fn saved(model: &impl candle_tune::nn::ModuleTree) -> TempDir {
     let folder = TempDir::new().unwrap();
     adapter::save(model, &folder, SaveOptions::new()).unwrap();
     folder

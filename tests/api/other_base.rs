@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use candle_tune::adapter::{self, SaveOptions};
+use candle_tune::adapter;
 use candle_tune::candle_core::{DType, Tensor};
 use candle_tune::data::Labels;
 use candle_tune::lora::{self, LoraConfig};
@@ -14,13 +14,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::classifiers::{CLASSIFIERS, model_of, scores};
+use crate::merging::saved;
 use crate::support::*;
-
-fn saved(model: &impl candle_tune::nn::ModuleTree) -> TempDir {
-    let folder = TempDir::new().unwrap();
-    adapter::save(model, &folder, SaveOptions::new()).unwrap();
-    folder
-}
 
 fn with_config(model: &str, changes: &Value) -> TempDir {
     let folder = copy(model);
