@@ -27,11 +27,13 @@ mod hub;
 mod inits;
 mod injection;
 mod layering;
+mod leftovers;
 mod lengths;
 #[cfg(feature = "cli")]
 mod machine_cli;
 mod memory;
 mod merging;
+mod other_base;
 mod own_model;
 mod peft;
 mod pickled;
