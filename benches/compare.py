@@ -15,9 +15,19 @@ from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
 
-from support import HERE, MODELS, Command, Figures, binary, candle_tune, figures, python
-
-ORDERS = HERE.parent / "examples/data/orders.jsonl"
+from support import (
+    MODELS,
+    ORDERS,
+    OUR_JOB_FLAGS,
+    Command,
+    Figures,
+    binary,
+    candle_tune,
+    figures,
+    job_flags,
+    python,
+    split_orders,
+)
 
 
 @dataclass
@@ -69,7 +79,8 @@ def start(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
 def generate(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     for index, model in enumerate(args.model or MODELS):
         adapter = folder / f"adapter-{index}"
-        lora = "--rank 16 --targets all-linear --steps 2 --samples 0".split()
+        lora = "--rank 16 --targets all-linear --steps 2 --samples 0 --max-length 1024".split()
+        lora += "--prompt-column prompt --completion-column completion --no-chat".split()
         figures(candle_tune("train", "--model", model, "--data", ORDERS, *lora, "--out", adapter))
         flags = ["--adapter", adapter, "--prompt", "Once upon a time", "--max-tokens", "128"]
         commands = candle_tune("generate", "--raw", *flags), python("peft_generate.py", *flags)
@@ -78,21 +89,12 @@ def generate(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
 
 
 def job(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
-    data, held_out, prompt, completion = args.data, args.eval_data, "mr", "ref"
-    if not data:
-        data, held_out = folder / "train.jsonl", folder / "eval.jsonl"
-        prompt, completion = "prompt", "completion"
-        lines = ORDERS.read_text(encoding="utf-8").splitlines(keepends=True)
-        data.write_text("".join(lines[:-32]), encoding="utf-8")
-        held_out.write_text("".join(lines[-32:]), encoding="utf-8")
+    data = (args.data, args.eval_data) if args.data else split_orders(folder)
     for model in args.model or MODELS[:1]:
         for quantize, label in [("none", ""), ("nf4", ", NF4")]:
-            both = ["--model", model, "--quantize", quantize, "--data", data]
-            both += ["--eval-data", held_out, "--completion-column", completion]
-            both += "--rank 16 --lr 5e-4 --batch-size 8 --steps 40".split()
-            ours = ["--targets", "all-linear", "--prompt-template", f"{{{prompt}}}\n"]
-            ours += ["--samples", "0", "--out", folder / "job", "--overwrite"]
-            peer = python("trl_sft.py", *both, "--prompt-column", prompt)
+            both = job_flags(model, quantize, *data)
+            ours = [*OUR_JOB_FLAGS, "--out", folder / "job", "--overwrite"]
+            peer = python("trl_sft.py", *both)
             for key, what in [
                 ("train_seconds", "seconds"),
                 ("eval_loss_before", "loss before"),

@@ -43,6 +43,9 @@ def write(rows: Iterator[dict[str, str]], name: str) -> None:
 
 def measure(path: Path, *flags: str) -> tuple[int, float, float, int]:
     """Tokens, seconds, busy cores and peak bytes."""
+    flags += tuple(
+        "--prompt-column prompt --completion-column completion --max-length 1024".split()
+    )
     command = candle_tune("preview", "--model", f"{MODELS[0]}-Instruct", "--data", path, *flags)
     started = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
@@ -58,15 +61,16 @@ def measure(path: Path, *flags: str) -> tuple[int, float, float, int]:
 
 
 def main(source: str) -> None:
-    for name, *flags in [["a.jsonl"], ["a.json"], ["a.csv"], ["a.parquet"], ["a.jsonl", "--chat"]]:
+    plain = [(f"a.{form}", "--no-chat") for form in ["jsonl", "json", "csv", "parquet"]]
+    for name, flag in [*plain, ("a.jsonl", "--chat")]:
         results = []
         for count in COUNTS:
             with tempfile.TemporaryDirectory() as folder:
                 write(pairs(Path(source), count), str(Path(folder) / name))
-                results.append(measure(Path(folder) / name, *flags))
+                results.append(measure(Path(folder) / name, flag))
         (few, short, _, small), (many, long, cores, large) = results
         print(
-            f"{name} {' '.join(flags)}: {many / few:.1f} times the tokens in {long / short:.1f} "
+            f"{name} {flag}: {many / few:.1f} times the tokens in {long / short:.1f} "
             f"times the time; {many:,} tokens, {long:.1f} s, {cores:.2f} cores, {large >> 20} MiB; "
             f"{(large - small) / (many - few):.2f} bytes for each further token",
             flush=True,

@@ -110,6 +110,7 @@ def loftq(data: Path, work: Path) -> None:
 
 def table(data: Path, work: Path) -> None:
     columns = ["--prompt-template", "{question}\n", "--completion-column", "answer"]
+    columns += ["--no-chat", "--max-length", "1024"]
 
     def loss(*model: str | Path) -> float:
         held_out = ["--data", data / "gsm8k-eval.jsonl", *columns]

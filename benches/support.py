@@ -1,5 +1,6 @@
 """Run candle-tune and the Python scripts beside this file, and read their figures."""
 
+import csv
 import functools
 import json
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 MODELS = ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"]
+ORDERS = HERE.parent / "examples/data/orders.jsonl"
 
 Command = tuple[str | Path, ...]
 Figures = dict[str, float]
@@ -46,3 +48,32 @@ def figures(command: Command) -> Figures:
             sys.exit(errors.read() or f"{command} ended with status {process.returncode}")
     line, seconds = lines[-1]
     return json.loads(line) | {"wall_seconds": seconds}
+
+
+def split_orders(folder: Path) -> tuple[Path, Path]:
+    """Writes the example orders as CSV files with the columns of E2E NLG, and holds out 32."""
+    rows = [json.loads(line) for line in ORDERS.read_text(encoding="utf-8").splitlines()]
+    pairs = [(row["prompt"].removesuffix("\n"), row["completion"]) for row in rows]
+    paths = folder / "train.csv", folder / "eval.csv"
+    for path, part in zip(paths, [pairs[:-32], pairs[-32:]], strict=True):
+        with path.open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([("mr", "ref"), *part])
+    return paths
+
+
+def read_pairs(path: Path) -> list[tuple[str, str]]:
+    """The prompts and completions of a CSV file, as the job reads them."""
+    with path.open(newline="", encoding="utf-8") as file:
+        return [(f"{row['mr']}\n", row["ref"]) for row in csv.DictReader(file)]
+
+
+def job_flags(model: str | Path, quantize: str, data: Path, eval_data: Path) -> Command:
+    """The real job, as both `candle-tune train` and trl_sft.py take it."""
+    flags = ["--model", model, "--quantize", quantize, "--data", data, "--eval-data", eval_data]
+    flags += "--completion-column ref --rank 16 --lr 5e-4 --batch-size 8 --steps 40".split()
+    return tuple(flags)
+
+
+# What trl_sft.py does unasked.
+OUR_JOB_FLAGS = ("--prompt-template", "{mr}\n", "--no-chat", "--max-length", "1024")
+OUR_JOB_FLAGS += ("--targets", "all-linear", "--samples", "0")
