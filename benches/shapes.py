@@ -12,7 +12,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 # Width, inner width, layers, heads, heads of keys, vocabulary, and whether the head is tied.
 SHAPES = {
-    "tiny": (128, 256, 4, 4, 2, 512, True),
+    "tiny": (64, 128, 2, 2, 1, 512, True),
     "135m": (576, 1536, 30, 9, 3, 49_152, True),  # SmolLM2-135M
     "1b": (2048, 8192, 16, 32, 8, 128_256, True),  # Llama-3.2-1B
     "7b": (4096, 11_008, 32, 32, 32, 32_000, False),  # Llama-2-7B
