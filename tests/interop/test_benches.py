@@ -15,6 +15,8 @@ def rehearse(folder, program, args, **stand_ins):
         (folder / name).chmod(0o755)
     command = [sys.executable, ROOT / "benches/gpu.py", "--tiny", "--out", folder, *args.split()]
     env = os.environ | {"CANDLE_TUNE": "program", "PATH": f"{folder}:{os.environ['PATH']}"}
+    # Compiling transformers anew in each process would be half of the time.
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.stdout == (folder / "results.txt").read_text(), done.stderr
     rows = map(json.loads, (folder / "results.jsonl").read_text().splitlines())
