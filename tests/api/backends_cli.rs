@@ -54,37 +54,86 @@ fn a_device_or_a_launcher_that_the_build_lacks_is_refused() {
 
 #[cfg(feature = "cuda")]
 mod on_the_stand_in {
+    use candle_tune::candle_core::{Tensor, pickle, safetensors};
+    use serde_json::json;
+    use tempfile::TempDir;
+
     use super::*;
 
+    /// A copy of a fixture's model with twice the hidden size, which doubles its matrices.
+    fn widened(model: &str) -> TempDir {
+        let folder = copy(model);
+        let [config, pickled, weights] = ["config.json", "pytorch_model.bin", "model.safetensors"]
+            .map(|name| folder.path().join(name));
+        if pickled.exists() {
+            let tensors = pickle::read_all(&pickled).unwrap().into_iter().collect();
+            safetensors::save(&tensors, &weights).unwrap();
+            fs::remove_file(pickled).unwrap();
+        }
+        let hidden = read_json(&config)["hidden_size"].as_u64().unwrap() as usize;
+        edit_json(config, json!({ "hidden_size": 2 * hidden, "pooler_hidden_size": 2 * hidden }));
+        edit_tensors(weights, |tensors| {
+            for tensor in tensors.values_mut() {
+                for axis in 0..tensor.rank() {
+                    if tensor.dims()[axis] == hidden {
+                        *tensor = Tensor::cat(&[&*tensor, &*tensor], axis).unwrap();
+                    }
+                }
+            }
+        });
+        folder
+    }
+
+    /// What the driver counts in one step of a training run.
+    #[derive(Debug)]
+    struct Counts {
+        waits: f64,
+        launches: f64,
+        uploaded: f64,
+        downloaded: f64,
+    }
+
+    impl Counts {
+        fn per_step(flags: &str) -> Self {
+            let folder = workspace();
+            let [few, more] = [2, 6].map(|steps| {
+                let line = format!(
+                    "train --json --data data.csv {flags} --steps {steps} --samples 0 --out {steps}"
+                );
+                Run::new(folder.path(), &line, &[("MOCK_CUDA_COUNTS", "counts.json")]).json();
+                read_json(folder.path().join("counts.json"))
+            });
+            let [waits, launches, uploaded, downloaded] =
+                ["waits", "launches", "uploaded", "downloaded"]
+                    .map(|key| (more[key].as_f64().unwrap() - few[key].as_f64().unwrap()) / 4.0);
+            Self { waits, launches, uploaded, downloaded }
+        }
+    }
+
+    /// A step's indices and layouts outweigh a tiny model, so no fixed number of bytes would tell
+    /// weights from them. But only weights, factors and their moments grow with width and rank.
     #[test]
     #[ignore = "it needs the driver of .ci/cuda"]
     fn a_step_waits_once_and_moves_no_weights() {
-        let folder = workspace();
-        let kinds = [
-            "",
-            "--quantize nf4 --gradient-checkpointing --dropout 0.1 --dora --batch-size 1 --grad-accum 3",
-        ];
-        let classify = "train --json --task classify --model @classifiers/deberta-v3/model --data data.csv --text-column q --label-column a";
-        for line in kinds
-            .map(|flags| format!("{TRAIN} --targets all-linear {flags}"))
-            .into_iter()
-            .chain([classify.into()])
-        {
-            let [few, more] = [2, 12].map(|steps| {
-                let line = format!("{line} --steps {steps} --samples 0 --out a --overwrite");
-                let report =
-                    Run::new(folder.path(), &line, &[("MOCK_CUDA_COUNTS", "counts.json")]).json();
-                (
-                    read_json(folder.path().join("counts.json")),
-                    report["trainable"].as_u64().unwrap(),
-                )
-            });
-            let per_step = |key: &str| {
-                (more.0[key].as_u64().unwrap() - few.0[key].as_u64().unwrap()) as f64 / 10.0
-            };
-            assert_eq!(per_step("waits"), 1.0, "{line}");
+        let dense = "--prompt-column q --completion-column a --targets all-linear";
+        let quantized = format!(
+            "{dense} --quantize nf4 --gradient-checkpointing --dropout 0.1 --dora --batch-size 1 --grad-accum 3"
+        );
+        for (model, flags) in [
+            ("llama/model", dense),
+            ("llama/model", &quantized),
+            ("classifiers/deberta-v3/model", "--task classify --text-column q --label-column a"),
+        ] {
+            let wide = widened(model);
+            let small = Counts::per_step(&format!("--model @{model} --rank 2 {flags}"));
+            let large =
+                Counts::per_step(&format!("--model {} --rank 6 {flags}", wide.path().display()));
+            assert_eq!([small.waits, large.waits], [1.0; 2], "{flags}");
+            assert!(small.launches > 50.0 && small.uploaded > 0.0, "{flags}: {small:?}");
+            assert_eq!(large.uploaded, small.uploaded, "bytes uploaded with {flags}");
+            assert_eq!(large.downloaded, small.downloaded, "bytes downloaded with {flags}");
             // 64 partial sums of squares for each tensor, and the losses.
-            assert!(per_step("downloaded") < 12_000.0 && per_step("launches") > 50.0, "{line}");
+            assert!(small.downloaded < 12_000.0, "{flags}: {small:?}");
         }
     }
 
