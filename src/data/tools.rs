@@ -169,6 +169,6 @@ fn unpad_arguments(value: &mut Value, schema: &Value, mut is_padded: bool) {
         unpad_arguments(value, own, is_padded);
         let is_required =
             || schema["required"].as_array().is_some_and(|keys| keys.iter().any(|own| own == key));
-        !(is_padded && value.is_null() && !allows_null(own) && !is_required())
+        !is_padded || !value.is_null() || allows_null(own) || is_required()
     });
 }

@@ -222,7 +222,7 @@ fn faults_of_conversations_and_templates_are_named() {
 }
 
 #[test]
-fn nulls_in_a_call_stay_and_a_result_within_a_reply_is_refused() {
+fn nulls_in_a_call_stay_and_a_result_within_a_reply_is_not_learned() {
     let (mut given, qwen) = (read_json(fixture("chats/tools.jsonl")), tokenizer("qwen"));
     given["messages"][1]["tool_calls"][0]["function"]["arguments"] = json!({ "days": null });
     let read = |options| read_with("a.jsonl", given.to_string(), &options, &qwen);
@@ -233,5 +233,11 @@ fn nulls_in_a_call_stay_and_a_result_within_a_reply_is_refused() {
     let source = "{{ tools }}{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}<|im_start|>{% elif m.tool_calls %}weather: {{ messages[2].content if messages[2] }}<|im_end|>\
         {% elif m.role == 'assistant' %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}";
     let inline = read(ReadOptions::new().chat_template(ChatTemplate::new(source).unwrap()));
-    assert_fails(inline, &["puts message 3 (tool) within message 2 (assistant)"]);
+    let learned =
+        Vec::from_iter(inline.unwrap().iter().flat_map(|example| replies(example, &qwen)));
+    assert_eq!(learned, ["weather: <|im_end|>", "It is sunny.<|im_end|>"]);
+
+    let echoing = source.replace("messages[2].content if messages[2]", "messages[0].content");
+    let echoed = read(ReadOptions::new().chat_template(ChatTemplate::new(echoing).unwrap()));
+    assert_fails(echoed, &["line 1", "the chat template", "message 2"]);
 }

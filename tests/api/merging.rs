@@ -224,7 +224,7 @@ fn the_command_writes_a_model_that_answers_as_the_adapter_does() {
     use crate::cli::{TRAIN, run, workspace};
 
     let folder = workspace();
-    let template = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{% endfor %}{% if add_generation_prompt %}[assistant] {% endif %}";
+    let template = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}[assistant] {% endif %}";
     fs::write(folder.path().join("chat.jinja"), template).unwrap();
     let flags = "--chat --chat-template chat.jinja --add-tokens <new> --targets all-linear --lr 0.02 --steps 20";
     run(&folder, &format!("{TRAIN} {flags} --out a")).json();

@@ -98,7 +98,9 @@ def test_chatml_on_a_base_model_learns_to_stop_also_in_peft(tmp_path):
     ]
     data, out = write_jsonl(tmp_path / "data.jsonl", rows), tmp_path / "out"
     flags = ["--targets", "all-linear", "--lr", 2e-3, "--steps", 30, "--batch-size", 4]
-    tune("train", "--model", SMOL, "--data", data, "--chat-template", "chatml", *flags, "--out", out)
+    tune(
+        "train", "--model", SMOL, "--data", data, "--chat-template", "chatml", *flags, "--out", out
+    )
     asking = ["generate", "--adapter", out, "--prompt", "Shelf 73 is empty.", "--temperature", 1]
     for seed in range(4):
         answer = tune(*asking, "--max-tokens", 20, "--seed", seed)

@@ -66,7 +66,10 @@ pub fn run(
     console: &Console,
 ) -> Result<Report> {
     args.lora.without_tokens().validate()?;
-    let trainer = Trainer::new(args.run.config()?).stop_on(signals::stop_flag()).across(cluster);
+    // The job sees to untrained tokens itself, so that its plan shows them.
+    let trainer = Trainer::new(args.run.config()?.freeze_tokens(true))
+        .stop_on(signals::stop_flag())
+        .across(cluster);
     let folder = cluster.folder(|| args.output.folder(console))?;
     let (ranks, step_size) = (cluster.size(), args.run.step_size());
     if step_size < ranks {

@@ -242,8 +242,7 @@ impl RunArgs {
             .max_grad_norm(self.max_grad_norm)
             .gradient_checkpointing(self.gradient_checkpointing)
             .keep_best(self.keep_best)
-            // `train` has seen to the tokens before it makes its plan known.
-            .freeze_tokens(true)
+            .freeze_tokens(self.freeze_tokens)
             .seed(self.seed);
         let config = with(config, self.steps, TrainConfig::steps);
         let config = with(config, self.early_stopping, TrainConfig::early_stopping);
