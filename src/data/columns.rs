@@ -5,49 +5,34 @@ use serde_json::Value;
 use super::ReadOptions;
 use super::files::{Row, is_empty, normalized, same};
 use super::messages::{HISTORY, SYSTEM, TOOLS};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::prompt::conversation::REASONING;
 
-pub(super) const MEDIA: [&str; 14] = [
-    "audio",
-    "audio_path",
-    "audios",
-    "image",
-    "image_path",
-    "image_paths",
-    "image_url",
-    "image_urls",
-    "images",
-    "img",
-    "pixel_values",
-    "video",
-    "video_path",
-    "videos",
-];
-/// What a reply may depend on, and what may belong to it.
-const INPUTS: [&str; 19] = [
+/// What a reply may depend on.
+const INPUTS: [&str; 16] = [
+    "article",
     "background",
-    "chain_of_thought",
     "choices",
     "context",
     "contexts",
-    "cot",
     "document",
     "documents",
     "evidence",
     "input",
     "inputs",
-    "knowledge",
     "options",
     "paragraph",
     "passage",
     "passages",
     "schema",
     "sql_context",
-    "thought",
 ];
+/// Perhaps a reply's reasoning.
+const THOUGHTS: [&str; 3] = ["chain_of_thought", "cot", "thought"];
 const REQUESTS: [&str; 4] = ["instruction", "prompt", "query", "question"];
 const REPLIES: [&str; 6] = ["answer", "completion", "output", "response", "summary", "target"];
+const HALVES: [&str; 7] =
+    ["hypothesis", "premise", "question2", "sentence2", "text2", "text_b", "text_pair"];
 
 /// Columns that together show another task: one of the first list, and one of the second.
 const OTHER_TASKS: [(&[&str], &[&str], &str); 5] = [
@@ -108,58 +93,87 @@ pub(super) fn check_task(row: &Row<'_>, text: Option<&str>, is_tokens: bool) -> 
     }
 }
 
+/// Whether a column or a key holds an image, audio or video, or says where one is.
+pub(super) fn is_media(name: &str) -> bool {
+    const KINDS: [&str; 6] = ["audio", "image", "img", "pixel", "video", "wav"];
+    const FORMS: [&str; 9] =
+        ["base64", "byte", "data", "file", "filename", "name", "path", "url", "value"];
+    let name = normalized(name);
+    let mut words =
+        name.split('_').map(|word| word.trim_end_matches(|c: char| c == 's' || c.is_ascii_digit()));
+    words.next().is_some_and(|first| KINDS.contains(&first))
+        && words.all(|word| word.is_empty() || FORMS.contains(&word))
+}
+
+/// Whether a column under one of reasoning's names is only a switch or a filler, such as `on` or `N/A`.
+pub(super) fn is_switch(cell: &Value) -> bool {
+    let is_word = |text: &str| text.chars().all(|c| c.is_ascii_alphabetic() || "_-/".contains(c));
+    let is_filler = |text: &str| is_word(text) || text.parse::<f64>().is_ok();
+    cell.is_boolean()
+        || cell.is_number()
+        || cell.as_str().is_some_and(|text| is_filler(text.trim()))
+}
+
 /// What a row has been read as.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum ReadAs {
     Text,
-    Pair,
-    Instruction,
+    Pair {
+        is_alpaca: bool,
+        is_chat: bool,
+    },
     /// With whether the last message is a reply.
     Chat(bool),
     TextToClassify,
 }
 
-/// `read` gives all the text that was read.
+/// `read` gives the text that was read, with or without the last reply.
 pub(super) fn check_unread(
     row: &Row<'_>,
     options: &ReadOptions,
     form: ReadAs,
-    read: impl Fn() -> String,
+    read: impl Fn(bool) -> String,
 ) -> Result<()> {
-    if options.names_columns() || options.allows_unused_columns {
-        return Ok(());
-    }
     let also: &[&[&str]] = match form {
-        ReadAs::Text => &[&REQUESTS, &REPLIES],
-        ReadAs::Pair | ReadAs::TextToClassify => &[&REQUESTS],
-        ReadAs::Instruction | ReadAs::Chat(true) => &[],
-        ReadAs::Chat(false) => &[&REQUESTS, &REPLIES],
+        ReadAs::Text | ReadAs::Chat(false) => &[&REQUESTS, &REPLIES],
+        // There `prompt` is the instruction in Alpaca's wording.
+        ReadAs::Pair { is_alpaca: true, .. } => &[&["query", "question"]],
+        ReadAs::Pair { .. } => &[&REQUESTS],
+        ReadAs::Chat(true) => &[&["instruction"]],
+        ReadAs::TextToClassify => &[&REQUESTS, &HALVES],
     };
-    for (name, cell) in row.unread().filter(|(_, cell)| !is_empty(cell)) {
+    for (name, cell) in
+        row.unread().filter(|(_, cell)| !is_empty(cell) && !options.allows_unused_columns)
+    {
         let key = normalized(name);
         let is_in = |lists: &[&[&str]]| lists.iter().any(|names| names.contains(&&*key));
-        let is_switch =
-            || is_in(&[&REASONING]) && cell.as_str().is_none_or(|text| !text.trim().contains(' '));
-        if is_in(&[&MEDIA]) {
-            return Err(error!(
-                Data,
-                "the row has `{name}`, but only text can be learned from; leave such rows out (--skip-bad-rows), or train on their text alone (--ignore-columns {name})"
-            ));
-        }
-        let matters = is_in(&[&INPUTS, &SYSTEM, &HISTORY, &TOOLS, &REASONING]) || is_in(also);
-        if !matters || is_switch() || is_within(cell, &read()) {
+        let needs_a_chat = is_in(&[&SYSTEM, &HISTORY, &TOOLS])
+            && matches!(form, ReadAs::Pair { is_chat: false, .. });
+        if options.names_columns() && !needs_a_chat {
             continue;
         }
-        let remedy = if form == ReadAs::TextToClassify {
-            format!("name the columns to read (--text-column, --text-pair-column {name})")
-        } else if is_in(&[&SYSTEM, &HISTORY, &TOOLS])
-            && matches!(form, ReadAs::Pair | ReadAs::Instruction)
-        {
-            "make the rows chats (--chat, or --chat-template for a model without one), put it into the prompt (--prompt-template)".into()
-        } else {
-            format!(
-                "put it into the prompt (--prompt-template \"{{{name}}}\\n\\n...\"), name the columns to read (--prompt-column, --completion-column, --text-column, --messages-column)"
-            )
+        ensure!(
+            !is_media(name),
+            Data,
+            "the row has `{name}`, but only text can be learned from; leave such rows out (--skip-bad-rows), or train on their text alone (--ignore-columns {name})"
+        );
+        let is_thought = is_in(&[&REASONING, &THOUGHTS]) && !is_switch(cell);
+        let matters = is_thought || is_in(&[&INPUTS, &SYSTEM, &HISTORY, &TOOLS]) || is_in(also);
+        if !matters || is_within(cell, &read(is_thought || is_in(&[&REPLIES]))) {
+            continue;
+        }
+        let remedy = match form {
+            ReadAs::TextToClassify => format!("name the columns to read (--text-column, --text-pair-column {name})"),
+            ReadAs::Text => "name the columns to read (--prompt-column and --completion-column, or --text-column)".into(),
+            ReadAs::Chat(_) => "write it into the messages".into(),
+            _ if needs_a_chat || is_in(&[&REASONING]) && cell.is_string() => {
+                "make the rows chats (--chat, or --chat-template for a model without one)".into()
+            }
+            _ if is_thought || !cell.is_string() => "write it into the prompt's or the completion's text".into(),
+            ReadAs::Pair { is_chat, .. } => {
+                let chat = if is_chat { "--chat " } else { "" };
+                format!("put it into the prompt ({chat}--prompt-template \"{{{name}}}\\n\\n...\")")
+            }
         };
         return Err(error!(
             Config,

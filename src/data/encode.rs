@@ -31,7 +31,8 @@ pub(super) struct Encoded {
     pub examples: Vec<Example>,
     /// Whether they are the windows of one text.
     pub are_windows: bool,
-    pub is_excluded: bool,
+    /// The column that marks it as not to be learned.
+    pub excluded_by: Option<String>,
     /// Whether all that it learns is where to stop.
     pub is_mute: bool,
     pub has_empty_reply: bool,
@@ -140,7 +141,9 @@ impl<'a> Encoder<'a> {
 
     pub fn encode(&self, record: &Record) -> Result<Encoded> {
         match record {
-            Record::Excluded => Ok(Encoded { is_excluded: true, ..Encoded::default() }),
+            Record::Excluded(column) => {
+                Ok(Encoded { excluded_by: Some(column.clone()), ..Encoded::default() })
+            }
             Record::Tokens(example) => Ok(Encoded::of(example.clone())),
             Record::Text(text) if text.trim().is_empty() => Ok(Encoded::default()),
             Record::Text(text) if self.tokenizer.cuts() => {
@@ -223,7 +226,11 @@ impl<'a> Encoder<'a> {
         );
         let (turns, mut examples) = (self.turns()?, Vec::new());
         self.has_chats.get_or_init(|| ());
-        turns.lessons(conversation, |Lesson { text, replies, excluded }| {
+        let limit = self.tokenizer.limit();
+        let is_hopeless = |text: &str| {
+            Ok(!self.tokenizer.cuts() && self.tokenizer.locate_start(text)?.0.len() > limit)
+        };
+        turns.lessons(conversation, is_hopeless, |Lesson { text, replies, excluded }| {
             let (ids, offsets) = self.tokenizer.locate_start(&text)?;
             let touches = |ranges: &[Range<usize>], (start, end): (usize, usize)| {
                 let next = ranges.partition_point(|range| range.end <= start);
@@ -233,7 +240,6 @@ impl<'a> Encoder<'a> {
                 touches(&replies, offsets[at]) && !touches(&excluded, offsets[at])
             });
             // The later ones have longer prompts still.
-            let limit = self.tokenizer.limit();
             let is_beyond = example.ids().len() > limit
                 && (!self.tokenizer.cuts()
                     || example.targets().next().is_none_or(|(at, _)| at + 1 >= limit));

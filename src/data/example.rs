@@ -33,7 +33,7 @@ struct Store {
 #[derive(Debug, Default)]
 pub(crate) struct Provenance {
     pub format: Option<PromptFormat>,
-    /// The special tokens that a chat template has put into them.
+    /// The special tokens that a chat template may have put into them.
     pub template_tokens: Vec<u32>,
     /// Those of them that the model's own files show to be new to it.
     pub foreign_tokens: Vec<u32>,

@@ -76,8 +76,9 @@ impl<E> Examples<E> {
         &self.remarks.unused
     }
 
-    /// The lines of the file's rows that were blank or skipped, in order.
-    pub fn lines_left_out(&self) -> &[usize] {
+    /// For each of the file's rows that was blank or skipped: how many rows were read before it, and
+    /// its line.
+    pub fn rows_left_out(&self) -> &[(usize, usize)] {
         &self.remarks.left_out
     }
 

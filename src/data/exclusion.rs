@@ -56,6 +56,7 @@ const EXCLUDES: [&str; 11] = [
 ];
 /// A name with one of these words may be a mark, but does not say which way it points.
 const WORDS: [&str; 7] = ["learn", "loss", "mask", "masked", "train", "trainable", "training"];
+const REJECTIONS: [&str; 6] = ["bad", "incorrect", "no", "rejected", "undesirable", "wrong"];
 const NO_MARKS: [&str; 2] = ["attention_mask", "special_tokens_mask"];
 
 /// What a key or a column means, by its name.
@@ -65,12 +66,20 @@ pub(super) enum Mark {
     Excludes,
     /// KTO's verdict if it is true or false, and otherwise a class or the like.
     Label,
+    /// It is one if it is true or false.
     Unclear,
+    /// It chooses what is learned in some way of its own, as `train_on_what` does.
+    Rule,
 }
 
 impl Mark {
     pub fn named(name: &str) -> Option<Self> {
-        let full = normalized(name);
+        let mut words = String::new();
+        for c in name.chars() {
+            let is_camel_case = c.is_uppercase() && words.ends_with(char::is_lowercase);
+            words.extend(is_camel_case.then_some('_').into_iter().chain([c]));
+        }
+        let full = normalized(&words);
         let prefixes = ["is_", "should_", "do_"];
         let name = prefixes.iter().find_map(|start| full.strip_prefix(start)).unwrap_or(&full);
         let is_in = |names: &[&str]| {
@@ -82,8 +91,13 @@ impl Mark {
             Some(Self::Includes)
         } else if is_in(&EXCLUDES) {
             Some(Self::Excludes)
-        } else if name == "label" {
+        } else if is_in(&["label"]) {
             Some(Self::Label)
+        } else if name == "mask"
+            || name.ends_with("_to_train")
+            || ["train_on", "train_turn", "train_last"].iter().any(|start| name.starts_with(start))
+        {
+            Some(Self::Rule)
         } else {
             let is_alike = name.split('_').any(|word| WORDS.contains(&word));
             (is_alike && !is_in(&NO_MARKS)).then_some(Self::Unclear)
@@ -100,16 +114,23 @@ impl Mark {
             (Some("no"), _) | (_, Some(0.0)) => Some(false),
             _ => boolean,
         };
+        let is_any = |words: &[&str]| text.as_deref().is_some_and(|text| words.contains(&text));
         match (self, flag) {
             _ if is_empty(value) => Ok(None),
             (Self::Includes, Some(flag)) => Ok(Some(flag)),
             (Self::Excludes, Some(flag)) => Ok(Some(!flag)),
             (Self::Label, _) if boolean.is_some() => Ok(boolean),
-            (Self::Label, _) if number.is_some_and(|number| number <= 0.0) => {
+            (Self::Label, _)
+                if number.is_some_and(|number| number <= 0.0) || is_any(&REJECTIONS) =>
+            {
                 Err(unclear(name, value))
             }
+            // NeMo's way to say what we do anyway.
+            (Self::Rule, _) if is_any(&["user", "human"]) && name.eq_ignore_ascii_case("mask") => {
+                Ok(None)
+            }
             (Self::Label, _) | (Self::Unclear, None) => Ok(None),
-            (Self::Unclear, Some(_)) => Err(unclear(name, value)),
+            (Self::Unclear, Some(_)) | (Self::Rule, _) => Err(unclear(name, value)),
             _ => Err(error!(
                 Config,
                 "`{name}` is {}, but something is either learned or not, so it must be true, false, 1 or 0; \
@@ -129,8 +150,30 @@ fn unclear(name: &str, value: &Value) -> Error {
     Error::new(ErrorKind::Config, message)
 }
 
+/// Refuses a mark within an object such as `metadata`, which may be about something else.
+fn check_within(name: &str, value: &Value) -> Result<()> {
+    let is_about_it =
+        ["meta", "metadata", "extra", "extra_info", "attributes"].contains(&&*normalized(name));
+    let mut fields = value.as_object().filter(|_| is_about_it).into_iter().flatten();
+    let excludes = |(key, value): &(&String, &Value)| {
+        Mark::named(key).is_some_and(|mark| matches!(mark.allows(key, value), Ok(Some(false))))
+    };
+    match fields.find(excludes) {
+        Some((key, value)) => Err(unclear(name, &serde_json::json!({ key: value }))),
+        None => Ok(()),
+    }
+}
+
+/// The message for a file of which nothing is left.
+pub(super) fn of_all_rows(column: &str) -> String {
+    format!(
+        "`{column}` marks every row as not to be learned; if it means something else, say so (--ignore-columns {column})"
+    )
+}
+
 /// Takes the marks out of a message, a part or a call, and returns whether it may be learned.
 pub(super) fn take_marks(fields: &mut Map<String, Value>) -> Result<bool> {
+    fields.iter().try_for_each(|(name, value)| check_within(name, value))?;
     let (mut is_learned, mut outcome) = (true, Ok(()));
     fields.retain(|name, value| match Mark::named(name).map(|mark| mark.allows(name, value)) {
         Some(Ok(Some(allows))) => {
@@ -148,18 +191,20 @@ pub(super) fn take_marks(fields: &mut Map<String, Value>) -> Result<bool> {
 
 /// What a row's own columns say about learning it.
 pub(super) struct RowMarks {
-    pub is_learned: bool,
+    /// The column that marks it as not to be learned.
+    pub excluded_by: Option<String>,
     /// Columns with a value for each message, reply or token.
     pub lists: Vec<(String, Vec<bool>)>,
 }
 
 impl RowMarks {
-    /// Reads the columns that are marks. `label` tells a mark only from what it holds, so
-    /// `is_verdict` says which of its values to look at.
-    pub fn read(row: &Row<'_>, is_verdict: impl Fn(&Value) -> bool) -> Result<Self> {
-        let mut marks = Self { is_learned: true, lists: Vec::new() };
+    /// Reads the columns that are marks. In a row that `has_reply`, `label` may be a verdict on it.
+    /// Beside a text, it is a class.
+    pub fn read(row: &Row<'_>, has_reply: bool) -> Result<Self> {
+        let mut marks = Self { excluded_by: None, lists: Vec::new() };
         for (name, cell) in row.unread() {
-            let is_wanted = |mark: &Mark| *mark != Mark::Label || is_verdict(cell);
+            check_within(name, cell)?;
+            let is_wanted = |mark: &Mark| *mark != Mark::Label || has_reply;
             let Some(mark) = Mark::named(name).filter(is_wanted) else { continue };
             let mut value = cell.clone();
             decode(&mut value);
@@ -172,10 +217,12 @@ impl RowMarks {
                 is_read
             } else {
                 let allows = mark.allows(name, &value)?;
-                marks.is_learned &= allows != Some(false);
+                if allows == Some(false) {
+                    marks.excluded_by = Some(name.into());
+                }
                 allows.is_some()
             };
-            if is_read || (is_empty(cell) && mark != Mark::Unclear) {
+            if is_read || (is_empty(cell) && ![Mark::Unclear, Mark::Rule].contains(&mark)) {
                 row.cell(name)?;
             }
         }
@@ -183,14 +230,14 @@ impl RowMarks {
     }
 
     /// For a row that has neither messages nor token ids.
-    pub fn whole(self) -> Result<bool> {
+    pub fn check_is_whole(&self) -> Result<()> {
         match self.lists.first() {
             Some((name, _)) => Err(error!(
                 Config,
                 "`{name}` is a list, but the row has no messages or `input_ids` that it could be about; \
                  if it means something else, say so (--ignore-columns {name})"
             )),
-            None => Ok(self.is_learned),
+            None => Ok(()),
         }
     }
 }

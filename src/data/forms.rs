@@ -25,13 +25,13 @@ pub(super) enum Record {
     },
     Chat(Conversation),
     Tokens(Example),
-    /// The row is marked as not to be learned.
-    Excluded,
+    /// This column marks the row as not to be learned.
+    Excluded(String),
 }
 
 impl Record {
     /// All that it says, in no useful order.
-    fn words(&self) -> String {
+    fn words(&self, with_reply: bool) -> String {
         fn add(value: &Value, words: &mut String) {
             match value {
                 Value::String(text) => *words += text,
@@ -42,13 +42,21 @@ impl Record {
         }
         match self {
             Self::Text(text) => text.clone(),
+            Self::Pair { prompt, .. } if !with_reply => prompt.clone(),
             Self::Pair { prompt, completion } => format!("{prompt}{completion}"),
             Self::Chat(chat) => {
                 let mut words = String::new();
-                chat.messages.iter().for_each(|message| add(message, &mut words));
+                let skipped = usize::from(
+                    !with_reply && chat.learned.last() == Some(&(chat.messages.len() - 1)),
+                );
+                chat.messages
+                    .iter()
+                    .rev()
+                    .skip(skipped)
+                    .for_each(|message| add(message, &mut words));
                 words
             }
-            Self::Tokens(_) | Self::Excluded => String::new(),
+            Self::Tokens(_) | Self::Excluded(_) => String::new(),
         }
     }
 }
@@ -147,37 +155,33 @@ impl Form {
     /// `wraps` says whether a prompt and its completion become turns.
     pub fn read(&self, row: &Row<'_>, options: &ReadOptions, wraps: bool) -> Result<Record> {
         self.check(row, options)?;
-        let mut record = self.cells(row, wraps)?;
+        let mut record = self.cells(row, options, wraps)?;
         let text = if let Self::Text(column) = self { Some(&**column) } else { None };
         if options.refuses_other_tasks && !options.names_a_pair() && options.messages.is_none() {
             columns::check_task(row, text, matches!(self, Self::Tokens(_)))?;
         }
-        // Beside a reply, `label` may be a verdict on it. Beside a text, it is a class.
-        let is_verdict = |label: &Value| {
-            let is_boolean = |text: &str| text.trim().to_lowercase().parse::<bool>().is_ok();
-            let is_plain = label.is_boolean() || label.as_str().is_some_and(is_boolean);
-            self.wording().is_some() && (is_plain || !options.names_columns())
-        };
-        let marks = RowMarks::read(row, is_verdict)?;
-        let is_learned = match &mut record {
-            Record::Chat(chat) => messages::apply(&marks, chat).map(|()| marks.is_learned)?,
-            Record::Tokens(example) => {
-                *example = token_ids::masked(row, example, &marks.lists)?;
-                marks.is_learned
-            }
-            _ => marks.whole()?,
-        };
+        let marks = RowMarks::read(row, self.wording().is_some())?;
+        match &mut record {
+            Record::Chat(chat) => messages::apply(&marks, chat)?,
+            Record::Tokens(example) => *example = token_ids::masked(row, example, &marks.lists)?,
+            _ => marks.check_is_whole()?,
+        }
+        if let Some(column) = marks.excluded_by {
+            return Ok(Record::Excluded(column));
+        }
         let form = match (self, &record) {
-            _ if !is_learned => return Ok(Record::Excluded),
-            (Self::Tokens(_), _) => return Ok(record),
+            (Self::Tokens(_), _) if options.allows_unused_columns => return Ok(record),
+            (Self::Tokens(_), _) => return token_ids::check_unread(row).map(|()| record),
             (Self::Text(_), _) => ReadAs::Text,
             (Self::Messages(_), Record::Chat(chat)) => {
                 ReadAs::Chat(chat.messages.last().is_some_and(|last| last["role"] == "assistant"))
             }
-            (Self::Alpaca { .. }, _) => ReadAs::Instruction,
-            _ => ReadAs::Pair,
+            _ => ReadAs::Pair {
+                is_alpaca: matches!(self, Self::Alpaca { .. }),
+                is_chat: matches!(record, Record::Chat(_)),
+            },
         };
-        columns::check_unread(row, options, form, || record.words())?;
+        columns::check_unread(row, options, form, |with_reply| record.words(with_reply))?;
         Ok(record)
     }
 
@@ -187,7 +191,7 @@ impl Form {
         row.text(prompt).map(Some)
     }
 
-    fn cells(&self, row: &Row<'_>, wraps: bool) -> Result<Record> {
+    fn cells(&self, row: &Row<'_>, options: &ReadOptions, wraps: bool) -> Result<Record> {
         let reply = |column| -> Result<_> {
             let is_listed = messages::are_in(row, column);
             Ok(if is_listed {
@@ -197,8 +201,14 @@ impl Form {
             })
         };
         let pair = |prompt: String, column| -> Result<_> {
+            ensure!(
+                !row.lacks_nulls || options.allows_empty_replies || row.peek(column)? != "",
+                Data,
+                "`{column}` is empty, which in CSV is how a missing value is written; leave such rows out (--skip-bad-rows), \
+                 or to teach an empty answer, save the table as JSON Lines"
+            );
             // A completion of text is text, even if it spells messages.
-            Ok(if row.peek(column)?.is_array() && wraps {
+            Ok(if row.peek(column)?.is_array() {
                 Record::Chat(messages::read(
                     row,
                     Some(Source::Text("user", prompt)),

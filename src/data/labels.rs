@@ -21,9 +21,10 @@ pub(super) fn integer(label: &str) -> Option<i64> {
 
 /// Whether it is what data sets, pandas or a spreadsheet write for a row without a label.
 pub(super) fn is_missing(label: &str) -> bool {
-    const MARKERS: [&str; 11] =
-        ["nan", "NaN", "NaT", "<NA>", "NA", "N/A", "#N/A", "None", "null", "NULL", "\\N"];
-    MARKERS.contains(&label) || matches!(integer(label), Some(-1 | -100))
+    let is_spelled = ["nan", "<na>", "n/a", "#n/a", "null"].contains(&&*label.to_lowercase());
+    is_spelled
+        || ["NA", "NaT", "None", "\\N", "-", "?"].contains(&label)
+        || matches!(integer(label), Some(-1 | -99 | -100 | -999 | -9999))
 }
 
 impl Labels {
@@ -66,7 +67,12 @@ impl Labels {
             .or_else(by_number)
             .ok_or_else(|| {
                 let names = some_of(self.iter().map(|name| format!("`{name}`")), ", ");
-                error!(Data, "the label `{label}` is not one of the classifier's: {names}")
+                let remedy = if is_missing(label) {
+                    "; leave the rows without a label out (--skip-bad-rows)"
+                } else {
+                    ""
+                };
+                error!(Data, "the label `{label}` is not one of the classifier's: {names}{remedy}")
             })
     }
 }

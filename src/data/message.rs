@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use serde_json::{Map, Value, json};
 
-use super::columns::MEDIA;
-use super::exclusion::{outside_details, take_marks};
+use super::columns::is_media;
+use super::exclusion::{Mark, outside_details, take_marks};
 use super::files::{Row, decode, decoded, is_empty, same};
 use super::tools;
 use crate::error::{Result, ensure, error};
@@ -16,6 +16,8 @@ pub(super) struct Message {
     pub is_learned: bool,
     /// The bytes of its content that are not learned.
     pub excluded: Vec<Range<usize>>,
+    /// Whether it had a null for a key, as Arrow gives a message for those of the others.
+    pub is_padded: bool,
 }
 
 /// An object's fields, without the nulls that Arrow pads it with and the keys to ignore.
@@ -23,7 +25,15 @@ struct Fields(Map<String, Value>);
 
 impl Fields {
     fn new(mut fields: Map<String, Value>, row: &Row<'_>) -> Self {
-        fields.retain(|key, value| !value.is_null() && !row.ignores(key));
+        // Where the row has a column of that name, it is the column that the user means.
+        let is_a_mark_still = |key: &str, value: &Value| {
+            row.names.iter().any(|name| same(name, key))
+                && Mark::named(key)
+                    .is_some_and(|mark| matches!(mark.allows(key, value), Ok(Some(false))))
+        };
+        fields.retain(|key, value| {
+            !value.is_null() && (!row.ignores(key) || is_a_mark_still(key, value))
+        });
         Self(fields)
     }
 
@@ -56,18 +66,21 @@ pub(super) fn read<'a>(
     let Value::Object(fields) = given else {
         return Err(error!(Data, "it is not an object with `role` and `content`"));
     };
+    let is_padded = fields.iter().any(|(key, value)| value.is_null() && key != "content");
     let mut fields = Fields::new(fields, row);
     let role =
         fields.take(&["role", "from"]).ok_or_else(|| error!(Data, "it has no `role` or `from`"))?;
     let name = role.as_str().unwrap_or_default().trim().to_lowercase();
+    let is_call = ["function_call", "tool_call"].contains(&&*name);
     let role = match name.as_str() {
+        _ if is_call => "assistant",
         "user" | "human" => "user",
-        "assistant" | "gpt" | "chatgpt" | "bot" | "model" | "ai" | "function_call" => "assistant",
-        "tool" | "function" | "observation" | "function_response" => "tool",
+        "assistant" | "gpt" | "chatgpt" | "bot" | "model" | "ai" => "assistant",
+        "tool" | "function" | "observation" | "function_response" | "tool_response" => "tool",
         known @ ("system" | "developer" | "ipython") => known,
         _ => return Err(error!(Data, "the role {role} is not system, user, assistant or tool")),
     };
-    if let Some((key, _)) = fields.take_entry(&MEDIA).filter(|(_, media)| !is_empty(media)) {
+    if let Some((key, _)) = fields.0.iter().find(|(key, media)| is_media(key) && !is_empty(media)) {
         return Err(error!(Data, "it has `{key}`, but only text can be learned from"));
     }
 
@@ -77,19 +90,25 @@ pub(super) fn read<'a>(
         (_, Some(call)) if !is_empty(&call) => content.add_calls(call, of_function),
         _ => {}
     }
-    while let Some((key, reasoning)) = fields.take_entry(&REASONING) {
+    while let Some((key, reasoning)) = fields.take_entry(&[&REASONING[..], &["thought"]].concat()) {
         let reasoning =
             reasoning.as_str().ok_or_else(|| error!(Data, "its `{key}` is not text"))?;
         if !content.reasoning.contains(reasoning) {
             content.reasoning += reasoning;
         }
     }
+    let details = fields.take(&["reasoning_details"]).filter(|details| !is_empty(details));
+    ensure!(
+        details.is_none() || !content.reasoning.is_empty(),
+        Data,
+        "its reasoning is only in `reasoning_details`; write it as `reasoning_content`, or train without it (--ignore-columns reasoning_details)"
+    );
     match fields.take_entry(&["content", "value"]) {
-        Some((_, Value::String(text))) if name == "function_call" => {
+        Some((_, Value::String(text))) if is_call => {
             let calls = decoded(&text).map_err(|fault| error!(Data, "the call is {fault}"))?;
             content.add_calls(calls, of_function);
         }
-        Some((_, calls)) if name == "function_call" => content.add_calls(calls, of_function),
+        Some((_, calls)) if is_call => content.add_calls(calls, of_function),
         Some((_, Value::String(text))) => content.text = text,
         // A tool may answer with any list.
         Some((_, Value::Array(parts))) if role != "tool" || parts.iter().all(is_part) => {
@@ -112,7 +131,12 @@ pub(super) fn read<'a>(
     let mut is_learned = role == "assistant" && take_marks(&mut fields.0)?;
     if let Some(mut details) = details.filter(|details| is_learned && !is_empty(details)) {
         decode(&mut details);
-        excluded.extend(outside_details(&text, &details)?);
+        ensure!(
+            excluded.is_empty(),
+            Data,
+            "it has both `train_detail` and marks on its parts; keep one of them"
+        );
+        excluded = outside_details(&text, &details)?;
     }
     // With none of its words left, its end of turn would teach the model to stop.
     let words: usize = excluded.iter().map(|part| part.len()).sum();
@@ -130,7 +154,7 @@ pub(super) fn read<'a>(
             calls.into_iter().map(tools::call).collect::<Result<_>>()?,
         );
     }
-    Ok(Message { value: message.into(), is_learned, excluded })
+    Ok(Message { value: message.into(), is_learned, excluded, is_padded })
 }
 
 fn of_function(function: Value) -> Value {

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::columns::is_switch;
 use super::exclusion::RowMarks;
 use super::files::{Row, decode, decoded, is_empty, same};
 use super::{message, tools};
@@ -11,7 +12,7 @@ use crate::prompt::conversation::{self, Conversation, REASONING};
 pub(super) const SYSTEM: [&str; 4] =
     ["system", "system_prompt", "system_message", "system_instruction"];
 pub(super) const HISTORY: [&str; 3] = ["history", "chat_history", "conversation_history"];
-pub(super) const TOOLS: [&str; 2] = ["tools", "functions"];
+pub(super) const TOOLS: [&str; 3] = ["tools", "functions", "available_tools"];
 
 /// Some of a conversation's messages.
 pub(super) enum Source<'a> {
@@ -31,7 +32,8 @@ pub(super) fn read(
         own = listed(row, prompt)?;
         own.iter_mut().for_each(|message| message.is_learned = false);
     }
-    own.extend(listed(row, replies)?);
+    own = joined(own, listed(row, replies)?)?;
+    let is_padded = own.iter().any(|message| message.is_padded);
     let opening = own.iter().take_while(|message| is_instruction(&message.value)).count();
 
     let mut all: Vec<_> = own.drain(..opening).collect();
@@ -42,7 +44,17 @@ pub(super) fn read(
     all.extend(earlier.into_iter().filter(|_| !repeats));
     all.append(&mut own);
     while let Some((name, _)) = row.unread_of(&SYSTEM) {
-        let system = row.text(name)?;
+        let system = match row.cell(name)? {
+            parts @ Value::Array(_) => {
+                let read =
+                    message::read(json!({ "role": "system", "content": parts }), row, |_| None);
+                read.map_err(|fault| fault.at(format_args!("`{name}`")))?.value["content"]
+                    .as_str()
+                    .unwrap_or_default()
+                    .into()
+            }
+            _ => row.text(name)?,
+        };
         match all.first().map(|first| &first.value).filter(|first| is_instruction(first)) {
             Some(first) if first["content"].as_str().map(str::trim) == Some(system.trim()) => {}
             Some(_) => {
@@ -57,7 +69,7 @@ pub(super) fn read(
     add_reasoning(row, &mut all)?;
 
     let mut conversation = Conversation::default();
-    for message::Message { value, is_learned, excluded } in all {
+    for message::Message { value, is_learned, excluded, .. } in all {
         if is_learned && !excluded.is_empty() {
             conversation.excluded.insert(conversation.messages.len(), excluded);
         }
@@ -71,7 +83,7 @@ pub(super) fn read(
             _ => return Err(error!(Data, "`{name}` is not a list")),
         }
     }
-    tools::unpad(&mut conversation, row.has_padded_arguments)?;
+    tools::unpad(&mut conversation, is_padded, row.has_padded_arguments)?;
     if let Value::Object(mut variables) = row.nested("chat_template_kwargs")?.into_owned() {
         variables.retain(|_, value| !value.is_null());
         conversation.variables = variables;
@@ -86,12 +98,40 @@ pub(super) fn read(
     Ok(conversation)
 }
 
+/// A prompt's messages and a completion's. The completion may repeat the prompt, as in UltraFeedback.
+fn joined(
+    mut prompt: Vec<message::Message>,
+    mut completion: Vec<message::Message>,
+) -> Result<Vec<message::Message>> {
+    let has_system = prompt.first().is_some_and(|first| is_instruction(&first.value));
+    let start = completion
+        .iter()
+        .take_while(|message| !has_system && is_instruction(&message.value))
+        .count();
+    if prompt.is_empty()
+        || completion.get(start).is_none_or(|first| first.value["role"] != prompt[0].value["role"])
+    {
+        prompt.append(&mut completion);
+        return Ok(prompt);
+    }
+    let said = |message: &message::Message| {
+        message.value["content"].as_str().map(|text| text.trim().to_owned())
+    };
+    ensure!(
+        prompt.iter().map(said).eq(completion[start..].iter().take(prompt.len()).map(said)),
+        Data,
+        "the completion starts a conversation of its own, but not with the prompt; name it alone (--messages-column)"
+    );
+    completion.iter_mut().take(start + prompt.len()).for_each(|message| message.is_learned = false);
+    Ok(completion)
+}
+
 fn is_instruction(message: &Value) -> bool {
     message["role"] == "system" || message["role"] == "developer"
 }
 
 fn unlearned(value: Value) -> message::Message {
-    message::Message { value, is_learned: false, excluded: Vec::new() }
+    message::Message { value, is_learned: false, excluded: Vec::new(), is_padded: false }
 }
 
 fn listed(row: &Row<'_>, source: Source<'_>) -> Result<Vec<message::Message>> {
@@ -160,14 +200,10 @@ fn history(row: &Row<'_>) -> Result<Vec<message::Message>> {
 
 /// A column of reasoning belongs to the last reply, unless that has it already.
 fn add_reasoning(row: &Row<'_>, messages: &mut [message::Message]) -> Result<()> {
-    // The same names also serve for a switch, such as `reasoning: "on"`.
-    let is_text = |cell: &Value| {
-        cell.as_str().is_some_and(|text| text.trim().contains(|c: char| !c.is_ascii_alphabetic()))
-    };
     let last =
         messages.last_mut().map(|last| &mut last.value).filter(|last| last["role"] == "assistant");
     if let Some(((name, _), reply)) =
-        row.unread_of(&REASONING).filter(|(_, cell)| is_text(cell)).zip(last)
+        row.unread_of(&REASONING).filter(|(_, cell)| cell.is_string() && !is_switch(cell)).zip(last)
     {
         let reasoning = row.text(name)?;
         let holds = |key| reply[key].as_str().is_some_and(|text| text.contains(reasoning.trim()));

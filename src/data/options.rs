@@ -28,6 +28,7 @@ pub struct ReadOptions {
     encoding: Option<String>,
     pub(super) ignored: Vec<String>,
     pub(super) allows_unused_columns: bool,
+    pub(super) allows_empty_replies: bool,
     pub(super) refuses_other_tasks: bool,
     pub(super) joins_pairs: bool,
     pub(super) labels: Option<Labels>,
@@ -106,6 +107,13 @@ impl ReadOptions {
     /// the model would not see. By default that is an error, unless the columns to read are named.
     pub fn allow_unused_columns(mut self, allow: bool) -> Self {
         self.allows_unused_columns = allow;
+        self
+    }
+
+    /// Takes an empty cell of CSV for an empty completion. By default it is a missing one, as pandas
+    /// writes those, and so a bad row.
+    pub fn allow_empty_replies(mut self, allow: bool) -> Self {
+        self.allows_empty_replies = allow;
         self
     }
 

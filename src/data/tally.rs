@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use super::encode::{Encoded, Encoder};
 use super::examples::row_key;
 use super::files::Remarks;
-use super::{Example, Examples, Provenance};
+use super::{Example, Examples, Provenance, exclusion};
 use crate::Tokenizer;
 use crate::error::{Result, ensure};
 
@@ -47,6 +47,8 @@ pub(super) struct Tally {
     empty: Rows,
     too_long: Rows,
     excluded: Rows,
+    /// The column that marks the first of those.
+    mark: Option<String>,
     empty_replies: Rows,
     empty_prompts: Rows,
 }
@@ -64,6 +66,7 @@ impl Tally {
             empty,
             too_long,
             excluded,
+            mark: None,
             empty_replies,
             empty_prompts,
         }
@@ -78,9 +81,11 @@ impl Tally {
             let examples: Vec<_> = examples.filter(Example::is_supervised).collect();
             self.rows += 1;
             if examples.is_empty() {
-                self.excluded.add(line, row.is_excluded);
+                let is_excluded = row.excluded_by.is_some();
+                self.mark = self.mark.take().or(row.excluded_by);
+                self.excluded.add(line, is_excluded);
                 self.too_long.add(line, is_too_long);
-                self.empty.add(line, !row.is_excluded && !is_too_long);
+                self.empty.add(line, !is_excluded && !is_too_long);
                 continue;
             }
             self.result.truncated += usize::from(is_too_long);
@@ -105,7 +110,7 @@ impl Tally {
     ) -> Result<Examples> {
         let Self { mut result, limit, rows, too_long, .. } = self;
         // One in a hundred, or in a small file up to three.
-        let few = (rows / 100).max((rows / 10).min(3));
+        let few = (rows / 100).max((rows / 4).min(3));
         ensure!(
             self.cuts || too_long.count <= few || (skips && !result.is_empty()),
             Data,
@@ -118,6 +123,8 @@ impl Tally {
                 String::new()
             }
         );
+        let mark = self.mark.unwrap_or_default();
+        ensure!(self.excluded.count < rows || rows == 0, Data, "{}", exclusion::of_all_rows(&mark));
         let reason = if too_long.count > 0 {
             format!("within the maximum length of {limit}")
         } else {
@@ -140,7 +147,7 @@ impl Tally {
             "longer than the model's context"
         };
         let warnings = [
-            self.excluded.warning("dropped: marked as not to be learned"),
+            self.excluded.warning(&format!("dropped: marked by `{mark}` as not to be learned")),
             self.empty.warning("dropped: nothing to learn"),
             too_long.warning(&format!("dropped: {beyond} of {limit} tokens")),
             self.empty_replies.warning("a reply is empty"),

@@ -121,8 +121,12 @@ impl Schema for TextColumns<'_> {
 }
 
 impl TextColumns<'_> {
-    /// `None` if the row is marked as not to be learned.
-    pub fn read(&self, row: &Row<'_>, Form { texts, label }: &Form) -> Result<Option<Text>> {
+    /// The inner error is the column that marks the row as not to be learned.
+    pub fn read(
+        &self,
+        row: &Row<'_>,
+        Form { texts, label }: &Form,
+    ) -> Result<Result<Text, String>> {
         // The rows of JSON Lines need not have the same keys.
         let own = self.form(row.names).ok();
         if let Some(more) =
@@ -143,7 +147,7 @@ impl TextColumns<'_> {
         };
         let ReadOptions { is_unlabelled, skip_bad_rows, labels, .. } = self.0;
         if *is_unlabelled {
-            return Ok(Some(Text { content, label: None }));
+            return Ok(Ok(Text { content, label: None }));
         }
         let has_labels = label.is_some();
         let label = match label.map(|name| row.cell(name)).transpose()? {
@@ -161,14 +165,16 @@ impl TextColumns<'_> {
                 label.as_deref().is_some_and(|label| !is_missing(label) || is_named(label));
             ensure!(is_known, Data, "its label is missing");
         }
-        if !RowMarks::read(row, |_| false)?.whole()? {
-            return Ok(None);
+        let marks = RowMarks::read(row, false)?;
+        marks.check_is_whole()?;
+        if let Some(column) = marks.excluded_by {
+            return Ok(Err(column));
         }
         if let Content::Words(first, second) = &content {
-            let words = || format!("{first}{}", second.as_deref().unwrap_or_default());
+            let words = |_| format!("{first}{}", second.as_deref().unwrap_or_default());
             columns::check_unread(row, self.0, ReadAs::TextToClassify, words)?;
         }
-        Ok(Some(Text { content, label }))
+        Ok(Ok(Text { content, label }))
     }
 }
 

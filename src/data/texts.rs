@@ -10,7 +10,7 @@ use super::examples::row_key;
 use super::files::{DataFile, Remarks, listed};
 use super::labels::{integer, is_missing};
 use super::text_columns::TextColumns;
-use super::{Examples, Labels, ReadOptions};
+use super::{Examples, Labels, ReadOptions, exclusion};
 use crate::Tokenizer;
 use crate::error::{Error, Result, ensure, error};
 
@@ -113,9 +113,15 @@ impl Texts {
         };
         let (columns, remarks) = read().map_err(|fault| fault.at(&file.name))?;
         let (name, count) = (file.name, rows.len());
+        if let Some(Err(column)) = rows
+            .first()
+            .map(|(_, text)| text)
+            .filter(|_| rows.iter().all(|(_, text)| text.is_err()))
+        {
+            return Err(error!(Data, "{name}: {}", exclusion::of_all_rows(column)));
+        }
         let rows: Vec<_> =
-            rows.into_iter().filter_map(|(line, text)| Some((line, text?))).collect();
-        ensure!(!rows.is_empty(), Data, "{name}: every row is marked as not to be learned");
+            rows.into_iter().filter_map(|(line, text)| Some((line, text.ok()?))).collect();
         let is_blank = |(_, text): &(_, Text)| matches!(&text.content, Content::Words(first, _) if first.trim().is_empty());
         ensure!(
             !rows.iter().all(is_blank),

@@ -1,7 +1,7 @@
 //! Rows that are tokenized already.
 
 use super::Example;
-use super::files::Row;
+use super::files::{Row, decode, normalized};
 use crate::error::{Result, ensure, error};
 
 /// The columns that say what TRL and transformers would learn of `input_ids`, and attend to.
@@ -72,4 +72,31 @@ pub(super) fn masked(
         }
     }
     Example::with_labels(example.ids().into(), &labels)
+}
+
+/// Refuses a column that has a value for each id, or the length of a prompt, since it may say what to learn.
+pub(super) fn check_unread(row: &Row<'_>) -> Result<()> {
+    const HARMLESS: [&str; 5] =
+        ["token_type_ids", "special_tokens_mask", "word_ids", "length", "num_tokens"];
+    for (name, cell) in row.unread() {
+        let (key, mut cell) = (normalized(name), cell.clone());
+        decode(&mut cell);
+        let values = cell
+            .as_array()
+            .filter(|values| values.iter().all(|value| value.is_number() || value.is_boolean()));
+        let is_per_token =
+            values.is_some_and(|values| row.ids().is_ok_and(|ids| ids.len() == values.len()));
+        let is_a_length =
+            ["prompt_len", "source_len", "prefix_len"].iter().any(|start| key.starts_with(start));
+        let is_masked = ["labels", "completion_mask"]
+            .iter()
+            .any(|mask| row.peek(mask).is_ok_and(|mask| !mask.is_null()));
+        ensure!(
+            !(is_per_token || (is_a_length && !is_masked)) || HARMLESS.contains(&&*key),
+            Config,
+            "`{name}` may say which tokens to learn; write that as `labels` or `completion_mask`, \
+             or if it means something else, say so (--ignore-columns {name})"
+        );
+    }
+    Ok(())
 }

@@ -30,6 +30,11 @@ pub(super) fn call(mut call: Value) -> Result<Value> {
     let function = if call["function"].is_object() { &mut call["function"] } else { &mut call };
     ensure!(function["name"].is_string(), Data, "a tool call has no `name`");
     function.as_object_mut().into_iter().for_each(|own| own.retain(|_, value| !value.is_null()));
+    if let Some(own) = function.as_object_mut().filter(|own| !own.contains_key("arguments")) {
+        let given =
+            ["parameters", "args", "input"].into_iter().find_map(|key| own.shift_remove(key));
+        own.insert("arguments".into(), given.unwrap_or_else(|| Map::new().into()));
+    }
     if let Some(text) = function["arguments"].as_str() {
         let text = if text.trim().is_empty() { "{}" } else { text };
         // Text stays as it was typed, for the templates that print it.
@@ -45,11 +50,15 @@ pub(super) fn call(mut call: Value) -> Result<Value> {
     Ok(call)
 }
 
-/// Takes the padding out of the tools and the calls. `is_struct` says that the arguments come
-/// straight from a struct of Parquet.
-pub(super) fn unpad(conversation: &mut Conversation, is_struct: bool) -> Result<()> {
+/// Takes the padding out of the tools and the calls. `is_padded` says that the messages had some,
+/// and `is_struct` that the arguments come straight from a struct of Parquet.
+pub(super) fn unpad(
+    conversation: &mut Conversation,
+    mut is_padded: bool,
+    is_struct: bool,
+) -> Result<()> {
     let Conversation { messages, tools, .. } = conversation;
-    let mut is_padded = is_struct;
+    is_padded |= is_struct;
     for tool in &mut *tools {
         decode(tool);
         is_padded |= unpad_schema(tool);

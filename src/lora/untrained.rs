@@ -36,10 +36,14 @@ impl CausalLm {
         &self,
         data: impl IntoIterator<Item = &'a Example>,
     ) -> Result<Vec<u32>> {
-        let sources = provenances(data);
+        let data = Vec::from_iter(data);
+        let sources = provenances(data.iter().copied());
         let mut untrained =
             BTreeSet::from_iter(sources.iter().flat_map(|own| own.foreign_tokens.clone()));
-        let all = BTreeSet::from_iter(sources.iter().flat_map(|own| own.template_tokens.clone()));
+        let mut all =
+            BTreeSet::from_iter(sources.iter().flat_map(|own| own.template_tokens.clone()));
+        all.retain(|id| data.iter().any(|example| example.ids().contains(id)));
+        untrained.retain(|id| all.contains(id));
         if all.is_empty() {
             return Ok(Vec::new());
         }

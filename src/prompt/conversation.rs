@@ -14,7 +14,7 @@ pub(crate) struct Conversation {
     pub messages: Vec<Value>,
     /// The indices of the replies to learn.
     pub learned: Vec<usize>,
-    /// For some of those, the bytes of the content that are not learned after all.
+    /// For some of those, the bytes of the content that are not learned after all, in order.
     pub excluded: BTreeMap<usize, Vec<Range<usize>>>,
     pub tools: Vec<Value>,
     /// More for the template to read, such as `enable_thinking`.

@@ -8,8 +8,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
-use super::ChatTemplate;
-use super::sums::{summand, with_checked_sums};
+use super::{ChatTemplate, growth};
 use crate::error::{Result, ensure, error};
 
 pub(super) const USUAL: &str = "template";
@@ -24,7 +23,7 @@ pub(super) fn environment(template: &ChatTemplate) -> Result<Environment<'static
     jinja.set_recursion_limit(100);
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     jinja.add_filter("tojson", to_json);
-    jinja.add_filter("summand", summand);
+    growth::add_filters(&mut jinja);
     // Jinja has no such filter, and it joins lists at no cost in fuel.
     jinja.remove_filter("chain");
     jinja.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
@@ -57,7 +56,7 @@ pub(super) fn environment(template: &ChatTemplate) -> Result<Environment<'static
         let source =
             tag.try_replacen(source, 0, transparent).map_or_else(|_| source.clone(), Into::into);
         jinja
-            .add_template_owned(name, with_checked_sums(&source))
+            .add_template_owned(name, growth::with_filters(&source))
             .map_err(|cause| error!(Config, "the chat template is not valid Jinja: {cause}"))?;
     }
     Ok(jinja)

@@ -4,13 +4,18 @@
 //! show the system message only while they ask. Then each turn, or even each reply, gets a text of
 //! its own, in which it follows what the model would have seen when it wrote that reply.
 
+use std::borrow::Cow;
+use std::collections::HashSet;
 use std::ops::{ControlFlow, Range};
 
-use super::conversation::{REASONING, called, content, reasoning};
+use super::conversation::{REASONING, called, content, functions, reasoning};
 use super::marks::{Marked, THINK, THINK_END, Traced, answer_start};
 use super::spans::Spans;
 use super::{Conversation, Turns};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
+
+/// The variables by which templates turn thinking on.
+const SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
 
 /// A text to train on.
 pub(crate) struct Lesson {
@@ -22,14 +27,17 @@ pub(crate) struct Lesson {
 }
 
 impl Turns {
-    /// Hands `take` each text, until it has had enough.
+    /// Hands `take` each text, until it has had enough. A conversation whose whole text
+    /// `is_hopeless` is not taken apart; that text comes without replies.
     pub fn lessons(
         &self,
         conversation: &Conversation,
+        is_hopeless: impl Fn(&str) -> Result<bool>,
         mut take: impl FnMut(Lesson) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         self.check_ends()?;
         self.check_delimiters(conversation)?;
+        let conversation = &*self.with_thinking(conversation);
         let Conversation { messages, learned, tools, .. } = conversation;
         if learned.is_empty() {
             return Ok(());
@@ -59,8 +67,13 @@ impl Turns {
                 "the chat template leaves out `tools`; choose one that knows tools (--chat-template), or train without them (--ignore-columns tools)"
             );
         }
-        if let Some(lesson) = unless_unfaithful(teacher.together(text, messages.len(), learned))? {
+        teacher.check_calls()?;
+        if let Some(lesson) =
+            unless_unfaithful(teacher.together(text.clone(), messages.len(), learned))?
+        {
             return take(lesson).map(drop);
+        } else if is_hopeless(&text)? {
+            return take(Lesson { text, replies: Vec::new(), excluded: Vec::new() }).map(drop);
         }
         let requests = &teacher.spans.requests;
         for turn in learned.chunk_by(|&a, &b| requests[a] == requests[b]) {
@@ -79,6 +92,25 @@ impl Turns {
         }
         Ok(())
     }
+
+    /// Turns thinking on for replies that have reasoning, unless the row has chosen.
+    fn with_thinking<'a>(&self, conversation: &'a Conversation) -> Cow<'a, Conversation> {
+        let Conversation { messages, learned, variables, .. } = conversation;
+        let reasons = |&index: &usize| {
+            !reasoning(&messages[index]).is_empty() || has_thought(content(&messages[index]))
+        };
+        let is_chosen = SWITCHES.iter().any(|name| variables.contains_key(*name));
+        let mut conversation = Cow::Borrowed(conversation);
+        if self.thinks_on_request && !is_chosen && learned.iter().any(reasons) {
+            conversation.to_mut().variables.extend(SWITCHES.map(|name| (name.into(), true.into())));
+        }
+        conversation
+    }
+}
+
+/// Whether a reply has reasoning written into it.
+fn has_thought(content: &str) -> bool {
+    !content[..answer_start(content)].replace(THINK, "").replace(THINK_END, "").trim().is_empty()
 }
 
 /// `None` if a smaller part of the conversation may do better.
@@ -87,6 +119,14 @@ fn unless_unfaithful(lesson: Result<Lesson>) -> Result<Option<Lesson>> {
         Err(fault) if fault.kind() == ErrorKind::Data => Ok(None),
         lesson => lesson.map(Some),
     }
+}
+
+fn left_out(index: usize, name: &str) -> Error {
+    error!(
+        Data,
+        "the chat template leaves out the call of `{name}` in message {}; choose one that knows tools (--chat-template)",
+        index + 1
+    )
 }
 
 fn unplaced(index: usize) -> Error {
@@ -105,6 +145,39 @@ struct Teacher<'a> {
 }
 
 impl Teacher<'_> {
+    /// Refuses a conversation of whose calls the template leaves one out. Their names may stand in
+    /// the text anyway, so it is rendered with other names.
+    fn check_calls(&self) -> Result<()> {
+        const TAG: &str = "Zq7Call";
+        let Conversation { messages, learned, .. } = self.spans.conversation;
+        let messages = &messages[..=learned[learned.len() - 1]];
+        let calls = messages
+            .iter()
+            .enumerate()
+            .flat_map(|(at, message)| called(message).map(move |name| (at, name)));
+        let calls: Vec<_> = calls.collect();
+        if calls.is_empty() {
+            return Ok(());
+        }
+        let mut renamed = messages.to_vec();
+        for (number, function) in renamed.iter_mut().flat_map(functions).enumerate() {
+            function["name"] = format!("{TAG}{number}_").into();
+        }
+        // A template that insists on the tools' own names shows that it reads them.
+        let Ok(text) = self.spans.scope.render(self.turns.renderer.values(&renamed), false) else {
+            return Ok(());
+        };
+        let shown: HashSet<usize> = text
+            .split(TAG)
+            .skip(1)
+            .filter_map(|rest| rest.split_once('_')?.0.parse().ok())
+            .collect();
+        match (0..calls.len()).find(|number| !shown.contains(number)) {
+            Some(number) => Err(left_out(calls[number].0, calls[number].1)),
+            None => Ok(()),
+        }
+    }
+
     /// The conversation as far as the last of `learned`.
     fn through(&self, learned: &[usize]) -> Result<Lesson> {
         let count = learned[learned.len() - 1] + 1;
@@ -138,6 +211,14 @@ impl Teacher<'_> {
         };
         let lifts_reasoning = own.clone().any(is_dropped);
         if lifts_reasoning {
+            let source = self.turns.template().source();
+            ensure!(
+                source.contains(THINK_END) || !source.contains(REASONING[0]),
+                Data,
+                "the chat template leaves out the reasoning of message {}, and has a form of its own for that; \
+                 choose one that shows it (--chat-template)",
+                index + 1
+            );
             let mut reply = marked.messages[index].clone();
             let thought = marked.trace(&lift_reasoning(&mut reply, &text, index)?);
             traced.append(&thought, 0..thought.text.len());
@@ -165,14 +246,9 @@ impl Teacher<'_> {
     /// The error for a reply that is not in `text` as it should be.
     fn left_out_call(&self, index: usize, text: &str) -> Error {
         let mut names = called(&self.spans.conversation.messages[index]);
-        match names.find(|name| !text.contains(name)) {
-            Some(name) => error!(
-                Data,
-                "the chat template leaves out the call of `{name}` in message {}; choose one that knows tools (--chat-template)",
-                index + 1
-            ),
-            None => unplaced(index),
-        }
+        names
+            .find(|name| !text.contains(name))
+            .map_or_else(|| unplaced(index), |name| left_out(index, name))
     }
 
     /// Checks the `replies` in `traced`, and finds them in `text`, which was rendered without marks.

@@ -67,7 +67,9 @@ impl Marked {
                 let excluded = conversation.excluded.get(&index).map_or(&[][..], Vec::as_slice);
                 let answer = answer_start(text);
                 for range in cuts(text, excluded) {
-                    let is_excluded = excluded.iter().any(|part| part.contains(&range.start));
+                    let next = excluded.partition_point(|part| part.end <= range.start);
+                    let is_excluded =
+                        excluded.get(next).is_some_and(|part| part.start <= range.start);
                     match &text[range.clone()] {
                         tag @ (THINK | THINK_END) => result += tag,
                         part => {

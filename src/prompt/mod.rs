@@ -22,12 +22,12 @@ pub(crate) mod alpaca;
 mod chat;
 pub(crate) mod conversation;
 mod format;
+mod growth;
 mod jinja;
 mod lessons;
 mod marks;
 mod render;
 mod spans;
-mod sums;
 mod template;
 mod turns;
 

@@ -6,7 +6,7 @@ use minijinja::value::Serde;
 use minijinja::{Environment, Value};
 
 use super::conversation::{REASONING, content, functions, reasoning};
-use super::{ChatTemplate, Conversation, jinja};
+use super::{ChatTemplate, Conversation, growth, jinja};
 use crate::Tokenizer;
 use crate::error::{Result, error};
 
@@ -73,6 +73,9 @@ impl Renderer {
         let mut jinja = self.jinja.clone();
         let bytes: usize =
             messages.iter().map(|message| content(message).len() + reasoning(message).len()).sum();
+        let calls = messages.iter().filter_map(|message| message.get("tool_calls"));
+        let bytes =
+            bytes + calls.chain(tools).map(|value| value.to_string().len()).sum::<usize>() * 16;
         let parts = (messages.len() + tools.len()) as u64;
         jinja.set_fuel(Some(
             FUEL + 10_000 * parts + 24 * messages.len().pow(2) as u64 + bytes as u64,
@@ -104,6 +107,7 @@ impl Scope {
     pub fn render(&self, messages: Vec<Value>, asks: bool) -> Result<String> {
         let own =
             [("messages".into(), messages.into()), ("add_generation_prompt".into(), asks.into())];
+        growth::allow(self.jinja.fuel().unwrap_or(FUEL));
         let context = Value::from_pairs(self.variables.iter().cloned().chain(own));
         self.jinja.get_template(self.name).and_then(|template| template.render(context)).map_err(|cause| {
             let mut causes = std::iter::successors(Some(&cause), |cause| std::error::Error::source(*cause)?.downcast_ref());

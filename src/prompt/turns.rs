@@ -23,6 +23,8 @@ pub(crate) struct Turns {
     pub(super) lead: String,
     /// What stands between a request and its reply.
     header: String,
+    /// Whether its generation prompt rules reasoning out, unless a variable asks for it.
+    pub(super) thinks_on_request: bool,
     /// The added tokens that it puts into a conversation, with their ids.
     tokens: Vec<(String, u32)>,
     /// What no message may spell out.
@@ -67,10 +69,15 @@ impl Turns {
             header.split_once(tag).map_or(header, |(header, _)| header)
         });
         let all = [&*text, &longer, &asking, instructed.as_deref().unwrap_or_default()].concat();
+        // The tokens of its other branches, such as those for tools, stand in its source.
+        let ChatTemplate { source, for_tools, .. } = &renderer.template;
+        let all = all + source + for_tools.as_deref().unwrap_or_default();
         let tokens = tokenizer.markers_in(&all)?;
         // Data writes these tags into its replies, and means the tokens.
-        let is_tag =
-            |token: &str| ["think", "tool"].iter().any(|word| token.to_lowercase().contains(word));
+        let is_tag = |token: &str| {
+            let has = |word: &str| token.to_lowercase().contains(word);
+            has("think") || (has("tool") && (has("call") || !token.contains(['|', '｜', '['])))
+        };
         let spelled = tokens.iter().map(|(text, _)| text.clone()).filter(|text| !is_tag(text));
         let mut delimiters: Vec<_> = spelled.chain(tokenizer.text_delimiters()?).collect();
         delimiters.extend(ends.iter().filter(|end| end.starts_with("<|")).cloned());
@@ -79,6 +86,7 @@ impl Turns {
             ends,
             lead: lead.unwrap_or_default().into(),
             header: header.trim().into(),
+            thinks_on_request: asking.trim_end().ends_with(THINK_END),
             tokens,
             delimiters,
         })
@@ -93,7 +101,7 @@ impl Turns {
         self.renderer.render(conversation, true)
     }
 
-    /// The ids of the added tokens that it puts into a conversation.
+    /// The ids of the added tokens that it can put into a conversation.
     pub fn token_ids(&self) -> impl Iterator<Item = u32> {
         self.tokens.iter().map(|&(_, id)| id)
     }
@@ -115,8 +123,10 @@ impl Turns {
             prompt.trim_start().starts_with(delimiter) && !self.ends.contains(delimiter)
         };
         // A header of a character or two could stand in any text.
-        self.delimiters.iter().any(opens)
-            || (self.header.len() > 4 && prompt.contains(&self.header))
+        let is_asking = self.header.len() > 4 && prompt.trim_end().ends_with(&self.header);
+        let has_a_turn = prompt.contains(&self.header)
+            || self.ends.iter().any(|end| prompt.trim_end().ends_with(end));
+        is_asking || (self.delimiters.iter().any(opens) && has_a_turn)
     }
 
     /// Refuses a conversation that spells out a delimiter, since that would become the token itself.
@@ -140,7 +150,13 @@ impl Turns {
         match value {
             Value::String(text) => self.delimiters.iter().find(|token| text.contains(*token)),
             Value::Array(items) => items.iter().find_map(|item| self.delimiter_in(item)),
-            Value::Object(fields) => fields.values().find_map(|value| self.delimiter_in(value)),
+            Value::Object(fields) => fields.iter().find_map(|(key, value)| {
+                // Arguments as text may hide one behind an escape.
+                let parsed =
+                    || serde_json::from_str(value.as_str().filter(|_| key == "arguments")?).ok();
+                let own = self.delimiters.iter().find(|token| key.contains(*token));
+                own.or_else(|| self.delimiter_in(value)).or_else(|| self.delimiter_in(&parsed()?))
+            }),
             _ => None,
         }
     }

@@ -64,13 +64,17 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// The loss before and after, if the run ended worse than it began. It is the evaluation loss, or
-    /// without evaluation data that of the first step's examples.
-    pub fn worsened(&self) -> Option<(f64, f64)> {
-        // Those two differ by rounding and by dropout even where nothing was learned.
-        let trained_on =
-            self.first_step_losses.filter(|(before, after)| *after > 1.01 * before + 1e-4);
+    /// The loss before and after the run: the evaluation loss, or without evaluation data that of the
+    /// first step's examples. A run that an earlier release finished may have neither.
+    pub fn losses(&self) -> Option<(f64, f64)> {
         let held_out = self.before.zip(self.after).map(|(before, after)| (before.loss, after.loss));
-        held_out.filter(|(before, after)| after > before).or(trained_on)
+        held_out.or(self.first_step_losses)
+    }
+
+    /// Whether the run ended worse than it began, by those [losses](Self::losses).
+    pub fn got_worse(&self) -> Option<bool> {
+        // A step's loss differs from an evaluation's by rounding and dropout even where nothing was learned.
+        let margin = |before: f64| if self.before.is_some() { 0.0 } else { 0.01 * before + 1e-4 };
+        self.losses().map(|(before, after)| after > before + margin(before))
     }
 }

@@ -134,6 +134,9 @@ impl<M: Model> Run<'_, M> {
         }
         if self.eval_data.is_none() {
             self.try_weights("the last step")?;
+            // The checkpoints of release 0.1 lack it.
+            let logged = || Some(self.folder.as_ref()?.curve("loss").first()?.1);
+            self.progress.first_step = self.progress.first_step.or_else(logged);
             self.progress.first_step_after = self.first_step_loss()?;
         }
         self.trainer.optimizer.go_back_to_best()?;

@@ -21,7 +21,7 @@ pub(super) struct Progress {
     /// The evaluations since the best.
     pub stale: usize,
     /// The loss of the first step, and without evaluation data that of its examples at the end.
-    first_step: Option<f64>,
+    pub first_step: Option<f64>,
     pub first_step_after: Option<f64>,
 }
 

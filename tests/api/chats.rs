@@ -205,11 +205,27 @@ fn faults_of_conversations_and_templates_are_named() {
         ),
         &["limit on its work"],
     );
-    for growth in ["n.t + n.t", "n.t * 2", "(n.t + n.t) | list", "n.t[:] + n.t[:]"] {
+    for growth in [
+        "n.t + n.t",
+        "n.t * 2",
+        "(n.t + n.t) | list",
+        "n.t[:] + n.t[:]",
+        "[n.t, n.t]",
+        "(n.t, n.t)",
+        "{'a': n.t, 'b': n.t}",
+        "dict(a=n.t, b=n.t)",
+        "[n.t, n.t] | sum(start=[])",
+    ] {
         let source = format!(
-            "{{% set n = namespace(t=[1]) %}}{{% for a in range(60) %}}{{% set n.t = {growth} %}}{{% endfor %}}{{{{ n.t | list | length }}}}"
+            "{{% set n = namespace(t=[1]) %}}{{% for a in range(60) %}}{{% set n.t = {growth} %}}{{% endfor %}}{{{{ n.t }}}}"
         );
         assert_fails(with(&source), &["the chat template"]);
+    }
+    for source in [
+        "{% set n = namespace(t=[]) %}{% for a in range(90000) %}{% set n.t = [n.t] %}{% endfor %}",
+        "{% macro f(t, k) %}{{ f([t, t], k - 1) if k else t }}{% endmacro %}{{ f([1, 1, 1, 1] * 9999, 9) }}",
+    ] {
+        assert_fails(with(source), &["limit on its work"]);
     }
     assert_fails(
         with("{% for m in messages %}{{ m.content }}{% endfor %}"),
@@ -230,7 +246,7 @@ fn nulls_in_a_call_stay_and_a_result_within_a_reply_is_not_learned() {
     assert_mentions(&replies(&usual[0], &qwen)[0], &[r#"{"days": null}"#]);
     assert!(usual.warnings().is_empty(), "{:?}", usual.warnings());
 
-    let source = "{{ tools }}{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}<|im_start|>{% elif m.tool_calls %}weather: {{ messages[2].content if messages[2] }}<|im_end|>\
+    let source = "{{ tools }}{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}<|im_start|>{% elif m.tool_calls %}{{ m.tool_calls[0].function.name }}: {{ messages[2].content if messages[2] }}<|im_end|>\
         {% elif m.role == 'assistant' %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}";
     let inline = read(ReadOptions::new().chat_template(ChatTemplate::new(source).unwrap()));
     let learned =

@@ -59,6 +59,8 @@ fn a_column_that_may_matter_is_refused_unless_columns_are_named() {
         ("documents", json!(["a map"])),
         ("images", json!(["a.jpg"])),
         ("history", json!("long ago")),
+        ("image_file", json!("a.jpg")),
+        ("thought", json!("先算二加二")),
     ] {
         let forms = forms().into_iter().chain([json!({ "text": "Twice." })]);
         for row in forms.filter(|row| name != "context" || row.get("instruction").is_none()) {
@@ -75,6 +77,13 @@ fn a_column_that_may_matter_is_refused_unless_columns_are_named() {
     assert_eq!(
         read(&row, ReadOptions::new().prompt_column("prompt")).unwrap().unused_columns(),
         ["input", "images"]
+    );
+    let unseen = json!({ "prompt": "Who?", "context": "Ann pays.", "completion": "Ann pays." });
+    assert_fails(read(&unseen, ReadOptions::new()), &["--chat --prompt-template"]);
+    let templated = ReadOptions::new().prompt_template("{context} {prompt}");
+    assert_fails(
+        read(&with(unseen, json!({ "system": "Be brief." })), templated),
+        &["`system`", "--chat"],
     );
     let repeated = json!({ "text": "Q: Who? A: Ann", "question": "Who?", "answer": "Ann" });
     assert_eq!(
@@ -106,6 +115,11 @@ fn rows_of_another_task_are_refused_where_the_task_is_a_guess() {
         read(&preferences, guessing().completion_column("chosen")).unwrap().unused_columns(),
         ["rejected"]
     );
+    let repeating = json!({ "prompt": "And Sunday?", "chosen": chat["messages"] });
+    assert_eq!(
+        contents(&read(&repeating, guessing().completion_column("chosen")).unwrap()),
+        contents(&read(&chat, guessing()).unwrap())
+    );
     assert!(read(&json!({ "text": "News.", "tags": ["sport"] }), guessing()).is_ok());
 }
 
@@ -132,6 +146,13 @@ fn a_chat_model_gets_its_template_for_plain_pairs_but_not_twice() {
             &["line 2", "--no-chat"],
         );
     }
+
+    let odd = json!({ "prompt": "<|im_start|> is what?", "completion": "A token." });
+    let skipping = ReadOptions::new().skip_bad_rows(true);
+    assert_eq!(
+        contents(&read_with("a.jsonl", format!("{odd}\n{pair}"), &skipping, &qwen).unwrap()),
+        contents(&chat)
+    );
 
     // A base model that only comes with a template does not stop where that ends a turn.
     let base = copy("llama/model");

@@ -158,7 +158,12 @@ fn ordinary_variants_read_like_the_clean_file() {
 
 #[test]
 fn broken_files_are_refused_with_the_line_and_the_cause() {
-    let cases: [(&str, &[u8], &[&str]); 27] = [
+    let cases: [(&str, &[u8], &[&str]); 28] = [
+        (
+            "a.csv",
+            b"prompt,completion\na,b\nthe cat,\n",
+            &["line 3", "`completion` is empty", "--skip-bad-rows"],
+        ),
         ("a.json", br#"{"text": {"0": "a", "1": "b"}}"#, &["orient=\"records\""]),
         ("a.json", br#"{"data": [{"text": "a"}]}"#, &["within `data`"]),
         ("a.csv", b"input_ids\n[1 2 ... 8 9]", &["line 2", "NumPy has shortened"]),
@@ -185,8 +190,8 @@ fn broken_files_are_refused_with_the_line_and_the_cause() {
         ("a.csv", b"text\n", &["nothing to learn", "no rows"]),
         ("a.jsonl", br#"{"text": ""}"#, &["nothing to learn"]),
         (
-            "a.csv",
-            b"prompt,completion\nthe cat,\n",
+            "a.jsonl",
+            br#"{"prompt": "the cat", "completion": ""}"#,
             &["nothing to learn", "every completion is empty"],
         ),
         (

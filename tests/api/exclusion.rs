@@ -47,6 +47,7 @@ fn marks() -> Vec<Value> {
         "compute_loss",
         "label",
         "Is Trainable",
+        "computeLoss",
     ];
     let zero = ["weight", "loss_weight", "loss_mask", "step_loss_mask", "loss_scale"];
     let truthy = ["masked", "ignore", "skip", "exclude", "do_not_train"];
@@ -121,6 +122,21 @@ fn masks_beside_token_ids_are_obeyed() {
     }
     let unclear = json!({ "input_ids": [5, 6], "mask": [1, 0] });
     assert_fails(read("a.jsonl", unclear.to_string()), &["`mask`", "--ignore-columns mask"]);
+    for (name, value) in [("label_ids", json!([-100, 6])), ("prompt_length", json!(1))] {
+        let row = json!({ "input_ids": [5, 6], name: value });
+        assert_fails(read("a.jsonl", row.to_string()), &[&format!("--ignore-columns {name}")]);
+    }
+}
+
+#[test]
+fn naming_or_ignoring_columns_does_not_switch_marks_off() {
+    let named = ReadOptions::new().prompt_column("q").completion_column("a");
+    assert_fails(learned(&[json!({ "q": "Sum?", "a": "Five.", "label": 0 })], named), &["`label`"]);
+    let row =
+        with(retried(with(assistant("Five."), json!({ "weight": 0 }))), json!({ "weight": 0.7 }));
+    assert_eq!(learned(&[row], ReadOptions::new().ignore_columns(["weight"])).unwrap(), "Four.|");
+    let row = with(retried(assistant("Five.")), json!({ "is_train": false }));
+    assert_fails(learned(&[row], ReadOptions::new()), &["--ignore-columns is_train"]);
 }
 
 #[test]
@@ -130,6 +146,9 @@ fn a_mark_that_cannot_be_obeyed_is_refused_unless_it_is_to_be_ignored() {
         ("mask", json!(true)),
         ("label", json!(0)),
         ("train_this_turn", json!(false)),
+        ("label", json!("undesirable")),
+        ("train_on_what", json!("last_assistant_message")),
+        ("metadata", json!({ "train": false })),
     ] {
         let mark = json!({ key: value });
         for row in [

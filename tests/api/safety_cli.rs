@@ -39,6 +39,11 @@ fn samples_go_to_the_terminal_and_into_the_folder_only_on_request() {
     let usual = run(&folder, &format!("{TRAIN} --out a --overwrite"));
     assert_mentions(&usual.stderr(), &["given        the cat", "before", "after"]);
     assert_eq!(quotes_the_data(), [false; 3]);
+    fs::write(folder.path().join("old.toml"), "version = 1\nsamples = 2").unwrap();
+    for file in ["a/resolved-settings.toml", "old.toml"] {
+        run(&folder, &format!("{TRAIN} --config {file} --out a --overwrite")).json();
+        assert_eq!(quotes_the_data(), [false; 3]);
+    }
 }
 
 #[test]
@@ -109,6 +114,18 @@ fn predict_gives_a_line_for_every_row_and_ends_when_nobody_reads() {
         Vec::from_iter(rows.map(|row| (row["line"].as_u64().unwrap(), row["label"].is_string())));
     assert_eq!(rows, [(2, true), (3, false), (4, false), (5, true), (6, false)]);
     assert_eq!(printed(line).lines().count(), 5);
+    for (name, text, labelled) in [
+        (
+            "new.json",
+            r#"[{"text":null},{"text":"a"},{"text":null},{"text":"b"}]"#,
+            &[false, true, false, true][..],
+        ),
+        ("new.csv", "text\na\n\nb\n\"\"\n\n", &[true, false, true, false]),
+    ] {
+        fs::write(folder.path().join(name), text).unwrap();
+        let rows = printed(&line.replace("new.csv", name));
+        assert_eq!(Vec::from_iter(rows.lines().map(|row| row != "\t")), labelled);
+    }
 
     fs::write(folder.path().join("new.csv"), format!("text\n{}", "a\n".repeat(20_000))).unwrap();
     let mut command = Run::command(folder.path(), &format!("{line} --json"), &[]);
@@ -125,6 +142,19 @@ fn control_characters_in_the_data_do_not_reach_the_terminal() {
     let stderr = run(&folder, &format!("{TRAIN} --out a")).stderr();
     assert_mentions(&stderr, &[r"`\u{1b}[2J`", r"\u{1b}]0;x\u{7}"]);
     assert!(!stderr.contains(|c: char| c.is_control() && c != '\n'), "{stderr:?}");
+}
+
+#[test]
+fn data_in_another_wording_than_the_adapters_has_to_be_asked_for() {
+    let folder = workspace();
+    let worded = TRAIN.replace("--prompt-column q", "--prompt-template Q:{q}");
+    run(&folder, &format!("{worded} --out a")).json();
+    fs::write(folder.path().join("new.csv"), "prompt,completion\nthe cat, sat\n").unwrap();
+    for command in ["eval", "train --out b"] {
+        let line = format!("{command} --json --adapter a --data new.csv");
+        run(&folder, &line).assert_fails(&["worded otherwise", "--prompt-template"]);
+        run(&folder, &format!("{line} --prompt-column prompt")).json();
+    }
 }
 
 #[test]

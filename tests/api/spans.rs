@@ -98,6 +98,31 @@ fn reasoning_is_learned_in_the_context_that_the_model_would_have_seen() {
 }
 
 #[test]
+fn thinking_is_turned_on_for_reasoning_where_the_template_leaves_it_off() {
+    let source = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{{ ':' if m.role == 'user' else '<|im_end|>' }}{% endfor %}\
+        {% if add_generation_prompt %}{{ '<think>' if thinking else '</think>' }}{% endif %}";
+    let row = json!({ "messages": [user("1"), assistant("<think>hm</think>a")] });
+    assert_eq!(shown(source, &row).unwrap(), ["1:<think>[hm</think>a|]"]);
+    let off = with(row, json!({ "chat_template_kwargs": { "thinking": false } }));
+    assert_fails(shown(source, &off), &["has reasoning", "chat_template_kwargs"]);
+}
+
+#[test]
+fn a_call_that_is_left_out_is_noticed_even_if_its_name_is_said_or_it_is_not_learned() {
+    let calling = with(
+        assistant("I will search."),
+        json!({ "tool_calls": [{ "name": "search", "args": {} }] }),
+    );
+    let unlearned = with(calling.clone(), json!({ "weight": 0 }));
+    for messages in
+        [json!([user("a"), calling]), json!([user("a"), unlearned, user("b"), assistant("c")])]
+    {
+        let refused = shown(ChatTemplate::chatml().source(), &json!({ "messages": messages }));
+        assert_fails(refused, &["leaves out the call of `search` in message 2"]);
+    }
+}
+
+#[test]
 fn a_delimiter_within_a_message_is_a_bad_row_but_tags_are_not() {
     let chatml = ChatTemplate::chatml();
     for messages in [

@@ -37,6 +37,24 @@ fn a_null_that_may_be_padding_is_not_guessed_at() {
     );
 }
 
+#[test]
+fn a_null_that_the_schema_rules_out_is_dropped_only_in_a_padded_row() {
+    let tools = json!([{ "name": "kiln", "parameters": { "properties": { "until": { "type": "string" } } } }]);
+    let calling = json!({ "role": "assistant", "tool_calls": [{ "function": { "name": "kiln", "arguments": { "until": null } } }] });
+    let padded = json!({ "role": "user", "content": "Go.", "tool_calls": null });
+    for (request, arguments) in
+        [(json!({ "role": "user", "content": "Go." }), r#"{"until": null}"#), (padded, "{}")]
+    {
+        let (row, qwen) =
+            (json!({ "messages": [request, calling], "tools": tools }), tokenizer("qwen"));
+        let examples = read_with("a.jsonl", row.to_string(), &ReadOptions::new(), &qwen).unwrap();
+        assert_mentions(
+            &replies(&examples[0], &qwen)[0],
+            &[&format!(r#""arguments": {arguments}"#)],
+        );
+    }
+}
+
 /// What is learned of a call, where the template prints its arguments with `expression`.
 fn learned_call(arguments: Value, expression: &str) -> String {
     let source = format!(

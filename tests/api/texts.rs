@@ -87,7 +87,7 @@ fn labels_are_ordered_by_value_or_by_name() {
     assert_eq!(*labels(&["007", "7"]).unwrap(), ["007", "7"]);
     assert_fails(labels(&["pos", "pos"]), &["at least two"]);
     assert_fails(labels(&["0.5", "1"]), &["regression"]);
-    for marker in ["-1", "-1.0", "-100", "nan", "<NA>", "None"] {
+    for marker in ["-1", "-1.0", "-100", "nan", "<NA>", "None", "n/a", "-999"] {
         assert_fails(labels(&["0", "1", marker]), &[marker, "--skip-bad-rows", "--labels"]);
     }
     assert_fails(labels(&["0", "1", "2", "label"]), &["most labels are numbers", "--labels"]);

@@ -21,6 +21,8 @@ pub struct Reader {
     pub usual: ReadOptions,
     /// The format that the adapter was trained with.
     pub earlier: Option<PromptFormat>,
+    /// Whether the data may depart from that, as where flags say how to word it.
+    pub may_reword: bool,
     pub tokenizer: Tokenizer,
     pub context: Option<usize>,
     /// Whether `--eval-split` may put copies of a row on both sides.
@@ -52,10 +54,14 @@ impl Reader {
             return self;
         }
         let max_length = self.tokenizer.max_length();
-        self.splits_copies = true;
+        (self.splits_copies, self.may_reword) = (true, true);
         self.tokenizer = self.tokenizer.with_max_length(max_length);
         self.with(|options| {
-            options.join_pairs(true).allow_unused_columns(true).refuse_other_tasks(false)
+            options
+                .join_pairs(true)
+                .allow_unused_columns(true)
+                .allow_empty_replies(true)
+                .refuse_other_tasks(false)
         })
     }
 
@@ -103,7 +109,15 @@ impl Reader {
             .zip(examples.prompt_format())
             .filter(|(then, now)| differ(then, now))
         {
-            warnings.push(format!("its prompts are worded otherwise ({now}) than those that the adapter was trained on ({then})"));
+            let difference = format!(
+                "its prompts are worded otherwise ({now}) than those that the model was tuned on ({then})"
+            );
+            if !self.may_reword {
+                return Err(usage(format!(
+                    "{name}: {difference}. Say how to word them: --prompt-template with this file's columns, --prompt-column, --chat or --no-chat"
+                )));
+            }
+            warnings.push(difference);
         }
         warnings.iter().for_each(|warning| console.warn(format_args!("{name}: {warning}")));
         Ok(examples)

@@ -174,6 +174,16 @@ impl ColumnArgs {
             options: with(options, classes.label_column.as_ref(), ReadOptions::label_column),
             usual,
             earlier: earlier.cloned(),
+            may_reword: chat
+                || prompts.no_chat
+                || [
+                    &prompts.prompt_column,
+                    &prompts.prompt_template,
+                    &prompts.messages_column,
+                    &prompts.template_date,
+                ]
+                .iter()
+                .any(|flag| flag.is_some()),
             tokenizer: with(tokenizer, text.max_length, Tokenizer::with_max_length),
             splits_copies: false,
             context: checkpoint.context_length()?,

@@ -104,7 +104,7 @@ impl InitArgs {
             }
             return Ok(None);
         };
-        let usual = || Reader { options: reader.usual.clone(), ..reader.clone() };
+        let usual = || Reader { options: reader.usual.clone(), may_reword: true, ..reader.clone() };
         let data = reader
             .read::<T>(path, console)
             .or_else(|fault| usual().read::<T>(path, console).map_err(|_| fault))?;

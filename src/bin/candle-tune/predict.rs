@@ -85,11 +85,13 @@ pub fn run(args: &Args, as_json: bool, console: &Console) -> Result<()> {
             "\t\n".into()
         }
     };
-    let mut left_out = examples.lines_left_out().iter().peekable();
+    let mut left_out = examples.rows_left_out().iter().peekable();
     for (chunk, done) in examples.chunks(CHUNK).zip((CHUNK..).step_by(CHUNK)) {
         let mut text = String::new();
-        for (prediction, example) in model.predict(chunk)?.iter().zip(chunk) {
-            while let Some(&row) = left_out.next_if(|&&row| Some(row) < example.line()) {
+        for ((prediction, example), index) in
+            model.predict(chunk)?.iter().zip(chunk).zip(done - CHUNK..)
+        {
+            while let Some(&(_, row)) = left_out.next_if(|&&(before, _)| before <= index) {
                 text += &without_label(row);
             }
             text += &(line(prediction, example) + "\n");
@@ -104,5 +106,5 @@ pub fn run(args: &Args, as_json: bool, console: &Console) -> Result<()> {
             );
         }
     }
-    console.print(&left_out.map(|&row| without_label(row)).collect::<String>())
+    console.print(&left_out.map(|&(_, row)| without_label(row)).collect::<String>())
 }

@@ -102,10 +102,14 @@ pub fn parse<C: Parser>(console: &Console) -> Result<(C, Settings)> {
         {
             other_names::hint(command, &mut fault);
         }
-        let _ = fault.print();
         if let Some(Some(path)) = &file {
+            // It may quote the file.
+            console.note(fault.render().to_string().trim_end());
             console.note(format_args!("Settings were also read from {}.", path.display()));
-        } else if fault.kind() == ErrorKind::MissingRequiredArgument
+            std::process::exit(fault.exit_code())
+        }
+        let _ = fault.print();
+        if fault.kind() == ErrorKind::MissingRequiredArgument
             && let Some(out) = lenient.subcommand().and_then(|(_, given)| resumed_folder(given))
         {
             console.note(format_args!("{} holds no run to take these from.", out.display()));
@@ -189,6 +193,10 @@ fn flags_in(
         }
         Some(other) => return Err(format!("`version` is {other}; write `version = {VERSION}`")),
     };
+    // Version 1 wrote its default out, which was no request to save samples.
+    if version == 1 && table.get("samples") == Some(&2.into()) {
+        table.remove("samples");
+    }
     let on_the_line =
         |key: &str| find(command, key).is_some_and(|arg| is_given(given, arg.get_id().as_str()));
     let (mut flags, mut idle) = (Vec::new(), Vec::new());

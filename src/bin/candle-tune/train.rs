@@ -282,7 +282,9 @@ impl<'a, T: Task> Job<'a, T> {
             let after = self.sample(&model, if is_hurried { 0 } else { samples.count() });
             self.describe(&model, &folder, &summary, samples.finish(after, console))?;
         }
-        if let Some((before, after)) = summary.worsened() {
+        if let Some((before, after)) =
+            summary.losses().filter(|_| summary.got_worse() == Some(true))
+        {
             let examples = if held_out.is_some() {
                 "the evaluation data"
             } else {
@@ -395,7 +397,7 @@ fn report(summary: &Summary, out: &Path, trainable: usize) -> Report {
         (summary.steps, summary.duration.as_secs_f64(), out.display().to_string());
     let mut text = format!("Trained {} in {seconds:.1} s", counted(steps, "step"));
     let mut json = json!({ "steps": steps, "train_seconds": seconds, "train_loss": summary.loss, "trainable": trainable, "out": out });
-    json["got_worse"] = summary.worsened().is_some().into();
+    json["got_worse"] = summary.got_worse().into();
     if let Some(best) = summary.best_step {
         text += &format!(
             "{} and kept step {best}",

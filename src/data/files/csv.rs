@@ -23,6 +23,7 @@ struct Cells {
     cells: Result<Vec<String>>,
     /// Whether every separator had a space after it.
     spaced: bool,
+    is_an_empty_line: bool,
 }
 
 impl Cells {
@@ -50,8 +51,11 @@ pub(super) fn open(
     let entry = move |row: Cells| {
         if row.is_blank() {
             // An empty line is a row only where a row needs no separator.
-            let is_row = header.len() == 1 || row.cells.is_ok_and(|cells| cells.len() > 1);
-            return is_row.then_some(Entry { line: row.line, raw: Ok(Raw::Blank) });
+            let is_row = header.len() == 1 || !row.is_an_empty_line;
+            return is_row.then_some(Entry {
+                line: row.line,
+                raw: Ok(Raw::Blank { is_an_empty_line: row.is_an_empty_line }),
+            });
         }
         let Cells { line, cells, .. } = row;
         // Joined exports repeat the header.
@@ -67,7 +71,7 @@ pub(super) fn open(
                 cells.len(),
                 header.len()
             );
-            Ok(Raw::Cells(cells.into_iter().map(Into::into).collect(), false))
+            Ok(Raw::Csv(cells.into_iter().map(Into::into).collect()))
         });
         Some(Entry { line, raw })
     };
@@ -95,6 +99,7 @@ fn split(
     dialect: Dialect,
 ) -> Result<Cells> {
     let (mut cells, mut at, mut last, mut spaced) = (Vec::new(), 0, line, true);
+    let is_an_empty_line = text.trim_ascii().is_empty() && !text.contains(&dialect.separator);
     loop {
         let is_quoted = !dialect.bare_quotes && text.get(at) == Some(&b'"');
         let mut cell = Vec::new();
@@ -135,11 +140,16 @@ fn split(
                 Data,
                 "text follows the closing quote of a cell; put the whole cell in quotes, and double those within it"
             );
-            return Ok(Cells { line, cells: Err(fault), spaced });
+            return Ok(Cells { line, cells: Err(fault), spaced, is_an_empty_line });
         }
         cells.push(decode::text(cell));
         if at > text.len() {
-            return Ok(Cells { line, cells: cells.into_iter().collect(), spaced });
+            return Ok(Cells {
+                line,
+                cells: cells.into_iter().collect(),
+                spaced,
+                is_an_empty_line,
+            });
         }
         let has_space = text.get(at) == Some(&b' ');
         spaced &= has_space;

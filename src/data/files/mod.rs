@@ -34,10 +34,14 @@ pub(super) trait Schema: Sync {
 /// A row before it is parsed.
 enum Raw {
     Json(String),
+    Csv(Vec<Value>),
     /// With [`Row::has_padded_arguments`].
-    Cells(Vec<Value>, bool),
+    #[cfg_attr(not(feature = "parquet"), expect(dead_code))]
+    Parquet(Vec<Value>, bool),
     /// A row of CSV whose cells are all empty.
-    Blank,
+    Blank {
+        is_an_empty_line: bool,
+    },
 }
 
 struct Entry {

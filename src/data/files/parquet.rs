@@ -26,7 +26,7 @@ pub(super) fn open(path: &Path) -> Result<(Vec<String>, Entries)> {
             let mut is_padded = false;
             let fields = row.get_column_iter().zip(&columns);
             let cells = fields.map(|((_, field), kind)| value(field, kind, &mut is_padded));
-            Raw::Cells(cells.collect(), is_padded)
+            Raw::Parquet(cells.collect(), is_padded)
         };
         Some(row.transpose()?.map(|row| Entry { line, raw: Ok(cells(row)) }))
     };

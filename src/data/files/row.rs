@@ -64,6 +64,8 @@ pub(in crate::data) struct Row<'a> {
     used: Vec<Cell<bool>>,
     /// Whether a call's arguments are a struct of Parquet, where a missing field reads as null.
     pub has_padded_arguments: bool,
+    /// Whether it is from CSV, where an empty text cannot be told from a missing one.
+    pub lacks_nulls: bool,
 }
 
 impl<'a> Row<'a> {
@@ -74,7 +76,16 @@ impl<'a> Row<'a> {
         ignored: &'a [String],
     ) -> Self {
         let (typed, used) = (OnceCell::new(), vec![Cell::new(false); names.len()]);
-        Self { names, cells, source, typed, ignored, used, has_padded_arguments: false }
+        Self {
+            names,
+            cells,
+            source,
+            typed,
+            ignored,
+            used,
+            has_padded_arguments: false,
+            lacks_nulls: false,
+        }
     }
 
     pub fn ignores(&self, name: &str) -> bool {

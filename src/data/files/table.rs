@@ -20,15 +20,15 @@ pub(in crate::data) struct Remarks {
     pub warnings: Vec<String>,
     /// The columns that some row has, and that were not read there.
     pub unused: Vec<String>,
-    /// The lines of the rows that were blank or skipped, in order.
-    pub left_out: Vec<usize>,
+    /// For each row that was blank or skipped: how many were read before it, and its line.
+    pub left_out: Vec<(usize, usize)>,
 }
 
 /// The rows that could not be read.
 struct Faults {
     unit: &'static str,
     skips: bool,
-    lines: Vec<usize>,
+    count: usize,
     first: Option<Error>,
 }
 
@@ -36,7 +36,7 @@ impl Faults {
     fn pass<T>(&mut self, line: usize, result: Result<T>) -> Result<Option<T>> {
         match result.map_err(|fault| fault.at(format_args!("{} {line}", self.unit))) {
             Err(fault) if self.skips && fault.kind() == ErrorKind::Data => {
-                self.lines.push(line);
+                self.count += 1;
                 self.first.get_or_insert(fault);
                 Ok(None)
             }
@@ -55,6 +55,7 @@ pub(in crate::data) struct Table<'a, F> {
     first: Chunk,
     entries: Entries,
     faults: Faults,
+    remarks: Remarks,
 }
 
 impl<'a, F: Sync> Table<'a, F> {
@@ -66,13 +67,13 @@ impl<'a, F: Sync> Table<'a, F> {
         unit: &'static str,
         options: &'a ReadOptions,
     ) -> Result<Self> {
-        let mut faults =
-            Faults { unit, skips: options.skip_bad_rows, lines: Vec::new(), first: None };
+        let mut faults = Faults { unit, skips: options.skip_bad_rows, count: 0, first: None };
         let recognize = |row: &Row<'_>| match (schema.form(row.names), row.as_a_table()) {
             (Ok(form), _) if !row.unread().any(|(_, cell)| cell.is_object()) => Ok(form),
             (_, Some(advice)) => Err(error!(Data, "{advice}")),
             (form, None) => form,
         };
+        let mut remarks = Remarks::default();
         let form = loop {
             if !header.is_empty() {
                 break schema.form(&header.iter().map(String::as_str).collect::<Vec<_>>())?;
@@ -86,9 +87,10 @@ impl<'a, F: Sync> Table<'a, F> {
                 entries = Box::new([Ok(Entry { line, raw: Ok(raw) })].into_iter().chain(entries));
                 break form;
             }
+            remarks.left_out.push((0, line));
         };
         let first = next_chunk(&mut entries);
-        Ok(Self { form, header, ignored: &options.ignored, first, entries, faults })
+        Ok(Self { form, header, ignored: &options.ignored, first, entries, faults, remarks })
     }
 
     /// What `read` makes of the first row that it can.
@@ -105,16 +107,28 @@ impl<'a, F: Sync> Table<'a, F> {
         convert: impl Fn(&Row<'_>, &F) -> Result<T> + Sync,
         mut keep: impl FnMut(Vec<(usize, T)>),
     ) -> Result<Remarks> {
-        let Self { form, header, ignored, first: (mut chunk, mut end), mut entries, mut faults } =
-            self;
+        let Self {
+            form,
+            header,
+            ignored,
+            first: (mut chunk, mut end),
+            mut entries,
+            mut faults,
+            mut remarks,
+        } = self;
         let header: Vec<_> = header.iter().map(String::as_str).collect();
         let convert = |row: &Row<'_>| {
             Ok((convert(row, &form)?, row.unused().map(String::from).collect::<Vec<_>>()))
         };
         let convert = |Entry { line, raw }| {
-            (line, raw.and_then(|raw| with_row(&raw, &header, ignored, line, convert)))
+            let is_an_empty_line = matches!(raw, Ok(Raw::Blank { is_an_empty_line: true }));
+            (
+                line,
+                is_an_empty_line,
+                raw.and_then(|raw| with_row(&raw, &header, ignored, line, convert)),
+            )
         };
-        let (mut remarks, mut listed, mut last) = (Remarks::default(), HashSet::new(), None);
+        let (mut listed, mut rows, mut empty_lines) = (HashSet::new(), 0, Vec::new());
         while !chunk.is_empty() {
             let goes_on = end.is_ok();
             let (next, results): (_, Vec<_>) = rayon::join(
@@ -122,35 +136,33 @@ impl<'a, F: Sync> Table<'a, F> {
                 || chunk.into_par_iter().map(&convert).collect(),
             );
             let mut passed = Vec::with_capacity(results.len());
-            for (line, result) in results {
-                match faults.pass(line, result)? {
-                    Some(Some((value, unused))) => {
-                        let is_new =
-                            |name: &String| !listed.contains(name) && listed.insert(name.clone());
-                        remarks.unused.extend(unused.into_iter().filter(is_new));
-                        passed.push((line, value));
-                        last = Some(line);
-                    }
-                    Some(None) => remarks.left_out.push(line),
-                    None => {}
+            for (line, is_an_empty_line, result) in results {
+                // Editors leave empty lines at the end, so one is a row only if more follows.
+                if is_an_empty_line {
+                    empty_lines.push((rows, line));
+                    continue;
                 }
+                remarks.left_out.append(&mut empty_lines);
+                let Some((value, unused)) = faults.pass(line, result)?.flatten() else {
+                    remarks.left_out.push((rows, line));
+                    continue;
+                };
+                let is_new = |name: &String| !listed.contains(name) && listed.insert(name.clone());
+                remarks.unused.extend(unused.into_iter().filter(is_new));
+                passed.push((line, value));
+                rows += 1;
             }
             keep(passed);
             (chunk, end) = next.unwrap_or((Vec::new(), end));
         }
         end?;
         match faults.first {
-            Some(fault) if last.is_none() => return Err(fault.at("every row is bad")),
+            Some(fault) if rows == 0 => return Err(fault.at("every row is bad")),
             Some(fault) => remarks.warnings.push(format!("the first bad row is at {fault}")),
             None => {}
         }
-        ensure!(last.is_some(), Data, "there is nothing to learn from: it has no rows");
-        // Spreadsheets leave blank rows under a table.
-        remarks.left_out.retain(|&line| Some(line) < last);
-        remarks.skipped = faults.lines.len();
-        remarks.left_out.append(&mut faults.lines);
-        remarks.left_out.sort_unstable();
-        Ok(remarks)
+        ensure!(rows > 0, Data, "there is nothing to learn from: it has no rows");
+        Ok(Remarks { skipped: faults.count, ..remarks })
     }
 }
 
@@ -173,8 +185,8 @@ fn next_chunk(entries: &mut Entries) -> Chunk {
         };
         bytes += match &entry.raw {
             Ok(Raw::Json(text)) => text.len(),
-            Ok(Raw::Cells(cells, _)) => cells.iter().map(size).sum(),
-            Ok(Raw::Blank) | Err(_) => 0,
+            Ok(Raw::Csv(cells) | Raw::Parquet(cells, _)) => cells.iter().map(size).sum(),
+            Ok(Raw::Blank { .. }) | Err(_) => 0,
         };
         chunk.push(entry);
     }
@@ -190,10 +202,11 @@ fn with_row<T>(
     read: impl FnOnce(&Row<'_>) -> Result<T>,
 ) -> Result<Option<T>> {
     match raw {
-        Raw::Blank => Ok(None),
-        Raw::Cells(cells, has_padded_arguments) => {
+        Raw::Blank { .. } => Ok(None),
+        Raw::Csv(cells) | Raw::Parquet(cells, _) => {
             let mut row = Row::new(header, cells, None, ignored);
-            row.has_padded_arguments = *has_padded_arguments;
+            row.has_padded_arguments = matches!(raw, Raw::Parquet(_, true));
+            row.lacks_nulls = matches!(raw, Raw::Csv(_));
             read(&row).map(Some)
         }
         Raw::Json(text) => {

@@ -160,7 +160,7 @@ impl RunFolder {
         ensure!(
             !adapter::exists(&folder.path),
             Config,
-            "{} holds an adapter, but no run to resume{}; train that adapter further in another folder (--adapter), or start afresh and replace it (--overwrite)",
+            "{} holds an adapter, but no run to resume{}; train that adapter further in another folder (--adapter), or replace it with a new run: give the model and the data, with --overwrite in place of --resume",
             folder.path.display(),
             if folder.warnings.is_empty() {
                 String::new()
