@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::{Fingerprint, Stored};
-use crate::checkpoint::Checkpoint;
-use crate::error::{Result, ensure};
+use crate::checkpoint::{Checkpoint, is_hub_id};
+use crate::error::{ErrorKind, Result, ensure, error};
 use crate::models::Maths;
 use crate::nn::Origin;
 use crate::quant::QuantConfig;
@@ -18,16 +18,47 @@ impl Stored {
         base: Option<&Checkpoint>,
         fingerprint: impl FnOnce() -> Result<Option<Fingerprint>>,
     ) -> Result<()> {
-        if let Some((recorded, base)) = self.record.maths.as_ref().zip(base) {
-            self.check_maths(&recorded.differences(&Maths::of(base)?))?;
+        let compare = || {
+            if let Some((recorded, base)) = self.record.maths.as_ref().zip(base) {
+                self.check_maths(&recorded.differences(&Maths::of(base)?))?;
+            }
+            if let Some(recorded) = &self.record.fingerprint {
+                self.check_weights(
+                    fingerprint()?.is_none_or(|found| recorded.agrees_with(&found)),
+                )?;
+            }
+            let is_whole = self.record.maths.is_some()
+                && self.record.fingerprint.as_ref().is_some_and(Fingerprint::knows_matrices);
+            match base.filter(|_| !is_whole) {
+                Some(base) => self.compare_with_named(base),
+                None => Ok(()),
+            }
+        };
+        compare().map_err(|fault| match base.and_then(|base| self.way_back(base)) {
+            Some(advice) if fault.kind() == ErrorKind::OtherBase => {
+                error!(OtherBase, "{fault}. {advice}")
+            }
+            _ => fault,
+        })
+    }
+
+    /// What to do if `base` is the repository from training, but may be at another commit.
+    fn way_back(&self, base: &Checkpoint) -> Option<String> {
+        let (name, now) = (base.name(), base.commit().filter(|_| self.names(base))?);
+        match self.record.commit.as_deref() {
+            Some(then) if then == now => None,
+            Some(then) => Some(format!(
+                "{name} was at another commit then, which you get with --revision {}",
+                then.escape_debug()
+            )),
+            None => Some(format!(
+                "If {name} has changed on the hub, give the commit from training as --revision"
+            )),
         }
-        if let Some(recorded) = &self.record.fingerprint {
-            self.check_weights(fingerprint()?.is_none_or(|found| recorded.agrees_with(&found)))?;
-        }
-        match base.filter(|_| self.record.maths.is_none()) {
-            Some(base) => self.compare_with_named(base),
-            None => Ok(()),
-        }
+    }
+
+    fn names(&self, base: &Checkpoint) -> bool {
+        self.base_model.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(base.name()))
     }
 
     /// LoftQ's factors belong to the quantization that they began on.
@@ -53,27 +84,58 @@ impl Stored {
     }
 
     /// What the record lacks can be learned from the base model that the adapter names, if that is
-    /// a folder here.
+    /// a folder here or in the hub's cache.
     fn compare_with_named(&self, base: &Checkpoint) -> Result<()> {
+        let Some(name) = self.base_model.as_deref() else { return Ok(()) };
+        let revision = self.json.get::<String>("revision")?.filter(|text| !text.is_empty());
         let place = |name: &str| Path::new(name).canonicalize().ok().filter(|path| path.is_dir());
-        let named = self.base_model.as_deref().and_then(place);
-        let named = named.filter(|named| Some(named) != place(base.name()).as_ref());
-        let Some(named) = named.and_then(|named| Checkpoint::open(named).ok()) else {
-            return Ok(());
+        let named = match place(name) {
+            Some(folder) if Some(&folder) == place(base.name()).as_ref() => return Ok(()),
+            Some(folder) => Checkpoint::open(folder).ok(),
+            None if self.names(base) && revision.is_none() => return Ok(()),
+            None => Checkpoint::cached(name, revision),
         };
-        let Ok(maths) = Maths::of(&named) else { return Ok(()) };
+        let is_settled = match named {
+            Some(named) if named.commit().is_some() && named.commit() == base.commit() => true,
+            Some(named) => self.compare_with(&named, base)?,
+            None => false,
+        };
+        // A folder may be a copy of anything, but two ids on the hub are two models.
+        let is_another_id = base.commit().is_some()
+            && place(name).is_none()
+            && is_hub_id(name)
+            && !self.names(base);
+        ensure!(
+            is_settled || !is_another_id || self.record.fingerprint.is_some(),
+            OtherBase,
+            "{self} names another model than {}, and has no record to show that their weights are the same",
+            base.name()
+        );
+        Ok(())
+    }
+
+    /// Returns whether the weights could be compared.
+    fn compare_with(&self, named: &Checkpoint, base: &Checkpoint) -> Result<bool> {
+        let Ok(maths) = Maths::of(named) else { return Ok(false) };
         let differences = maths.differences(&Maths::of(base)?);
-        let of_named = || self.whole_fingerprint(&named).ok().flatten();
-        if let Some(recorded) = &self.record.fingerprint {
-            // The folder may hold another model by now.
-            let is_sure = !differences.is_empty()
-                && of_named().is_some_and(|found| recorded.agrees_with(&found));
-            return if is_sure { self.check_maths(&differences) } else { Ok(()) };
+        let recorded = self.record.fingerprint.as_ref();
+        match recorded {
+            None => self.check_maths(&differences)?,
+            Some(recorded) if recorded.knows_matrices() && differences.is_empty() => {
+                return Ok(true);
+            }
+            Some(_) => {}
         }
+        // The name may stand for another model by now.
+        let then = self.whole_fingerprint(named).ok().flatten();
+        let Some(then) = then.filter(|then| recorded.is_none_or(|own| own.agrees_with(then)))
+        else {
+            return Ok(false);
+        };
         self.check_maths(&differences)?;
-        let Some(then) = of_named() else { return Ok(()) };
         let now = base.has_weights()?.then(|| self.whole_fingerprint(base)).transpose()?.flatten();
-        self.check_weights(now.is_none_or(|now| then.agrees_with(&now)))
+        let Some(now) = now else { return Ok(false) };
+        self.check_weights(then.agrees_with(&now)).map(|()| true)
     }
 
     fn check_maths(&self, differences: &[String]) -> Result<()> {

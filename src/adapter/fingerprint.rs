@@ -1,13 +1,14 @@
 //! Tells one base model's weights from another's.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Weights};
 use crate::error::Result;
+use crate::kernels::quantized::Format;
 use crate::kernels::random::derive;
-use crate::kernels::{Checksum, Values};
+use crate::kernels::{Checksum, Matrix, Values};
 use crate::models::{Pretrained, for_each_pretrained};
 use crate::nn::{ModuleTree, Part, for_each_part};
 use crate::ops::Floats;
@@ -21,13 +22,17 @@ pub(crate) struct Fingerprint {
     /// Those that a copy in `f16` has.
     #[serde(default)]
     in_f16: Sums,
+    /// How the checkpoint is stored quantized, if it is.
+    stored_as: Option<String>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 struct Sums {
     vectors: Option<String>,
-    /// None if the checkpoint is stored quantized.
+    /// None if the checkpoint is stored quantized, and does not tell what it was made from.
     matrices: Option<String>,
+    /// Of the matrices as they decode, if the checkpoint is stored quantized.
+    decoded: Option<String>,
     /// Of the matrices that have factors, which can be found in a checkpoint of any architecture.
     adapted: Option<String>,
 }
@@ -48,19 +53,56 @@ impl Checksums {
     }
 }
 
+/// Those of all of a model's matrices.
+#[derive(Default)]
+struct Matrices {
+    dense: Checksums,
+    decoded: Checksums,
+    /// How many are stored in each quantization.
+    formats: BTreeMap<String, usize>,
+}
+
+impl Matrices {
+    fn add_dense(&mut self, checksum: Checksum) {
+        self.dense.add(Some(checksum));
+        self.decoded.add(Some(checksum));
+    }
+
+    /// One that is stored quantized. `origin` is that of the dense one that it was made from.
+    fn add_quantized(&mut self, matrix: &Matrix, origin: Option<Checksum>) {
+        self.dense.add(origin);
+        self.decoded.add(Some(matrix.decoded_checksum()));
+        if let Some(Format { method, block, double }) = matrix.format() {
+            *self.formats.entry(format!("{method}/{block}/{double}")).or_default() += 1;
+        }
+    }
+}
+
 impl Fingerprint {
-    fn new([vectors, matrices, adapted]: [Option<&Checksums>; 3]) -> Self {
+    fn new(whole: Option<(&Checksums, &Matrices)>, adapted: Option<&Checksums>) -> Self {
+        let (vectors, matrices) = whole.unzip();
+        let quantized = matrices.filter(|all| !all.formats.is_empty());
+        let (dense, decoded) = (matrices.map(|all| &all.dense), quantized.map(|all| &all.decoded));
         let sums = |part: fn(Checksum) -> u64| {
-            let [vectors, matrices, adapted] =
-                [vectors, matrices, adapted].map(|checksums| checksums?.sum(part));
-            Sums { vectors, matrices, adapted }
+            let [vectors, matrices, decoded, adapted] =
+                [vectors, dense, decoded, adapted].map(|checksums| checksums?.sum(part));
+            Sums { vectors, matrices, decoded, adapted }
         };
-        Self { plain: sums(|checksum| checksum.plain), in_f16: sums(|checksum| checksum.in_f16) }
+        let words = |(format, count)| format!("{count} in {format}");
+        Self {
+            plain: sums(|checksum| checksum.plain),
+            in_f16: sums(|checksum| checksum.in_f16),
+            stored_as: quantized
+                .map(|all| Vec::from_iter(all.formats.iter().map(words)).join(", ")),
+        }
     }
 
     pub fn of(model: &impl ModuleTree) -> Result<Self> {
-        let [mut vectors, mut matrices, mut adapted] = <[Checksums; 3]>::default();
+        let ([mut vectors, mut adapted], mut matrices) = <([Checksums; 2], Matrices)>::default();
         let (info, mut last, mut is_new) = (model.info(), String::new(), false);
+        // An adapter must be saved even if its base's files are gone by now.
+        let stored = info.checkpoint.as_ref().filter(|checkpoint| checkpoint.is_quantized());
+        let origins = stored.and_then(|stored| Weights::open(stored, "").ok()?.origins().ok());
         for_each_part(model, |path, _, part| {
             if path != last {
                 (last, is_new) =
@@ -70,7 +112,13 @@ impl Fingerprint {
                 _ if is_new || info.is_classifier(path) => {}
                 Part::Matrix(weight) => {
                     let checksum = weight.base.checksum();
-                    matrices.add(checksum);
+                    match checksum {
+                        Some(checksum) => matrices.add_dense(checksum),
+                        None => {
+                            let origin = origins.as_ref().and_then(|all| all.get(path));
+                            matrices.add_quantized(&weight.base, origin.copied())
+                        }
+                    }
                     weight.lora().iter().for_each(|_| adapted.add(checksum));
                 }
                 Part::Vector(vector) => {
@@ -79,37 +127,52 @@ impl Fingerprint {
             }
             Ok(())
         })?;
-        Ok(Self::new([Some(&vectors), Some(&matrices), Some(&adapted)]))
+        Ok(Self::new(Some((&vectors, &matrices)), Some(&adapted)))
     }
 
     /// That of the model that the checkpoint would load as, if its architecture is built in.
     pub fn of_checkpoint(checkpoint: &Checkpoint, is_classifier: bool) -> Result<Option<Self>> {
-        let [mut vectors, mut matrices] = <[Checksums; 2]>::default();
+        let (mut vectors, mut matrices) = <(Checksums, Matrices)>::default();
         let is_built_in = for_each_pretrained(checkpoint, is_classifier, |tensor| match tensor {
             Pretrained::Vector(values) => vectors.add(Some(values.checksum())),
-            Pretrained::Matrix(values) => matrices.add(values.map(|values| values.checksum())),
+            Pretrained::Matrix(values) => matrices.add_dense(values.checksum()),
+            Pretrained::Quantized(matrix, origin) => matrices.add_quantized(&matrix, origin),
         })?;
-        Ok(is_built_in.then(|| Self::new([Some(&vectors), Some(&matrices), None])))
+        Ok(is_built_in.then(|| Self::new(Some((&vectors, &matrices)), None)))
     }
 
     /// Where only the matrices that have factors are known.
     pub fn of_adapted(matrices: &Checksums) -> Self {
-        Self::new([None, None, Some(matrices)])
+        Self::new(None, Some(matrices))
+    }
+
+    pub fn knows_matrices(&self) -> bool {
+        self.plain.matrices.is_some() || self.plain.decoded.is_some()
     }
 
     /// In all that both know.
     pub fn agrees_with(&self, other: &Self) -> bool {
-        let agree = |part: fn(&Sums) -> Option<&String>| {
-            let [own, other] = [self, other].map(|one| [part(&one.plain), part(&one.in_f16)]);
-            own[0].is_none()
-                || other[0].is_none()
-                || own.iter().any(|sum| sum.is_some() && other.contains(sum))
+        type Field = fn(&Sums) -> Option<&String>;
+        let both_know = |field: Field| field(&self.plain).and(field(&other.plain)).is_some();
+        let share = |fields: &[Field]| {
+            let [own, other] = [self, other].map(|one| {
+                let sums = fields.iter().flat_map(|field| [field(&one.plain), field(&one.in_f16)]);
+                HashSet::<_>::from_iter(sums.flatten())
+            });
+            !own.is_disjoint(&other)
         };
-        let by_factors = self.plain.vectors.is_none() || other.plain.vectors.is_none();
-        if by_factors {
-            agree(|sums| sums.adapted.as_ref())
-        } else {
-            agree(|sums| sums.vectors.as_ref()) && agree(|sums| sums.matrices.as_ref())
+        let agree = |field: Field| !both_know(field) || share(&[field]);
+        let [vectors, dense, decoded, adapted]: [Field; 4] = [
+            |sums| sums.vectors.as_ref(),
+            |sums| sums.matrices.as_ref(),
+            |sums| sums.decoded.as_ref(),
+            |sums| sums.adapted.as_ref(),
+        ];
+        if !both_know(vectors) {
+            return agree(adapted);
         }
+        // Across quantizations, the noise is larger than what a fine-tune changes.
+        let is_stored_alike = self.stored_as.is_some() && self.stored_as == other.stored_as;
+        agree(vectors) && (share(&[dense, decoded]) || !(both_know(dense) || is_stored_alike))
     }
 }

@@ -11,7 +11,8 @@ use std::path::{Path, PathBuf};
 
 use super::record::Record;
 use crate::checkpoint::{
-    TEMPLATE, TOKENIZER_FILES, TensorFile, TokenizerFiles, holds_model, sync_folder, write_synced,
+    Checkpoint, TEMPLATE, TOKENIZER_FILES, TensorFile, Tokenizer, TokenizerFiles, holds_model,
+    sync_folder, write_synced,
 };
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 
@@ -88,6 +89,19 @@ pub(super) fn tokenizer_files(folder: &Path, record: &Record) -> Result<Option<T
         Some(crate::text::read(&find(folder, name)?, ErrorKind::Adapter).map(|text| (name, text)))
     };
     Ok(TokenizerFiles::new(TOKENIZER_FILES.into_iter().filter_map(read).collect::<Result<_>>()?))
+}
+
+/// The files that give the adapter the tokens of its training on `base`. `own` are its folder's.
+pub(super) fn tokenizer_from_training(
+    folder: &Path,
+    record: &Record,
+    own: Option<TokenizerFiles>,
+    base: &Checkpoint,
+) -> Result<Option<TokenizerFiles>> {
+    if !record.is_of_first_release {
+        return Ok(own);
+    }
+    Ok(Tokenizer::verbatim_files(base, own.clone().map(|files| (folder, files)))?.or(own))
 }
 
 /// The tokenizer's files that belong to the adapter in `folder`, and go when it is replaced. PEFT

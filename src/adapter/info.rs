@@ -86,10 +86,13 @@ pub fn inspect(id_or_folder: impl AsRef<Path>) -> Result<Info> {
 }
 
 /// The tokenizer to use with an adapter: its own if it has one, as it does for new
-/// tokens, and otherwise the base model's.
+/// tokens, and otherwise the base model's. An adapter of release 0.1 gets `tokenizer.json` as it
+/// is, because it was trained so.
 pub fn tokenizer(base: &Checkpoint, id_or_folder: impl AsRef<Path>) -> Result<Tokenizer> {
     let folder = &*super::locate(id_or_folder.as_ref())?;
     read_config::open(folder)?;
     let record = Record::read(&folder::open_weights(folder)?)?;
-    Tokenizer::load(base, folder::tokenizer_files(folder, &record)?.map(|files| (folder, files)))
+    let own = folder::tokenizer_files(folder, &record)?;
+    let files = folder::tokenizer_from_training(folder, &record, own, base)?;
+    Tokenizer::load(base, files.map(|files| (folder, files)))
 }

@@ -33,7 +33,7 @@ pub fn load_on_other_base(
 }
 
 fn load_checked(model: &mut impl ModuleTree, id_or_folder: &Path, same_base: bool) -> Result<Plan> {
-    let stored = Stored::open(id_or_folder)?;
+    let stored = Stored::open(id_or_folder)?.with_tokens_for(model.info().checkpoint.as_ref())?;
     let fitted = stored.fit(lora::bare(model)?)?;
     if same_base {
         stored.check_base(model.info().checkpoint.as_ref(), || Fingerprint::of(model).map(Some))?;

@@ -40,6 +40,10 @@ pub(crate) struct Record {
     pub fingerprint: Option<Fingerprint>,
     /// Of a built-in base.
     pub maths: Option<Maths>,
+    /// The one that a base from the hub was at.
+    pub commit: Option<String>,
+    /// Whether release 0.1 wrote it, whose records have no key for the maths.
+    pub is_of_first_release: bool,
     pub labels: Option<Labels>,
     /// Why a tensor is stored, where PEFT's config does not tell.
     pub reasons: BTreeMap<String, Reason>,
@@ -87,6 +91,7 @@ impl Record {
             "quantization": self.quantization.iter().map(stored).collect::<Vec<_>>(),
             "fingerprint": self.fingerprint,
             "maths": self.maths,
+            "commit": self.commit,
             "labels": self.labels.as_deref(),
             "reasons": self.reasons,
             "rows": self.rows,
@@ -119,6 +124,8 @@ impl Record {
                 .collect::<Result<_>>()?,
             fingerprint: record.get("fingerprint")?,
             maths: record.get("maths")?,
+            commit: record.get("commit")?,
+            is_of_first_release: !record.fields.contains_key("maths"),
             labels: labels.map_err(|fault| record.error(fault.to_string()))?,
             reasons: record.get("reasons")?.unwrap_or_default(),
             rows: record.get("rows")?.unwrap_or_default(),

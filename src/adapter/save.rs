@@ -75,8 +75,9 @@ pub fn save(
 ) -> Result<Report> {
     let (folder, mut plan) = (folder.as_ref(), lora::current(model)?.stored());
     ensure!(!plan.layers().is_empty(), Config, "the model has no adapter to save");
+    let mut commit = plan.info.checkpoint.as_ref().and_then(|base| base.commit().map(Into::into));
     if options.base_model.is_some() {
-        (plan.info.name, plan.info.revision) = (options.base_model, None);
+        (plan.info.name, plan.info.revision, commit) = (options.base_model, None, None);
     }
     let items = layout::items(&plan, options.embeddings)?;
     let parameters = tensors(model, &plan)?;
@@ -137,6 +138,8 @@ pub fn save(
         quantization,
         fingerprint: Some(Fingerprint::of(model)?),
         maths: plan.info.checkpoint.as_ref().map(Maths::of).transpose()?,
+        commit,
+        is_of_first_release: false,
         labels: plan.vocabulary.labels.clone(),
         reasons: unexplained.map(|item| (item.name.clone(), item.reason)).collect(),
         rows: rows_within.collect(),

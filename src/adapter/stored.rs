@@ -60,6 +60,16 @@ impl Stored {
         })
     }
 
+    /// With the tokenizer from its training as its own, if `base` would now give other tokens.
+    pub fn with_tokens_for(mut self, base: Option<&Checkpoint>) -> Result<Self> {
+        if let Some(base) = base {
+            let own = self.tokenizer.take();
+            self.tokenizer =
+                folder::tokenizer_from_training(&self.folder, &self.record, own, base)?;
+        }
+        Ok(self)
+    }
+
     /// Each tensor's name without PEFT's prefix, its shape, and why it is stored.
     pub fn tensors(&self) -> Result<Vec<(String, &[usize], Reason)>> {
         let declared = Declared::read(&self.json)?;

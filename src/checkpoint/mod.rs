@@ -18,7 +18,7 @@ use std::path::Path;
 pub(crate) use companions::NAMED_TEMPLATES;
 pub(crate) use save::{Contents, check_empty, set_dtype, sync_folder, write_synced};
 pub use source::{Download, HubOptions};
-pub(crate) use source::{Source, data_set_file, repository};
+pub(crate) use source::{Source, data_set_file, is_hub_id, repository};
 pub(crate) use stage::{Leftover, Stage};
 pub(crate) use stamp::stamp;
 pub(crate) use tensor_file::TensorFile;
@@ -26,8 +26,6 @@ pub(crate) use tensor_writer::{Entry, dtype_of, precision_of, write_tensors};
 pub use tokenizer::Tokenizer;
 pub(crate) use tokenizer::{TEMPLATE, TOKENIZER_FILES, TokenizerFiles};
 pub(crate) use weights::{Listed, Weights, holds_model};
-
-use source::is_hub_id;
 
 use crate::error::{Error, Result, ensure, error};
 use crate::json::Json;
@@ -93,6 +91,11 @@ impl Checkpoint {
             .json(CONFIG)?
             .ok_or_else(|| error!(Model, "{name} has no {CONFIG}, so it is not a model"))?;
         Ok(Self { name, revision, source, config })
+    }
+
+    /// What the hub's cache has of a model. Nothing is downloaded.
+    pub(crate) fn cached(id: &str, revision: Option<String>) -> Option<Self> {
+        Self::open_with(id, HubOptions { revision, is_offline: true, on_progress: None }).ok()
     }
 
     /// The model's tokenizer. A model without one can still train on token ids, so missing
@@ -164,6 +167,15 @@ impl Checkpoint {
 
     pub(crate) fn revision(&self) -> Option<&str> {
         self.revision.as_deref()
+    }
+
+    /// The one that its files come from, if they come from the hub.
+    pub(crate) fn commit(&self) -> Option<&str> {
+        match &self.source {
+            Source::Folder(_) => None,
+            #[cfg(feature = "hub")]
+            Source::Hub(repo) => Some(&repo.revision),
+        }
     }
 
     pub(crate) fn config(&self) -> &Json {

@@ -12,7 +12,7 @@ use super::{
     write_tensors,
 };
 use crate::error::{Error, Result, ensure};
-use crate::kernels::Precision;
+use crate::kernels::{Checksum, Precision};
 
 /// What a new model folder has of its own.
 pub(crate) struct Contents<'a> {
@@ -23,6 +23,8 @@ pub(crate) struct Contents<'a> {
     /// These take the place of the checkpoint's files, and `texts` that of all others.
     pub tokenizer: Option<TokenizerFiles>,
     pub texts: Vec<(String, String)>,
+    /// The checksums of the dense matrices that the quantized layers came from, by path.
+    pub origins: Vec<(String, Checksum)>,
 }
 
 pub(crate) fn set_dtype(config: &mut Map<String, Value>, precision: Precision) {
@@ -63,12 +65,14 @@ impl Checkpoint {
     /// `folder` must be new or empty, but for what an interrupted save has left. The config arrives
     /// last, so a folder that has one is whole. Returns the number of shards.
     pub(crate) fn save_as(&self, folder: &Path, contents: Contents<'_>) -> Result<usize> {
-        let Contents { config, tensors, shard_bytes, tokenizer, texts } = contents;
+        let Contents { config, tensors, shard_bytes, tokenizer, texts, origins } = contents;
         check_empty(folder)?;
         let Companions(mut files) = Companions::of(self, tokenizer.as_ref(), texts)?;
+        let origins = origins.into_iter().map(|(path, sum)| (path, json!([sum.plain, sum.in_f16])));
+        let origins = Map::from_iter(origins);
         // A dense model is in the format of transformers alone, so it has no version of ours.
         let version = (config.contains_key(bitsandbytes::CONFIG_KEY))
-            .then(|| stamp(&json!({ "version": bitsandbytes::VERSION })));
+            .then(|| stamp(&json!({ "version": bitsandbytes::VERSION, "origins": origins })));
         let (shards, index) = shards(tensors, shard_bytes);
         let index = index.map(|index| (format!("{WEIGHTS}.index.json"), index));
         for (name, json) in index.into_iter().chain([(CONFIG.into(), config.into())]) {

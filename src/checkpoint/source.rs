@@ -50,7 +50,7 @@ pub(super) fn stays_inside(path: &str) -> bool {
     path.split(['/', '\\']).all(|part| !["", ".", ".."].contains(&part))
 }
 
-pub(super) fn is_hub_id(id: &str) -> bool {
+pub(crate) fn is_hub_id(id: &str) -> bool {
     let is_name = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
@@ -93,6 +93,7 @@ type OnProgress = Arc<dyn Fn(Download<'_>) + Send + Sync>;
 #[must_use]
 pub struct HubOptions {
     pub(super) revision: Option<String>,
+    pub(super) is_offline: bool,
     pub(super) on_progress: Option<OnProgress>,
 }
 
@@ -117,7 +118,10 @@ impl HubOptions {
 
 impl fmt::Debug for HubOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("HubOptions").field("revision", &self.revision).finish_non_exhaustive()
+        f.debug_struct("HubOptions")
+            .field("revision", &self.revision)
+            .field("is_offline", &self.is_offline)
+            .finish_non_exhaustive()
     }
 }
 

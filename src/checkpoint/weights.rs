@@ -10,7 +10,7 @@ use super::{Checkpoint, TensorFile, WEIGHTS, bitsandbytes};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::wording::some_of;
 
-use crate::kernels::{Matrix, Values};
+use crate::kernels::{Checksum, Matrix, Values};
 
 /// The names of a single file, in order of preference. With `.index.json` each lists shards.
 const FILES: [&str; 2] = [WEIGHTS, "pytorch_model.bin"];
@@ -131,6 +131,19 @@ impl Weights {
     /// Whether any layer is stored quantized.
     pub fn is_quantized(&self) -> bool {
         self.names.keys().any(|name| bitsandbytes::is_mark(name))
+    }
+
+    /// The checksums of the dense matrices that this crate made the quantized layers from, by path.
+    pub fn origins(&self) -> Result<BTreeMap<String, Checksum>> {
+        let mut all = BTreeMap::new();
+        for file in &self.files {
+            let Some(stamp) = file.stamp(bitsandbytes::VERSION)? else { continue };
+            let origins: BTreeMap<String, [u64; 2]> = stamp.get("origins")?.unwrap_or_default();
+            let checksum =
+                |(path, [plain, in_f16]): (_, [u64; 2])| (path, Checksum { plain, in_f16 });
+            all.extend(origins.into_iter().map(checksum));
+        }
+        Ok(all)
     }
 
     /// A tensor's file and its name there.

@@ -9,6 +9,7 @@ use super::copies::Copies;
 use super::quantized::{Format, Quantized};
 use super::rounding::KnownSteps;
 use super::simd::dispatched;
+use super::values::CHUNK;
 use super::{Checksum, Precision, Values};
 
 #[derive(PartialEq)]
@@ -98,6 +99,23 @@ impl Matrix {
             Storage::Dense(values) => Some(values.checksum()),
             Storage::Quantized(_) => self.origin,
         }
+    }
+
+    /// The checksum of [`to_f32`](Self::to_f32), from a few rows at a time.
+    pub fn decoded_checksum(&self) -> Checksum {
+        // The fewest rows that fill whole chunks.
+        let band = CHUNK >> self.cols.trailing_zeros().min(CHUNK.trailing_zeros());
+        let of_band = |first: usize| {
+            let mut values = vec![0.0; band.min(self.rows - first) * self.cols];
+            values.chunks_mut(self.cols).zip(first..).for_each(|(row, i)| self.copy_row(i, row));
+            Values::F32(values).checksum_from(first * self.cols / CHUNK)
+        };
+        let add = |a: Checksum, b: Checksum| Checksum {
+            plain: a.plain.wrapping_add(b.plain),
+            in_f16: a.in_f16.wrapping_add(b.in_f16),
+        };
+        let bands = (0..self.rows).into_par_iter().step_by(band).map(of_band);
+        bands.reduce(|| Checksum { plain: 0, in_f16: 0 }, add)
     }
 
     /// The type that holds its values exactly.

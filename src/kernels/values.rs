@@ -10,6 +10,9 @@ use rayon::prelude::*;
 use super::random::derive;
 use super::simd::{prefetch_all, vectorized};
 
+/// The values that a checksum takes at a time.
+pub(super) const CHUNK: usize = 1 << 14;
+
 /// Numbers in one of the stored precisions.
 #[derive(PartialEq)]
 pub(crate) enum Values {
@@ -137,7 +140,11 @@ impl Values {
     }
 
     pub fn checksum(&self) -> Checksum {
-        const CHUNK: usize = 1 << 14;
+        self.checksum_from(0)
+    }
+
+    /// What they add to the checksum of more values, in which they begin at this [`CHUNK`].
+    pub(super) fn checksum_from(&self, first: usize) -> Checksum {
         let sum = |chunk: usize, values: &[f32]| {
             let sum = vectorized! {
                 values.iter().enumerate().fold(0_u32, |sum, (i, value)| {
@@ -147,7 +154,7 @@ impl Values {
                     sum.wrapping_add(mixed ^ mixed >> 15)
                 })
             };
-            derive(chunk as u64, sum.into())
+            derive((first + chunk) as u64, sum.into())
         };
         let sums = |(scratch, narrow): &mut (Vec<f32>, Self), chunk: usize| {
             let values = self.read(chunk * CHUNK..self.len().min((chunk + 1) * CHUNK), scratch);

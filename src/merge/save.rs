@@ -89,6 +89,7 @@ impl Merged {
             tensors: entries,
             shard_bytes: self.shard_bytes,
             tokenizer: self.tokenizer.clone(),
+            origins: Vec::new(),
             texts: self.texts.clone(),
         };
         let shards = self.checkpoint.save_as(folder.as_ref(), contents)?;

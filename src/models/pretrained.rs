@@ -3,14 +3,15 @@
 use super::{FAMILIES, HEAD};
 use crate::checkpoint::{Checkpoint, Listed, Weights};
 use crate::error::Result;
-use crate::kernels::Values;
+use crate::kernels::{Checksum, Matrix, Values};
 use crate::nn::matching::root;
 
 /// One of them, laid out as the model holds it.
 pub(crate) enum Pretrained {
     Vector(Values),
-    /// Unless it is stored quantized.
-    Matrix(Option<Values>),
+    Matrix(Values),
+    /// With the checksum of the dense matrix that it came from, if the files tell.
+    Quantized(Matrix, Option<Checksum>),
 }
 
 /// Hands `take` one tensor at a time, but none of a classifier's head. Returns `false` at once if
@@ -45,15 +46,20 @@ pub(crate) fn for_each_pretrained(
     };
 
     let mut weights = Weights::open(checkpoint, prefix)?;
+    let origins = weights.origins()?;
     for Listed { name, shape, dtype } in weights.list()?.into_iter().filter(is_used) {
         let is_conv1d = model_type == "gpt2" && root(&name) == "h";
         take(match shape[..] {
-            _ if dtype.is_none() => Pretrained::Matrix(None),
+            [rows, cols] if dtype.is_none() => {
+                let path = name.trim_end_matches(".weight");
+                let origin = origins.get(path).or(origins.get(&format!("{prefix}{path}")));
+                Pretrained::Quantized(weights.matrix(path, [rows, cols], false)?, origin.copied())
+            }
             [] | [_] => Pretrained::Vector(weights.take(&name, &shape)?),
             [_, outputs] if is_conv1d && outputs > 0 => {
-                Pretrained::Matrix(Some(weights.take(&name, &shape)?.transposed(outputs)))
+                Pretrained::Matrix(weights.take(&name, &shape)?.transposed(outputs))
             }
-            _ => Pretrained::Matrix(Some(weights.take(&name, &shape)?)),
+            _ => Pretrained::Matrix(weights.take(&name, &shape)?),
         });
     }
     Ok(true)

@@ -79,7 +79,10 @@ impl CausalLm {
                 texts.extend(generation_file(&self.checkpoint, format, &tokenizer)?);
             }
         }
+        let quantized = matrices.iter().filter(|shared| shared.matrix.format().is_some());
+        let origin = |shared: &Shared| Some((shared.paths[0].clone(), shared.matrix.checksum()?));
         let contents = Contents {
+            origins: quantized.filter_map(origin).collect(),
             config,
             tensors: entries,
             shard_bytes: usize::MAX,

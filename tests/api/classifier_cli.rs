@@ -137,14 +137,33 @@ fn what_becomes_of_a_checkpoints_head_is_said() {
         &config,
         json!({ "architectures": ["BertForSequenceClassification"], "id2label": names }),
     );
-    let train = |rows: &str| {
+    let train_with = |rows: &str, flags: &str| {
         std::fs::write(folder.path().join("data.csv"), format!("review,label\n{rows}")).unwrap();
         let model = model.path().display();
-        run(&format!("train --model {model} --data data.csv --out out --overwrite")).stderr()
+        run(&format!("train --json --model {model} --data data.csv --out out --overwrite {flags}"))
+    };
+    let train = |rows: &str| {
+        let done = train_with(rows, "");
+        done.json();
+        done.stderr()
     };
     let agreeing = train("a,neg\nb,pos");
     assert!(agreeing.contains("(`review`, `label`)") && !agreeing.contains("checkpoint's head"));
-    assert_mentions(&train("a,bad\nb,good"), &[r#"["Pos", "Neg"] now stand for ["bad", "good"]"#]);
+    for rows in ["a,bad\nb,good", "a,1\nb,2"] {
+        train_with(rows, "").assert_fails(&[r#"["Pos", "Neg"]"#, "--labels"]);
+    }
+    std::fs::write(folder.path().join("old.toml"), "version = 1").unwrap();
+    for (flags, order) in
+        [("--labels good,bad", ["good", "bad"]), ("--config old.toml", ["bad", "good"])]
+    {
+        train_with("a,bad\nb,good", flags).json();
+        assert_eq!(run("inspect out --json").json()["labels"], json!(order));
+        run("train --json --resume --out out").json();
+    }
+    train("a,0\nb,1");
+    edit_json(&config, json!({ "id2label": { "0": "LABEL_0", "1": "LABEL_1" } }));
+    train("a,bad\nb,good");
+    edit_json(&config, json!({ "id2label": names }));
 
     edit_json(&config, json!({ "problem_type": "multi_label_classification" }));
     assert_mentions(&train("a,bad\nb,good"), &["replaced by a new one"]);

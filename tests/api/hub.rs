@@ -6,6 +6,8 @@ use std::fs;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
+use serde_json::json;
+
 use crate::support::*;
 use mock::*;
 
@@ -421,4 +423,92 @@ fn names_that_would_leave_the_cache_are_refused() {
         hub.run(EVAL, &[]).assert_fails(&["X-Repo-Commit", "HF_ENDPOINT"]);
     }
     assert!(!hub.cached("").exists());
+}
+
+#[test]
+fn a_refusal_after_the_branch_has_moved_names_the_commit_from_training() {
+    let (hub, commit) = (Hub::new(&[]), format!("--revision {}", "a".repeat(40)));
+    let train = "train --model me/tiny --steps 2 --out a --resume";
+    hub.run(train, &[]).json();
+    let then = hub.run("eval --adapter a", &[]).json();
+    assert!(read_json(hub.home.path().join("a/adapter_config.json"))["revision"].is_null());
+    hub.push("llama/model", WEIGHTS);
+    for line in ["eval --adapter a", train] {
+        hub.run(line, &[]).assert_fails(&["other weights", &commit]);
+    }
+    assert_eq!(hub.run(&format!("eval --adapter a {commit}"), &[]).json(), then);
+    hub.run(&format!("{train} {commit}"), &[]).json();
+    forget(hub.home.path().join("a/adapter_model.safetensors"), "commit");
+    hub.run("eval --adapter a", &[]).assert_fails(&["commit from training as --revision"]);
+}
+
+#[test]
+fn an_adapter_without_a_record_is_compared_with_the_cached_model_that_it_names() {
+    let (hub, peft) = (Hub::new(&[]), copy("llama/adapter"));
+    let name = json!({ "base_model_name_or_path": "me/tiny" });
+    edit_json(peft.path().join("adapter_config.json"), name);
+    let eval = |model: &str| {
+        hub.run(&format!("eval --adapter {} --model {model}", peft.path().display()), &[])
+    };
+    let stretched = copy("llama/model");
+    let theta = json!({ "rope_parameters": { "rope_theta": 5e5 } });
+    edit_json(stretched.path().join("config.json"), theta);
+    let stretched = stretched.path().display().to_string();
+
+    let expected = eval("@llama/model").json();
+    eval("me/twin").assert_fails(&["me/tiny", "me/twin", "--allow-other-base"]);
+    assert_eq!(eval("me/twin --allow-other-base").json(), expected);
+    assert!(!hub.cached("").exists());
+    for model in ["me/tiny", "me/twin", "@llama/model"] {
+        assert_eq!(eval(model).json(), expected);
+    }
+    eval(&stretched).assert_fails(&["`rope_theta`"]);
+
+    hub.run("train --model me/tiny --steps 1 --out old", &[]).json();
+    forget(hub.home.path().join("old/adapter_model.safetensors"), "maths");
+    hub.run(&format!("eval --adapter old --model {stretched}"), &[])
+        .assert_fails(&["`rope_theta`"]);
+
+    let newer = hub.push("llama/model", WEIGHTS);
+    for model in [newer, "me/twin"] {
+        eval(model).assert_fails(&["other weights", "--allow-other-base"]);
+    }
+}
+
+#[test]
+fn optional_files_count_as_absent_while_the_hub_is_down_and_required_ones_do_not() {
+    let hub = Hub::new(&[]);
+    let (expected, commit) = (hub.run(EVAL, &[]).json(), "a".repeat(40));
+    hub.run("train --model me/tiny --steps 1 --out a", &[]).json();
+    fs::remove_dir_all(hub.cached(".no_exist")).unwrap();
+    let busy = || {
+        let mut state = hub.state();
+        state.head_faults = vec![Fault::Status(503, "Retry-After: 0"); 50];
+        state.requests.clear();
+    };
+    for line in [EVAL.into(), format!("{EVAL} --revision {commit}")] {
+        busy();
+        assert_eq!(hub.run(&line, &[]).json(), expected);
+        assert!(hub.state().requests.len() <= 2);
+    }
+    busy();
+    let env = [("HF_ENDPOINT", &*hub.endpoint), ("HF_HUB_OFFLINE", "0")];
+    Run::new(hub.home.path(), "merge --json --adapter a --out merged", &env).json();
+    assert!(hub.state().requests.len() <= 2 && !hub.cached(".no_exist").exists());
+
+    let tree = hub.cached(&format!("trees/{commit}.json"));
+    fs::create_dir(hub.cached("trees")).unwrap();
+    let files = json!({ "format_version": 1, "files": { "special_tokens_map.json": {} } });
+    fs::write(&tree, files.to_string()).unwrap();
+    busy();
+    hub.run(EVAL, &[]).assert_fails(&["special_tokens_map.json", "503"]);
+    fs::remove_file(tree).unwrap();
+    for file in ["tokenizer.json", WEIGHTS] {
+        let (path, aside) =
+            (hub.cached(&format!("snapshots/{commit}/{file}")), hub.cached("aside"));
+        fs::rename(&path, &aside).unwrap();
+        busy();
+        hub.run(EVAL, &[]).assert_fails(&["503"]);
+        fs::rename(aside, path).unwrap();
+    }
 }

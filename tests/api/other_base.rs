@@ -9,7 +9,7 @@ use candle_tune::data::Labels;
 use candle_tune::lora::{self, LoraConfig};
 use candle_tune::merge::{MergeOptions, Merged};
 use candle_tune::quant::Quantization;
-use candle_tune::{Checkpoint, Classifier, ErrorKind, LoadOptions, Result};
+use candle_tune::{CausalLm, Checkpoint, Classifier, ErrorKind, LoadOptions, Result};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -187,6 +187,56 @@ fn a_change_in_any_tensor_is_refused_and_another_float_type_is_not() {
         assert_taken(small, adapter);
     }
     CASES.into_iter().for_each(|case| assert_taken(fixture(case).join("model"), fresh(case)));
+}
+
+#[test]
+fn the_matrices_of_a_base_that_is_stored_quantized_are_compared() {
+    let store = |dense: &Path, method: Quantization| {
+        let (options, folder) = (LoadOptions::new().quantize(method), TempDir::new().unwrap());
+        let model = CausalLm::load(&Checkpoint::open(dense).unwrap(), options).unwrap();
+        model.save(&folder).unwrap();
+        folder
+    };
+    let train = |base: &Path| {
+        let mut model = load(base).unwrap();
+        lora::inject(&mut model, &LoraConfig::new(2)).unwrap();
+        saved(&model)
+    };
+    for (case, layer) in [("llama", "1.self_attn.v_proj.weight"), ("gpt2", "1.mlp.c_fc.weight")] {
+        let model = format!("{case}/model");
+        // Far less than the noise of quantization.
+        let tuned = with_tensors(&model, |name, one| {
+            if name.ends_with(layer) { (one * 1.01).unwrap() } else { one.clone() }
+        });
+        let (dense, on_dense) = (fixture(&model), fresh(case));
+        let [small, other] = [&*dense, tuned.path()].map(|from| store(from, Quantization::Nf4));
+        let (on_small, int8) = (train(small.path()), store(&dense, Quantization::Int8));
+        for adapter in [&on_small, &on_dense] {
+            for same in [&*dense, small.path(), int8.path()] {
+                assert_taken(same, adapter);
+            }
+            assert_refused(&other, adapter, "other weights");
+            assert_refused(&tuned, adapter, "other weights");
+        }
+        let decoded = TempDir::new().unwrap();
+        let merged = Merged::open(&Checkpoint::open(&small).unwrap(), &on_small, in_f32());
+        merged.unwrap().save(&decoded).unwrap();
+        assert_taken(decoded, &on_small);
+
+        // Like those from bitsandbytes, these no longer tell what they were made from.
+        for folder in [&small, &other, &int8] {
+            forget(folder.path().join("model.safetensors"), "origins");
+        }
+        let on_small = train(small.path());
+        for same in [&*dense, small.path(), int8.path()] {
+            assert_taken(same, &on_small);
+        }
+        assert_refused(&other, &on_small, "other weights");
+        for key in ["maths", "decoded", "decoded", "stored_as"] {
+            forget(on_small.path().join("adapter_model.safetensors"), key);
+        }
+        assert_refused(&other, &on_small, "other weights");
+    }
 }
 
 #[test]

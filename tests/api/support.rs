@@ -138,6 +138,14 @@ pub fn edit_json(path: impl AsRef<Path>, changes: Value) {
     fs::write(path, json.to_string()).unwrap();
 }
 
+/// Takes a key out of the record in a file of tensors, as if an earlier release had written it.
+pub fn forget(file: impl AsRef<Path>, key: &str) {
+    let (mut bytes, key) = (std::fs::read(&file).unwrap(), format!("\\\"{key}\\\""));
+    let at = bytes.windows(key.len()).position(|word| word == key.as_bytes()).unwrap();
+    bytes[at + 2] = b'_';
+    std::fs::write(file, bytes).unwrap();
+}
+
 pub fn edit_tensors(
     path: impl AsRef<Path>,
     edit: impl FnOnce(&mut std::collections::HashMap<String, Tensor>),

@@ -146,6 +146,92 @@ fn a_saved_tokenizer_gives_the_same_ids_again() {
 }
 
 #[test]
+fn an_adapter_of_the_first_release_keeps_tokenizer_json_as_it_is() {
+    let (inputs, cases) = cases();
+    let (texts, mut changed) = (parsed::<Vec<String>>(&inputs["texts"]), Vec::new());
+    let pair: (String, String) = parsed(&inputs["pair"]);
+    let ids = |tokenizer: &Tokenizer| {
+        let singles = Texts::from_texts(&texts).tokenize(tokenizer).unwrap();
+        let pairs = Texts::from_pairs([pair.clone()]).tokenize(tokenizer).unwrap();
+        Vec::from_iter(singles.iter().chain(pairs.iter()).map(|example| example.ids().to_vec()))
+    };
+    let stored = fixture("stored/0.1/classifier");
+    for case in cases.iter().filter(|case| case["files"].is_string()) {
+        let folder = lay_out(case);
+        let file = tokenizers::Tokenizer::from_file(folder.path().join("tokenizer.json")).unwrap();
+        let singles = texts.iter().map(|text| file.encode(&**text, true));
+        let all = singles.chain([file.encode(pair.clone(), true)]);
+        let expected = Vec::from_iter(all.map(|encoded| encoded.unwrap().get_ids().to_vec()));
+        let base = Checkpoint::open(&folder).unwrap();
+        assert_eq!(ids(&adapter::tokenizer(&base, &stored).unwrap()), expected, "{}", case["name"]);
+        if ids(&base.tokenizer().unwrap()) != expected {
+            changed.push(&case["name"]);
+        }
+    }
+    assert!(changed.len() > 10, "{changed:?}");
+}
+
+/// A model in which only the settings have `<think>`, with a spare row for it.
+#[cfg(feature = "cli")]
+fn with_listed_token() -> TempDir {
+    let model = copy("llama/model");
+    let rows = read_json(model.path().join("config.json"))["vocab_size"].as_u64().unwrap();
+    edit_json(model.path().join("config.json"), json!({ "vocab_size": 2 * rows }));
+    edit_tensors(model.path().join("model.safetensors"), |tensors| {
+        let table = tensors.get_mut("model.embed_tokens.weight").unwrap();
+        *table = table.repeat((2, 1)).unwrap();
+    });
+    let listed = json!({ rows.to_string(): { "content": "<think>" } });
+    let settings = json!({ "added_tokens_decoder": listed });
+    edit_json(model.path().join("tokenizer_config.json"), settings);
+    fs::write(model.path().join("data.txt"), "the <think> cat sat").unwrap();
+    model
+}
+
+#[cfg(feature = "cli")]
+#[test]
+fn what_is_made_from_an_adapter_of_the_first_release_keeps_its_tokens() {
+    let model = with_listed_token();
+    let run = |line: &str| crate::cli::run(&model, &format!("{line} --json")).json();
+    let settings = model.path().join("tokenizer_config.json");
+    let listing = fs::read(&settings).unwrap();
+    edit_json(&settings, json!({ "added_tokens_decoder": null }));
+    run("train --model . --data data.txt --steps 2 --lr 0.01 --out old");
+    forget(model.path().join("old/adapter_model.safetensors"), "maths");
+    let then = run("eval --adapter old --data data.txt");
+    run("train --adapter old --data data.txt --lr 0 --out same");
+    assert!(!model.path().join("same/tokenizer.json").exists());
+
+    fs::write(&settings, listing).unwrap();
+    run("train --adapter old --data data.txt --lr 0 --out further");
+    run("merge --adapter old --out merged");
+    let loss =
+        |flags: &str| run(&format!("eval {flags} --data data.txt"))["loss"].as_f64().unwrap();
+    for flags in ["--adapter old", "--adapter further", "--model merged"] {
+        assert!((loss(flags) - then["loss"].as_f64().unwrap()).abs() < 1e-4, "{flags}");
+    }
+    // This one is of today's release, so it follows the model's settings.
+    assert!((loss("--adapter same") - loss("--adapter old")).abs() > 1e-3);
+}
+
+#[cfg(feature = "cli")]
+#[test]
+fn a_token_that_only_the_settings_list_can_be_added_and_its_run_resumed() {
+    let model = with_listed_token();
+    let run = |line: &str| crate::cli::run(&model, &format!("{line} --json"));
+    let train = "train --model . --data data.txt --steps 2 --add-tokens <think>,</think>";
+    run(&format!("{train} --out listed")).json();
+    let settings = model.path().join("tokenizer_config.json");
+    let listing = fs::read(&settings).unwrap();
+    edit_json(&settings, json!({ "added_tokens_decoder": null }));
+    run(&format!("{train} --out unlisted")).json();
+    assert!(crate::cli::weights_in(&model, "listed") == crate::cli::weights_in(&model, "unlisted"));
+    fs::write(&settings, listing).unwrap();
+    assert_eq!(run("train --resume --out unlisted").json()["steps"], 2);
+    run(&format!("{train},<|endoftext|> --out other")).assert_fails(&["is a token already"]);
+}
+
+#[test]
 fn a_stored_adapter_keeps_ids_that_its_base_lists_for_other_tokens() {
     let (base, stored) = (copy("llama/model"), fixture("stored/0.1/run"));
     let added = read_json(stored.join("tokenizer.json"))["added_tokens"].clone();

@@ -328,18 +328,33 @@ impl Base<'_> {
         Ok((model, plan))
     }
 
-    /// Says what became of a head whose outputs the checkpoint names otherwise.
-    pub fn explain_head(&self, labels: &Labels, is_kept: bool, console: &Console) {
+    /// Says what became of a head whose outputs the checkpoint names otherwise. Unless the order
+    /// `is_settled`, it refuses to guess which output each label takes.
+    pub fn explain_head(
+        &self,
+        labels: &Labels,
+        is_kept: bool,
+        is_settled: bool,
+        console: &Console,
+    ) -> Result<()> {
         let (own, labels) = (self.checkpoint.label_names(), &**labels);
+        let are_indices =
+            |names: &[String]| names.iter().enumerate().all(|(at, name)| *name == at.to_string());
         if own.is_empty() || (is_kept && own == labels) {
-        } else if is_kept {
+        } else if !is_kept {
+            console
+                .note(format_args!("the checkpoint's head for {own:?} is replaced by a new one"));
+        } else if is_settled || are_indices(&own) || are_indices(labels) {
             console.warn(format_args!(
                 "the checkpoint's head is kept, and its outputs {own:?} now stand for {labels:?}; --labels sets another order"
             ));
         } else {
-            console
-                .note(format_args!("the checkpoint's head for {own:?} is replaced by a new one"));
+            return Err(usage(format!(
+                "the checkpoint's head has the outputs {own:?}, but the data has the labels {labels:?}; \
+                 say which output each label takes with --labels, in the order of the outputs"
+            )));
         }
+        Ok(())
     }
 
     /// For a model that is to be used as it is.

@@ -159,7 +159,8 @@ impl<'a, T: Task> Job<'a, T> {
         args.memory.check_weights(weights)?;
         let (mut model, loaded) = base.load::<T>(&args.labels, options, console)?;
         if let Some(labels) = model.labels().filter(|_| loaded.is_none()) {
-            base.explain_head(labels, model.is_trained(), console);
+            let is_settled = !from_data || is_resumed || settings.are_of_version_1();
+            base.explain_head(labels, model.is_trained(), is_settled, console)?;
         }
         let config = args.lora.config(&reader.tokenizer).seed(seed).init(init);
         let mut plan = loaded.clone().map_or_else(|| lora::plan(&model, &config), Ok)?;

@@ -63,16 +63,17 @@ impl Cache {
         write().map_err(Error::io("write", &path))
     }
 
-    /// Whether the commit's list of files, which Python's `snapshot_download` leaves, lacks `name`.
-    pub fn is_unlisted(&self, commit: &str, name: &str) -> bool {
+    /// Whether the commit's list of files, which Python's `snapshot_download` leaves, has `name`.
+    /// `None` if there is no list.
+    pub fn lists(&self, commit: &str, name: &str) -> Option<bool> {
         #[derive(Deserialize)]
         struct Tree {
             format_version: u32,
             files: HashMap<String, IgnoredAny>,
         }
         let json = fs::read(self.folder.join("trees").join(format!("{commit}.json")));
-        serde_json::from_slice(&json.unwrap_or_default())
-            .is_ok_and(|tree: Tree| tree.format_version == 1 && !tree.files.contains_key(name))
+        let tree: Tree = serde_json::from_slice(&json.ok()?).ok()?;
+        (tree.format_version == 1).then(|| tree.files.contains_key(name))
     }
 
     /// Records that a commit lacks a file. That only saves a request, so it may fail.

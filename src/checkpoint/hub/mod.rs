@@ -7,10 +7,11 @@ mod cache;
 mod client;
 mod environment;
 mod failure;
+mod snapshot;
 mod transfer;
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, panic, thread};
 
 use hf_hub::{HFClient, HFError, RepoTypeAny};
@@ -19,6 +20,7 @@ use reqwest::Url;
 use self::cache::{Cache, LockedBlob, Verdict};
 use self::client::{Client, Kind, Metadata, within};
 use self::failure::{Failure, is_commit};
+use self::snapshot::Snapshot;
 use self::transfer::Transfer;
 use super::source::stays_inside;
 use super::{Download, HubOptions};
@@ -26,12 +28,17 @@ use crate::error::{Error, ErrorKind, Result, ensure, error};
 
 /// A model or a data set on the hub.
 pub(crate) struct Repo {
-    revision: String,
+    /// The commit, once a model or an adapter is open.
+    pub revision: String,
     hf_hub: HFClient,
     client: Client,
     cache: Cache,
     use_xet: AtomicBool,
     pub offline: bool,
+    /// The commit's files that were in the cache when it was opened.
+    snapshot: Snapshot,
+    /// Whether the hub has failed to answer, so that optional files are no longer asked for.
+    is_down: AtomicBool,
     options: HubOptions,
 }
 
@@ -63,7 +70,9 @@ impl Repo {
             client: Client::new(http, endpoint, kind, id),
             cache: Cache::new(&root, kind, id),
             use_xet: environment::allows_xet().into(),
-            offline: environment::is_offline(),
+            offline: options.is_offline || environment::is_offline(),
+            snapshot: Snapshot::default(),
+            is_down: false.into(),
             options,
         })
     }
@@ -97,6 +106,7 @@ impl Repo {
                 error!(Hub, "there is no folder `{id}`, and the hub has no such {what} with a file {config} at revision `{revision}`")
             }
         })?;
+        repo.snapshot = Snapshot::of(&repo.cache.pointer(&repo.revision, ""));
         Ok(repo)
     }
 
@@ -122,7 +132,7 @@ impl Repo {
         let is_settled = is_commit(&self.revision) && cached == Cached::Trusted;
         let copy = match self.look_up(name)? {
             Err(HFError::EntryNotFound { .. }) if is_settled => return Ok(None),
-            Err(_) if is_settled && self.cache.is_unlisted(&self.revision, name) => {
+            Err(_) if is_settled && self.cache.lists(&self.revision, name) == Some(false) => {
                 return Ok(None);
             }
             found => found.ok(),
@@ -130,10 +140,17 @@ impl Repo {
         if self.offline || (is_settled && copy.is_some()) {
             return Ok(copy);
         }
-        // As in Python, a copy serves at once if the hub does not answer or refuses.
-        let answer = match copy {
-            Some(_) => self.client.metadata(&self.revision, name, environment::etag_timeout()),
-            None => self.metadata_with_retries(name),
+        // As in Python, a copy serves at once if the hub does not answer or refuses, and an
+        // optional file without one counts as absent if the hub does not answer.
+        let is_optional = is_settled
+            && self.snapshot.can_do_without(name)
+            && self.cache.lists(&self.revision, name).is_none();
+        if is_optional && self.is_down.load(Ordering::Relaxed) {
+            return Ok(None);
+        }
+        let answer = match copy.is_some() || is_optional {
+            true => self.client.metadata(&self.revision, name, environment::etag_timeout()),
+            false => self.metadata_with_retries(name),
         };
         let metadata = match answer {
             Ok(metadata) => metadata,
@@ -141,6 +158,12 @@ impl Repo {
                 if let Some(commit) = commit {
                     self.cache.mark_absent(&commit, name);
                 }
+                return Ok(None);
+            }
+            Err(Failure::Busy { .. } | Failure::Connection(_) | Failure::Silent(_))
+                if is_optional =>
+            {
+                self.is_down.store(true, Ordering::Relaxed);
                 return Ok(None);
             }
             Err(failure) => return copy.map(Some).ok_or(failure),

@@ -1,5 +1,7 @@
 //! Puts a tokenizer together from its files, in the order in which transformers 5 does.
 
+use tokenizers::Model;
+
 use super::class::Class;
 use super::files::{Origin, guarded, token_text};
 use super::{added, rules, vocabulary};
@@ -13,6 +15,8 @@ pub(super) struct Built {
     pub class: Class,
     /// With the class's special tokens where the files name none.
     pub settings: Json,
+    /// The ids of the tokens that the settings add to `tokenizer.json`.
+    pub listed: Vec<u32>,
 }
 
 pub(super) fn build(origin: &Origin) -> Result<Built> {
@@ -31,13 +35,18 @@ pub(super) fn build(origin: &Origin) -> Result<Built> {
         };
         let advice =
             "text needs one, which loading and saving the tokenizer in transformers writes";
-        return Ok(Built { inner: Err(checkpoint.lacks(&files, advice)), class, settings });
+        let inner = Err(checkpoint.lacks(&files, advice));
+        return Ok(Built { inner, class, settings, listed: Vec::new() });
     };
-    if has_file && !rules::fits(&inner, class) {
+    // An adapter's folder has no config that could overrule the class in its settings.
+    let is_verbatim = origin.has_own_vocabulary()
+        && settings.get::<String>("tokenizer_class")?.as_deref() == Some("PreTrainedTokenizerFast");
+    if is_verbatim || (has_file && !rules::fits(&inner, class)) {
         class = Class::Generic;
     }
 
     let fault = |cause| error!(Model, "cannot build the tokenizer of {}: {cause}", checkpoint.name);
+    let added_in_file = inner.get_added_vocabulary().get_vocab().clone();
     rules::adjust_model(&mut inner, class);
     guarded(|| rules::rebuild(&mut inner, class, &settings)).map_err(fault)?;
     added::add_listed(&mut inner, class, &settings, origin)?;
@@ -65,5 +74,11 @@ pub(super) fn build(origin: &Origin) -> Result<Built> {
         };
     }
     inner.set_encode_special_tokens(settings.get_or("split_special_tokens", false)?);
-    Ok(Built { inner: Ok(inner), class, settings })
+    let is_in_file = |text: &str| {
+        added_in_file.contains_key(text) || inner.get_model().token_to_id(text).is_some()
+    };
+    let added = inner.get_added_vocabulary().get_vocab().iter();
+    let listed =
+        added.filter(|(text, _)| has_file && !is_in_file(text)).map(|(_, &id)| id).collect();
+    Ok(Built { inner: Ok(inner), class, settings, listed })
 }

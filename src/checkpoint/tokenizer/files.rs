@@ -74,6 +74,11 @@ pub(super) fn guarded<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> tokeni
 }
 
 impl Origin {
+    pub fn new(checkpoint: &Checkpoint, own: Option<(&Path, TokenizerFiles)>) -> Self {
+        let own = own.map(|(folder, files)| (folder.into(), files));
+        Self { checkpoint: checkpoint.clone(), own }
+    }
+
     fn own(&self, name: &str) -> Option<(std::path::PathBuf, &str)> {
         let (folder, files) = self.own.as_ref()?;
         files.iter().find(|file| file.0 == name).map(|(_, text)| (folder.join(name), text.as_str()))
@@ -99,6 +104,11 @@ impl Origin {
         self.read(name, |path, text| {
             Json::parse(text.as_bytes(), path.display().to_string(), ErrorKind::Model)
         })
+    }
+
+    /// Whether an adapter brings both the vocabulary and the settings.
+    pub fn has_own_vocabulary(&self) -> bool {
+        self.own(TOKENIZER).and(self.own(SETTINGS)).is_some()
     }
 
     /// Whether an adapter lists its new tokens, but has no vocabulary of its own.

@@ -9,6 +9,7 @@ mod length;
 mod rules;
 mod save;
 mod sentencepiece;
+mod verbatim;
 mod vocabulary;
 
 use std::fmt;
@@ -37,7 +38,9 @@ pub struct Tokenizer {
     settings: Json,
     start: Option<u32>,
     end: Option<u32>,
-    /// The ids from [`add_tokens`](Self::add_tokens), which rise by one.
+    /// The ids of the tokens that the settings add to `tokenizer.json`.
+    listed: Vec<u32>,
+    /// The ids from [`add_tokens`](Self::add_tokens), in rising order.
     new: Vec<u32>,
     /// The one that was asked for, if any.
     max_length: Option<usize>,
@@ -52,11 +55,8 @@ impl Tokenizer {
         checkpoint: &Checkpoint,
         own: Option<(&Path, TokenizerFiles)>,
     ) -> Result<Self> {
-        let origin = Origin {
-            checkpoint: checkpoint.clone(),
-            own: own.map(|(folder, files)| (folder.into(), files)),
-        };
-        let Built { inner, class, settings } = build::build(&origin)?;
+        let origin = Origin::new(checkpoint, own);
+        let Built { inner, class, settings, listed } = build::build(&origin)?;
         let config = &checkpoint.config;
         let end = match (&inner, files::token_text(&settings, "eos_token")?) {
             (Ok(inner), Some(text)) => inner.token_to_id(&text),
@@ -73,6 +73,7 @@ impl Tokenizer {
         Ok(Self {
             origin,
             cut_side,
+            listed,
             new: Vec::new(),
             inner,
             class,
@@ -86,6 +87,7 @@ impl Tokenizer {
 
     /// Adds tokens to the vocabulary. Each is matched exactly as it is written, wherever it occurs.
     /// [`LoraConfig::added_tokens`](crate::lora::LoraConfig::added_tokens) gives a model rows for them.
+    /// A token that the settings list but `tokenizer.json` lacks counts as new, and keeps its id.
     pub fn add_tokens(
         mut self,
         tokens: impl IntoIterator<Item = impl Into<String>>,
@@ -95,16 +97,20 @@ impl Tokenizer {
         let mut seen = std::collections::HashSet::new();
         for text in &texts {
             ensure!(!text.trim().is_empty(), Config, "a new token cannot be blank");
-            ensure!(
-                inner.token_to_id(text).is_none() && seen.insert(text),
-                Config,
-                "`{text}` is a token already"
-            );
+            let is_free = |id| self.listed.contains(&id) && !self.new.contains(&id);
+            let is_new = inner.token_to_id(text).is_none_or(is_free) && seen.insert(text);
+            ensure!(is_new, Config, "`{text}` is a token already");
         }
         let tokens = texts.iter().map(|text| AddedToken::from(text, false).normalized(false));
         let added = files::guarded(|| inner.add_tokens(tokens));
         added.map_err(|cause| error!(Config, "cannot add the tokens: {cause}"))?;
         self.new.extend(texts.iter().filter_map(|text| inner.token_to_id(text)));
+        // The model cannot grow past a token without giving it a row.
+        let rows = self.origin.checkpoint.config.get_or("vocab_size", u32::MAX)?;
+        let last = self.new.iter().max().copied().unwrap_or(0);
+        self.new.extend(self.listed.iter().filter(|id| (rows..last).contains(id)));
+        self.new.sort_unstable();
+        self.new.dedup();
         Ok(Self { inner: Ok(inner), ..self })
     }
 

@@ -277,7 +277,7 @@ fn split(pattern: &str) -> Value {
 }
 
 /// A normalizer or a pre-tokenizer as a flat list.
-fn steps(part: impl Serialize) -> Vec<Value> {
+pub(super) fn steps(part: impl Serialize) -> Vec<Value> {
     let part = json!(part);
     match part.get("normalizers").or(part.get("pretokenizers")) {
         Some(Value::Array(parts)) => parts.iter().flat_map(steps).collect(),

@@ -3,46 +3,54 @@
 use serde_json::{Value, json};
 
 use super::class::Class;
-use super::files::{DECODER, SETTINGS, TEMPLATE, TOKENIZER, TokenizerFiles};
+use super::files::{DECODER, Origin, SETTINGS, TEMPLATE, TOKENIZER, TokenizerFiles};
 use super::{Tokenizer, added};
 use crate::error::{Result, error};
+use crate::json::Json;
 
 impl Tokenizer {
     /// They need no config of a model beside them.
     pub(crate) fn files(&self) -> Result<TokenizerFiles> {
-        let inner = self.inner()?;
-        let text = inner
-            .to_string(false)
-            .map_err(|cause| error!(Model, "cannot write the tokenizer: {cause}"))?;
-        let mut settings = self.settings.fields.clone();
-        settings.insert(DECODER.into(), added::describe(inner));
-        // transformers takes an object for a token only with this mark.
-        for value in settings.values_mut() {
-            match value {
-                Value::Array(values) => values.iter_mut().for_each(mark_token),
-                value => mark_token(value),
-            }
-        }
-        // Only the generic class takes tokenizer.json as it is. It must be told what the others know.
-        if self.class != Class::Other {
-            settings.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
-            settings.shift_remove("auto_map");
-            let inputs = match self.origin.checkpoint.model_type() {
-                "bert" | "electra" | "deberta-v2" => {
-                    json!(["input_ids", "token_type_ids", "attention_mask"])
-                }
-                _ => json!(["input_ids", "attention_mask"]),
-            };
-            settings.entry("model_input_names").or_insert(inputs);
-        }
-        if matches!(self.class, Class::Llama | Class::CodeLlama) {
-            settings.entry("padding_side").or_insert("left".into());
-        }
-        let mut files =
-            vec![(TOKENIZER, text), (SETTINGS, format!("{:#}\n", Value::Object(settings)))];
-        files.extend(self.origin.read(TEMPLATE, |_, text| Ok((TEMPLATE, text.to_owned())))?);
-        Ok(TokenizerFiles(files))
+        files(self.inner()?, self.class, &self.settings, &self.origin)
     }
+}
+
+pub(super) fn files(
+    inner: &tokenizers::Tokenizer,
+    class: Class,
+    settings: &Json,
+    origin: &Origin,
+) -> Result<TokenizerFiles> {
+    let text = inner
+        .to_string(false)
+        .map_err(|cause| error!(Model, "cannot write the tokenizer: {cause}"))?;
+    let mut settings = settings.fields.clone();
+    settings.insert(DECODER.into(), added::describe(inner));
+    // transformers takes an object for a token only with this mark.
+    for value in settings.values_mut() {
+        match value {
+            Value::Array(values) => values.iter_mut().for_each(mark_token),
+            value => mark_token(value),
+        }
+    }
+    // Only the generic class takes tokenizer.json as it is. It must be told what the others know.
+    if class != Class::Other {
+        settings.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
+        settings.shift_remove("auto_map");
+        let inputs = match origin.checkpoint.model_type() {
+            "bert" | "electra" | "deberta-v2" => {
+                json!(["input_ids", "token_type_ids", "attention_mask"])
+            }
+            _ => json!(["input_ids", "attention_mask"]),
+        };
+        settings.entry("model_input_names").or_insert(inputs);
+    }
+    if matches!(class, Class::Llama | Class::CodeLlama) {
+        settings.entry("padding_side").or_insert("left".into());
+    }
+    let mut files = vec![(TOKENIZER, text), (SETTINGS, format!("{:#}\n", Value::Object(settings)))];
+    files.extend(origin.read(TEMPLATE, |_, text| Ok((TEMPLATE, text.to_owned())))?);
+    Ok(TokenizerFiles(files))
 }
 
 fn mark_token(value: &mut Value) {

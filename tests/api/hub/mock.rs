@@ -286,7 +286,7 @@ fn sha256(content: &[u8]) -> String {
 
 /// The two hosts, and a user's folder with an empty cache.
 pub struct Hub {
-    endpoint: String,
+    pub endpoint: String,
     state: Arc<Mutex<State>>,
     pub home: TempDir,
 }
