@@ -4,11 +4,21 @@ use std::path::Path;
 
 use super::{Fingerprint, Stored};
 use crate::checkpoint::{Checkpoint, is_hub_id};
-use crate::error::{ErrorKind, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::models::Maths;
 use crate::nn::Origin;
 use crate::quant::QuantConfig;
 use crate::wording::some_of;
+
+/// `fault`, which keeps a run from going on, with the way back to the commit that it began on.
+/// `saved` is its adapter.
+pub(crate) fn with_way_back(fault: Error, saved: &Path, base: Option<&Checkpoint>) -> Error {
+    let stored = Stored::open(saved).ok().filter(|stored| stored.record.commit.is_some());
+    match stored.zip(base).and_then(|(stored, base)| stored.way_back(base)) {
+        Some(advice) => Error::new(fault.kind(), format!("{fault}. {advice}")),
+        None => fault,
+    }
+}
 
 impl Stored {
     /// `base` is unknown for a model of the user's own. `fingerprint` gives that of its weights if

@@ -31,6 +31,7 @@ mod stored;
 mod values;
 mod write_config;
 
+pub(crate) use base::with_way_back;
 pub use fetch::fetch;
 use fetch::locate;
 pub(crate) use fingerprint::{Checksums, Fingerprint};

@@ -432,10 +432,12 @@ fn a_refusal_after_the_branch_has_moved_names_the_commit_from_training() {
     hub.run(train, &[]).json();
     let then = hub.run("eval --adapter a", &[]).json();
     assert!(read_json(hub.home.path().join("a/adapter_config.json"))["revision"].is_null());
-    hub.push("llama/model", WEIGHTS);
+    let newer = hub.home.path().join(hub.push("llama/model", WEIGHTS));
     for line in ["eval --adapter a", train] {
         hub.run(line, &[]).assert_fails(&["other weights", &commit]);
     }
+    edit_json(newer.join("config.json"), json!({ "use_cache": false }));
+    hub.run(train, &[]).assert_fails(&["config.json", &commit]);
     assert_eq!(hub.run(&format!("eval --adapter a {commit}"), &[]).json(), then);
     hub.run(&format!("{train} {commit}"), &[]).json();
     forget(hub.home.path().join("a/adapter_model.safetensors"), "commit");
@@ -483,7 +485,7 @@ fn optional_files_count_as_absent_while_the_hub_is_down_and_required_ones_do_not
     fs::remove_dir_all(hub.cached(".no_exist")).unwrap();
     let busy = || {
         let mut state = hub.state();
-        state.head_faults = vec![Fault::Status(503, "Retry-After: 0"); 50];
+        state.busy = true;
         state.requests.clear();
     };
     for line in [EVAL.into(), format!("{EVAL} --revision {commit}")] {

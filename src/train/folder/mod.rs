@@ -306,7 +306,9 @@ impl RunFolder {
         };
         let mut restore = || {
             self.state.given.check(&self.given)?;
-            self.state.own.check(&own)?;
+            let advise =
+                |fault| adapter::with_way_back(fault, &saved, model.info().checkpoint.as_ref());
+            self.state.own.check(&own).map_err(advise)?;
             lora::remove(model)?;
             adapter::load(model, &saved).map(drop)
         };

@@ -145,6 +145,8 @@ pub struct State {
     pub storage: Storage,
     pub ignores_range: bool,
     pub down: bool,
+    /// Whether every answer is 503.
+    pub busy: bool,
     /// The digit that the commit of `main` repeats.
     pub main: char,
     pub requests: Vec<Request>,
@@ -158,6 +160,8 @@ impl State {
         let path = request.path.clone();
         if self.down {
             Reply { fault: Some(Fault::Dropped), ..Reply::new(500, "") }
+        } else if self.busy {
+            Reply::new(503, "").with("Retry-After: 0")
         } else if path.contains("/xet-read-token/") {
             let access =
                 json!({"casUrl": self.second_host, "accessToken": "xet", "exp": 1_u64 << 32});
