@@ -317,6 +317,7 @@ impl Maker {
                 .extend(functions.map(|function| {
                     (Arc::new(Activation { function, gated }) as AnyOp, x.clone())
                 }));
+            cases.push((super::Scale::after(chain([]), 0.22), x));
         }
         Ok(cases)
     }

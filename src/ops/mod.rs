@@ -43,7 +43,7 @@ pub(crate) use magnitude::{Lengths, Magnitude};
 pub(crate) use operand::Operand;
 pub use pass::Pass;
 pub(crate) use per_head::PerHead;
-pub(crate) use pointwise::{Activation, Normalize};
+pub(crate) use pointwise::{Activation, Normalize, Scale};
 use portable::Portable;
 pub(crate) use probe::{Owners, Probe, Probing, Show};
 pub(crate) use rope::{Angles, Rope};

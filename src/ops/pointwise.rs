@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::{Backward, Floats, Op, Value, through, tracked};
+use super::{AnyOp, Backward, Floats, Op, Value, chain, through, tracked};
 use crate::kernels::Buffer;
 use crate::kernels::activation::{self, Function};
 use crate::kernels::norm::Normalizer;
@@ -69,5 +69,26 @@ impl Op for Activation {
             dx
         });
         (Value::cheap(y, move || activation::forward(function, gated, &input())), backward)
+    }
+}
+
+/// `factor · x`
+pub(crate) struct Scale(pub f32);
+
+impl Scale {
+    /// `op`, with its output multiplied by `factor`.
+    pub fn after(op: AnyOp, factor: f32) -> AnyOp {
+        if factor == 1.0 { op } else { chain([op, Arc::new(Self(factor))]) }
+    }
+}
+
+impl Op for Scale {
+    fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
+        let scaled = move |mut x: Buffer| {
+            x.scale(self.0);
+            x
+        };
+        let y = scaled(x.into_owned());
+        (y.into(), through(needs_dx, move |dy| scaled(Arc::unwrap_or_clone(dy))))
     }
 }

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use super::{Context, Held, Outcome, Portable, by_formula, through};
 use crate::device::{Draw, normalized};
 use crate::ops::dropout::Complement;
 use crate::ops::magnitude::Rescale;
-use crate::ops::{Activation, Angles, Mask, Normalize, Op, Rope};
+use crate::ops::{Activation, Angles, Mask, Normalize, Op, Rope, Scale};
 
 impl Portable for Normalize {
     fn portable(self: Arc<Self>, x: Held, needs_dx: bool, on: &Context) -> Result<Outcome> {
@@ -35,6 +35,15 @@ impl Portable for Activation {
             y,
             through(needs_dx, move |dy| back.engine().activate_back(&x()?, function, gated, &dy)),
         ))
+    }
+}
+
+impl Portable for Scale {
+    fn portable(self: Arc<Self>, x: Held, needs_dx: bool, _: &Context) -> Result<Outcome> {
+        // In bf16 the factor itself would be rounded.
+        let scaled =
+            move |x: &Tensor| (x.to_dtype(DType::F32)? * f64::from(self.0))?.to_dtype(x.dtype());
+        Ok((scaled(&x.tensor)?.into(), through(needs_dx, move |dy| scaled(&dy))))
     }
 }
 
