@@ -41,6 +41,7 @@
 //! [`train::Trainer::step`]. Build with `--release`: a debug build is many times slower.
 
 pub mod adapter;
+mod arch;
 mod checkpoint;
 pub mod corda;
 pub mod data;

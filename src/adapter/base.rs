@@ -5,7 +5,6 @@ use std::path::Path;
 use super::{Fingerprint, Stored};
 use crate::checkpoint::{Checkpoint, is_hub_id};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
-use crate::models::Maths;
 use crate::nn::Origin;
 use crate::quant::QuantConfig;
 use crate::wording::some_of;
@@ -30,7 +29,7 @@ impl Stored {
     ) -> Result<()> {
         let compare = || {
             if let Some((recorded, base)) = self.record.maths.as_ref().zip(base) {
-                self.check_maths(&recorded.differences(&Maths::of(base)?))?;
+                self.check_maths(&recorded.differences(&base.maths()?))?;
             }
             if let Some(recorded) = &self.record.fingerprint {
                 self.check_weights(
@@ -126,8 +125,8 @@ impl Stored {
 
     /// Returns whether the weights could be compared.
     fn compare_with(&self, named: &Checkpoint, base: &Checkpoint) -> Result<bool> {
-        let Ok(maths) = Maths::of(named) else { return Ok(false) };
-        let differences = maths.differences(&Maths::of(base)?);
+        let Ok(maths) = named.maths() else { return Ok(false) };
+        let differences = maths.differences(&base.maths()?);
         let recorded = self.record.fingerprint.as_ref();
         match recorded {
             None => self.check_maths(&differences)?,

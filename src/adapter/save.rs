@@ -13,7 +13,6 @@ use crate::checkpoint::{Entry, TEMPLATE, dtype_of, write_tensors};
 use crate::error::{Result, ensure};
 use crate::kernels::Values;
 use crate::lora::{self, Plan};
-use crate::models::Maths;
 use crate::nn::{Kind, Lora, ModuleTree, Origin, Pass, Settings, Weight, for_each_weight};
 use crate::ops::Floats;
 use crate::prompt::PromptFormat;
@@ -137,7 +136,7 @@ pub fn save(
     let record = Record {
         quantization,
         fingerprint: Some(Fingerprint::of(model)?),
-        maths: plan.info.checkpoint.as_ref().map(Maths::of).transpose()?,
+        maths: plan.info.checkpoint.as_ref().map(|base| base.maths()).transpose()?,
         commit,
         is_of_first_release: false,
         labels: plan.vocabulary.labels.clone(),

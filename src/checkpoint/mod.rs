@@ -27,15 +27,13 @@ pub use tokenizer::Tokenizer;
 pub(crate) use tokenizer::{TEMPLATE, TOKENIZER_FILES, TokenizerFiles};
 pub(crate) use weights::{Listed, Weights, holds_model};
 
+use crate::arch::{self, Architecture, Maths, token_ids};
 use crate::error::{Error, Result, ensure, error};
 use crate::json::Json;
 
 const CONFIG: &str = "config.json";
 pub(crate) const GENERATION: &str = "generation_config.json";
 const WEIGHTS: &str = "model.safetensors";
-
-/// The `model_type` of each built-in encoder.
-pub(crate) const ENCODERS: [&str; 4] = ["bert", "roberta", "xlm-roberta", "deberta-v2"];
 
 /// A model in the layout of transformers: `config.json`, weights and a tokenizer.
 #[derive(Clone, Debug)]
@@ -106,15 +104,20 @@ impl Checkpoint {
 
     /// The longest sequence that the model was made for, if its config says.
     pub fn context_length(&self) -> Result<Option<usize>> {
-        let positions: Option<usize> =
-            self.config.get("max_position_embeddings")?.or(self.config.get("n_positions")?);
-        // RoBERTa counts positions from after its padding token's id.
-        let unused = if self.model_type().ends_with("roberta") {
-            self.config.get_or("pad_token_id", 1_usize)?.saturating_add(1)
-        } else {
-            0
-        };
-        Ok(positions.map(|positions| positions.saturating_sub(unused)))
+        arch::context_length(&self.config)
+    }
+
+    /// Checks from the config alone that the architecture is built in. Loading a
+    /// [`CausalLm`](crate::CausalLm) or a [`Classifier`](crate::Classifier) does so too; call this
+    /// to know before you read any data. The tokenizer, [merging](crate::merge) and
+    /// [hosting](crate::host) work for other architectures as well.
+    pub fn check_architecture(&self) -> Result<()> {
+        // Loading may replace the dropout, so that is not judged here.
+        Architecture::to_run(&self.config, Some(0.0)).map(drop)
+    }
+
+    pub(crate) fn maths(&self) -> Result<Maths> {
+        Architecture::maths(&self.config)
     }
 
     /// Whether its config describes a classifier, or an encoder, which can serve as nothing else here.
@@ -123,14 +126,14 @@ impl Checkpoint {
     }
 
     pub(crate) fn is_encoder(&self) -> bool {
-        ENCODERS.contains(&self.model_type())
+        arch::family_of(&self.config).is_some_and(|family| family.is_encoder)
     }
 
     /// The error for an encoder that is asked to predict the next token.
     pub(crate) fn not_a_language_model(&self) -> Error {
         self.config.error(format!(
             "the architecture `{}` is not supported as a language model, only as a classifier (--task classify)",
-            self.model_type()
+            arch::model_type(&self.config)
         ))
     }
 
@@ -150,10 +153,6 @@ impl Checkpoint {
             .ok()
             .filter(|classes| !classes.is_empty())?;
         Some(classes.iter().any(|class| class.ends_with("SequenceClassification")))
-    }
-
-    pub(crate) fn model_type(&self) -> &str {
-        self.config.fields.get("model_type").and_then(|name| name.as_str()).unwrap_or_default()
     }
 
     /// Whether its config says that the weights are stored quantized.
@@ -204,11 +203,6 @@ impl Checkpoint {
     pub(crate) fn generation_config(&self) -> Result<Option<Json>> {
         self.source.json(GENERATION)
     }
-}
-
-/// The ids under a key such as `eos_token_id`. Some configs write -1 for "none".
-pub(crate) fn token_ids(config: &Json, key: &str) -> Result<Vec<u32>> {
-    Ok(config.list::<i64>(key)?.into_iter().filter_map(|id| id.try_into().ok()).collect())
 }
 
 /// An entry of `id2label`. Those that transformers made up, like `LABEL_0`, are numbers here.

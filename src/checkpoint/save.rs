@@ -11,6 +11,7 @@ use super::{
     CONFIG, Checkpoint, Entry, Leftover, Stage, TokenizerFiles, WEIGHTS, bitsandbytes, stamp,
     write_tensors,
 };
+use crate::arch;
 use crate::error::{Error, Result, ensure};
 use crate::kernels::{Checksum, Precision};
 
@@ -42,10 +43,8 @@ impl Checkpoint {
         let mut config = self.config.fields.clone();
         set_dtype(&mut config, precision);
         config.shift_remove(bitsandbytes::CONFIG_KEY);
-        // candle's Qwen2 wants a number here even where there is no window.
-        if self.model_type() == "qwen2" && !self.config.is_set("sliding_window") {
-            let context = self.config.get_or("max_position_embeddings", 32_768_usize)?;
-            config.insert("sliding_window".into(), context.into());
+        if let Some(family) = arch::family_of(&self.config) {
+            (family.complete_config)(&mut config);
         }
         // candle and transformers 4 know only the older spelling, and take defaults without it.
         let rope = self.config.object("rope_parameters")?;

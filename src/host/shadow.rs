@@ -7,8 +7,8 @@ use candle_core::{DType, Device, Shape, Tensor};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 
+use crate::arch::HEAD;
 use crate::error::{Result, ensure};
-use crate::models::HEAD;
 use crate::nn::matching::is_table;
 use crate::nn::{
     BIAS, Embedding, Layer, LayerMut, Linear, ModelInfo, ModuleTree, Norm, Part, Pass, WEIGHT,

@@ -5,34 +5,12 @@ use serde_json::{Map, Value, json};
 use super::inventory::{CLASSIFIER, Inventory};
 use super::tensors::Tensors;
 use crate::adapter::Stored;
+use crate::arch::{self, HEAD};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure};
 use crate::kernels::Precision;
-use crate::models::HEAD;
 use crate::nn::Kind;
 use crate::nn::matching::root;
-
-/// Model types whose head is known to be `lm_head`, and to be the embedding's only other use.
-const CAN_UNTIE: [&str; 18] = [
-    "gpt2",
-    "llama",
-    "mistral",
-    "mixtral",
-    "qwen2",
-    "qwen3",
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "phi",
-    "phi3",
-    "olmo2",
-    "granite",
-    "starcoder2",
-    "opt",
-    "bloom",
-    "falcon",
-    "mamba",
-];
 
 /// Refuses a change to one end of a tied pair, unless the other can be given a matrix of its own.
 /// An encoder-decoder uses its embedding in more places, or scales its head by whether it is tied.
@@ -60,7 +38,7 @@ fn check_sharing(
     let is_tied =
         task.is_none() && !is_headless && base.config().get_or("tie_word_embeddings", true)?;
     let has_hidden_head = is_tied && has_head && head.is_none();
-    let is_known = CAN_UNTIE.contains(&base.model_type())
+    let is_known = arch::can_untie(base.config())
         || stored.tensors()?.iter().any(|(name, ..)| root(name) == HEAD);
     ensure!(
         !(changes_embedding && (has_decoder || has_hidden_head)
@@ -69,7 +47,7 @@ fn check_sharing(
         "{stored} changes a token embedding or a head that {} shares between layers. These can be untied only in \
          a causal language model of one of the types {}",
         base.name(),
-        CAN_UNTIE.join(", ")
+        arch::untiable_types()
     );
     Ok(())
 }

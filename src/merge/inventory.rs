@@ -6,10 +6,10 @@ use std::collections::{BTreeSet, HashMap};
 use safetensors::Dtype;
 
 use crate::adapter::{Reason, Stored};
+use crate::arch::{self, Architecture, HEAD};
 use crate::checkpoint::{Checkpoint, Listed, Weights};
 use crate::error::{Result, ensure};
 use crate::lora::{Parameter, Plan};
-use crate::models::{HEAD, Sizes};
 use crate::nn::matching::{has_part, is_table, is_token_table, leaf, root};
 use crate::nn::{BIAS, Kind, ModelInfo, WEIGHT};
 
@@ -128,7 +128,9 @@ impl Inventory {
         });
         let factors = HashMap::from_iter(factors);
         let naming = Naming::find(&listed, &factors);
-        let has_conv1d = checkpoint.model_type() == "gpt2" || stored.json.is_set("fan_in_fan_out");
+        let has_conv1d = arch::family_of(checkpoint.config())
+            .is_some_and(|family| family.names.is_conv1d)
+            || stored.json.is_set("fan_in_fan_out");
         let slot = |name: String, source, mut shape: Vec<usize>, dtype: Option<Dtype>| {
             // GPT-2's files hold a mask that is named like a bias.
             let is_parameter = |part| {
@@ -252,8 +254,7 @@ fn is_head(slot: &Slot) -> bool {
 /// Refuses a head that would be drawn at random whenever the merged model is loaded.
 fn check_head(checkpoint: &Checkpoint, stored: &Stored, task: &str, slots: &[Slot]) -> Result<()> {
     let has = |part: &str| slots.iter().any(|slot| has_part(&slot.name, part));
-    let pools =
-        task == CLASSIFIER && ["bert", "deberta", "deberta-v2"].contains(&checkpoint.model_type());
+    let pools = task == CLASSIFIER && arch::classifier_has_pooler(checkpoint.config());
     for (is_there, what) in
         [(TASK_HEADS.into_iter().any(has), "head"), (has(POOLER) || !pools, POOLER)]
     {
@@ -274,10 +275,10 @@ fn tie_ends(
     weights: &mut Weights,
     is_language_model: bool,
 ) -> Result<()> {
-    let sizes = Sizes::of(checkpoint)?;
+    let decoder = Architecture::describe(checkpoint.config())?.filter(|one| !one.family.is_encoder);
     if !checkpoint
         .config()
-        .get_or("tie_word_embeddings", sizes.as_ref().is_none_or(|sizes| sizes.tied))?
+        .get_or("tie_word_embeddings", decoder.as_ref().is_none_or(|one| one.spec.is_tied()))?
     {
         return Ok(());
     }
@@ -291,10 +292,10 @@ fn tie_ends(
         [Some(embedding), None] if is_language_model => {
             slots.push(twin(&slots[embedding], HEAD, Kind::Linear))
         }
-        [None, Some(head)] if sizes.is_some() => {
-            let is_gpt2 = checkpoint.model_type() == "gpt2";
-            let path = if is_gpt2 { "transformer.wte" } else { "model.embed_tokens" };
-            slots.push(twin(&slots[head], path, Kind::Embedding));
+        [None, Some(head)] => {
+            if let Some(names) = decoder.map(|decoder| decoder.family.names) {
+                slots.push(twin(&slots[head], &names.path(names.tokens), Kind::Embedding));
+            }
         }
         [Some(embedding), Some(head)] => {
             let mut bytes =

@@ -6,8 +6,11 @@ use std::sync::Arc;
 use candle_core::{IndexOp, Tensor};
 
 use super::LoadOptions;
-use super::decoder::{self, Decoder, HEAD};
+use super::body::Body;
+use super::loader::Loader;
+use super::named::Named;
 use super::tokens::{self, Tokens, run};
+use crate::arch::{Architecture, HEAD, HeadSpec};
 use crate::checkpoint::{Checkpoint, Tokenizer};
 use crate::data::Example;
 use crate::device::Backend;
@@ -15,24 +18,27 @@ use crate::error::{Result, ensure};
 use crate::kernels::parallel::in_pool;
 use crate::module_tree;
 use crate::nn::{Linear, ModelInfo, Pass};
-use crate::ops::{AnyOp, CrossEntropy, KvCache, Projection, Rows, Show, Total, chain, projections};
+use crate::ops::{
+    AnyOp, CrossEntropy, KvCache, Precise, Projection, Rows, Scale, Show, Total, chain, projections,
+};
 use crate::quant;
 
-/// A GPT-2, Llama, Mistral, Qwen2 or Qwen3 model that predicts the next token. Weights stay in the
+/// A decoder, such as GPT-2, Llama or Qwen, that predicts the next token. Weights stay in the
 /// precision of their file unless they are [quantized](LoadOptions::quantize).
 ///
 /// A clone shares all tensors with its original, those of an adapter too. Several threads may use
 /// one model at once.
 #[derive(Clone)]
 pub struct CausalLm {
-    pub(super) decoder: Box<dyn Decoder>,
+    pub(super) body: Named<Body>,
     pub(super) lm_head: Linear,
+    logit_scale: f32,
     pub(super) checkpoint: Checkpoint,
     info: ModelInfo,
     stop_tokens: Vec<u32>,
 }
 
-module_tree!(CausalLm { decoder as "", lm_head }, |model| model.info.clone());
+module_tree!(CausalLm { body as "", lm_head }, |model| model.info.clone());
 
 impl CausalLm {
     /// Reads the weights, downloading them if need be.
@@ -41,24 +47,30 @@ impl CausalLm {
     }
 
     fn read(checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self> {
-        checkpoint.check_architecture()?;
         options.validate()?;
+        let model = Architecture::to_run(checkpoint.config(), options.dropout)?;
         ensure!(
             options.labels.is_none(),
             Config,
             "labels are for a `Classifier` (--task classify), not for a language model"
         );
-        let (decoder, lm_head) =
-            decoder::load(checkpoint, &options, |weights, ends| weights.ends(ends))?;
+        let HeadSpec::LanguageModel { logit_scale, .. } = model.spec.head else {
+            return Err(checkpoint.not_a_language_model());
+        };
+        let mut weights = Loader::open(checkpoint, model.family.names, &options)?;
+        let (embedding, lm_head) = weights.embedding_and_head(&model)?;
+        let body = Body::load(&mut weights, &model, embedding)?;
+        weights.finish()?;
         let info = ModelInfo {
             task: Some("CAUSAL_LM"),
             dropout: options.dropout,
             ..ModelInfo::of(checkpoint)
                 .head(HEAD)
-                .default_targets(decoder.outline().default_targets.iter().copied())
+                .default_targets(model.family.default_targets.iter().copied())
         };
         let stop_tokens = checkpoint.stop_tokens()?;
-        let model = Self { decoder, lm_head, checkpoint: checkpoint.clone(), info, stop_tokens };
+        let checkpoint = checkpoint.clone();
+        let model = Self { body, lm_head, logit_scale, checkpoint, info, stop_tokens };
         if let Some(config) = &options.quantize {
             config.check(&quant::matrices(&model, |weight| &weight.base)?)?;
         }
@@ -72,16 +84,16 @@ impl CausalLm {
 
     /// The number of token ids.
     pub fn vocab_size(&self) -> usize {
-        self.decoder.outline().embedding.weight.rows()
+        self.body.embeddings.tokens.weight.rows()
     }
 
     /// The logits after each token of one sequence, `[tokens, vocabulary]` in `f32`. Training through
     /// [`Model::loss`](crate::train::Model::loss) never builds this tensor.
     pub fn logits(&self, ids: &[u32], pass: &Pass) -> Result<Tensor> {
-        self.check_ids(ids, 0)?;
+        self.body.embeddings.check_ids(ids, 0)?;
         let head = |pass: &Pass| Linear::op(&[&self.lm_head], pass, ids.len());
         run(
-            self.decoder.stages(&Tokens::new([ids], pass), (0..ids.len() as u32).collect(), head),
+            self.stages(&Tokens::new([ids], pass), &Vec::from_iter(0..ids.len() as u32), head),
             pass,
             self.backend(),
         )
@@ -90,7 +102,10 @@ impl CausalLm {
     /// The logits after each example. A probe sees every token at every layer, the head included.
     pub(crate) fn last_logits(&self, batch: &[&Example], pass: &Pass) -> Result<Tensor> {
         for example in batch {
-            self.check_ids(example.ids(), 0).map_err(|fault| example.locate(fault))?;
+            self.body
+                .embeddings
+                .check_ids(example.ids(), 0)
+                .map_err(|fault| example.locate(fault))?;
         }
         let tokens = Tokens::new(batch.iter().map(|example| example.ids()), pass);
         let last = tokens.sequences.iter().map(|rows| rows.end as u32 - 1).collect();
@@ -100,21 +115,28 @@ impl CausalLm {
             chain([Arc::new(Show(head)) as AnyOp, Arc::new(Rows(last)), unseen])
         };
         run(
-            self.decoder.stages(&tokens, (0..tokens.len() as u32).collect(), head),
+            self.stages(&tokens, &Vec::from_iter(0..tokens.len() as u32), head),
             pass,
             self.backend(),
         )
     }
 
-    /// Refuses a sequence that the model cannot read after `earlier` tokens.
-    fn check_ids(&self, ids: &[u32], earlier: usize) -> Result<()> {
-        let outline = self.decoder.outline();
-        tokens::check_ids(outline.embedding, outline.max_positions, ids, earlier)
+    /// The body's stages, and last `head` on the hidden states of the `wanted` rows.
+    fn stages(
+        &self,
+        tokens: &Tokens<'_>,
+        wanted: &[u32],
+        head: impl FnOnce(&Pass) -> AnyOp,
+    ) -> Vec<AnyOp> {
+        // The head is linear, so scaling its input scales the logits, and needs no tensor of them.
+        let scale = Scale::after(chain([]), self.logit_scale);
+        let head = Arc::new(Precise(head(&tokens.pass.with_rows(wanted))));
+        self.body.stages(tokens, wanted, chain([scale, head]))
     }
 
     /// Refuses the base model's tokenizer where the adapter has one with more tokens.
     pub(crate) fn check_tokenizer(&self, tokenizer: &Tokenizer) -> Result<()> {
-        let weight = &self.decoder.outline().embedding.weight;
+        let weight = &self.body.embeddings.tokens.weight;
         let has_own = weight.active().is_some_and(|adapter| adapter.vocabulary.tokenizer.is_some());
         let first_new = weight.base.rows() as u32;
         let rows = weight.active().and_then(|adapter| adapter.trained.as_ref()?.indices.as_ref());
@@ -130,8 +152,10 @@ impl CausalLm {
     }
 
     pub(crate) fn check_example(&self, example: &Example) -> Result<()> {
-        let embedding = self.decoder.outline().embedding;
-        self.check_ids(example.ids(), 0)
+        let embedding = &self.body.embeddings.tokens;
+        self.body
+            .embeddings
+            .check_ids(example.ids(), 0)
             .and_then(|()| {
                 example.targets().try_for_each(|(_, label)| embedding.check(label.into()).map(drop))
             })
@@ -182,7 +206,7 @@ impl CausalLm {
             let head = self.lm_head.projection(pass, targets.len());
             Arc::new(CrossEntropy { head, targets, frugal: pass.checkpointing() })
         };
-        Ok(self.decoder.stages(&Tokens::new(sequences, pass), rows, score))
+        Ok(self.stages(&Tokens::new(sequences, pass), &rows, score))
     }
 
     pub(crate) fn stop_tokens(&self) -> &[u32] {
@@ -205,23 +229,23 @@ pub(crate) struct Session<'a> {
 
 impl<'a> Session<'a> {
     pub fn new(model: &'a CausalLm) -> Self {
-        let caches = (0..model.decoder.outline().blocks).map(|_| KvCache::default()).collect();
+        let caches = (0..model.body.blocks.len()).map(|_| KvCache::default()).collect();
         Self { model, caches, len: 0, pass: Pass::frozen() }
     }
 
     /// Whether the model's context has no room for another token.
     pub fn is_full(&self) -> bool {
-        self.model.decoder.outline().max_positions == Some(self.len)
+        self.model.body.embeddings.max_len() == Some(self.len)
     }
 
     /// Appends `ids`, and returns the logits of the token after them.
     pub fn feed(&mut self, ids: &[u32]) -> Result<Vec<f32>> {
-        self.model.check_ids(ids, self.len)?;
+        self.model.body.embeddings.check_ids(ids, self.len)?;
         let positions = (self.len as u32..).take(ids.len()).collect();
         let tokens = Tokens { positions, caches: &self.caches, ..Tokens::new([ids], &self.pass) };
         let head = |pass: &Pass| Linear::op(&[&self.model.lm_head], pass, 1);
         let logits = run(
-            self.model.decoder.stages(&tokens, vec![ids.len() as u32 - 1], head),
+            self.model.stages(&tokens, &[ids.len() as u32 - 1], head),
             &self.pass,
             self.model.backend(),
         )?;

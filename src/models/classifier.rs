@@ -4,22 +4,24 @@ use std::fmt;
 use std::sync::Arc;
 
 use candle_core::Tensor;
-use dyn_clone::DynClone;
 
 use super::LoadOptions;
-use super::bert::Bert;
-use super::deberta::Deberta;
-use super::decoder::{self, Decoder, Ends};
+use super::body::Body;
+use super::classifier_head::ClassifierHead;
+use super::deberta::UNADAPTABLE;
 use super::loader::Loader;
+use super::named::Named;
 use super::tokens::{self, Tokens};
-use crate::checkpoint::{Checkpoint, token_ids};
+use crate::arch::Architecture;
+use crate::checkpoint::Checkpoint;
 use crate::data::{Labels, TextExample};
 use crate::device::{Backend, row_losses};
 use crate::error::{Result, ensure, error};
 use crate::kernels::parallel::in_pool;
 use crate::kernels::vector;
 use crate::module_tree;
-use crate::nn::{Embedding, Linear, ModelInfo, ModuleTree, Pass, Weight};
+use crate::nn::matching::root;
+use crate::nn::{ModelInfo, Pass, Weight};
 use crate::ops::{AnyOp, Rows, chain};
 use crate::quant;
 
@@ -52,13 +54,14 @@ use crate::quant;
 /// ```
 #[derive(Clone)]
 pub struct Classifier {
-    network: Box<dyn Network>,
+    body: Named<Body>,
+    head: ClassifierHead,
     /// Those of the head as it was loaded.
     labels: Labels,
     info: ModelInfo,
 }
 
-module_tree!(Classifier { network as "" }, |model| model.info.clone());
+module_tree!(Classifier { body as "", head as "" }, |model| model.info.clone());
 
 /// What a [`Classifier`] makes of one example.
 #[derive(Clone, Debug, PartialEq)]
@@ -70,28 +73,6 @@ pub struct Prediction {
     pub scores: Vec<f32>,
 }
 
-/// What an architecture supplies to a [`Classifier`].
-pub(super) trait Network: ModuleTree + DynClone + Send + Sync {
-    fn outline(&self) -> Outline<'_>;
-
-    /// From nothing to one row of logits per sequence.
-    fn stages(&self, tokens: &Tokens<'_>) -> Vec<AnyOp>;
-}
-
-dyn_clone::clone_trait_object!(Network);
-
-pub(super) struct Outline<'a> {
-    pub embedding: &'a Embedding,
-    /// What no sequence can exceed.
-    pub max_positions: Option<usize>,
-    /// The token types that it tells apart.
-    pub types: usize,
-    /// The last layer, with its path.
-    pub head: (&'static str, &'a Linear),
-    pub default_targets: &'static [&'static str],
-    pub unadaptable: &'static [&'static str],
-}
-
 impl Classifier {
     /// Reads the weights, downloading them if need be. A head or pooler that the checkpoint lacks
     /// is drawn at random; an adapter then trains and saves it.
@@ -100,26 +81,24 @@ impl Classifier {
     }
 
     fn read(checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self> {
-        fn boxed(
-            (network, labels): (impl Network + 'static, Labels),
-        ) -> (Box<dyn Network>, Labels) {
-            (Box::new(network), labels)
-        }
-        checkpoint.check_architecture()?;
         options.validate()?;
-        let (network, labels) = match checkpoint.model_type() {
-            "bert" | "roberta" | "xlm-roberta" => boxed(Bert::load(checkpoint, &options)?),
-            "deberta-v2" => boxed(Deberta::load(checkpoint, &options)?),
-            _ => boxed(Scored::load(checkpoint, &options)?),
-        };
-        let Outline { head: (head, _), default_targets, unadaptable, .. } = network.outline();
+        let model = Architecture::to_run(checkpoint.config(), options.dropout)?;
+        let (names, embeddings) = (model.family.names, model.spec.embeddings);
+        let mut weights = Loader::open(checkpoint, names, &options)?;
+        let embedding =
+            weights.embedding(&names.path(names.tokens), embeddings.vocab_size, embeddings.size)?;
+        let body = Body::load(&mut weights, &model, embedding)?;
+        let (head, labels) = ClassifierHead::load(&mut weights, &model, checkpoint.config())?;
+        weights.finish()?;
         let info = ModelInfo {
-            classifier: head.split('.').next().map(|module| (module, labels.clone())),
-            unadaptable,
+            classifier: Some((root(names.classifier), labels.clone())),
+            unadaptable: &UNADAPTABLE,
             dropout: options.dropout,
-            ..ModelInfo::of(checkpoint).head(head).default_targets(default_targets.iter().copied())
+            ..ModelInfo::of(checkpoint)
+                .head(names.classifier)
+                .default_targets(model.family.default_targets.iter().copied())
         };
-        let model = Self { network, labels, info };
+        let model = Self { body, head, labels, info };
         if let Some(config) = &options.quantize {
             config.check(&quant::matrices(&model, |weight| &weight.base)?)?;
         }
@@ -127,7 +106,7 @@ impl Classifier {
     }
 
     fn head(&self) -> &Weight {
-        &self.network.outline().head.1.weight
+        &self.head.output.weight
     }
 
     /// Where it computes; see [`move_to`](crate::nn::move_to).
@@ -153,14 +132,25 @@ impl Classifier {
         ensure!(!batch.is_empty(), Data, "the batch has no examples");
         let mut tokens = Tokens::new(batch.iter().map(|example| example.ids()), pass);
         // A model with one type of token is given no types by its tokenizer in transformers.
-        let has_types = self.network.outline().types > 1;
+        let has_types = self.body.embeddings.spec.token_types > 1;
         for example in batch {
             self.check_example(example)?;
             let end = tokens.types.len() + example.ids().len();
             tokens.types.extend(example.types().iter().filter(|_| has_types));
             tokens.types.resize(end, 0);
         }
-        tokens::run(self.network.stages(&tokens), pass, self.backend())
+        tokens::run(self.stages(&tokens), pass, self.backend())
+    }
+
+    fn stages(&self, tokens: &Tokens<'_>) -> Vec<AnyOp> {
+        let rows = self.head.rows(tokens);
+        let head = self.head.op(&tokens.pass.with_rows(&rows), rows.len());
+        if tokens.pass.probe().is_none() {
+            return self.body.stages(tokens, &rows, head);
+        }
+        // A probe sees every token in the last block too.
+        let all = Vec::from_iter(0..tokens.len() as u32);
+        self.body.stages(tokens, &all, chain([Arc::new(Rows(rows)), head]))
     }
 
     /// Classifies the examples, a few at a time. Their own labels are ignored.
@@ -192,7 +182,7 @@ impl Classifier {
     }
 
     pub(crate) fn check_example(&self, example: &TextExample) -> Result<()> {
-        let Outline { embedding, max_positions, types: known, .. } = self.network.outline();
+        let known = self.body.embeddings.spec.token_types;
         let (ids, types) = (example.ids(), example.types());
         let check = || {
             ensure!(
@@ -208,7 +198,7 @@ impl Classifier {
                 Data,
                 "the token type {highest} is not one of the model's {known}"
             );
-            tokens::check_ids(embedding, max_positions, ids, 0)
+            self.body.embeddings.check_ids(ids, 0)
         };
         check().map_err(|fault| example.locate(fault))
     }
@@ -241,60 +231,5 @@ impl Classifier {
 impl fmt::Debug for Classifier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Classifier").field("info", &self.info).finish_non_exhaustive()
-    }
-}
-
-/// A decoder with a head on the last token of each sequence that is not padding.
-#[derive(Clone)]
-struct Scored {
-    decoder: Box<dyn Decoder>,
-    score: Linear,
-    padding: Option<u32>,
-}
-
-module_tree!(Scored { decoder as "", score });
-
-impl Scored {
-    fn load(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<(Self, Labels)> {
-        let ends = |weights: &mut Loader<'_>, Ends { embedding, vocabulary, hidden, .. }| {
-            Ok((
-                weights.embedding(embedding, vocabulary, hidden)?,
-                weights.classifier("score", hidden, false)?,
-            ))
-        };
-        let (decoder, (score, labels)) = decoder::load(checkpoint, options, ends)?;
-        let padding = token_ids(checkpoint.config(), "pad_token_id")?.first().copied();
-        Ok((Self { decoder, score, padding }, labels))
-    }
-}
-
-impl Network for Scored {
-    fn outline(&self) -> Outline<'_> {
-        let decoder::Outline { embedding, max_positions, default_targets, .. } =
-            self.decoder.outline();
-        Outline {
-            embedding,
-            max_positions,
-            types: 0,
-            head: ("score", &self.score),
-            default_targets,
-            unadaptable: &[],
-        }
-    }
-
-    fn stages(&self, tokens: &Tokens<'_>) -> Vec<AnyOp> {
-        let last = |rows: &std::ops::Range<usize>| {
-            rows.clone().rfind(|&row| Some(tokens.ids[row]) != self.padding).unwrap_or(rows.start)
-                as u32
-        };
-        let last: Vec<_> = tokens.sequences.iter().map(last).collect();
-        let head = |pass: &Pass| Linear::op(&[&self.score], pass, tokens.sequences.len());
-        if tokens.pass.probe().is_none() {
-            return self.decoder.stages(tokens, last, head);
-        }
-        // A probe sees every token in the last block too.
-        let head =
-            |pass: &Pass| chain([Arc::new(Rows(last.clone())), head(&pass.with_rows(&last))]);
-        self.decoder.stages(tokens, (0..tokens.len() as u32).collect(), head)
     }
 }

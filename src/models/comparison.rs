@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use candle_core::{IndexOp, Tensor};
 
 use super::CausalLm;
-use super::decoder::HEAD;
 use super::tokens::run;
+use crate::arch::HEAD;
 use crate::checkpoint::Weights;
 use crate::data::Example;
 use crate::error::{Result, ensure};
@@ -48,8 +48,7 @@ impl CausalLm {
         let mut report =
             Report { tokens, loss_after: mean(after.collect::<Result<_>>()?)?, ..Report::new() };
 
-        let outline = self.decoder.outline();
-        let mut weights = Weights::open(&self.checkpoint, outline.prefix)?;
+        let mut weights = Weights::open(&self.checkpoint, &format!("{}.", self.body.0))?;
         let all = quant::matrices(self, |weight| &weight.base)?;
         let (quantized, dense): (Vec<_>, Vec<_>) =
             all.iter().partition(|shared| shared.matrix.format().is_some());
@@ -62,7 +61,7 @@ impl CausalLm {
         }
 
         // The embeddings, each block, and the head. A tied matrix is in the first and the last.
-        let last = outline.blocks + 1;
+        let last = self.body.blocks.len() + 1;
         let stage_of = |path: &str| match block_index(path, &[]) {
             Ok(Some(block)) => block + 1,
             _ if path == HEAD => last,

@@ -1,10 +1,10 @@
 //! What a model's weights will take in memory, from the headers of its files.
 
 use super::LoadOptions;
-use super::decoder::HEAD;
+use crate::arch::{HEAD, family_of};
 use crate::checkpoint::{Checkpoint, Weights};
 use crate::error::Result;
-use crate::nn::matching::{block_index, leaf};
+use crate::nn::matching::{block_index, ends_in};
 use crate::quant::Quantization;
 
 impl LoadOptions {
@@ -13,12 +13,15 @@ impl LoadOptions {
     pub fn weight_bytes(&self, checkpoint: &Checkpoint) -> Result<usize> {
         let weights = Weights::open(checkpoint, "")?;
         let config = self.quantize.as_ref().filter(|_| !weights.is_quantized());
+        let decoder = family_of(checkpoint.config()).filter(|family| !family.is_encoder);
         let mut bytes = 0;
         // GPT-2's masks, which are not loaded, have four dimensions.
         for (name, shape, bits) in weights.sizes().filter(|(_, shape, _)| shape.len() < 4) {
             let path = name.trim_end_matches(".weight");
             let mut paths = vec![path.to_owned()];
-            if ["wte", "embed_tokens"].contains(&leaf(path)) && !weights.has_matrix(HEAD) {
+            if decoder.is_some_and(|family| ends_in(path, family.names.tokens))
+                && !weights.has_matrix(HEAD)
+            {
                 paths.push(HEAD.into());
             }
             let is_end = block_index(path, &[])?.is_none();

@@ -8,11 +8,13 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
 
-use super::decoder::{Ends, HEAD};
-use super::{LoadOptions, config};
-use crate::checkpoint::{Checkpoint, Weights};
+use super::LoadOptions;
+use super::named::Named;
+use crate::arch::{self, Architecture, HEAD, LinearSpec, Names, NormSpec};
+use crate::checkpoint::{Checkpoint, Weights, label_name};
 use crate::data::Labels;
 use crate::error::{Result, ensure};
+use crate::json::Json;
 use crate::kernels::random::{derive, key_of};
 use crate::kernels::{Matrix, Values};
 use crate::nn::matching::root;
@@ -22,39 +24,33 @@ use crate::quant::{QuantConfig, Shared};
 pub(super) struct Loader<'a> {
     weights: Weights,
     checkpoint: &'a Checkpoint,
+    names: &'static Names,
     options: &'a LoadOptions,
     came_quantized: bool,
 }
 
 impl<'a> Loader<'a> {
-    /// `prefix` is the base model's place in the task model, such as `transformer.`.
     pub fn open(
         checkpoint: &'a Checkpoint,
-        prefix: &'static str,
+        names: &'static Names,
         options: &'a LoadOptions,
     ) -> Result<Self> {
         crate::simd()?;
-        let weights = Weights::open(checkpoint, prefix)?;
+        let weights = Weights::open(checkpoint, names.prefix)?;
         let came_quantized = weights.is_quantized();
         if let Some(config) = &options.quantize {
             // A mistyped name need not wait for a large model to load.
             let stored: Vec<_> = weights.matrix_paths().collect();
-            let unstored = [
-                HEAD,
-                "transformer.wte",
-                "model.embed_tokens",
-                "score",
-                "classifier.dense",
-                "classifier.out_proj",
-                "pooler.dense",
-            ];
+            let tokens = names.path(names.tokens);
+            let unstored = [HEAD, &tokens, names.pooler, names.classifier];
+            let unstored = unstored.into_iter().filter(|path| !path.is_empty());
             config.check_names(stored.iter().map(String::as_str)).or_else(|fault| {
                 config
                     .check_names(stored.iter().map(String::as_str).chain(unstored))
                     .map_err(|_| fault)
             })?;
         }
-        Ok(Self { weights, checkpoint, options, came_quantized })
+        Ok(Self { weights, checkpoint, names, options, came_quantized })
     }
 
     /// The matrix of the layers at `paths`, as they are to hold it.
@@ -67,18 +63,29 @@ impl<'a> Loader<'a> {
         Ok(Weight::new(kind, self.prepare(matrix, kind, &[path])?))
     }
 
-    pub fn vector(&mut self, name: &str, len: usize) -> Result<Tensor> {
-        self.weights.vector(name, len)
-    }
-
     fn bias(&mut self, path: &str, len: usize) -> Result<Vector> {
-        Vector::new(&self.vector(&format!("{path}.bias"), len)?, len)
+        Vector::new(&self.weights.vector(&format!("{path}.bias"), len)?, len)
     }
 
-    pub fn layer_norm(&mut self, path: &str, width: usize, epsilon: f64) -> Result<Norm> {
-        let [weight, bias] =
-            ["weight", "bias"].map(|part| self.vector(&format!("{path}.{part}"), width));
-        Norm::layer(&weight?, Some(&bias?), epsilon)
+    /// The norm `name` in the module whose path, with a dot, is `parent`. An empty name gives none.
+    pub fn norm(
+        &mut self,
+        parent: &str,
+        name: &'static str,
+        width: usize,
+        spec: NormSpec,
+    ) -> Result<Option<Named<Norm>>> {
+        if name.is_empty() {
+            return Ok(None);
+        }
+        let mut vector = |part| self.weights.vector(&format!("{parent}{name}.{part}"), width);
+        let norm = match spec {
+            NormSpec::Layer { epsilon } => {
+                Norm::layer(&vector("weight")?, Some(&vector("bias")?), epsilon)
+            }
+            NormSpec::Rms { epsilon } => Norm::rms(&vector("weight")?, epsilon),
+        };
+        Ok(Some(Named(name, norm?)))
     }
 
     pub fn linear(
@@ -94,12 +101,16 @@ impl<'a> Loader<'a> {
         })
     }
 
-    /// GPT-2's layer, whose weight is stored as `[in, out]`.
-    pub fn conv1d(&mut self, path: &str, inputs: usize, outputs: usize) -> Result<Linear> {
-        Ok(Linear {
-            weight: self.weight(Kind::Conv1D, path, [outputs, inputs])?,
-            bias: Some(self.bias(path, outputs)?),
-        })
+    /// A layer of the block whose path, with a dot, is `parent`.
+    pub fn block_linear(&mut self, parent: &str, spec: LinearSpec) -> Result<Named<Linear>> {
+        let LinearSpec { name, inputs, outputs, bias, .. } = spec;
+        let kind = if self.names.is_conv1d { Kind::Conv1D } else { Kind::Linear };
+        let path = format!("{parent}{name}");
+        let weight = self.weight(kind, &path, [outputs, inputs])?;
+        Ok(Named(
+            name,
+            Linear { weight, bias: bias.then(|| self.bias(&path, outputs)).transpose()? },
+        ))
     }
 
     /// A convolution over `taps` tokens, as a layer for [unfolded](crate::ops::Unfold) inputs.
@@ -122,7 +133,7 @@ impl<'a> Loader<'a> {
     /// Normal weights and a zero bias, as in transformers.
     fn new_linear(&self, path: &str, inputs: usize, outputs: usize, bias: bool) -> Result<Linear> {
         let deviation =
-            config::positive(self.checkpoint.config(), "initializer_range", Some(0.02))? as f32;
+            arch::positive(self.checkpoint.config(), "initializer_range", Some(0.02))? as f32;
         let mut rng = ChaCha8Rng::seed_from_u64(derive(
             derive(self.options.seed, key_of("new layer")),
             key_of(path),
@@ -154,8 +165,7 @@ impl<'a> Loader<'a> {
         if stored.is_some() && !is_usable && self.options.labels.is_none() {
             return Err(json.error("by `problem_type` or by its one output, its head is for regression or for several labels at once, which candle-tune does not support; give labels to get a new head"));
         }
-        let own =
-            stored.filter(|_| is_usable).map(|count| config::labels(json, count)).transpose()?;
+        let own = stored.filter(|_| is_usable).map(|count| labels_in(json, count)).transpose()?;
         let labels = match (own.as_ref(), self.options.labels.clone()) {
             (Some(own), Some(given)) if !own.has_the_classes_of(&given) => given,
             (Some(own), _) => own.clone(),
@@ -173,15 +183,14 @@ impl<'a> Loader<'a> {
         Ok(Embedding { weight: self.weight(Kind::Embedding, path, [rows, dim])?, padding: None })
     }
 
-    /// The token embedding and the head. If `tied`, either stands in for the other; where a file
+    /// The token embedding and the head. If they are tied, either stands in for the other; where a file
     /// holds both and they differ, they stay apart, as in transformers.
-    pub fn ends(
-        &mut self,
-        Ends { embedding, tied, vocabulary, hidden }: Ends,
-    ) -> Result<(Embedding, Linear)> {
+    pub fn embedding_and_head(&mut self, model: &Architecture) -> Result<(Embedding, Linear)> {
+        let (embedding, tied) = (&*self.names.path(self.names.tokens), model.spec.is_tied());
+        let shape = [model.spec.embeddings.vocab_size, model.spec.hidden_size];
         let paths = [embedding, HEAD];
         let [has_table, has_head] = paths.map(|path| self.weights.has_matrix(path));
-        let mut read = |path| self.weights.matrix(path, [vocabulary, hidden], false);
+        let mut read = |path| self.weights.matrix(path, shape, false);
         let table = read(if tied && has_head && !has_table { HEAD } else { embedding })?;
         let head = (!tied || (has_table && has_head)).then(|| read(HEAD)).transpose()?;
         let [table, head] = match head.filter(|head| !tied || *head != table) {
@@ -200,10 +209,18 @@ impl<'a> Loader<'a> {
         ))
     }
 
-    /// See [`Weights::finish`].
-    pub fn finish(self, layers: &str, buffers: &[&str]) -> Result<()> {
-        self.weights.finish(layers, buffers)
+    /// Refuses tensors among the blocks that no layer took.
+    pub fn finish(self) -> Result<()> {
+        self.weights.finish(&(self.names.path(root(self.names.blocks)) + "."), self.names.buffers)
     }
+}
+
+/// The names of `count` labels.
+fn labels_in(config: &Json, count: usize) -> Result<Labels> {
+    let Some(names) = config.object("id2label")? else { return Labels::new(0..count) };
+    let name = |index: usize| Ok(label_name(index, &names.require(&index.to_string())?));
+    Labels::new((0..count).map(name).collect::<Result<Vec<_>>>()?)
+        .map_err(|fault| names.error(fault.to_string()))
 }
 
 /// The matrix of the layers at `paths`, quantized if `config` says so. Where a checkpoint

@@ -1,6 +1,6 @@
 //! The tensors that a built-in model takes from its checkpoint, read without loading the model.
 
-use super::{FAMILIES, HEAD};
+use crate::arch::{Architecture, HEAD};
 use crate::checkpoint::{Checkpoint, Listed, Weights};
 use crate::error::Result;
 use crate::kernels::{Checksum, Matrix, Values};
@@ -21,34 +21,32 @@ pub(crate) fn for_each_pretrained(
     is_classifier: bool,
     mut take: impl FnMut(Pretrained),
 ) -> Result<bool> {
-    let (json, model_type) = (checkpoint.config(), checkpoint.model_type());
-    let (prefix, modules): (_, &[_]) = match model_type {
-        "gpt2" => ("transformer.", &["wte", "wpe", "h", "ln_f", HEAD]),
-        name if FAMILIES.contains(&name) => ("model.", &["embed_tokens", "layers", "norm", HEAD]),
-        "bert" => ("bert.", &["embeddings", "encoder", "pooler"]),
-        "roberta" | "xlm-roberta" => ("roberta.", &["embeddings", "encoder"]),
-        "deberta-v2" => ("deberta.", &["embeddings", "encoder", "pooler"]),
-        _ => return Ok(false),
+    let Some(Architecture { family, spec, .. }) = Architecture::describe(checkpoint.config())?
+    else {
+        return Ok(false);
     };
+    let (names, prefix) = (family.names, family.names.prefix);
+    let pooler = names.pooler.strip_prefix(prefix).unwrap_or(names.pooler);
+    let modules = [names.tokens, names.positions, names.blocks, names.final_norm, pooler].map(root);
     // Files also hold buffers, and tables that the config switches off.
-    let mut unused = vec![".inv_freq", ".attn.bias", ".attn.masked_bias", "_ids"];
-    if model_type == "deberta-v2" {
-        if !json.get_or("position_biased_input", true)? {
-            unused.push(".position_embeddings.weight");
-        }
-        if json.get_or("type_vocab_size", 0)? == 0 {
-            unused.push(".token_type_embeddings.weight");
-        }
-    }
+    let tables = [
+        (names.positions, spec.embeddings.positions.is_some()),
+        (names.token_types, spec.embeddings.token_types > 0),
+    ];
     let is_used = |Listed { name, .. }: &Listed| match root(name) {
-        HEAD => modules.contains(&HEAD) && !is_classifier && name.ends_with(".weight"),
-        module => modules.contains(&module) && !unused.iter().any(|end| name.ends_with(end)),
+        HEAD => !family.is_encoder && !is_classifier && name.ends_with(".weight"),
+        module => {
+            modules.contains(&module)
+                && module != root(names.classifier)
+                && !names.buffers.iter().any(|end| name.ends_with(end))
+                && !tables.contains(&(name.trim_end_matches(".weight"), false))
+        }
     };
 
     let mut weights = Weights::open(checkpoint, prefix)?;
     let origins = weights.origins()?;
     for Listed { name, shape, dtype } in weights.list()?.into_iter().filter(is_used) {
-        let is_conv1d = model_type == "gpt2" && root(&name) == "h";
+        let is_conv1d = names.is_conv1d && root(&name) == names.blocks;
         take(match shape[..] {
             [rows, cols] if dtype.is_none() => {
                 let path = name.trim_end_matches(".weight");

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-use super::decoder::HEAD;
 use super::{CausalLm, generation_file, record_format, template_files};
+use crate::arch::HEAD;
 use crate::checkpoint::{Contents, Entry, Tokenizer, bitsandbytes};
 use crate::error::{Result, ensure};
 use crate::kernels::{Matrix, Precision, Storage, Values};
@@ -95,9 +95,8 @@ impl CausalLm {
     /// The checkpoint's config, where it is still true of these matrices.
     fn config_for(&self, matrices: &[Shared], precision: Precision) -> Result<Map<String, Value>> {
         let mut config = self.checkpoint.dense_config(precision)?;
-        let outline = self.decoder.outline();
         let head = self.lm_head.weight.matrix();
-        let tied = Arc::ptr_eq(outline.embedding.weight.matrix(), head);
+        let tied = Arc::ptr_eq(self.body.embeddings.tokens.weight.matrix(), head);
         config.insert("tie_word_embeddings".into(), tied.into());
         config.insert("vocab_size".into(), self.vocab_size().into());
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use candle_core::Tensor;
 
 use crate::device::Backend;
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::kernels::attention::Heads;
-use crate::nn::{Embedding, Pass};
+use crate::nn::Pass;
 use crate::ops::{self, AnyOp, Attention, KvCache, Positions, chain};
 
 /// Sequences laid end to end, without padding.
@@ -84,24 +84,6 @@ pub(super) fn parts(
         }
     }
     parts
-}
-
-/// Refuses a sequence that a model cannot read after `earlier` tokens.
-pub(super) fn check_ids(
-    embedding: &Embedding,
-    limit: Option<usize>,
-    ids: &[u32],
-    earlier: usize,
-) -> Result<()> {
-    let (len, limit) = (earlier + ids.len(), limit.unwrap_or(usize::MAX));
-    let highest = ids.iter().max();
-    ensure!(highest.is_some(), Data, "the sequence has no tokens");
-    ensure!(
-        len <= limit,
-        Data,
-        "the sequence has {len} tokens, but the model's context holds {limit}"
-    );
-    highest.iter().try_for_each(|&&id| embedding.check(id.into()).map(drop))
 }
 
 /// Runs a whole model.

@@ -20,7 +20,7 @@ fn classifier(folder: &TempDir) -> candle_tune::Result<Classifier> {
 
 #[test]
 fn keys_that_we_do_not_implement_are_refused_by_name() {
-    let decoders = ["gpt2", "llama", "mistral", "qwen2", "qwen3"];
+    let decoders = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "granite"];
     let (rotary, all) = (&decoders[1..], [&decoders[..], &ENCODERS].concat());
     let per_layer = json!({ "1": { "hidden_act": "relu" } });
     let cases: [(&[&str], &str, Value); 13] = [

@@ -15,8 +15,17 @@ use candle_tune::{CausalLm, Checkpoint, LoadOptions, adapter, lora};
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub const CASES: [&str; 8] =
-    ["gpt2", "gpt2-original", "llama", "llama3", "llama-linear-rope", "mistral", "qwen2", "qwen3"];
+pub const CASES: [&str; 9] = [
+    "gpt2",
+    "gpt2-original",
+    "llama",
+    "llama3",
+    "llama-linear-rope",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "granite",
+];
 
 pub type Named = BTreeMap<String, Vec<f32>>;
 

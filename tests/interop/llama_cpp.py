@@ -49,6 +49,11 @@ def convert(name, path, splitting="gpt-2"):
         writer.add_value_length(size)
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
         writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    if family == "granite":
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
     write_tokenizer(writer, AutoTokenizer.from_pretrained(name), config.vocab_size, splitting)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
@@ -56,7 +61,7 @@ def convert(name, path, splitting="gpt-2"):
         layer, part = key.rsplit(".", 1)
         if isinstance(model.get_submodule(layer), Conv1D) and part == "weight":
             tensor = tensor.T
-        if family == "llama" and layer.endswith(("q_proj", "k_proj")):
+        if family in ("llama", "granite") and layer.endswith(("q_proj", "k_proj")):
             tensor = tensor.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)
         writer.add_tensor(f"{names[layer]}.{part}", tensor.detach().contiguous().numpy())
     writer.write_header_to_file()

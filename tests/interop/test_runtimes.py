@@ -170,7 +170,7 @@ def test_a_classifier_keeps_what_it_shares_with_the_old_head(tmp_path):
     adapt_and_merge(base, AutoModelForSequenceClassification, lora, tmp_path, num_labels=3)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "granite", "gpt2"])
 @torch.no_grad()
 def test_llama_cpp_gives_the_probabilities_of_peft(family, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(FIXTURES / "llama/model")
@@ -180,6 +180,9 @@ def test_llama_cpp_gives_the_probabilities_of_peft(family, tmp_path):
         targets = "all-linear"
     else:
         sizes |= {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 16}
+    if family == "granite":
+        sizes |= {"embedding_multiplier": 3.0, "attention_multiplier": 0.15}
+        sizes |= {"residual_multiplier": 0.6, "logits_scaling": 1.7}
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, vocab_size=len(tokenizer), initializer_range=0.2, **sizes)
     model = AutoModelForCausalLM.from_config(config)

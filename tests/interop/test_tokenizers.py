@@ -31,7 +31,7 @@ ODD = ["Zażółć İstanbul ǅ ß ½ ①\u00a0x\u200by", "Привет, नम�
 LINES = [line for line in (ROOT / "README.md").read_text().splitlines() if line.strip()][:40]
 ROWS = [{"text": text, "label": "a"} for text in TEXTS + ODD + LINES]
 PAIRS = [row | {"text_pair": ODD[0], "label": "ab"[i % 2]} for i, row in enumerate(ROWS[:8])]
-DECODERS = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
+DECODERS = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "granite"]
 BUILT_IN = [*DECODERS, "bert", "roberta", "xlm-roberta", "deberta-v2"]
 TINY = {
     name: one

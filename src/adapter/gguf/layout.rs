@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use crate::arch::{self, Architecture, Gguf, HEAD, LinearSpec};
 use crate::checkpoint::{Checkpoint, Weights};
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::kernels::Matrix;
 use crate::lora::{Parameter, Plan};
-use crate::models::{FAMILIES, HEAD, Sizes};
 use crate::nn::{Kind, ModelInfo, WEIGHT};
 
 pub(super) struct Layout {
@@ -30,74 +30,57 @@ pub(super) struct Layer {
 
 impl Layout {
     pub fn of(base: &Checkpoint) -> Result<Self> {
-        let unknown = || {
-            let (name, known) = (base.model_type(), FAMILIES.join(", "));
-            base.config()
-                .error(format!("the architecture `{name}` cannot be exported; gpt2, {known} can"))
-        };
-        let architecture = match base.model_type() {
-            "llama" | "mistral" => "llama",
-            "qwen2" => "qwen2",
-            "qwen3" => "qwen3",
-            "gpt2" => "gpt2",
-            _ => return Err(unknown()),
-        };
-        let Sizes { vocabulary, hidden, inner, layers: blocks, queries, shared, size, tied } =
-            Sizes::of(base)?.ok_or_else(unknown)?;
-        ensure!(blocks <= 1 << 12, Model, "{} cannot have {blocks} layers", base.name());
-        let (prefix, embedding, list, kind, parts) = if architecture == "gpt2" {
-            let parts = vec![
-                ("attn.c_attn", "attn_qkv", [hidden, 3 * hidden]),
-                ("attn.c_proj", "attn_output", [hidden, hidden]),
-                ("mlp.c_fc", "ffn_up", [hidden, inner]),
-                ("mlp.c_proj", "ffn_down", [inner, hidden]),
-            ];
-            ("transformer.", "wte", "h", Kind::Conv1D, parts)
-        } else {
-            let parts = vec![
-                ("self_attn.q_proj", "attn_q", [queries * size, hidden]),
-                ("self_attn.k_proj", "attn_k", [shared * size, hidden]),
-                ("self_attn.v_proj", "attn_v", [shared * size, hidden]),
-                ("self_attn.o_proj", "attn_output", [hidden, queries * size]),
-                ("mlp.gate_proj", "ffn_gate", [inner, hidden]),
-                ("mlp.up_proj", "ffn_up", [inner, hidden]),
-                ("mlp.down_proj", "ffn_down", [hidden, inner]),
-            ];
-            ("model.", "embed_tokens", "layers", Kind::Linear, parts)
-        };
+        let config = base.config();
+        let known = Architecture::describe(config)?.and_then(|one| Some((one.family.gguf?, one)));
+        let (Gguf { architecture, interleaves_heads }, model) = known.ok_or_else(|| {
+            let (name, known) =
+                (arch::model_type(config), arch::model_types(|one| one.gguf.is_some()));
+            config.error(format!("the architecture `{name}` cannot be exported; {known} can"))
+        })?;
+        let (names, spec) = (model.family.names, &model.spec);
+        let (hidden, tied) = (spec.hidden_size, spec.is_tied());
 
+        let outside = |path, name, kind, rows| Layer {
+            path,
+            name,
+            kind,
+            shape: [rows, hidden],
+            interleaved: None,
+        };
         let end = |path, name: &str, kind| {
             let why = "which is one tensor with its tied twin in llama.cpp";
-            let name = if tied { Err(why) } else { Ok(name.into()) };
-            Layer { path, name, kind, shape: [vocabulary, hidden], interleaved: None }
-        };
-        let mut layers = vec![end(format!("{prefix}{embedding}"), "token_embd", Kind::Embedding)];
-        if architecture == "gpt2" {
-            let (name, positions) =
-                (Err("where llama.cpp applies none"), base.context_length()?.unwrap_or(1024));
-            let path = format!("{prefix}wpe");
-            layers.push(Layer {
+            outside(
                 path,
-                name,
-                kind: Kind::Embedding,
-                shape: [positions, hidden],
-                interleaved: None,
-            });
+                if tied { Err(why) } else { Ok(name.into()) },
+                kind,
+                spec.embeddings.vocab_size,
+            )
+        };
+        let mut layers = vec![end(names.path(names.tokens), "token_embd", Kind::Embedding)];
+        if let Some(rows) = spec.embeddings.positions {
+            let name = Err("where llama.cpp applies none");
+            layers.push(outside(names.path(names.positions), name, Kind::Embedding, rows));
         }
-        for block in 0..blocks {
-            layers.extend(parts.iter().map(|&(path, name, shape)| {
-                Layer {
-                    path: format!("{prefix}{list}.{block}.{path}"),
-                    name: Ok(format!("blk.{block}.{name}")),
+        for (index, block) in spec.blocks.iter().enumerate() {
+            let branches = names.linears(block, hidden).into_iter();
+            for layer in branches.flat_map(|(inputs, output)| inputs.into_iter().chain([output])) {
+                let LinearSpec { name, gguf_name, inputs, outputs, .. } = layer;
+                let (kind, shape) = match names.is_conv1d {
+                    true => (Kind::Conv1D, [inputs, outputs]),
+                    false => (Kind::Linear, [outputs, inputs]),
+                };
+                let is_interleaved = interleaves_heads && ["attn_q", "attn_k"].contains(&gguf_name);
+                layers.push(Layer {
+                    path: format!("{}.{name}", names.block_path(index)),
+                    name: Ok(format!("blk.{index}.{gguf_name}")),
                     kind,
                     shape,
-                    interleaved: (architecture == "llama" && ["attn_q", "attn_k"].contains(&name))
-                        .then_some(size),
-                }
-            }));
+                    interleaved: is_interleaved.then_some(block.attention.heads.size),
+                });
+            }
         }
         layers.push(end(HEAD.into(), "output", Kind::Linear));
-        Ok(Self { architecture, prefix, layers, tied })
+        Ok(Self { architecture, prefix: names.prefix, layers, tied })
     }
 
     fn is_tied_head(&self, index: usize) -> bool {

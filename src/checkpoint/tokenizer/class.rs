@@ -1,5 +1,6 @@
 //! The tokenizer classes of transformers 5, and which of them a model gets.
 
+use crate::arch;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::json::Json;
@@ -25,24 +26,7 @@ impl Class {
     pub fn of(checkpoint: &Checkpoint, settings: &Json) -> Result<Self> {
         const KEY: &str = "tokenizer_class";
         let declared = settings.get::<String>(KEY)?.or(checkpoint.config.get(KEY)?);
-        let declared = declared.as_deref().map(Self::named);
-        let usual = match checkpoint.model_type() {
-            // For these two, transformers does not believe the files.
-            "qwen2" => return Ok(Self::Qwen2),
-            "mistral" => return Ok(Self::Generic),
-            "llama" => Self::Generic,
-            "gpt2" => Self::Gpt2,
-            "qwen3" => Self::Qwen2,
-            "bert" => Self::Bert,
-            "roberta" => Self::Roberta,
-            "xlm-roberta" => Self::XlmRoberta,
-            "deberta-v2" => Self::DebertaV2,
-            // Nor does it believe Phi-3, Mixtral and many others that claim Llama's class.
-            _ if declared == Some(Self::Llama) => return Ok(Self::Generic),
-            "distilbert" | "electra" => Self::Bert,
-            _ => Self::Generic,
-        };
-        Ok(declared.unwrap_or(usual))
+        Ok(Self::named(arch::tokenizer_class(&checkpoint.config, declared.as_deref())))
     }
 
     fn named(name: &str) -> Self {

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::class::Class;
 use super::files::{DECODER, Origin, SETTINGS, TEMPLATE, TOKENIZER, TokenizerFiles};
 use super::{Tokenizer, added};
+use crate::arch;
 use crate::error::{Result, error};
 use crate::json::Json;
 
@@ -37,11 +38,9 @@ pub(super) fn files(
     if class != Class::Other {
         settings.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
         settings.shift_remove("auto_map");
-        let inputs = match origin.checkpoint.model_type() {
-            "bert" | "electra" | "deberta-v2" => {
-                json!(["input_ids", "token_type_ids", "attention_mask"])
-            }
-            _ => json!(["input_ids", "attention_mask"]),
+        let inputs = match arch::has_token_types(&origin.checkpoint.config) {
+            true => json!(["input_ids", "token_type_ids", "attention_mask"]),
+            false => json!(["input_ids", "attention_mask"]),
         };
         settings.entry("model_input_names").or_insert(inputs);
     }

@@ -1,0 +1,88 @@
+//! A model without its head: from token ids to hidden states.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::block::Block;
+use super::deberta::{Convolution, Relative};
+use super::embeddings::Embeddings;
+use super::loader::Loader;
+use super::named::Named;
+use super::tokens::Tokens;
+use crate::arch::Architecture;
+use crate::error::Result;
+use crate::module_tree;
+use crate::nn::{Embedding, Norm};
+use crate::ops::{Angles, AnyOp, Rope, Rows, chain};
+
+#[derive(Clone)]
+pub(super) struct Body {
+    pub embeddings: Embeddings,
+    pub blocks: Named<Vec<Block>>,
+    relative: Relative,
+    convolution: Option<Convolution>,
+    final_norm: Option<Named<Norm>>,
+}
+
+module_tree!(Body { embeddings as "", blocks as "", relative as "", convolution as "", final_norm as "" });
+
+impl Body {
+    /// The table of `tokens` is read by the caller, since a head may share it.
+    pub fn load(
+        weights: &mut Loader<'_>,
+        model: &Architecture,
+        tokens: Embedding,
+    ) -> Result<Named<Self>> {
+        let (names, spec) = (model.family.names, &model.spec);
+        let embeddings = Embeddings::load(weights, model, tokens)?;
+        let blocks = (0..spec.blocks.len()).map(|index| Block::load(weights, model, index));
+        let mut blocks = blocks.collect::<Result<Vec<_>>>()?;
+        let body = Self {
+            embeddings,
+            relative: Relative::load(weights, model, &mut blocks)?,
+            blocks: Named(names.blocks, blocks),
+            convolution: Convolution::load(weights, model)?,
+            final_norm: weights.norm(
+                names.prefix,
+                names.final_norm,
+                spec.hidden_size,
+                spec.norm,
+            )?,
+        };
+        Ok(Named(names.prefix.trim_end_matches('.'), body))
+    }
+
+    /// The model as ops: the embeddings, each block, and last `head`, which gets the hidden states
+    /// of the `wanted` rows.
+    pub fn stages(&self, tokens: &Tokens<'_>, wanted: &[u32], head: AnyOp) -> Vec<AnyOp> {
+        let pass = &tokens.pass;
+        let mut relative = self.relative.positions(&self.blocks, tokens).into_iter();
+        // Blocks with the same frequencies share their table of angles.
+        let mut ropes = HashMap::new();
+        let (mut stages, mut last) = (vec![self.embeddings.op(tokens)], Vec::new());
+        for (index, block) in self.blocks.iter().enumerate() {
+            let heads = block.spec.attention.heads.queries + block.spec.attention.heads.shared;
+            let rope = block.spec.attention.rope.as_ref().map(|frequencies| {
+                let make = || -> AnyOp {
+                    Arc::new(Rope { angles: Angles::new(frequencies, &tokens.positions), heads })
+                };
+                ropes.entry((frequencies.as_ptr(), heads)).or_insert_with(make).clone()
+            });
+            let convolution = self.convolution.as_ref().filter(|_| index == 0);
+            let is_last = index + 1 == self.blocks.len();
+            // The convolution's output has all rows.
+            let drops_rows = is_last && convolution.is_none();
+            let op = block.op(tokens, rope, relative.next(), drops_rows.then_some(wanted));
+            stages.push(match convolution {
+                Some(convolution) => convolution.beside(op, tokens, block.spec.branches.dropout),
+                None => op,
+            });
+            if is_last && !drops_rows {
+                last.push(Arc::new(Rows(wanted.into())) as AnyOp);
+            }
+        }
+        last.extend(self.final_norm.as_ref().map(|norm| norm.op(pass)));
+        stages.push(chain(last.into_iter().chain([head])));
+        stages
+    }
+}
