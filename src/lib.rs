@@ -56,6 +56,7 @@ pub mod lora;
 pub mod merge;
 mod models;
 pub mod nn;
+mod objective;
 mod ops;
 pub mod prompt;
 pub mod quant;

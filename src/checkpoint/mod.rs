@@ -24,7 +24,7 @@ pub(crate) use stamp::stamp;
 pub(crate) use tensor_file::TensorFile;
 pub(crate) use tensor_writer::{Entry, dtype_of, precision_of, write_tensors};
 pub use tokenizer::Tokenizer;
-pub(crate) use tokenizer::{TEMPLATE, TOKENIZER_FILES, TokenizerFiles};
+pub(crate) use tokenizer::{TEMPLATE, TOKENIZER_FILES, TextStream, TokenizerFiles};
 pub(crate) use weights::{Listed, Weights, holds_model};
 
 use crate::arch::{self, Architecture, Maths, token_ids};

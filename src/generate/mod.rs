@@ -5,13 +5,11 @@ mod sample;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
+use crate::checkpoint::TextStream;
 use crate::error::{Result, ensure};
 use crate::models::Session;
 use crate::prompt::{Prompt, PromptFormat};
 use crate::{CausalLm, Tokenizer};
-
-/// The tokens of a prompt that are decoded again with the answer.
-const CONTEXT: usize = 64;
 
 /// How much to generate, and how to choose each token.
 #[derive(Clone, Debug, PartialEq)]
@@ -146,12 +144,8 @@ pub fn stream(
 
     let mut rng = ChaCha8Rng::seed_from_u64(config.seed);
     let mut session = Session::new(model);
-    // Some tokenizers drop a leading space, so the new tokens are decoded after the prompt's last.
-    let last = &prompt[prompt.len().saturating_sub(CONTEXT)..];
-    let cuts_a_character = tokenizer.decode(last)?.starts_with(char::REPLACEMENT_CHARACTER);
-    let context = if cuts_a_character { &prompt } else { last };
-    let (before, mut ids, mut text, mut shown) =
-        (tokenizer.decode(context)?, Vec::new(), String::new(), 0);
+    let mut decoder = TextStream::after(tokenizer, &prompt)?;
+    let (mut ids, mut text, mut shown) = (Vec::new(), String::new(), 0);
     let mut show = |settled: &str| match settled.get(shown..) {
         None | Some("") => Ok(()),
         Some(piece) => {
@@ -168,30 +162,34 @@ pub fn stream(
         let logits = session
             .feed(ids.last().map_or(&prompt, std::slice::from_ref))
             .map_err(|fault| fault.at("the prompt"))?;
-        match sample::next(logits, config, &mut rng)? {
-            id if ends.contains(&id) => break Stop::EndOfText,
-            id => ids.push(id),
-        }
-        let whole = tokenizer.decode(&[context, &ids].concat())?;
-        text = whole
-            .strip_prefix(&before)
-            .map_or_else(|| tokenizer.decode(&ids), |new| Ok(new.into()))?;
-        if lead.starts_with(&text) || text.starts_with(lead) {
-            text.drain(..lead.len().min(text.len()));
-        }
-        if let Some(end) = end_texts.iter().filter_map(|end| text.find(end)).min() {
-            text.truncate(end);
+        let id = sample::next(logits, config, &mut rng)?;
+        if ends.contains(&id) {
             break Stop::EndOfText;
         }
-        show(settled(&text, end_texts))?;
+        ids.push(id);
+        text += &decoder.push(id)?;
+        match answer(&text, lead, end_texts) {
+            (_, true) => break Stop::EndOfText,
+            (so_far, false) => show(settled(so_far, end_texts))?,
+        }
     };
-    show(&text)?;
-    Ok(Generated { text, ids, stop })
+    text += &decoder.flush()?;
+    let (text, has_ended) = answer(&text, lead, end_texts);
+    show(text)?;
+    Ok(Generated { text: text.into(), ids, stop: if has_ended { Stop::EndOfText } else { stop } })
 }
 
-/// Without what later tokens may change: a part of a character, or the start of one of `ends`.
+/// The text after `lead` and before the first of `ends`, and whether there is such an end.
+fn answer<'a>(text: &'a str, lead: &str, ends: &[String]) -> (&'a str, bool) {
+    let text = if lead.starts_with(text) { "" } else { text.strip_prefix(lead).unwrap_or(text) };
+    match ends.iter().filter_map(|end| text.find(end)).min() {
+        Some(end) => (&text[..end], true),
+        None => (text, false),
+    }
+}
+
+/// Without what later tokens may make into one of `ends`.
 fn settled<'a>(text: &'a str, ends: &[String]) -> &'a str {
-    let text = text.trim_end_matches(char::REPLACEMENT_CHARACTER);
     let may_end = |&at: &usize| ends.iter().any(|end| end.starts_with(&text[at..]));
     &text[..text.char_indices().map(|(at, _)| at).find(may_end).unwrap_or(text.len())]
 }

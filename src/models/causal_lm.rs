@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use candle_core::{IndexOp, Tensor};
+use candle_core::Tensor;
 
 use super::LoadOptions;
 use super::body::Body;
@@ -21,7 +21,6 @@ use crate::nn::{Linear, ModelInfo, Pass};
 use crate::ops::{
     AnyOp, CrossEntropy, KvCache, Precise, Projection, Rows, Scale, Show, Total, chain, projections,
 };
-use crate::quant;
 
 /// A decoder, such as GPT-2, Llama or Qwen, that predicts the next token. Weights stay in the
 /// precision of their file unless they are [quantized](LoadOptions::quantize).
@@ -44,6 +43,16 @@ impl CausalLm {
     /// Reads the weights, downloading them if need be.
     pub fn load(checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self> {
         in_pool(|| Self::read(checkpoint, options))
+    }
+
+    /// Like [`load`](Self::load), for a model that is to compute on `backend`, such as a GPU.
+    pub fn load_on(
+        checkpoint: &Checkpoint,
+        options: LoadOptions,
+        backend: &Backend,
+    ) -> Result<Self> {
+        let mut model = Self::load(checkpoint, options)?;
+        crate::nn::move_to(&mut model, backend).map(|()| model)
     }
 
     fn read(checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self> {
@@ -71,9 +80,7 @@ impl CausalLm {
         let stop_tokens = checkpoint.stop_tokens()?;
         let checkpoint = checkpoint.clone();
         let model = Self { body, lm_head, logit_scale, checkpoint, info, stop_tokens };
-        if let Some(config) = &options.quantize {
-            config.check(&quant::matrices(&model, |weight| &weight.base)?)?;
-        }
+        options.check_loaded(&model)?;
         Ok(model)
     }
 
@@ -97,6 +104,14 @@ impl CausalLm {
             pass,
             self.backend(),
         )
+    }
+
+    /// The hidden state of each token of one sequence after the final norm, `[tokens, hidden size]`.
+    /// It is transformers' `last_hidden_state`, and in a training pass it has gradients.
+    pub fn hidden_states(&self, ids: &[u32], pass: &Pass) -> Result<Tensor> {
+        self.body.embeddings.check_ids(ids, 0)?;
+        let all = Vec::from_iter(0..ids.len() as u32);
+        run(self.body.stages(&Tokens::new([ids], pass), &all, chain([])), pass, self.backend())
     }
 
     /// The logits after each example. A probe sees every token at every layer, the head included.
@@ -162,30 +177,28 @@ impl CausalLm {
             .map_err(|fault| example.locate(fault))
     }
 
-    /// The summed loss of the supervised tokens, their count, and how many were guessed right. The
-    /// last is left out in training, where it would have to wait for the device.
-    pub(crate) fn cross_entropy(
-        &self,
-        batch: &[&Example],
-        pass: &Pass,
-    ) -> Result<(Tensor, usize, Option<usize>)> {
-        let count = batch.iter().map(|example| example.targets().count()).sum();
-        let parts = tokens::parts(batch.iter().map(|example| scored_len(example)), self.backend());
-        let passes = pass.split(parts.iter().map(|part| part.start));
-        let mut total = Total(Vec::new());
-        for (part, pass) in parts.iter().map(|part| &batch[part.clone()]).zip(passes) {
+    /// `[[the summed loss, the number of right guesses]]` for the supervised tokens, if there are any.
+    pub(crate) fn cross_entropy(&self, batch: &[&Example], pass: &Pass) -> Result<Option<Tensor>> {
+        let mut total = Vec::new();
+        for (part, pass) in self.parts(batch, pass) {
             let stages = self.loss_stages(part, &pass)?;
             if part.iter().any(|example| example.is_supervised()) {
-                total.0.push(chain(stages));
+                total.push(chain(stages));
             }
         }
-        if count == 0 {
-            return Ok((Tensor::new(0f32, self.backend().device())?, 0, Some(0)));
-        }
-        let scores = run(vec![Arc::new(total)], pass, self.backend())?;
-        let right =
-            (!pass.is_training()).then(|| scores.i((0, 1))?.to_scalar::<f32>()).transpose()?;
-        Ok((scores.i((0, 0))?, count, right.map(|right| right as usize)))
+        let is_supervised = !total.is_empty();
+        is_supervised.then(|| run(vec![Arc::new(Total(total))], pass, self.backend())).transpose()
+    }
+
+    /// The batch in parts that go through the model one after another, each with its pass.
+    fn parts<'a, 'e>(
+        &self,
+        batch: &'a [&'e Example],
+        pass: &Pass,
+    ) -> Vec<(&'a [&'e Example], Pass)> {
+        let parts = tokens::parts(batch.iter().map(|example| scored_len(example)), self.backend());
+        let passes = pass.split(parts.iter().map(|part| part.start));
+        parts.iter().map(|part| &batch[part.clone()]).zip(passes).collect()
     }
 
     /// The stages that end in the scores of [`CrossEntropy`].

@@ -15,7 +15,7 @@ use super::tokens::{self, Tokens};
 use crate::arch::Architecture;
 use crate::checkpoint::Checkpoint;
 use crate::data::{Labels, TextExample};
-use crate::device::{Backend, row_losses};
+use crate::device::Backend;
 use crate::error::{Result, ensure, error};
 use crate::kernels::parallel::in_pool;
 use crate::kernels::vector;
@@ -23,7 +23,6 @@ use crate::module_tree;
 use crate::nn::matching::root;
 use crate::nn::{ModelInfo, Pass, Weight};
 use crate::ops::{AnyOp, Rows, chain};
-use crate::quant;
 
 /// Gives a text, or a pair of texts, one of several labels. It is BERT, RoBERTa or DeBERTa v2 or
 /// v3 with its pooler and head, or the body of any [`CausalLm`](super::CausalLm) with a `score` head.
@@ -80,6 +79,16 @@ impl Classifier {
         in_pool(|| Self::read(checkpoint, options))
     }
 
+    /// Like [`load`](Self::load), for a model that is to compute on `backend`, such as a GPU.
+    pub fn load_on(
+        checkpoint: &Checkpoint,
+        options: LoadOptions,
+        backend: &Backend,
+    ) -> Result<Self> {
+        let mut model = Self::load(checkpoint, options)?;
+        crate::nn::move_to(&mut model, backend).map(|()| model)
+    }
+
     fn read(checkpoint: &Checkpoint, options: LoadOptions) -> Result<Self> {
         options.validate()?;
         let model = Architecture::to_run(checkpoint.config(), options.dropout)?;
@@ -99,9 +108,7 @@ impl Classifier {
                 .default_targets(model.family.default_targets.iter().copied())
         };
         let model = Self { body, head, labels, info };
-        if let Some(config) = &options.quantize {
-            config.check(&quant::matrices(&model, |weight| &weight.base)?)?;
-        }
+        options.check_loaded(&model)?;
         Ok(model)
     }
 
@@ -209,22 +216,6 @@ impl Classifier {
             error!(Data, "the text has no label; leave such rows out (--skip-bad-rows)")
         });
         label.and_then(|label| self.labels().index(label)).map_err(|fault| example.locate(fault))
-    }
-
-    /// The summed loss, and unless in training, each example's class with the model's guess.
-    pub(crate) fn cross_entropy(
-        &self,
-        batch: &[&TextExample],
-        pass: &Pass,
-    ) -> Result<(Tensor, Vec<(usize, usize)>)> {
-        let classes =
-            batch.iter().map(|example| self.class_of(example)).collect::<Result<Vec<_>>>()?;
-        let logits = self.logits(batch, pass)?;
-        let targets =
-            Tensor::from_iter(classes.iter().map(|&class| class as u32), logits.device())?;
-        let rows = if pass.is_training() { Vec::new() } else { logits.to_vec2::<f32>()? };
-        let guesses = classes.into_iter().zip(rows.iter().map(|row| vector::argmax(row)));
-        Ok((row_losses(&logits, &targets.unsqueeze(1)?)?.sum_all()?, guesses.collect()))
     }
 }
 

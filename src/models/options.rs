@@ -2,7 +2,8 @@
 
 use crate::data::Labels;
 use crate::error::{Result, ensure};
-use crate::quant::QuantConfig;
+use crate::nn::ModuleTree;
+use crate::quant::{self, QuantConfig};
 
 /// How a [`CausalLm`](super::CausalLm) or a [`Classifier`](super::Classifier) is loaded.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -49,6 +50,12 @@ impl LoadOptions {
     pub fn seed(mut self, seed: u64) -> Self {
         self.seed = seed;
         self
+    }
+
+    /// Refuses a quantization that does not fit the `model` that it has given.
+    pub(super) fn check_loaded(&self, model: &impl ModuleTree) -> Result<()> {
+        let Some(config) = &self.quantize else { return Ok(()) };
+        config.check(&quant::matrices(model, |weight| &weight.base)?)
     }
 
     pub(super) fn validate(&self) -> Result<()> {

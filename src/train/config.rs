@@ -25,7 +25,7 @@ pub struct TrainConfig {
     pub(super) early_stopping: Option<usize>,
     pub(super) shuffle: bool,
     pub(super) seed: u64,
-    pub(super) freeze_tokens: bool,
+    pub(crate) freeze_tokens: bool,
 }
 
 impl Default for TrainConfig {

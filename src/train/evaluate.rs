@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Event, Model, Trainer};
+use super::metrics::MetricSums;
+use super::{Event, Metrics, Model, Trainer};
 use crate::error::{Result, ensure};
 use crate::nn::Pass;
 
@@ -22,12 +23,22 @@ pub struct Evaluation {
     pub tokens: usize,
     /// The number of examples.
     pub examples: usize,
+    /// The model's own metrics.
+    #[serde(default, skip_serializing_if = "Metrics::is_empty")]
+    pub metrics: Metrics,
 }
 
 impl Evaluation {
     /// `e` to the power of the loss.
     pub fn perplexity(&self) -> f64 {
         self.loss.exp()
+    }
+
+    /// The loss and all other figures that it has, by name.
+    pub fn figures(&self) -> impl Iterator<Item = (&'static str, f64)> + use<> {
+        let own =
+            [("loss", Some(self.loss)), ("accuracy", self.accuracy), ("macro_f1", self.macro_f1)];
+        own.into_iter().filter_map(|(name, value)| Some((name, value?))).chain(self.metrics.iter())
     }
 }
 
@@ -53,6 +64,7 @@ impl Trainer {
         Ok(Evaluation {
             loss: all.iter().map(|tally| tally.sum).sum::<f64>() / tokens as f64,
             accuracy: correct.map(|correct| correct as f64 / tokens as f64),
+            metrics: MetricSums::means(all.iter().map(|tally| &tally.metrics))?,
             macro_f1: macro_f1(&Vec::from_iter(all.into_iter().flat_map(|tally| tally.guesses))),
             tokens,
             examples: data.len(),
@@ -70,7 +82,7 @@ impl Trainer {
         check_all(model, data, "the evaluation data")?;
         let own = &data[self.cluster.share(data.iter().map(|example| model.tokens(example)))];
         let (pass, mut done) = (Pass::eval().for_part(0, false, &self.pool), 0);
-        let mut tally = Tally { sum: 0.0, tokens: 0, correct: Some(0), guesses: Vec::new() };
+        let mut tally = Tally { correct: Some(0), ..Tally::default() };
         for batch in own.chunks(self.config.batch_size.div_ceil(self.cluster.size())) {
             self.check_stop()?;
             let loss = model.loss(&batch.iter().collect::<Vec<_>>(), &pass)?;
@@ -79,6 +91,7 @@ impl Trainer {
             tally.tokens += loss.count;
             tally.correct = tally.correct.zip(loss.correct).map(|(so_far, more)| so_far + more);
             tally.guesses.extend(loss.guesses);
+            tally.metrics.add_all(&loss.metrics);
             done += batch.len();
             on_event(Event::Evaluating { done: done * data.len() / own.len(), total: data.len() })?;
         }
@@ -86,12 +99,13 @@ impl Trainer {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Tally {
     sum: f64,
     tokens: usize,
     correct: Option<usize>,
     guesses: Vec<(usize, usize)>,
+    metrics: MetricSums,
 }
 
 fn macro_f1(guesses: &[(usize, usize)]) -> Option<f64> {

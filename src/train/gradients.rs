@@ -4,7 +4,8 @@ use candle_core::{DType, Tensor, Var};
 use serde::{Deserialize, Serialize};
 
 use super::cluster::{flattened, shaped};
-use super::{Model, TrainConfig, Trainer};
+use super::metrics::MetricSums;
+use super::{Metrics, Model, TrainConfig, Trainer};
 use crate::device::Backend;
 use crate::error::{Result, ensure};
 use crate::kernels::parallel;
@@ -16,6 +17,7 @@ use crate::wording::some_of;
 pub(super) struct Totals {
     pub loss: f64,
     pub count: usize,
+    pub metrics: Metrics,
     pub gradients: Vec<Tensor>,
     /// The squared norm of each.
     pub squares: Vec<f64>,
@@ -27,6 +29,7 @@ struct Tally {
     /// As bits, since it may be NaN.
     loss: u64,
     count: usize,
+    metrics: MetricSums,
     /// The parameters without a gradient, unless it had nothing to learn from.
     missing: Vec<usize>,
 }
@@ -45,6 +48,7 @@ impl Trainer {
         for (batch, pass) in self.batches(model, examples) {
             self.check_stop()?;
             let part = model.loss(batch, &pass.collected_by(&collector))?;
+            own.metrics.add_all(&part.metrics);
             if part.count == 0 {
                 continue;
             } else if part.sum.device().is_cpu() {
@@ -94,6 +98,7 @@ impl Trainer {
         Ok(Totals {
             loss,
             count: tallies.iter().map(|tally| tally.count).sum(),
+            metrics: MetricSums::means(tallies.iter().map(|tally| &tally.metrics))?,
             gradients,
             squares,
         })

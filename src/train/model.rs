@@ -3,11 +3,9 @@
 use candle_core::{DType, Device, Tensor};
 
 use super::TrainConfig;
-use crate::data::{Example, TextExample};
+use super::metrics::MetricSums;
 use crate::error::{Result, ensure};
-use crate::kernels::random::{derive, key_of};
 use crate::nn::{ModuleTree, Pass};
-use crate::{CausalLm, Classifier, lora};
 
 /// A model that the [`Trainer`](super::Trainer) can fit.
 ///
@@ -60,7 +58,7 @@ pub trait Model: ModuleTree {
     }
 
     /// Changes the adapter to suit the data, before the first step of a new run. A language model
-    /// notes its prompt format here, and makes [untrained tokens](CausalLm::untrained_tokens) trainable.
+    /// notes its prompt format here, and makes [untrained tokens](crate::CausalLm::untrained_tokens) trainable.
     fn prepare(&mut self, data: &[&Self::Example], config: &TrainConfig) -> Result<()> {
         let _ = (data, config);
         Ok(())
@@ -103,12 +101,13 @@ pub struct Loss {
     pub(super) correct: Option<usize>,
     /// For a classifier: each example's class, and the guess.
     pub(super) guesses: Vec<(usize, usize)>,
+    pub(super) metrics: MetricSums,
 }
 
 impl Loss {
     /// `sum` is a scalar: the total loss of `count` supervised tokens or examples.
     pub fn new(sum: Tensor, count: usize) -> Self {
-        Self { sum, count, correct: None, guesses: Vec::new() }
+        Self { sum, count, correct: None, guesses: Vec::new(), metrics: MetricSums::default() }
     }
 
     /// Adds how many of them the model got right, for the accuracy.
@@ -123,6 +122,16 @@ impl Loss {
     pub fn with_guesses(self, guesses: Vec<(usize, usize)>) -> Self {
         let correct = guesses.iter().filter(|(class, guess)| class == guess).count();
         Self { guesses, ..self.with_correct(correct) }
+    }
+
+    /// Adds a metric of your own, as its `sum` over `count` items, such as a reward over the batch's
+    /// examples. Its mean over a step or an evaluation appears in [`Metrics`](super::Metrics), and
+    /// in a run's `metrics.jsonl` and TensorBoard's files. A loss may have 16 of these. A mean that
+    /// is not finite is left out.
+    #[must_use]
+    pub fn with_metric(mut self, name: &str, sum: f64, count: usize) -> Self {
+        self.metrics.add(name, sum, count);
+        self
     }
 
     /// The total loss, with its graph.
@@ -148,74 +157,5 @@ impl Loss {
             self.sum.dims()
         );
         Ok(self.sum.detach().reshape(())?)
-    }
-}
-
-fn checksum(key: u64, values: &[u32]) -> u64 {
-    values.iter().fold(key, |key, &value| derive(key, value.into()))
-}
-
-impl Model for CausalLm {
-    type Example = Example;
-
-    fn loss(&self, batch: &[&Example], pass: &Pass) -> Result<Loss> {
-        let (sum, count, correct) = self.cross_entropy(batch, pass)?;
-        Ok(Loss { correct, ..Loss::new(sum, count) })
-    }
-
-    fn prepare(&mut self, data: &[&Example], config: &TrainConfig) -> Result<()> {
-        if !config.freeze_tokens {
-            let tokens = self.untrained_tokens(data.iter().copied())?;
-            lora::train_tokens(self, &tokens)?;
-        }
-        let format =
-            lora::provenances(data.iter().copied()).into_iter().find_map(|own| own.format.as_ref());
-        format.map_or(Ok(()), |format| lora::set_prompt_format(self, format))
-    }
-
-    fn checksum(&self, example: &Example) -> u64 {
-        checksum(example.ids().len() as u64, example.values())
-    }
-
-    fn tokens(&self, example: &Example) -> usize {
-        example.ids().len()
-    }
-
-    fn outputs(&self, batch: &[&Example], pass: &Pass) -> Result<Tensor> {
-        ensure!(!batch.is_empty(), Data, "the batch has no examples");
-        self.last_logits(batch, pass)
-    }
-
-    fn check(&self, example: &Example) -> Result<()> {
-        self.check_example(example)?;
-        ensure!(example.is_supervised(), Data, "it has no supervised token");
-        Ok(())
-    }
-}
-
-impl Model for Classifier {
-    type Example = TextExample;
-
-    fn loss(&self, batch: &[&TextExample], pass: &Pass) -> Result<Loss> {
-        let (sum, guesses) = self.cross_entropy(batch, pass)?;
-        Ok(Loss::new(sum, batch.len()).with_guesses(guesses))
-    }
-
-    fn checksum(&self, example: &TextExample) -> u64 {
-        [example.ids(), example.types()]
-            .into_iter()
-            .fold(key_of(example.label().unwrap_or_default()), checksum)
-    }
-
-    fn tokens(&self, example: &TextExample) -> usize {
-        example.ids().len()
-    }
-
-    fn outputs(&self, batch: &[&TextExample], pass: &Pass) -> Result<Tensor> {
-        self.logits(batch, pass)
-    }
-
-    fn check(&self, example: &TextExample) -> Result<()> {
-        self.check_example(example).and_then(|()| self.class_of(example).map(drop))
     }
 }

@@ -11,7 +11,7 @@ use candle_core::Var;
 use super::adamw::AdamW;
 use super::folder::pins;
 use super::gradients::Totals;
-use super::{Cluster, Model, Schedule, TrainConfig};
+use super::{Cluster, Metrics, Model, Schedule, TrainConfig};
 use crate::error::{Error, Result, ensure, error};
 use crate::kernels::{Pool, parallel};
 use crate::lora;
@@ -49,6 +49,8 @@ pub struct Step {
     pub tokens: usize,
     /// The time that the step took.
     pub duration: Duration,
+    /// The model's own metrics, before the update.
+    pub metrics: Metrics,
 }
 
 impl Trainer {
@@ -175,7 +177,7 @@ impl Trainer {
         let started = Instant::now();
         let (parameters, backend, done) =
             (trainable(model)?, backend_of(model)?, self.optimizer.updates());
-        let Totals { loss, count, gradients, squares } =
+        let Totals { loss, count, metrics, gradients, squares } =
             self.totals(model, examples, &parameters, &backend)?;
 
         let loss = loss / count as f64;
@@ -207,7 +209,15 @@ impl Trainer {
                 self.diverged(&format!("the update of step {} made `{name}` not finite", done + 1))
             );
         }
-        Ok(Step { step: done + 1, loss, grad_norm, lr, tokens: count, duration: started.elapsed() })
+        Ok(Step {
+            step: done + 1,
+            loss,
+            grad_norm,
+            lr,
+            tokens: count,
+            duration: started.elapsed(),
+            metrics,
+        })
     }
 
     /// Goes back to the best adapter or the last good one, and says so.

@@ -5,7 +5,7 @@ use candle_tune::candle_core::{Device, Tensor};
 use candle_tune::data::Example;
 use candle_tune::lora::{self, LoraConfig, Targets};
 use candle_tune::nn::{Embedding, Linear, ModelInfo, Norm, Pass};
-use candle_tune::train::{FitOptions, Loss, Model, TrainConfig, Trainer};
+use candle_tune::train::{FitOptions, Loss, Model, RunFolder, TrainConfig, Trainer};
 use candle_tune::{CausalLm, Result, module_tree};
 
 use crate::support::*;
@@ -138,4 +138,48 @@ fn a_wrapped_model_has_its_own_loss_and_the_adapter_of_the_plain_one() {
     let doubled = trainer.evaluate(&model, data).unwrap();
     assert_eq!(doubled.loss, 2.0 * trainer.evaluate(&plain, data).unwrap().loss);
     assert_eq!(doubled.macro_f1, Some(1.0 / 3.0));
+}
+
+#[test]
+fn metrics_of_ones_own_reach_the_events_and_the_log_and_survive_resuming() {
+    struct Measured {
+        inner: CausalLm,
+        name: &'static str,
+    }
+    module_tree!(Measured { inner as "" }, |measured| measured.inner.info());
+    impl Model for Measured {
+        type Example = Example;
+
+        fn loss(&self, batch: &[&Example], pass: &Pass) -> Result<Loss> {
+            let tokens: usize = batch.iter().map(|example| example.ids().len()).sum();
+            let loss = self.inner.loss(batch, pass)?;
+            Ok(loss.with_metric(self.name, tokens as f64, batch.len()).with_metric("none", 0.0, 0))
+        }
+    }
+
+    // The mean of batches of three and of one is not the mean of their means.
+    let (data, mean) = (&examples("llama")[..4], (53 + 2 + 17 + 9) as f64 / 4.0);
+    let (path, config) =
+        (tempfile::tempdir().unwrap(), TrainConfig::new().steps(2).batch_size(3).grad_accum(2));
+    let mut model = Measured { inner: adapted("llama"), name: "length" };
+    let mut fit = |mut folder: RunFolder| {
+        let options = FitOptions::new().eval_data(data).folder(&mut folder);
+        let summary = Trainer::new(config.clone()).fit_with(&mut model, data, options).unwrap();
+        assert_eq!(folder.curve("length"), [(1, mean), (2, mean)]);
+        assert_eq!(folder.curve("eval_length"), [(0, mean), (2, mean)]);
+        assert_eq!(Vec::from_iter(summary.after.unwrap().metrics.iter()), [("length", mean)]);
+    };
+    fit(RunFolder::create(&path).unwrap());
+    fit(RunFolder::resume(&path).unwrap());
+    let events = std::fs::read_dir(path.path().join("tensorboard")).unwrap().next().unwrap();
+    let events = std::fs::read(events.unwrap().path()).unwrap();
+    assert_mentions(&String::from_utf8_lossy(&events), &["train/length", "eval/length"]);
+
+    let step = Trainer::new(config.clone()).step(&mut model, data).unwrap();
+    assert_eq!((step.metrics.get("length"), step.metrics.get("none")), (Some(mean), None));
+    model.name = "loss";
+    assert_fails(
+        Trainer::new(config).step(&mut model, data),
+        &["a metric cannot be called `loss`"],
+    );
 }

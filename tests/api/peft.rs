@@ -29,6 +29,19 @@ fn logits_and_parameter_counts_agree() {
 }
 
 #[test]
+fn hidden_states_give_the_logits_through_the_head() {
+    for (case, head) in
+        [("mistral", "lm_head"), ("gpt2", "transformer.wte"), ("qwen3", "model.embed_tokens")]
+    {
+        let hidden = adapted(case).hidden_states(examples(case)[0].ids(), &Pass::eval()).unwrap();
+        let file = fixture(case).join("model/model.safetensors");
+        let tensors = candle_core::safetensors::load(file, &candle_core::Device::Cpu).unwrap();
+        let found = hidden.matmul(&tensors[&format!("{head}.weight")].t().unwrap()).unwrap();
+        assert_close(case, &values(&found), &reference(case, "logits")[""], 1e-4);
+    }
+}
+
+#[test]
 fn loss_and_every_gradient_agree() {
     for case in CASES {
         let (loss, gradients) = gradients(&adapted(case), &examples(case)[..4], &Pass::train(0, 0));

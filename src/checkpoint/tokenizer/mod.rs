@@ -9,6 +9,7 @@ mod length;
 mod rules;
 mod save;
 mod sentencepiece;
+mod stream;
 mod verbatim;
 mod vocabulary;
 
@@ -21,6 +22,7 @@ use build::Built;
 use class::Class;
 use files::Origin;
 pub(crate) use files::{TEMPLATE, TOKENIZER_FILES, TokenizerFiles};
+pub(crate) use stream::TextStream;
 
 use super::{Checkpoint, token_ids};
 use crate::error::{Result, ensure, error, unless_it_panics};

@@ -1,10 +1,13 @@
 //! CSV with a header, separated by commas, semicolons or tabs.
 //!
-//! The `csv` crate never reports a broken quote: it drops it, or reads on into the next rows.
+//! The parser of the `csv` crate splits the cells. It takes any text for valid, so we look for
+//! broken quotes, and find the header and the separator.
+
+use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 
 use super::decode::{self, TextFile};
 use super::{Entries, Entry, Raw, Schema};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 
 /// The header may come after a title of up to this many rows.
 const TITLE_ROWS: usize = 10;
@@ -86,8 +89,14 @@ fn rows(
     first: usize,
 ) -> Result<impl Iterator<Item = Result<Cells>> + Send + use<>> {
     let mut lines = file.lines()?.skip(first - 1);
+    let mut parser =
+        ReaderBuilder::new().delimiter(dialect.separator).quoting(!dialect.bare_quotes).build();
     Ok(std::iter::from_fn(move || {
-        Some(lines.next()?.and_then(|(number, line)| split(number, line, &mut lines, dialect)))
+        Some(
+            lines
+                .next()?
+                .and_then(|(number, line)| split(number, line, &mut lines, dialect, &mut parser)),
+        )
     }))
 }
 
@@ -97,53 +106,42 @@ fn split(
     mut text: Vec<u8>,
     more: &mut impl Iterator<Item = Result<(usize, Vec<u8>)>>,
     dialect: Dialect,
+    parser: &mut Reader,
 ) -> Result<Cells> {
-    let (mut cells, mut at, mut last, mut spaced) = (Vec::new(), 0, line, true);
     let is_an_empty_line = text.trim_ascii().is_empty() && !text.contains(&dialect.separator);
+    if is_an_empty_line {
+        return Ok(Cells { line, cells: Ok(Vec::new()), spaced: true, is_an_empty_line });
+    }
+    text.push(b'\n');
+    parser.reset();
+    let (mut cells, mut cell, mut piece) = (Vec::new(), Vec::new(), [0; 1024]);
+    let (mut start, mut at, mut last, mut spaced) = (0, 0, line, true);
     loop {
-        let is_quoted = !dialect.bare_quotes && text.get(at) == Some(&b'"');
-        let mut cell = Vec::new();
-        if is_quoted {
-            at += 1;
-            loop {
-                match text[at..] {
-                    [b'"', b'"', ..] => at += 1,
-                    [b'"', ..] => break,
-                    [] => {
-                        let open =
-                            || error!(Data, "line {line}: a quote is opened and never closed");
-                        let (number, next) = more.next().ok_or_else(open)??;
-                        last = number;
-                        text.push(b'\n');
-                        text.extend(next);
-                        decode::check_size(text.len(), line)?;
-                    }
-                    _ => {}
-                }
-                cell.push(text[at]);
-                at += 1;
+        if at == text.len() {
+            let open = || error!(Data, "line {line}: a quote is opened and never closed");
+            let (number, next) = more.next().ok_or_else(open)??;
+            last = number;
+            text.extend(next);
+            decode::check_size(text.len(), line)?;
+            text.push(b'\n');
+        }
+        let (outcome, read, written) = parser.read_field(&text[at..], &mut piece);
+        cell.extend(&piece[..written]);
+        at += read;
+        let ReadFieldResult::Field { record_end } = outcome else { continue };
+
+        let raw = &text[start..at - 1];
+        if !dialect.bare_quotes && raw.starts_with(b"\"") {
+            let quoted = raw.trim_ascii_end();
+            cell.truncate(cell.len() - (raw.len() - quoted.len()));
+            let doubled = cell.iter().filter(|&&byte| byte == b'"').count();
+            if !quoted.ends_with(b"\"") || quoted.len() != cell.len() + doubled + 2 {
+                let cells = Err(broken_quote(line, last)?);
+                return Ok(Cells { line, cells, spaced, is_an_empty_line });
             }
-            at += 1;
         }
-        let rest = text[at..].split(|&byte| byte == dialect.separator).next().unwrap_or_default();
-        at += rest.len() + 1;
-        if !is_quoted {
-            cell.extend(rest);
-        } else if !rest.trim_ascii().is_empty() {
-            // Over several lines there is no telling where the next row starts.
-            ensure!(
-                last == line,
-                Data,
-                "line {line}: a quote is opened and never closed, or one within the cell in line {last} is not doubled"
-            );
-            let fault = error!(
-                Data,
-                "text follows the closing quote of a cell; put the whole cell in quotes, and double those within it"
-            );
-            return Ok(Cells { line, cells: Err(fault), spaced, is_an_empty_line });
-        }
-        cells.push(decode::text(cell));
-        if at > text.len() {
+        cells.push(decode::text(std::mem::take(&mut cell)));
+        if record_end {
             return Ok(Cells {
                 line,
                 cells: cells.into_iter().collect(),
@@ -151,10 +149,25 @@ fn split(
                 is_an_empty_line,
             });
         }
-        let has_space = text.get(at) == Some(&b' ');
+        let has_space = text[at] == b' ';
         spaced &= has_space;
         at += usize::from(has_space && dialect.spaced);
+        start = at;
     }
+}
+
+/// The fault of a row in one line. Over several there is no telling where the next row starts, so
+/// reading ends.
+fn broken_quote(line: usize, last: usize) -> Result<Error> {
+    ensure!(
+        last == line,
+        Data,
+        "line {line}: a quote is opened and never closed, or one within the cell in line {last} is not doubled"
+    );
+    Ok(error!(
+        Data,
+        "text follows the closing quote of a cell; put the whole cell in quotes, and double those within it"
+    ))
 }
 
 /// Whether the quotes in tab-separated text belong to its cells, as in GLUE's files, which have no

@@ -33,7 +33,8 @@ fn entry(line: usize, bytes: Vec<u8>) -> Entry {
     Entry { line, raw: decode::text(bytes).map(Raw::Json) }
 }
 
-/// Finds where each object ends, so that the whole array is never in memory.
+/// Finds where each object ends, so that the whole array is never in memory. serde_json's own stream
+/// would end at the first bad row, and at the `NaN` that Python writes.
 struct Values {
     bytes: Bytes<Stream>,
     line: usize,

@@ -15,16 +15,6 @@ use crate::train::progress::Progress;
 
 pub(super) const FILE: &str = "metrics.jsonl";
 
-/// The keys that TensorBoard gets, under the tags that transformers uses.
-const TAGS: [(&str, &str); 6] = [
-    ("loss", "train/loss"),
-    ("grad_norm", "train/grad_norm"),
-    ("learning_rate", "train/learning_rate"),
-    ("eval_loss", "eval/loss"),
-    ("eval_accuracy", "eval/accuracy"),
-    ("eval_macro_f1", "eval/macro_f1"),
-];
-
 #[derive(Debug)]
 pub(super) struct Metrics {
     folder: PathBuf,
@@ -61,20 +51,21 @@ impl Metrics {
 
     pub fn record(&mut self, event: &Event) -> Result<()> {
         let mut line = match event {
-            Event::Stepped(step) => json!({
-                "step": step.step, "loss": step.loss, "grad_norm": step.grad_norm, "learning_rate": step.lr,
-                "tokens": step.tokens, "seconds": step.duration.as_secs_f64(),
-            }),
+            Event::Stepped(step) => {
+                let mut line = json!({
+                    "step": step.step, "loss": step.loss, "grad_norm": step.grad_norm, "learning_rate": step.lr,
+                    "tokens": step.tokens, "seconds": step.duration.as_secs_f64(),
+                });
+                for (name, mean) in step.metrics.iter() {
+                    line[name] = mean.into();
+                }
+                line
+            }
             Event::Evaluated { step, evaluation } => {
-                let mut line = json!({ "step": step, "eval_loss": evaluation.loss });
-                evaluation
-                    .accuracy
-                    .into_iter()
-                    .for_each(|share| line["eval_accuracy"] = share.into());
-                evaluation
-                    .macro_f1
-                    .into_iter()
-                    .for_each(|score| line["eval_macro_f1"] = score.into());
+                let mut line = json!({ "step": step });
+                for (name, value) in evaluation.figures() {
+                    line[format!("eval_{name}")] = value.into();
+                }
                 line
             }
             _ => return Ok(()),
@@ -92,7 +83,15 @@ impl Metrics {
 
 fn write(out: &mut impl Write, board: &mut Board, line: &Value) -> io::Result<()> {
     out.write_all(format!("{line}\n").as_bytes())?;
-    let scalars = TAGS.into_iter().filter_map(|(key, tag)| Some((tag, line[key].as_f64()?)));
+    // The tags are those that transformers uses.
+    let tag = |key: &str| match key.strip_prefix("eval_") {
+        Some(name) => Some(format!("eval/{name}")),
+        None => {
+            (!["step", "time", "tokens", "seconds"].contains(&key)).then(|| format!("train/{key}"))
+        }
+    };
+    let fields = line.as_object().into_iter().flatten();
+    let scalars = fields.filter_map(|(key, value)| tag(key).zip(value.as_f64()));
     board.add(line["time"].as_f64().unwrap_or(0.0), line["step"].as_i64().unwrap_or(0), scalars)
 }
 

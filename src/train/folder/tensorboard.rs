@@ -58,15 +58,14 @@ impl Board {
         Ok(board)
     }
 
-    pub fn add<'a>(
+    pub fn add(
         &mut self,
         wall_time: f64,
         step: i64,
-        scalars: impl Iterator<Item = (&'a str, f64)>,
+        scalars: impl Iterator<Item = (String, f64)>,
     ) -> io::Result<()> {
-        let value = scalars
-            .map(|(tag, value)| Scalar { tag: tag.into(), simple_value: Some(value as f32) })
-            .collect();
+        let value =
+            scalars.map(|(tag, value)| Scalar { tag, simple_value: Some(value as f32) }).collect();
         self.write(&Event { wall_time, step, file_version: None, summary: Some(Summary { value }) })
     }
 
