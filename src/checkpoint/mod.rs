@@ -4,6 +4,8 @@ pub(crate) mod bitsandbytes;
 mod companions;
 #[cfg(feature = "hub")]
 mod hub;
+mod hub_options;
+mod matrices;
 mod save;
 mod source;
 mod stage;
@@ -16,16 +18,17 @@ mod weights;
 use std::path::Path;
 
 pub(crate) use companions::NAMED_TEMPLATES;
-pub(crate) use save::{Contents, check_empty, set_dtype, sync_folder, write_synced};
-pub use source::{Download, HubOptions};
+pub use hub_options::{Download, HubOptions};
+pub(crate) use matrices::Listed;
+pub(crate) use save::{Contents, check_empty, set_dtype};
 pub(crate) use source::{Source, data_set_file, is_hub_id, repository};
-pub(crate) use stage::{Leftover, Stage};
+pub(crate) use stage::{Leftover, Stage, sync_folder, write_synced};
 pub(crate) use stamp::stamp;
 pub(crate) use tensor_file::TensorFile;
 pub(crate) use tensor_writer::{Entry, dtype_of, precision_of, write_tensors};
 pub use tokenizer::Tokenizer;
 pub(crate) use tokenizer::{TEMPLATE, TOKENIZER_FILES, TextStream, TokenizerFiles};
-pub(crate) use weights::{Listed, Weights, holds_model};
+pub(crate) use weights::{Weights, holds_model};
 
 use crate::arch::{self, Architecture, Maths, token_ids};
 use crate::error::{Error, Result, ensure, error};
@@ -96,12 +99,6 @@ impl Checkpoint {
         Self::open_with(id, HubOptions { revision, is_offline: true, on_progress: None }).ok()
     }
 
-    /// The model's tokenizer. A model without one can still train on token ids, so missing
-    /// files are an error only once there is text to encode.
-    pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::load(self, None)
-    }
-
     /// The longest sequence that the model was made for, if its config says.
     pub fn context_length(&self) -> Result<Option<usize>> {
         arch::context_length(&self.config)
@@ -153,11 +150,6 @@ impl Checkpoint {
             .ok()
             .filter(|classes| !classes.is_empty())?;
         Some(classes.iter().any(|class| class.ends_with("SequenceClassification")))
-    }
-
-    /// Whether its config says that the weights are stored quantized.
-    pub fn is_quantized(&self) -> bool {
-        self.config.is_set(bitsandbytes::CONFIG_KEY)
     }
 
     pub(crate) fn name(&self) -> &str {

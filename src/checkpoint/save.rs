@@ -1,7 +1,7 @@
 //! Writes a model folder: new weights and config beside a checkpoint's other files.
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::fs;
+use std::io::{self, Write};
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use super::companions::{Companions, is_companion};
 use super::{
     CONFIG, Checkpoint, Entry, Leftover, Stage, TokenizerFiles, WEIGHTS, bitsandbytes, stamp,
-    write_tensors,
+    write_synced, write_tensors,
 };
 use crate::arch;
 use crate::error::{Error, Result, ensure};
@@ -168,19 +168,4 @@ fn shards(tensors: Vec<Entry<'_>>, limit: usize) -> (Vec<Shard<'_>>, Option<Valu
     let index =
         json!({ "metadata": { "total_size": total }, "weight_map": homes.collect::<Value>() });
     (shards, Some(index).filter(|_| count > 1))
-}
-
-/// Creates a file, and returns once all that `write` gave it is on the disk.
-pub(crate) fn write_synced(
-    path: &Path,
-    write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
-) -> io::Result<()> {
-    let mut out = BufWriter::new(File::create(path)?);
-    write(&mut out)?;
-    out.into_inner()?.sync_all()
-}
-
-/// Makes renames durable where a folder can be synced at all.
-pub(crate) fn sync_folder(folder: &Path) {
-    let _ = File::open(folder).and_then(|folder| folder.sync_all());
 }

@@ -3,13 +3,11 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirEntry, File, TryLockError};
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use tempfile::TempDir;
-
-use super::sync_folder;
 
 /// A stage's name is this and so many letters or digits.
 const PREFIX: &str = ".unfinished";
@@ -157,4 +155,19 @@ impl Leftover {
         remove(&self.path.with_file_name(""), &self.moved)?;
         fs::remove_dir_all(&self.path)
     }
+}
+
+/// Creates a file, and returns once all that `write` gave it is on the disk.
+pub(crate) fn write_synced(
+    path: &Path,
+    write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut out = BufWriter::new(File::create(path)?);
+    write(&mut out)?;
+    out.into_inner()?.sync_all()
+}
+
+/// Makes renames durable where a folder can be synced at all.
+pub(crate) fn sync_folder(folder: &Path) {
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
 }

@@ -10,7 +10,7 @@ use super::{Checkpoint, TensorFile, WEIGHTS, bitsandbytes};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::wording::some_of;
 
-use crate::kernels::{Checksum, Matrix, Values};
+use crate::kernels::{Checksum, Values};
 
 /// The names of a single file, in order of preference. With `.index.json` each lists shards.
 const FILES: [&str; 2] = [WEIGHTS, "pytorch_model.bin"];
@@ -18,22 +18,13 @@ const FILES: [&str; 2] = [WEIGHTS, "pytorch_model.bin"];
 /// A file, and of a shard the tensors that the index places in other shards.
 type Shard = (TensorFile, BTreeSet<String>);
 
-/// A tensor as a model knows it. A quantized one is made of several in the files.
-pub(crate) struct Listed {
-    pub name: String,
-    /// `[out, in]` if it is quantized.
-    pub shape: Vec<usize>,
-    /// A quantized one has none.
-    pub dtype: Option<Dtype>,
-}
-
 pub(crate) struct Weights {
     model: String,
     /// The base model's place in the task model, such as `transformer.`. Files may leave it out.
     prefix: String,
     files: Vec<TensorFile>,
     /// The tensors by their names without the prefix: the file, and the name in it.
-    names: BTreeMap<String, (usize, String)>,
+    pub(super) names: BTreeMap<String, (usize, String)>,
     /// The keys of those that have not been read.
     unused: BTreeSet<String>,
 }
@@ -105,23 +96,6 @@ impl Weights {
         })
     }
 
-    /// All tensors, by their names without the prefix.
-    pub fn list(&mut self) -> Result<Vec<Listed>> {
-        let names = self.names.keys().filter(|name| !bitsandbytes::is_state(name));
-        let mut all = Vec::new();
-        for name in Vec::from_iter(names.cloned()) {
-            let quantized =
-                name.strip_suffix(".weight").map(|path| bitsandbytes::shape(self, path));
-            let quantized = quantized.transpose()?.flatten();
-            let (file, stored) = self.claim(&name)?;
-            let dtype = file.dtype(&stored).filter(|_| quantized.is_none());
-            let shape =
-                quantized.map_or_else(|| file.shape(&stored).unwrap_or_default().into(), Vec::from);
-            all.push(Listed { name, shape, dtype });
-        }
-        Ok(all)
-    }
-
     /// A tensor's bytes, whatever its type.
     pub fn bytes(&mut self, name: &str) -> Result<Vec<u8>> {
         let (file, stored) = self.claim(name)?;
@@ -181,26 +155,6 @@ impl Weights {
         file.read(&stored)
     }
 
-    /// The weight of the layer at `path`, quantized or not. If `transposed`, a dense one is stored
-    /// as `[cols, rows]`; a quantized one never is.
-    pub fn matrix(
-        &mut self,
-        path: &str,
-        [rows, cols]: [usize; 2],
-        transposed: bool,
-    ) -> Result<Matrix> {
-        if let Some(codes) = bitsandbytes::read(self, path, [rows, cols])? {
-            return Ok(Matrix::from_codes(codes, rows, cols));
-        }
-        let name = format!("{path}.weight");
-        let values = if transposed {
-            self.take(&name, &[cols, rows])?.transposed(rows)
-        } else {
-            self.take(&name, &[rows, cols])?
-        };
-        Ok(Matrix::new(values, rows, cols))
-    }
-
     /// A bias or a norm's weight, in `f32`.
     pub fn vector(&mut self, name: &str, len: usize) -> Result<Tensor> {
         Ok(Tensor::from_vec(self.take(name, &[len])?.to_f32(), len, &Device::Cpu)?)
@@ -253,6 +207,11 @@ fn open_files(checkpoint: &Checkpoint, name: &str) -> Result<Option<Vec<Shard>>>
 }
 
 impl Checkpoint {
+    /// Whether its config says that the weights are stored quantized.
+    pub fn is_quantized(&self) -> bool {
+        self.config.is_set(bitsandbytes::CONFIG_KEY)
+    }
+
     /// Whether it has files of weights, which are downloaded if need be.
     pub(crate) fn has_weights(&self) -> Result<bool> {
         let files = FILES.iter().find_map(|name| open_files(self, name).transpose());

@@ -1,89 +1,18 @@
 //! Continues a prompt, one token at a time, with a cache of keys and values.
 
+mod config;
 mod sample;
 
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
+
+pub use config::GenerateConfig;
 
 use crate::checkpoint::TextStream;
 use crate::error::{Result, ensure};
 use crate::models::Session;
 use crate::prompt::{Prompt, PromptFormat};
 use crate::{CausalLm, Tokenizer};
-
-/// How much to generate, and how to choose each token.
-#[derive(Clone, Debug, PartialEq)]
-#[must_use]
-pub struct GenerateConfig {
-    max_tokens: usize,
-    temperature: f64,
-    top_k: usize,
-    top_p: f64,
-    seed: u64,
-}
-
-impl Default for GenerateConfig {
-    fn default() -> Self {
-        Self { max_tokens: 128, temperature: 0.0, top_k: 0, top_p: 1.0, seed: 0 }
-    }
-}
-
-impl GenerateConfig {
-    /// Up to 128 tokens, each the most likely one.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// The most tokens to add.
-    pub fn max_tokens(mut self, tokens: usize) -> Self {
-        self.max_tokens = tokens;
-        self
-    }
-
-    /// Above 0, samples from the logits divided by this. 0 takes the most likely token.
-    pub fn temperature(mut self, temperature: f64) -> Self {
-        self.temperature = temperature;
-        self
-    }
-
-    /// Samples only among this many most likely tokens. 0, the default, means all.
-    pub fn top_k(mut self, tokens: usize) -> Self {
-        self.top_k = tokens;
-        self
-    }
-
-    /// Samples only among the fewest tokens that together have this probability, by default 1.
-    pub fn top_p(mut self, probability: f64) -> Self {
-        self.top_p = probability;
-        self
-    }
-
-    /// Seeds the sampling, by default with 0.
-    pub fn seed(mut self, seed: u64) -> Self {
-        self.seed = seed;
-        self
-    }
-
-    fn validate(&self) -> Result<()> {
-        let Self { temperature, top_k, top_p, .. } = *self;
-        ensure!(
-            temperature >= 0.0 && temperature.is_finite(),
-            Config,
-            "the temperature must be 0 or more, not {temperature}"
-        );
-        ensure!(
-            top_p > 0.0 && top_p <= 1.0,
-            Config,
-            "top-p must be above 0 and at most 1, not {top_p}"
-        );
-        ensure!(
-            temperature > 0.0 || (top_k == 0 && top_p == 1.0),
-            Config,
-            "top-k and top-p shape sampling, so they need a temperature above 0"
-        );
-        Ok(())
-    }
-}
 
 /// Why generation ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -41,7 +41,7 @@ pub(crate) fn attach(model: &mut impl ModuleTree, plan: &Plan, starts: Vec<Start
             vector.enabled = true;
         }
     })?;
-    super::or_remove(model, settle)
+    or_remove(model, settle)
 }
 
 /// What the plan does to each of its parameters, if anything.
@@ -87,4 +87,20 @@ pub(crate) fn adapters(plan: &Plan, starts: Vec<Start>) -> Result<Vec<Option<Ada
         adapter.replacement.is_some() || adapter.trained.is_some() || adapter.lora.is_some()
     };
     Ok(adapters.into_iter().map(|adapter| Some(adapter).filter(has_effect)).collect())
+}
+
+/// Takes the adapter off, merged or not, and leaves the base model.
+pub fn remove(model: &mut impl ModuleTree) -> Result<()> {
+    for_each_part_mut(model, |part| match part {
+        Part::Matrix(weight) => weight.adapter = None,
+        Part::Vector(vector) => vector.trained = None,
+    })
+}
+
+/// Takes the adapter off again if `work` fails.
+pub(crate) fn or_remove<M: ModuleTree, T>(
+    model: &mut M,
+    work: impl FnOnce(&mut M) -> Result<T>,
+) -> Result<T> {
+    work(model).or_else(|fault| remove(model).and(Err(fault)))
 }

@@ -28,7 +28,8 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor, Var};
 
-pub(crate) use attach::{Start, adapters, attach};
+pub use attach::remove;
+pub(crate) use attach::{Start, adapters, attach, or_remove};
 pub use combine::Combination;
 pub(crate) use combine::combine;
 pub use config::{Bias, Choice, Init, LoraConfig, Targets};
@@ -63,14 +64,6 @@ pub fn inject(model: &mut impl ModuleTree, config: &LoraConfig) -> Result<Plan> 
         heap::release();
     }
     Ok(plan)
-}
-
-/// Takes the adapter off again if `work` fails.
-pub(crate) fn or_remove<M: ModuleTree, T>(
-    model: &mut M,
-    work: impl FnOnce(&mut M) -> Result<T>,
-) -> Result<T> {
-    work(model).or_else(|fault| remove(model).and(Err(fault)))
 }
 
 /// Gives layers other factors to start from, and DoRA's magnitudes the values that change nothing.
@@ -124,14 +117,6 @@ pub(crate) fn attach_unstarted(model: &mut impl ModuleTree, config: &LoraConfig)
     attach(model, &plan, starts)?;
     restart(model, Vec::new())?;
     Ok(plan)
-}
-
-/// Takes the adapter off, merged or not, and leaves the base model.
-pub fn remove(model: &mut impl ModuleTree) -> Result<()> {
-    for_each_part_mut(model, |part| match part {
-        Part::Matrix(weight) => weight.adapter = None,
-        Part::Vector(vector) => vector.trained = None,
-    })
 }
 
 /// Switches the adapter off or on, merged or not. While it is off, the model is the base model.

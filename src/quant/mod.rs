@@ -28,9 +28,10 @@ mod shared;
 use std::sync::Arc;
 
 pub use config::QuantConfig;
+pub(crate) use config::describe;
 pub(crate) use distortion::OutputError;
 pub use report::{LayerReport, Report};
-pub(crate) use shared::{Shared, describe, matrices};
+pub(crate) use shared::{Shared, matrices};
 
 pub use crate::kernels::quantized::Quantization;
 

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use super::QuantConfig;
 use crate::error::Result;
 use crate::kernels::Matrix;
 use crate::nn::{Kind, ModuleTree, Weight, for_each_weight};
@@ -44,27 +43,4 @@ pub(crate) fn matrices(
         Ok(())
     })?;
     Ok(all)
-}
-
-/// The configs that would turn the dense model into these matrices: one per method in use.
-pub(crate) fn describe(all: &[Shared]) -> Vec<QuantConfig> {
-    let mut configs = Vec::<QuantConfig>::new();
-    for format in all.iter().filter_map(|shared| shared.matrix.format()) {
-        match configs.iter_mut().find(|config| config.method() == format.method) {
-            // Single layers may have kept plain scales.
-            Some(config) => config.format.double |= format.double,
-            None => configs.push(QuantConfig { format, ..QuantConfig::new(format.method) }),
-        }
-    }
-    for config in &mut configs {
-        for Shared { matrix, paths, is_end, .. } in all {
-            let taken = matrix.format().is_some_and(|format| format.method == config.method());
-            match (is_end, taken) {
-                (true, true) => config.include.push(paths[0].clone()),
-                (false, false) => config.skip.push(paths[0].clone()),
-                _ => {}
-            }
-        }
-    }
-    configs
 }

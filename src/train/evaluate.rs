@@ -5,42 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::metrics::MetricSums;
-use super::{Event, Metrics, Model, Trainer};
+use super::{Evaluation, Event, Model, Trainer};
 use crate::error::{Result, ensure};
 use crate::nn::Pass;
-
-/// How well a model does on some data.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Evaluation {
-    /// The mean over all supervised tokens, or a classifier's examples; not a mean of batches' means.
-    pub loss: f64,
-    /// The share of them that were the model's first guess, if it counts them.
-    pub accuracy: Option<f64>,
-    /// For a classifier, the mean F1 of the classes that occur or were guessed.
-    pub macro_f1: Option<f64>,
-    /// The number of supervised tokens. A classifier has one per example.
-    pub tokens: usize,
-    /// The number of examples.
-    pub examples: usize,
-    /// The model's own metrics.
-    #[serde(default, skip_serializing_if = "Metrics::is_empty")]
-    pub metrics: Metrics,
-}
-
-impl Evaluation {
-    /// `e` to the power of the loss.
-    pub fn perplexity(&self) -> f64 {
-        self.loss.exp()
-    }
-
-    /// The loss and all other figures that it has, by name.
-    pub fn figures(&self) -> impl Iterator<Item = (&'static str, f64)> + use<> {
-        let own =
-            [("loss", Some(self.loss)), ("accuracy", self.accuracy), ("macro_f1", self.macro_f1)];
-        own.into_iter().filter_map(|(name, value)| Some((name, value?))).chain(self.metrics.iter())
-    }
-}
 
 impl Trainer {
     /// Evaluates without dropout or gradients. Of the settings, only the batch size matters.

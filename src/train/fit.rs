@@ -5,9 +5,9 @@ use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 
 use super::evaluate::check_all;
-use super::folder::pins;
+use super::pins;
 use super::progress::Progress;
-use super::step::trainable;
+use super::trainer::trainable;
 use super::{Event, FitOptions, Model, RunFolder, Summary, TrainConfig, Trainer};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::kernels::Pool;

@@ -1,89 +1,21 @@
-//! The trainer and its single step.
+//! One optimizer step.
 
 use std::borrow::Borrow;
-use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
-
-use candle_core::Var;
+use std::time::Instant;
 
 use super::adamw::AdamW;
-use super::folder::pins;
 use super::gradients::Totals;
-use super::{Cluster, Metrics, Model, Schedule, TrainConfig};
+use super::trainer::trainable;
+use super::{Model, Schedule, Step, TrainConfig, Trainer, pins};
 use crate::error::{Error, Result, ensure, error};
-use crate::kernels::{Pool, parallel};
-use crate::lora;
-use crate::nn::{ModuleTree, backend_of, for_each_weight};
+use crate::kernels::parallel;
+use crate::nn::backend_of;
 use crate::ops::Floats;
 
 /// What [`Model::check_gradients`] is given.
 const TRIAL_EXAMPLES: usize = 64;
 
-/// Trains the adapter of any [`Model`].
-///
-/// The same settings, data and starting adapter give the same result, bit for bit, at any number
-/// of threads on one kind of CPU. Another number of [ranks](Cluster) changes it only by rounding.
-pub struct Trainer {
-    pub(super) config: TrainConfig,
-    pub(super) optimizer: AdamW,
-    pub(super) pool: Pool,
-    pub(super) cluster: Cluster,
-    stop: Arc<AtomicBool>,
-}
-
-/// What one optimizer step did.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Step {
-    /// The steps so far, this one included.
-    pub step: usize,
-    /// The mean loss over the step's supervised tokens, before the update.
-    pub loss: f64,
-    /// The norm of all gradients together, before clipping.
-    pub grad_norm: f64,
-    /// The learning rate that was used.
-    pub lr: f64,
-    /// The number of supervised tokens.
-    pub tokens: usize,
-    /// The time that the step took.
-    pub duration: Duration,
-    /// The model's own metrics, before the update.
-    pub metrics: Metrics,
-}
-
 impl Trainer {
-    /// A trainer that has taken no step. The settings are checked when it is first used.
-    pub fn new(config: TrainConfig) -> Self {
-        Self {
-            config,
-            optimizer: AdamW::default(),
-            pool: Pool::default(),
-            cluster: Cluster::default(),
-            stop: Arc::default(),
-        }
-    }
-
-    /// Shares steps and evaluations with the other ranks of `cluster`.
-    #[must_use]
-    pub fn across(self, cluster: &Cluster) -> Self {
-        Self { cluster: cluster.clone(), ..self }
-    }
-
-    /// Once `flag` is set, as by a signal handler, training and evaluating end before their next
-    /// batch with [`Interrupted`](crate::ErrorKind::Interrupted). A step that is cut short changes
-    /// nothing, and a run with a [folder](super::FitOptions::folder) first writes a checkpoint.
-    #[must_use]
-    pub fn stop_on(self, flag: Arc<AtomicBool>) -> Self {
-        Self { stop: flag, ..self }
-    }
-
-    pub(super) fn check_stop(&self) -> Result<()> {
-        ensure!(!self.stop.load(Ordering::Relaxed), Interrupted, "the trainer was asked to stop");
-        Ok(())
-    }
-
     /// Takes one optimizer step on all of `examples`, [`batch_size`](TrainConfig::batch_size) at a
     /// time. A schedule that decays needs [`steps`](TrainConfig::steps) to know where it ends.
     ///
@@ -229,34 +161,5 @@ impl Trainer {
             (Ok(good), _) => format!("the last good adapter, from step {good}; try"),
         };
         error!(NonFinite, "{what}. The model keeps {kept} a lower learning rate")
-    }
-}
-
-/// The adapter's tensors, if it is in a state to be trained.
-pub(super) fn trainable(model: &impl ModuleTree) -> Result<Vec<(String, Var)>> {
-    for_each_weight(model, |path, weight| {
-        let live = weight.adapter.as_ref().is_none_or(|adapter| adapter.is_live());
-        ensure!(
-            live,
-            Config,
-            "the adapter on `{path}` is merged or switched off, so it cannot be trained"
-        );
-        Ok(())
-    })?;
-    let parameters = lora::parameters(model)?;
-    ensure!(
-        !parameters.is_empty(),
-        Config,
-        "the model has nothing to train; inject or load an adapter first"
-    );
-    Ok(parameters)
-}
-
-impl fmt::Debug for Trainer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Trainer")
-            .field("config", &self.config)
-            .field("steps", &self.optimizer.updates())
-            .finish()
     }
 }

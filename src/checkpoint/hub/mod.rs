@@ -22,7 +22,7 @@ use self::client::{Client, Kind, Metadata, within};
 use self::failure::{Failure, is_commit};
 use self::snapshot::Snapshot;
 use self::transfer::Transfer;
-use super::source::stays_inside;
+use super::hub_options::stays_inside;
 use super::{Download, HubOptions};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 

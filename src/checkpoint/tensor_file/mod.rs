@@ -1,6 +1,7 @@
 //! Reads a safetensors or PyTorch file tensor by tensor. It is not mapped, so no page is in memory
 //! twice.
 
+mod location;
 mod pickle;
 mod safe;
 mod torch;
@@ -11,6 +12,8 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
+
+use location::Location;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernels::Values;
@@ -24,16 +27,6 @@ pub(crate) struct TensorFile {
     tensors: BTreeMap<String, Location>,
     notes: safe::Notes,
     pub(super) kind: ErrorKind,
-}
-
-/// A tensor within `len` bytes from `start`, all of which the file has.
-struct Location {
-    dtype: Dtype,
-    shape: Vec<usize>,
-    start: u64,
-    len: usize,
-    /// In elements, unless it is row-major.
-    strides: Option<Vec<usize>>,
 }
 
 impl TensorFile {

@@ -51,6 +51,14 @@ pub struct Tokenizer {
     cut_side: TruncationDirection,
 }
 
+impl Checkpoint {
+    /// The model's tokenizer. A model without one can still train on token ids, so missing
+    /// files are an error only once there is text to encode.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::load(self, None)
+    }
+}
+
 impl Tokenizer {
     /// `own` is an adapter's folder and files, which go before the checkpoint's.
     pub(crate) fn load(

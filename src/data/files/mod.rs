@@ -2,6 +2,7 @@
 
 mod csv;
 pub(super) mod decode;
+mod entry;
 mod json;
 #[cfg(feature = "parquet")]
 mod parquet;
@@ -12,46 +13,16 @@ mod table;
 use std::path::{Path, PathBuf};
 
 use encoding_rs::Encoding;
-use serde_json::Value;
 
 use decode::TextFile;
+pub(super) use entry::Schema;
+use entry::{Entries, Entry, Raw};
 pub(super) use row::{Row, brief, decode, decoded, is_empty, listed, normalized, same};
 pub(super) use table::{Remarks, Table};
 
 use super::ReadOptions;
 use crate::checkpoint::data_set_file;
 use crate::error::{Result, ensure, error};
-
-/// What a task wants of a table.
-pub(super) trait Schema: Sync {
-    /// Which columns to read, and how.
-    type Form: Sync;
-
-    /// An error if columns with these names hold nothing for the task.
-    fn form(&self, names: &[&str]) -> Result<Self::Form>;
-}
-
-/// A row before it is parsed.
-enum Raw {
-    Json(String),
-    Csv(Vec<Value>),
-    /// With [`Row::has_padded_arguments`].
-    #[cfg_attr(not(feature = "parquet"), expect(dead_code))]
-    Parquet(Vec<Value>, bool),
-    /// A row of CSV whose cells are all empty.
-    Blank {
-        is_an_empty_line: bool,
-    },
-}
-
-struct Entry {
-    line: usize,
-    /// An error here is this row's alone.
-    raw: Result<Raw>,
-}
-
-/// An error among these ends the file.
-type Entries = Box<dyn Iterator<Item = Result<Entry>> + Send>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Container {

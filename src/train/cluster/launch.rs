@@ -8,12 +8,21 @@ use crate::error::Result;
 /// Where Open MPI, MPICH's family and `srun` give the number of ranks.
 const SIZES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
 
-pub(super) fn join(timeout: Duration) -> Result<Cluster> {
-    let size =
-        SIZES.into_iter().find_map(|name| Some((name, std::env::var(name).ok()?.parse().ok()?)));
-    match size {
-        Some((variable, size @ 2..)) => connect(variable, size, timeout),
-        _ => Ok(Cluster::default()),
+impl Cluster {
+    /// Joins the job if `mpirun` or `srun` has started several ranks, and is otherwise on its own.
+    /// Call it once. If a rank is waited for longer than `timeout`, MPI aborts the whole job.
+    ///
+    /// # Errors
+    ///
+    /// If there are several ranks, but the feature `mpi` is off or the launcher has not connected them.
+    pub fn join(timeout: Duration) -> Result<Self> {
+        let size = SIZES
+            .into_iter()
+            .find_map(|name| Some((name, std::env::var(name).ok()?.parse().ok()?)));
+        match size {
+            Some((variable, size @ 2..)) => connect(variable, size, timeout),
+            _ => Ok(Self::default()),
+        }
     }
 }
 

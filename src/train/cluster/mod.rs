@@ -10,30 +10,19 @@ mod share;
 #[cfg(test)]
 mod tests;
 mod threads;
+mod wire;
 
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub(super) use share::{flattened, shaped};
+use wire::Wire;
 
 use crate::error::{Error, ErrorKind, Result, ensure, error};
-
-/// What carries bytes between ranks. All call the same methods in the same order.
-trait Wire: Send + Sync {
-    /// Every rank's bytes.
-    fn gather(&self, own: &[u8]) -> Vec<Vec<u8>>;
-
-    /// Gives every rank the bytes of rank 0.
-    fn broadcast(&self, bytes: &mut [u8]);
-
-    /// Gives every rank the same sums.
-    fn sum(&self, values: &mut [f32]);
-}
 
 /// This process among the ranks of a data-parallel job. The default is a process on its own.
 ///
@@ -97,16 +86,6 @@ enum Kind {
 }
 
 impl Cluster {
-    /// Joins the job if `mpirun` or `srun` has started several ranks, and is otherwise on its own.
-    /// Call it once. If a rank is waited for longer than `timeout`, MPI aborts the whole job.
-    ///
-    /// # Errors
-    ///
-    /// If there are several ranks, but the feature `mpi` is off or the launcher has not connected them.
-    pub fn join(timeout: Duration) -> Result<Self> {
-        launch::join(timeout)
-    }
-
     #[cfg(any(test, feature = "mpi"))]
     fn new(wire: impl Wire + 'static, places: [[usize; 2]; 2]) -> Self {
         let (has_failed, has_lost_a_rank) = Default::default();

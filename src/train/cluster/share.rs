@@ -7,7 +7,7 @@ use candle_core::{Tensor, Var};
 use super::Cluster;
 use crate::error::{Result, ensure};
 use crate::nn::{ModuleTree, for_each_weight};
-use crate::train::folder::pins::Pins;
+use crate::train::pins::Pins;
 
 impl Cluster {
     /// This rank's examples among some of these sizes. The shares follow one another, and have about

@@ -10,13 +10,13 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::pins::Pins;
 use crate::adapter::{self, SaveOptions};
 use crate::checkpoint::{TensorFile, sync_folder, write_synced, write_tensors};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::json::Json;
 use crate::nn::ModuleTree;
 use crate::train::adamw::AdamW;
+use crate::train::pins::Pins;
 use crate::train::progress::Progress;
 
 const VERSION: u64 = 1;

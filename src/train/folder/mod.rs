@@ -3,7 +3,6 @@
 mod checkpoints;
 mod copy;
 mod metrics;
-pub(super) mod pins;
 mod tensorboard;
 
 use std::fmt::Display;
@@ -13,10 +12,10 @@ use std::time::{Duration, Instant};
 
 use checkpoints::{Checkpoints, State};
 use metrics::Metrics;
-use pins::Pins;
 
 use super::Event;
 use super::adamw::AdamW;
+use super::pins::Pins;
 use super::progress::Progress;
 use crate::adapter::{self, EmbeddingPolicy, SaveOptions};
 use crate::checkpoint::TOKENIZER_FILES;

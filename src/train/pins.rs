@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::{Model, Schedule, TrainConfig};
 use crate::adapter::Fingerprint;
 use crate::error::{Result, ensure, error};
 use crate::kernels::random::{derive, key_of};
 use crate::nn::{ModuleTree, backend_of};
-use crate::train::{Model, Schedule, TrainConfig};
 use crate::wording::some_of;
 use crate::{lora, quant};
 
@@ -17,7 +17,7 @@ const EVALUATION_DATA: &str = "the evaluation data";
 
 /// Values as text, under the names that an error gives them. Both are part of the stored format.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(in crate::train) struct Pins(pub(super) BTreeMap<String, String>);
+pub(super) struct Pins(pub(super) BTreeMap<String, String>);
 
 impl Pins {
     /// For a run that is resumed.
@@ -71,7 +71,7 @@ impl Pins {
 }
 
 /// All that the trainer can see of what decides the result.
-pub(in crate::train) fn of<M: Model>(
+pub(super) fn of<M: Model>(
     config: &TrainConfig,
     model: &M,
     data: &[M::Example],

@@ -1,0 +1,87 @@
+//! The trainer's state. Other files give it its steps, its loop and its evaluation.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use candle_core::Var;
+
+use super::adamw::AdamW;
+use super::{Cluster, TrainConfig};
+use crate::error::{Result, ensure};
+use crate::kernels::Pool;
+use crate::lora;
+use crate::nn::{ModuleTree, for_each_weight};
+
+/// Trains the adapter of any [`Model`](super::Model).
+///
+/// The same settings, data and starting adapter give the same result, bit for bit, at any number
+/// of threads on one kind of CPU. Another number of [ranks](Cluster) changes it only by rounding.
+pub struct Trainer {
+    pub(super) config: TrainConfig,
+    pub(super) optimizer: AdamW,
+    pub(super) pool: Pool,
+    pub(super) cluster: Cluster,
+    stop: Arc<AtomicBool>,
+}
+
+impl Trainer {
+    /// A trainer that has taken no step. The settings are checked when it is first used.
+    pub fn new(config: TrainConfig) -> Self {
+        Self {
+            config,
+            optimizer: AdamW::default(),
+            pool: Pool::default(),
+            cluster: Cluster::default(),
+            stop: Arc::default(),
+        }
+    }
+
+    /// Shares steps and evaluations with the other ranks of `cluster`.
+    #[must_use]
+    pub fn across(self, cluster: &Cluster) -> Self {
+        Self { cluster: cluster.clone(), ..self }
+    }
+
+    /// Once `flag` is set, as by a signal handler, training and evaluating end before their next
+    /// batch with [`Interrupted`](crate::ErrorKind::Interrupted). A step that is cut short changes
+    /// nothing, and a run with a [folder](super::FitOptions::folder) first writes a checkpoint.
+    #[must_use]
+    pub fn stop_on(self, flag: Arc<AtomicBool>) -> Self {
+        Self { stop: flag, ..self }
+    }
+
+    pub(super) fn check_stop(&self) -> Result<()> {
+        ensure!(!self.stop.load(Ordering::Relaxed), Interrupted, "the trainer was asked to stop");
+        Ok(())
+    }
+}
+
+/// The adapter's tensors, if it is in a state to be trained.
+pub(super) fn trainable(model: &impl ModuleTree) -> Result<Vec<(String, Var)>> {
+    for_each_weight(model, |path, weight| {
+        let live = weight.adapter.as_ref().is_none_or(|adapter| adapter.is_live());
+        ensure!(
+            live,
+            Config,
+            "the adapter on `{path}` is merged or switched off, so it cannot be trained"
+        );
+        Ok(())
+    })?;
+    let parameters = lora::parameters(model)?;
+    ensure!(
+        !parameters.is_empty(),
+        Config,
+        "the model has nothing to train; inject or load an adapter first"
+    );
+    Ok(parameters)
+}
+
+impl fmt::Debug for Trainer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Trainer")
+            .field("config", &self.config)
+            .field("steps", &self.optimizer.updates())
+            .finish()
+    }
+}
