@@ -9,8 +9,10 @@ from pathlib import Path
 import trl
 from support import MODELS, candle_tune, figures
 
-CHAT = ("--model", f"{MODELS[0]}-Instruct", "--max-length", "1000000")
-QWEN3 = Path(trl.__file__).parent / "chat_templates" / "qwen3.jinja"
+INSTRUCT = ("--model", f"{MODELS[0]}-Instruct")
+CHAT = (*INSTRUCT, "--max-length", "1000000")
+SHORT = (*INSTRUCT, "--max-length", "1024")
+QWEN = ("--chat-template", Path(trl.__file__).parent / "chat_templates" / "qwen3.jinja")
 
 
 def words(megabytes: int) -> dict[str, str | int]:
@@ -26,13 +28,21 @@ def turns(count: int) -> dict[str, list[dict[str, str]]]:
     return {"messages": [{"role": role, "content": f"Turn {at}."} for at, role in enumerate(roles)]}
 
 
+def reasoned_turns(count: int) -> dict[str, list[dict[str, str]]]:
+    row = turns(count)
+    for reply in row["messages"][1::2]:
+        reply["reasoning_content"] = "A thought."
+    return row
+
+
 CASES: list[tuple[str, Callable[[int], dict], int, tuple[str | Path, ...]]] = [
     ("MB of text to classify", words, 60, ("--model", "FacebookAI/roberta-base")),
     ("keys", keys, 10_000, CHAT),
     ("keys", keys, 1_000_000, CHAT),
     ("turns", turns, 5_000, CHAT),
     ("turns", turns, 50_000, CHAT),
-    ("turns in Qwen3's template", turns, 5_000, (*CHAT, "--chat-template", QWEN3)),
+    ("turns in Qwen3's template", turns, 5_000, (*CHAT, *QWEN)),
+    ("turns with reasoning, cut to 1,024 tokens", reasoned_turns, 5_000, (*SHORT, *QWEN)),
 ]
 
 

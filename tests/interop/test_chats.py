@@ -65,6 +65,25 @@ def test_published_templates(name, style, end, has_tools, tagged, tmp_path):
             assert text == reply + end if reply else "Zürich" in text and text.endswith(end)
 
 
+def test_every_template_that_trl_ships_gives_the_text_of_transformers(tmp_path):
+    # GLM's put no token after a reply, and the others take only lists of parts.
+    refused = ("glm", "idefics", "llava_next", "smolvlm")
+    templates = [one for one in TEMPLATES.glob("*.jinja") if not one.name.startswith(refused)]
+    assert len(templates) > 150
+    messages = [
+        {"role": "user", "content": "Wie spät ist es?"},
+        {"role": "assistant", "content": "Half past nine."},
+    ]
+    tokenizer = AutoTokenizer.from_pretrained(CHATS / "llama3")
+    for template in templates:
+        tokenizer.chat_template = template.read_text()
+        flags = ["--chat-template", template, "--max-length", 9999]
+        [ours] = shown(CHATS / "llama3", [{"messages": messages}], tmp_path, *flags)
+        assert ours["text"] == tokenizer.apply_chat_template(messages, tokenize=False), template
+        [learned] = ours["supervised"]
+        assert "Half past nine." in learned and "spät" not in learned, template
+
+
 def thought(number):
     reasoning = {"reasoning_content": f"Thought {number}"}
     return {"role": "assistant", "content": f"Answer {number}", **reasoning}
