@@ -11,7 +11,7 @@ pub(crate) enum Pretrained {
     Vector(Values),
     Matrix(Values),
     /// With the checksum of the dense matrix that it came from, if the files tell.
-    Quantized(Matrix, Option<Checksum>),
+    Quantized(Box<Matrix>, Option<Checksum>),
 }
 
 /// Hands `take` one tensor at a time, but none of a classifier's head. Returns `false` at once if
@@ -53,7 +53,8 @@ pub(crate) fn for_each_pretrained(
             [rows, cols] if dtype.is_none() => {
                 let path = name.trim_end_matches(".weight");
                 let origin = origins.get(path).or(origins.get(&format!("{prefix}{path}")));
-                Pretrained::Quantized(weights.matrix(path, [rows, cols], false)?, origin.copied())
+                let matrix = weights.matrix(path, [rows, cols], false)?;
+                Pretrained::Quantized(matrix.into(), origin.copied())
             }
             [] | [_] => Pretrained::Vector(weights.take(&name, &shape)?),
             [_, outputs] if is_conv1d && outputs > 0 => {
