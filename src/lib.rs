@@ -90,3 +90,7 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/elsewhere.md")]
 struct Elsewhere;
+
+#[cfg(doctest)]
+#[doc = include_str!("../tests/fixtures/stored/0.1/programs.md")]
+struct Released;
