@@ -35,20 +35,25 @@ pub enum ErrorKind {
 }
 
 /// A failure, with a message that says where it is and what caused it.
+///
+/// A message names an option by a call of its setter, as in `.skip_bad_rows(true)`.
+#[derive(thiserror::Error)]
+#[error(transparent)]
 pub struct Error(Box<Inner>);
 
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 struct Inner {
     kind: ErrorKind,
     message: String,
-    /// The message includes its text.
-    cause: Option<Box<dyn std::error::Error + Send + Sync>>,
+    /// The causes that the message does not include.
+    source: Option<Error>,
 }
 
 impl Error {
     /// Makes an error, for instance in your own [`Model`](crate::train::Model).
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        let message = message.into();
-        Self(Box::new(Inner { kind, message, cause: None }))
+        Self(Box::new(Inner { kind, message: message.into(), source: None }))
     }
 
     /// What the error is about.
@@ -58,10 +63,7 @@ impl Error {
 
     /// For `map_err`: "cannot `action` `path`", with the system's reason.
     pub(crate) fn io(action: &str, path: &Path) -> impl FnOnce(std::io::Error) -> Self {
-        move |cause| {
-            let message = format!("cannot {action} {}: {cause}", path.display());
-            Self::new(ErrorKind::Io, message).caused_by(cause)
-        }
+        move |cause| Self::from(cause).at(format_args!("cannot {action} {}", path.display()))
     }
 
     /// Puts the place of the fault in front of the message.
@@ -70,15 +72,15 @@ impl Error {
         self
     }
 
-    fn caused_by(mut self, cause: impl std::error::Error + Send + Sync + 'static) -> Self {
-        self.0.cause = Some(Box::new(cause));
+    /// Adds to the end of the message.
+    pub(crate) fn followed_by(mut self, more: impl Display) -> Self {
+        self.0.message += &more.to_string();
         self
     }
-}
 
-impl Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.message)
+    fn from_cause(kind: ErrorKind, cause: &dyn std::error::Error) -> Self {
+        let source = cause.source().map(|source| Self::from_cause(kind, source));
+        Self(Box::new(Inner { kind, message: cause.to_string(), source }))
     }
 }
 
@@ -89,21 +91,15 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.0.cause.as_deref()?.source()
-    }
-}
-
 impl From<candle_core::Error> for Error {
     fn from(cause: candle_core::Error) -> Self {
-        Self::new(ErrorKind::Tensor, cause.to_string()).caused_by(cause)
+        Self::from_cause(ErrorKind::Tensor, &cause)
     }
 }
 
 impl From<std::io::Error> for Error {
     fn from(cause: std::io::Error) -> Self {
-        Self::new(ErrorKind::Io, cause.to_string()).caused_by(cause)
+        Self::from_cause(ErrorKind::Io, &cause)
     }
 }
 

@@ -1,5 +1,7 @@
 //! LoRA and QLoRA fine-tuning on [candle](candle_core), with adapters that Hugging Face PEFT loads.
 //!
+//! A [`job`] does what the command line does, in one call. The examples here take its steps one by one.
+//!
 //! # Fine-tune a model
 //!
 //! ```no_run
@@ -49,6 +51,7 @@ pub mod doctor;
 mod error;
 pub mod generate;
 pub mod host;
+pub mod job;
 mod json;
 mod kernels;
 pub mod lora;
@@ -88,3 +91,7 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/elsewhere.md")]
 struct Elsewhere;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct Library;

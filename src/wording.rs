@@ -25,3 +25,14 @@ pub(crate) fn size_text(bytes: usize) -> String {
     let unit = ["KiB", "MiB", "GiB"][power as usize - 1];
     format!("{:.1} {unit}", bytes as f64 / f64::from(1 << (10 * power)))
 }
+
+/// "1 step", "2 steps"
+pub(crate) fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// An option as messages name it: by a call of its setter, in backticks. Where a message proposes a
+/// value, that stands in place of the dots. The command line spells each such call as its flag.
+pub(crate) fn option(name: &str) -> String {
+    format!("`.{}(..)`", name.replace('-', "_"))
+}

@@ -58,11 +58,11 @@ impl Stored {
         match self.record.commit.as_deref() {
             Some(then) if then == now => None,
             Some(then) => Some(format!(
-                "{name} was at another commit then, which you get with --revision {}",
+                "{name} was at another commit then, which you get with `.revision(\"{}\")`",
                 then.escape_debug()
             )),
             None => Some(format!(
-                "If {name} has changed on the hub, give the commit from training as --revision"
+                "If {name} has changed on the hub, give the commit from training as `.revision(..)`"
             )),
         }
     }

@@ -39,7 +39,7 @@ const OTHER_TASKS: [(&[&str], &[&str], &str); 5] = [
     (
         &["chosen", "chosen_response", "response_j", "messages", "conversations", "prompt"],
         &["rejected", "rejected_response", "rejected_messages", "response_k"],
-        "preferences for DPO, which candle-tune cannot train on; to learn the better replies, name their column (--completion-column or --messages-column)",
+        "preferences for DPO, which candle-tune cannot train on; to learn the better replies, name their column (`.completion_column(..)` or `.messages_column(..)`)",
     ),
     (
         &["anchor", "query", "text", "sentence"],
@@ -54,12 +54,12 @@ const OTHER_TASKS: [(&[&str], &[&str], &str); 5] = [
     (
         &["text", "sentence1", "premise", "question1", "text1"],
         &["text_pair", "sentence2", "hypothesis", "question2", "text2"],
-        "pairs of texts to classify (--task classify)",
+        "pairs of texts to classify (`.task(Task::Classify)`)",
     ),
     (
         &["text", "sentence", "input_ids"],
         &["label", "labels", "label_text"],
-        "texts to classify (--task classify)",
+        "texts to classify (`.task(Task::Classify)`)",
     ),
 ];
 
@@ -87,7 +87,7 @@ pub(super) fn check_task(row: &Row<'_>, text: Option<&str>, is_tokens: bool) -> 
     match other_tasks(has) {
         Some(tasks) => Err(error!(
             Config,
-            "the task is unclear: {tasks}. To train a language model on these rows as they are, say so (--task causal-lm)"
+            "the task is unclear: {tasks}. To train a language model on these rows as they are, say so (`.task(Task::CausalLm)`)"
         )),
         None => Ok(()),
     }
@@ -155,7 +155,7 @@ pub(super) fn check_unread(
         ensure!(
             !is_media(name),
             Data,
-            "the row has `{name}`, but only text can be learned from; leave such rows out (--skip-bad-rows), or train on their text alone (--ignore-columns {name})"
+            "the row has `{name}`, but only text can be learned from; leave such rows out (`.skip_bad_rows(true)`), or train on their text alone (`.ignore_columns([\"{name}\"])`)"
         );
         let is_thought = is_in(&[&REASONING, &THOUGHTS]) && !is_switch(cell);
         let matters = is_thought || is_in(&[&INPUTS, &SYSTEM, &HISTORY, &TOOLS]) || is_in(also);
@@ -163,21 +163,21 @@ pub(super) fn check_unread(
             continue;
         }
         let remedy = match form {
-            ReadAs::TextToClassify => format!("name the columns to read (--text-column, --text-pair-column {name})"),
-            ReadAs::Text => "name the columns to read (--prompt-column and --completion-column, or --text-column)".into(),
+            ReadAs::TextToClassify => format!("name the columns to read (`.text_column(..)`, `.text_pair_column(\"{name}\")`)"),
+            ReadAs::Text => "name the columns to read (`.prompt_column(..)` and `.completion_column(..)`, or `.text_column(..)`)".into(),
             ReadAs::Chat(_) => "write it into the messages".into(),
             _ if needs_a_chat || is_in(&[&REASONING]) && cell.is_string() => {
-                "make the rows chats (--chat, or --chat-template for a model without one)".into()
+                "make the rows chats (`.chat(true)`, or `.chat_template(..)` for a model without one)".into()
             }
             _ if is_thought || !cell.is_string() => "write it into the prompt's or the completion's text".into(),
             ReadAs::Pair { is_chat, .. } => {
-                let chat = if is_chat { "--chat " } else { "" };
-                format!("put it into the prompt ({chat}--prompt-template \"{{{name}}}\\n\\n...\")")
+                let chat = if is_chat { "`.chat(true)` " } else { "" };
+                format!("put it into the prompt ({chat}`.prompt_template(\"{{{name}}}\\n\\n...\")`)")
             }
         };
         return Err(error!(
             Config,
-            "the model would never see the column `{name}`; {remedy}, or train without it (--ignore-columns {name})"
+            "the model would never see the column `{name}`; {remedy}, or train without it (`.ignore_columns([\"{name}\"])`)"
         ));
     }
     Ok(())

@@ -80,7 +80,7 @@ impl<'a> Encoder<'a> {
                     || self.is_for_a_chat_model().map_err(|fault| {
                         error!(
                             Config,
-                            "{fault}. Choose another template (--chat-template), or join prompts and completions as given (--no-chat)"
+                            "{fault}. Choose another template (`.chat_template(..)`), or join prompts and completions as given (`.chat(false)`)"
                         )
                     })?
             }
@@ -172,7 +172,7 @@ impl<'a> Encoder<'a> {
             !self.is_rendered || self.turns()?.has_rendered(prompt),
             Data,
             "the first prompt is in the chat template already, but this one is not; give each kind a file of its own, \
-             or join all as given (--no-chat)"
+             or join all as given (`.chat(false)`)"
         );
         self.check_ends_once(prompt, completion)?;
         // A token that spans the seam holds part of the completion, so it is learned.
@@ -213,7 +213,7 @@ impl<'a> Encoder<'a> {
             is_rendered,
             Data,
             "the completion spells out `{delimiter}` before its end, so the model would learn to stop there. \
-             Remove it, or leave such rows out (--skip-bad-rows)"
+             Remove it, or leave such rows out (`.skip_bad_rows(true)`)"
         );
         Ok(())
     }

@@ -134,7 +134,7 @@ impl Mark {
             _ => Err(error!(
                 Config,
                 "`{name}` is {}, but something is either learned or not, so it must be true, false, 1 or 0; \
-                 if it means something else, say so (--ignore-columns {name})",
+                 if it means something else, say so (`.ignore_columns([\"{name}\"])`)",
                 brief(value)
             )),
         }
@@ -144,7 +144,7 @@ impl Mark {
 fn unclear(name: &str, value: &Value) -> Error {
     let message = format!(
         "cannot tell whether `{name}`: {} means that this is not to be learned; write `train` with true or false instead, \
-         or if it means something else, say so (--ignore-columns {name})",
+         or if it means something else, say so (`.ignore_columns([\"{name}\"])`)",
         brief(value)
     );
     Error::new(ErrorKind::Config, message)
@@ -167,7 +167,7 @@ fn check_within(name: &str, value: &Value) -> Result<()> {
 /// The message for a file of which nothing is left.
 pub(super) fn of_all_rows(column: &str) -> String {
     format!(
-        "`{column}` marks every row as not to be learned; if it means something else, say so (--ignore-columns {column})"
+        "`{column}` marks every row as not to be learned; if it means something else, say so (`.ignore_columns([\"{column}\"])`)"
     )
 }
 
@@ -235,7 +235,7 @@ impl RowMarks {
             Some((name, _)) => Err(error!(
                 Config,
                 "`{name}` is a list, but the row has no messages or `input_ids` that it could be about; \
-                 if it means something else, say so (--ignore-columns {name})"
+                 if it means something else, say so (`.ignore_columns([\"{name}\"])`)"
             )),
             None => Ok(()),
         }

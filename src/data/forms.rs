@@ -204,7 +204,7 @@ impl Form {
             ensure!(
                 !row.lacks_nulls || options.allows_empty_replies || row.peek(column)? != "",
                 Data,
-                "`{column}` is empty, which in CSV is how a missing value is written; leave such rows out (--skip-bad-rows), \
+                "`{column}` is empty, which in CSV is how a missing value is written; leave such rows out (`.skip_bad_rows(true)`), \
                  or to teach an empty answer, save the table as JSON Lines"
             );
             // A completion of text is text, even if it spells messages.

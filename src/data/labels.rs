@@ -68,7 +68,7 @@ impl Labels {
             .ok_or_else(|| {
                 let names = some_of(self.iter().map(|name| format!("`{name}`")), ", ");
                 let remedy = if is_missing(label) {
-                    "; leave the rows without a label out (--skip-bad-rows)"
+                    "; leave the rows without a label out (`.skip_bad_rows(true)`)"
                 } else {
                     ""
                 };

@@ -101,7 +101,7 @@ pub(super) fn read<'a>(
     ensure!(
         details.is_none() || !content.reasoning.is_empty(),
         Data,
-        "its reasoning is only in `reasoning_details`; write it as `reasoning_content`, or train without it (--ignore-columns reasoning_details)"
+        "its reasoning is only in `reasoning_details`; write it as `reasoning_content`, or train without it (`.ignore_columns([\"reasoning_details\"])`)"
     );
     match fields.take_entry(&["content", "value"]) {
         Some((_, Value::String(text))) if is_call => {

@@ -60,7 +60,7 @@ pub(super) fn read(
             Some(_) => {
                 return Err(error!(
                     Data,
-                    "`{name}` differs from the conversation's system message; keep one of them (--ignore-columns {name})"
+                    "`{name}` differs from the conversation's system message; keep one of them (`.ignore_columns([\"{name}\"])`)"
                 ));
             }
             None => all.insert(0, unlearned(conversation::message("system", &system))),
@@ -120,7 +120,7 @@ fn joined(
     ensure!(
         prompt.iter().map(said).eq(completion[start..].iter().take(prompt.len()).map(said)),
         Data,
-        "the completion starts a conversation of its own, but not with the prompt; name it alone (--messages-column)"
+        "the completion starts a conversation of its own, but not with the prompt; name it alone (`.messages_column(..)`)"
     );
     completion.iter_mut().take(start + prompt.len()).for_each(|message| message.is_learned = false);
     Ok(completion)
@@ -189,7 +189,7 @@ fn history(row: &Row<'_>) -> Result<Vec<message::Message>> {
             let read = message::read(given, row, |_| None).map_err(|_| {
                 error!(
                     Data,
-                    "`{name}` is neither a list of messages nor of [request, reply] pairs; rewrite it, or train without it (--ignore-columns {name})"
+                    "`{name}` is neither a list of messages nor of [request, reply] pairs; rewrite it, or train without it (`.ignore_columns([\"{name}\"])`)"
                 )
             })?;
             messages.push(unlearned(read.value));
@@ -211,7 +211,7 @@ fn add_reasoning(row: &Row<'_>, messages: &mut [message::Message]) -> Result<()>
             ensure!(
                 reply.get(REASONING[0]).is_none(),
                 Data,
-                "`{name}` differs from the reasoning in the last reply; keep one of them (--ignore-columns {name})"
+                "`{name}` differs from the reasoning in the last reply; keep one of them (`.ignore_columns([\"{name}\"])`)"
             );
             reply[REASONING[0]] = reasoning.into();
         }
@@ -234,7 +234,7 @@ pub(super) fn apply(marks: &RowMarks, conversation: &mut Conversation) -> Result
         } else {
             return Err(error!(
                 Data,
-                "`{name}` has {} values, for {} messages of which {} are replies; if it does not say what to learn, ignore it (--ignore-columns {name})",
+                "`{name}` has {} values, for {} messages of which {} are replies; if it does not say what to learn, ignore it (`.ignore_columns([\"{name}\"])`)",
                 allows.len(),
                 messages.len(),
                 replies.len()

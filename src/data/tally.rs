@@ -115,7 +115,7 @@ impl Tally {
             self.cuts || too_long.count <= few || (skips && !result.is_empty()),
             Data,
             "{} of {rows} rows do not fit the model's context of {limit} tokens{}; shorten them, \
-             cut them (--max-length {limit}), or leave them out (--skip-bad-rows)",
+             cut them (`.max_length({limit})`), or leave them out (`.skip_bad_rows(true)`)",
             too_long.count,
             if too_long.first > 0 {
                 format!(", the first at line {}", too_long.first)

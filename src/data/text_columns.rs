@@ -111,7 +111,7 @@ impl Schema for TextColumns<'_> {
                 .or(single.map(|name| vec![name]))
         };
         let texts = texts.ok_or_else(|| {
-            error!(Data, "the columns are {}; expected `text` and `label`, or `text`, `text_pair` and `label`, unless you name others{}", listed(names), columns::other_tasks(|name| has(&name)).filter(|tasks| !tasks.contains("--task classify")).map_or(String::new(), |tasks| format!(". {tasks}")))
+            error!(Data, "the columns are {}; expected `text` and `label`, or `text`, `text_pair` and `label`, unless you name others{}", listed(names), columns::other_tasks(|name| has(&name)).filter(|tasks| !tasks.contains("`.task(Task::Classify)`")).map_or(String::new(), |tasks| format!(". {tasks}")))
         })?;
         Ok(Form {
             texts: texts.into_iter().map(Into::into).collect(),

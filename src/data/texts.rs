@@ -218,13 +218,13 @@ impl Labels {
             } else if is_missing(label) {
                 return Err(text.locate(error!(
                     Data,
-                    "the label `{label}` usually means that a row has none; leave such rows out (--skip-bad-rows), \
-                     or if it is a class, list all the classes (--labels)"
+                    "the label `{label}` usually means that a row has none; leave such rows out (`.skip_bad_rows(true)`), \
+                     or if it is a class, list all the classes (`.labels(..)`)"
                 )));
             } else if let Some(other) = spellings.insert(label.to_lowercase(), label) {
                 return Err(text.locate(error!(
                     Data,
-                    "the labels `{other}` and `{label}` differ only in letter case; list the classes, each in one spelling or in both (--labels)"
+                    "the labels `{other}` and `{label}` differ only in letter case; list the classes, each in one spelling or in both (`.labels(..)`)"
                 )));
             }
         }
@@ -238,7 +238,7 @@ impl Labels {
         if let Some(word) = words.first().filter(|_| numeric.len() > words.len()) {
             return Err(error!(
                 Data,
-                "most labels are numbers, but one is `{word}`; correct it, or if it is a class, list all the classes (--labels)"
+                "most labels are numbers, but one is `{word}`; correct it, or if it is a class, list all the classes (`.labels(..)`)"
             ));
         }
         let numbers: Option<Vec<f64>> =

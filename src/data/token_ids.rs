@@ -95,7 +95,7 @@ pub(super) fn check_unread(row: &Row<'_>) -> Result<()> {
             !(is_per_token || (is_a_length && !is_masked)) || HARMLESS.contains(&&*key),
             Config,
             "`{name}` may say which tokens to learn; write that as `labels` or `completion_mask`, \
-             or if it means something else, say so (--ignore-columns {name})"
+             or if it means something else, say so (`.ignore_columns([\"{name}\"])`)"
         );
     }
     Ok(())

@@ -90,7 +90,7 @@ impl ChatTemplate {
     pub(crate) fn missing(tokenizer: &Tokenizer) -> Error {
         error!(
             Config,
-            "{} has no chat template; take its instruction-tuned version, or choose a template: `plain`, `chatml` or a Jinja file (--chat-template)",
+            "{} has no chat template; take its instruction-tuned version, or choose a template: `plain`, `chatml` or a Jinja file (`.chat_template(..)`)",
             tokenizer.model_name()
         )
     }

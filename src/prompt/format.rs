@@ -31,7 +31,7 @@ pub(crate) enum Wording {
 #[must_use]
 pub struct Request {
     text: Option<String>,
-    system: String,
+    pub(crate) system: Option<String>,
     fields: Vec<(String, String)>,
 }
 
@@ -50,7 +50,7 @@ impl Request {
 
     /// A chat's system message.
     pub fn system(mut self, text: impl Into<String>) -> Self {
-        self.system = text.into();
+        self.system = Some(text.into());
         self
     }
 
@@ -58,6 +58,10 @@ impl Request {
     pub fn field(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.fields.push((name.into(), value.into()));
         self
+    }
+
+    fn system_text(&self) -> &str {
+        self.system.as_deref().unwrap_or_default()
     }
 
     /// The value of each of `names`. The text fills the first that has none.
@@ -135,7 +139,7 @@ impl PromptFormat {
         let text = self.word(request)?;
         if let Some(template) = &self.chat {
             let turns = Turns::new(template.clone(), tokenizer)?;
-            let text = turns.asking(&Conversation::exchange(&request.system, &text, None))?;
+            let text = turns.asking(&Conversation::exchange(request.system_text(), &text, None))?;
             return Ok(Prompt {
                 ids: tokenizer.locate(&text)?.0,
                 lead: turns.lead,
@@ -171,7 +175,9 @@ impl PromptFormat {
 
     fn word(&self, request: &Request) -> Result<String> {
         ensure!(
-            request.system.is_empty() || self.chat.is_some() || self.wording == Wording::Alpaca,
+            request.system_text().is_empty()
+                || self.chat.is_some()
+                || self.wording == Wording::Alpaca,
             Config,
             "a system message needs a chat template"
         );
@@ -188,7 +194,7 @@ impl PromptFormat {
                 );
                 Ok(match self.chat {
                     Some(_) => alpaca::message(instruction, input),
-                    None => alpaca::prompt(&request.system, instruction, input),
+                    None => alpaca::prompt(request.system_text(), instruction, input),
                 })
             }
             Wording::Template(text) => {

@@ -64,7 +64,7 @@ impl Turns {
             ensure!(
                 !without.is_ok_and(|without| without == text),
                 Data,
-                "the chat template leaves out `tools`; choose one that knows tools (--chat-template), or train without them (--ignore-columns tools)"
+                "the chat template leaves out `tools`; choose one that knows tools (`.chat_template(..)`), or train without them (`.ignore_columns([\"tools\"])`)"
             );
         }
         teacher.check_calls()?;
@@ -124,7 +124,7 @@ fn unless_unfaithful(lesson: Result<Lesson>) -> Result<Option<Lesson>> {
 fn left_out(index: usize, name: &str) -> Error {
     error!(
         Data,
-        "the chat template leaves out the call of `{name}` in message {}; choose one that knows tools (--chat-template)",
+        "the chat template leaves out the call of `{name}` in message {}; choose one that knows tools (`.chat_template(..)`)",
         index + 1
     )
 }
@@ -132,7 +132,7 @@ fn left_out(index: usize, name: &str) -> Error {
 fn unplaced(index: usize) -> Error {
     error!(
         Data,
-        "cannot tell where the chat template starts and ends message {}; choose another (--chat-template)",
+        "cannot tell where the chat template starts and ends message {}; choose another (`.chat_template(..)`)",
         index + 1
     )
 }
@@ -216,7 +216,7 @@ impl Teacher<'_> {
                 source.contains(THINK_END) || !source.contains(REASONING[0]),
                 Data,
                 "the chat template leaves out the reasoning of message {}, and has a form of its own for that; \
-                 choose one that shows it (--chat-template)",
+                 choose one that shows it (`.chat_template(..)`)",
                 index + 1
             );
             let mut reply = marked.messages[index].clone();
@@ -283,7 +283,7 @@ impl Teacher<'_> {
                 ensure!(
                     is_aside || piece.is_empty || place.iter().all(|&at| at <= reply.start),
                     Data,
-                    "the chat template leaves out {}, or a part of it; choose one that shows it (--chat-template)",
+                    "the chat template leaves out {}, or a part of it; choose one that shows it (`.chat_template(..)`)",
                     describe(piece.message)
                 );
             }
@@ -296,7 +296,7 @@ impl Teacher<'_> {
                 ensure!(
                     piece.message == index || piece.is_empty || mark.at == edge,
                     Data,
-                    "the chat template puts {} within {}, where it would be learned; choose another (--chat-template)",
+                    "the chat template puts {} within {}, where it would be learned; choose another (`.chat_template(..)`)",
                     describe(piece.message),
                     describe(index)
                 );
@@ -316,7 +316,7 @@ impl Teacher<'_> {
                         && first <= last
                         && (reply.start <= first || reply.start < last),
                     Data,
-                    "the chat template leaves out {}, or a part of it; choose one that shows it (--chat-template)",
+                    "the chat template leaves out {}, or a part of it; choose one that shows it (`.chat_template(..)`)",
                     describe(index)
                 );
                 if marked.pieces[piece].is_excluded {

@@ -138,7 +138,7 @@ impl Turns {
                 return Err(error!(
                     Data,
                     "{} spells out `{delimiter}`, which the model would read as the start or end of a turn. \
-                     Remove it, or leave such rows out (--skip-bad-rows); prompts that are rendered already need --no-chat",
+                     Remove it, or leave such rows out (`.skip_bad_rows(true)`); prompts that are rendered already need `.chat(false)`",
                     number.map_or("a tool".into(), |number| format!("message {number}"))
                 ));
             }
@@ -166,7 +166,7 @@ impl Turns {
             !self.ends.is_empty(),
             Config,
             "the chat template puts nothing after a reply, so the model could not learn to stop; \
-             add `{{{{ eos_token }}}}` there, or choose another (--chat-template)"
+             add `{{{{ eos_token }}}}` there, or choose another (`.chat_template(..)`)"
         );
         Ok(())
     }

@@ -75,7 +75,7 @@ fn another_architecture_has_a_tokenizer_but_fails_the_check() {
     assert_fails(other.check_architecture(), &["`gemma` is not supported", "qwen3", "roberta"]);
     let ids = |checkpoint: &Checkpoint| checkpoint.tokenizer().unwrap().encode("the cat").unwrap();
     assert_eq!(ids(&other), ids(&checkpoint("llama")));
-    assert_fails(load(fixture("classifiers/bert/model")), &["`bert`", "--task classify"]);
+    assert_fails(load(fixture("classifiers/bert/model")), &["`bert`", ".task(Task::Classify)"]);
 }
 
 #[cfg(feature = "cli")]

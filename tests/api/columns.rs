@@ -48,7 +48,7 @@ fn system_history_and_tools_are_used_in_every_form() {
     let pair = json!({ "system": "Ferries.", "prompt": "a", "completion": "b" });
     assert_fails(
         read(&pair, ReadOptions::new().chat(false)),
-        &["`system`", "--chat", "--ignore-columns system"],
+        &["`system`", ".chat(true)", ".ignore_columns([\"system\"])"],
     );
 }
 
@@ -65,7 +65,10 @@ fn a_column_that_may_matter_is_refused_unless_columns_are_named() {
         let forms = forms().into_iter().chain([json!({ "text": "Twice." })]);
         for row in forms.filter(|row| name != "context" || row.get("instruction").is_none()) {
             let row = with(row, json!({ name: value }));
-            assert_fails(read(&row, ReadOptions::new()), &[&format!("--ignore-columns {name}")]);
+            assert_fails(
+                read(&row, ReadOptions::new()),
+                &[&format!(".ignore_columns([\"{name}\"])")],
+            );
             assert_eq!(
                 read(&row, ReadOptions::new().ignore_columns([name])).unwrap().unused_columns(),
                 [name]
@@ -79,11 +82,11 @@ fn a_column_that_may_matter_is_refused_unless_columns_are_named() {
         ["input", "images"]
     );
     let unseen = json!({ "prompt": "Who?", "context": "Ann pays.", "completion": "Ann pays." });
-    assert_fails(read(&unseen, ReadOptions::new()), &["--chat --prompt-template"]);
+    assert_fails(read(&unseen, ReadOptions::new()), &["`.chat(true)` `.prompt_template("]);
     let templated = ReadOptions::new().prompt_template("{context} {prompt}");
     assert_fails(
         read(&with(unseen, json!({ "system": "Be brief." })), templated),
-        &["`system`", "--chat"],
+        &["`system`", ".chat(true)"],
     );
     let repeated = json!({ "text": "Q: Who? A: Ann", "question": "Who?", "answer": "Ann" });
     assert_eq!(
@@ -97,8 +100,8 @@ fn rows_of_another_task_are_refused_where_the_task_is_a_guess() {
     let guessing = || ReadOptions::new().refuse_other_tasks(true);
     let chat = forms()[3].clone();
     for (row, task) in [
-        (json!({ "text": "Fine.", "label": 1 }), "--task classify"),
-        (json!({ "text": "a", "text_pair": "b" }), "--task classify"),
+        (json!({ "text": "Fine.", "label": 1 }), ".task(Task::Classify)"),
+        (json!({ "text": "a", "text_pair": "b" }), ".task(Task::Classify)"),
         (json!({ "text": "a b", "tokens": ["a", "b"], "ner_tags": [0, 1] }), "tagger"),
         (json!({ "text": "a", "positive": "b" }), "embedding"),
         (
@@ -106,11 +109,11 @@ fn rows_of_another_task_are_refused_where_the_task_is_a_guess() {
             "DPO",
         ),
     ] {
-        assert_fails(read(&row, guessing()), &[task, "--task causal-lm"]);
+        assert_fails(read(&row, guessing()), &[task, ".task(Task::CausalLm)"]);
         assert_eq!(read(&row, ReadOptions::new()).unwrap().len(), 1);
     }
     let preferences = json!({ "prompt": "a", "chosen": "b", "rejected": "c" });
-    assert_fails(read(&preferences, guessing()), &["DPO", "--completion-column"]);
+    assert_fails(read(&preferences, guessing()), &["DPO", ".completion_column(..)"]);
     assert_eq!(
         read(&preferences, guessing().completion_column("chosen")).unwrap().unused_columns(),
         ["rejected"]
@@ -143,7 +146,7 @@ fn a_chat_model_gets_its_template_for_plain_pairs_but_not_twice() {
     for rows in [format!("{rendered}\n{pair}"), format!("{pair}\n{rendered}")] {
         assert_fails(
             read_with("a.jsonl", rows, &ReadOptions::new(), &qwen),
-            &["line 2", "--no-chat"],
+            &["line 2", ".chat(false)"],
         );
     }
 

@@ -162,7 +162,7 @@ fn broken_files_are_refused_with_the_line_and_the_cause() {
         (
             "a.csv",
             b"prompt,completion\na,b\nthe cat,\n",
-            &["line 3", "`completion` is empty", "--skip-bad-rows"],
+            &["line 3", "`completion` is empty", ".skip_bad_rows(true)"],
         ),
         ("a.json", br#"{"text": {"0": "a", "1": "b"}}"#, &["orient=\"records\""]),
         ("a.json", br#"{"data": [{"text": "a"}]}"#, &["within `data`"]),
@@ -361,7 +361,7 @@ fn other_encodings_are_refused_and_right_once_they_are_named() {
             ("a.txt", text.into()),
         ] {
             let (bytes, named) = (encoding.encode(&content).0, ReadOptions::new().encoding(name));
-            assert_fails(read(file, &bytes), &["line", "--encoding"]);
+            assert_fails(read(file, &bytes), &["line", ".encoding("]);
             let clean = contents(&read(file, &content).unwrap());
             assert_eq!(contents(&read_with(file, bytes, &named, &tokenizer()).unwrap()), clean);
             let marked = format!("\u{feff}{content}");

@@ -121,10 +121,13 @@ fn masks_beside_token_ids_are_obeyed() {
         );
     }
     let unclear = json!({ "input_ids": [5, 6], "mask": [1, 0] });
-    assert_fails(read("a.jsonl", unclear.to_string()), &["`mask`", "--ignore-columns mask"]);
+    assert_fails(read("a.jsonl", unclear.to_string()), &["`mask`", ".ignore_columns([\"mask\"])"]);
     for (name, value) in [("label_ids", json!([-100, 6])), ("prompt_length", json!(1))] {
         let row = json!({ "input_ids": [5, 6], name: value });
-        assert_fails(read("a.jsonl", row.to_string()), &[&format!("--ignore-columns {name}")]);
+        assert_fails(
+            read("a.jsonl", row.to_string()),
+            &[&format!(".ignore_columns([\"{name}\"])")],
+        );
     }
 }
 
@@ -136,7 +139,7 @@ fn naming_or_ignoring_columns_does_not_switch_marks_off() {
         with(retried(with(assistant("Five."), json!({ "weight": 0 }))), json!({ "weight": 0.7 }));
     assert_eq!(learned(&[row], ReadOptions::new().ignore_columns(["weight"])).unwrap(), "Four.|");
     let row = with(retried(assistant("Five.")), json!({ "is_train": false }));
-    assert_fails(learned(&[row], ReadOptions::new()), &["--ignore-columns is_train"]);
+    assert_fails(learned(&[row], ReadOptions::new()), &[".ignore_columns([\"is_train\"])"]);
 }
 
 #[test]
@@ -158,7 +161,7 @@ fn a_mark_that_cannot_be_obeyed_is_refused_unless_it_is_to_be_ignored() {
             let rows = [row];
             assert_fails(
                 learned(&rows, ReadOptions::new().skip_bad_rows(true)),
-                &[&format!("--ignore-columns {key}")],
+                &[&format!(".ignore_columns([\"{key}\"])")],
             );
             assert_eq!(
                 learned(&rows, ReadOptions::new().ignore_columns([key])).unwrap(),

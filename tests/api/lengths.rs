@@ -33,7 +33,7 @@ fn what_fits_the_context_is_whole_and_more_than_a_few_others_are_refused() {
     assert_mentions(&few.warnings().concat(), &["context of 2000", "line 1"]);
     assert_fails(
         rows(4, ReadOptions::new(), &tokenizer),
-        &["4 of 20 rows", "--max-length 2000", "--skip-bad-rows"],
+        &["4 of 20 rows", ".max_length(2000)", ".skip_bad_rows(true)"],
     );
     assert_eq!(rows(19, ReadOptions::new().skip_bad_rows(true), &tokenizer).unwrap().len(), 1);
     assert_eq!(

@@ -26,6 +26,8 @@ mod hosting;
 mod hub;
 mod inits;
 mod injection;
+#[cfg(feature = "cli")]
+mod job;
 mod layering;
 mod leftovers;
 mod lengths;

@@ -162,7 +162,7 @@ fn a_damaged_checkpoint_is_passed_over() {
             fs::write(path, bytes).unwrap();
         }
         if left.is_none() {
-            assert_fails(RunFolder::resume(&out), &["step 5", file, "--overwrite"]);
+            assert_fails(RunFolder::resume(&out), &["step 5", file, ".overwrite(..)"]);
             continue;
         }
         let folder = RunFolder::resume(&out).unwrap();

@@ -131,7 +131,7 @@ fn a_delimiter_within_a_message_is_a_bad_row_but_tags_are_not() {
     ] {
         assert_fails(
             shown(chatml.source(), &json!({ "messages": messages })),
-            &["spells out `<|im_", "--skip-bad-rows"],
+            &["spells out `<|im_", ".skip_bad_rows(true)"],
         );
     }
     let reply = "<think>a</think><tool_call>b</tool_call>";

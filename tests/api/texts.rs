@@ -88,10 +88,10 @@ fn labels_are_ordered_by_value_or_by_name() {
     assert_fails(labels(&["pos", "pos"]), &["at least two"]);
     assert_fails(labels(&["0.5", "1"]), &["regression"]);
     for marker in ["-1", "-1.0", "-100", "nan", "<NA>", "None", "n/a", "-999"] {
-        assert_fails(labels(&["0", "1", marker]), &[marker, "--skip-bad-rows", "--labels"]);
+        assert_fails(labels(&["0", "1", marker]), &[marker, ".skip_bad_rows(true)", ".labels(..)"]);
     }
-    assert_fails(labels(&["0", "1", "2", "label"]), &["most labels are numbers", "--labels"]);
-    assert_fails(labels(&["Good", "bad", "good"]), &["`Good` and `good`", "--labels"]);
+    assert_fails(labels(&["0", "1", "2", "label"]), &["most labels are numbers", ".labels(..)"]);
+    assert_fails(labels(&["Good", "bad", "good"]), &["`Good` and `good`", ".labels(..)"]);
 }
 
 #[test]
@@ -155,7 +155,12 @@ fn files_that_cannot_be_classified_are_refused() {
             ReadOptions::new(),
             "line 2: this row has a pair",
         ),
-        ("a.csv", "text,context,label\na,b,1", ReadOptions::new(), "--text-pair-column context"),
+        (
+            "a.csv",
+            "text,context,label\na,b,1",
+            ReadOptions::new(),
+            ".text_pair_column(\"context\")",
+        ),
         ("a.csv", "tokens,ner_tags\na,b", ReadOptions::new(), "a tagger"),
         ("a.txt", "some text", ReadOptions::new(), "no columns"),
     ];

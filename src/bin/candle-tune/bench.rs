@@ -3,27 +3,25 @@
 use std::path::PathBuf;
 
 use candle_tune::data::Example;
+use candle_tune::job::Job;
 use candle_tune::lora::{self, LoraConfig, Targets};
 use candle_tune::train::{Cluster, Schedule, TrainConfig, Trainer};
-use candle_tune::{LoadOptions, Result, nn, quant};
+use candle_tune::{Result, quant};
 use rand::{Rng, SeedableRng};
 use serde_json::json;
 
-use crate::args::{self, HardwareArgs, usage};
-use crate::memory::peak_rss_mib;
-use crate::ranks::RankArgs;
-use crate::{Console, Report};
+use crate::console::{Console, Report, peak_rss_mib};
+use crate::flags::{self, DEVICE, QUANTIZE, usage};
 
 /// In a step. It is far above any use, and keeps a slip of the finger from exhausting memory.
 const MAX_TOKENS: usize = 1 << 26;
 
 #[derive(clap::Args)]
+#[command(args = flags::of(&[QUANTIZE, DEVICE, "alone rank-timeout"]))]
 pub struct Args {
     /// A hub id or a folder
     #[arg(long, value_name = "ID|DIR", default_value = "HuggingFaceTB/SmolLM2-135M")]
     model: PathBuf,
-    #[command(flatten)]
-    hardware: HardwareArgs,
     /// The rank, on all linear layers but the head
     #[arg(long, default_value_t = 16)]
     rank: usize,
@@ -42,37 +40,22 @@ pub struct Args {
     /// Compute each block again in the backward pass, to save memory
     #[arg(long)]
     gradient_checkpointing: bool,
-    /// Changes nothing here; it lets one command line serve this and peft_step.py
-    #[arg(long)]
-    compile: bool,
-    #[command(flatten)]
-    pub ranks: RankArgs,
 }
 
-pub fn run(args: &Args, cluster: &Cluster, console: &Console) -> Result<Report> {
+pub fn run(args: &Args, job: Job, cluster: &Cluster, console: &Console) -> Result<Report> {
     if args.steps == 0 || args.seq < 2 {
         return Err(usage("--steps must be at least 1, and --seq at least 2"));
     } else if args.batch.saturating_mul(args.seq) > MAX_TOKENS {
         return Err(usage(format!("--batch times --seq can be at most {MAX_TOKENS} tokens")));
     }
-    let backend = args.hardware.backend(console)?;
-    let checkpoint = args::open(&args.model, None, console)?;
-    let options = LoadOptions::new().model_dropout(0.0);
-    let mut model: candle_tune::CausalLm =
-        args.hardware.quantization.load(&checkpoint, options, None, console)?;
-    nn::move_to(&mut model, &backend)?;
+    let (job, backend) = (job.clone().model(&args.model).model_dropout(0.0), job.backend()?);
+    let mut model = job.sources()?.language_model(&backend)?;
     let quantize =
         quant::config_of(&model).map_or("none".into(), |config| config.method().to_string());
     let plan = lora::inject(&mut model, &LoraConfig::new(args.rank).targets(Targets::AllLinear))?;
-    let config = TrainConfig::new()
-        .lr(1e-4)
-        .schedule(Schedule::Constant)
-        .weight_decay(0.01)
-        .max_grad_norm(0.0);
-    let mut trainer = Trainer::new(
-        config.batch_size(args.batch).gradient_checkpointing(args.gradient_checkpointing),
-    )
-    .across(cluster);
+    let mut config = TrainConfig::new().lr(1e-4).schedule(Schedule::Constant).weight_decay(0.01);
+    config = config.max_grad_norm(0.0).gradient_checkpointing(args.gradient_checkpointing);
+    let mut trainer = Trainer::new(config.batch_size(args.batch)).across(cluster);
 
     let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(0);
     let (vocabulary, total) = (model.vocab_size() as u32, args.warmup.saturating_add(args.steps));
@@ -82,7 +65,7 @@ pub fn run(args: &Args, cluster: &Cluster, console: &Console) -> Result<Report> 
             .map(|_| Example::new((0..args.seq).map(|_| rng.random_range(0..vocabulary)).collect()))
             .collect();
         seconds.push(trainer.step(&mut model, &batch)?.duration.as_secs_f64());
-        console.progress("timing", step as u64, total as u64, format!("step {step}/{total}"));
+        console.progress("timing", step, total, format!("step {step}/{total}"));
     }
     let timed = &mut seconds[args.warmup..];
     timed.sort_by(f64::total_cmp);

@@ -3,7 +3,7 @@
 use candle_tune::Result;
 use clap_complete::Shell;
 
-use crate::Console;
+use crate::console::Console;
 
 #[derive(clap::Args)]
 pub struct Args {

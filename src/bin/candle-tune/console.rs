@@ -2,22 +2,34 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use candle_tune::train::Step;
+use candle_tune::corda::Progress;
+use candle_tune::job::{Event, Sample};
+use candle_tune::train::{self, Step};
 use candle_tune::{Download, Error, ErrorKind, Result};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+
+use crate::flags::in_place_of_options;
 
 /// Without a terminal, progress is a line at most this often.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 
-#[derive(Clone)]
+/// A command's result, for people and for programs.
+pub struct Report {
+    pub text: String,
+    pub json: serde_json::Value,
+}
+
+#[derive(Clone, Default)]
 pub struct Console {
     task: Arc<Mutex<Option<Task>>>,
     is_silent: Arc<AtomicBool>,
     is_closed: Arc<AtomicBool>,
+    /// The length of the run.
+    steps: Arc<AtomicUsize>,
 }
 
 struct Task {
@@ -27,13 +39,9 @@ struct Task {
 }
 
 impl Console {
-    pub fn new() -> Self {
-        Self { task: Arc::default(), is_silent: Arc::default(), is_closed: Arc::default() }
-    }
-
     /// For the ranks after the first, which speaks for all.
-    pub fn silence(&self) {
-        self.is_silent.store(true, Relaxed);
+    pub fn silence(&self, is_silent: bool) {
+        self.is_silent.store(is_silent, Relaxed);
     }
 
     fn is_silent(&self) -> bool {
@@ -93,7 +101,7 @@ impl Console {
     }
 
     /// Shows how far the named task is: as a bar on a terminal, and otherwise as a line now and then.
-    pub fn progress(&self, name: &str, done: u64, total: u64, detail: String) {
+    pub fn progress(&self, name: &str, done: usize, total: usize, detail: String) {
         if self.is_silent() {
             return;
         } else if self.task().as_ref().is_some_and(|task| task.name != name) {
@@ -103,10 +111,10 @@ impl Console {
         let task = task.get_or_insert_with(|| {
             let style = ProgressStyle::with_template("{prefix} [{bar:24}] {msg}, {eta} left")
                 .expect("a valid template");
-            let bar = ProgressBar::new(total)
+            let bar = ProgressBar::new(total as u64)
                 .with_style(style.progress_chars("=> "))
                 .with_prefix(printable(name))
-                .with_position(done);
+                .with_position(done as u64);
             bar.reset_eta();
             Task { name: name.into(), bar, last_line: Instant::now() }
         });
@@ -115,39 +123,58 @@ impl Console {
             let _ = writeln!(io::stderr(), "{}: {detail}", printable(name));
         }
         task.bar.set_message(detail);
-        task.bar.set_position(done);
+        task.bar.set_position(done as u64);
     }
 
-    pub fn download(&self, Download { file, done, total, retry_in, .. }: Download<'_>) {
-        if let Some(pause) = retry_in {
-            return self.note(format_args!("{file} did not arrive; trying again in {pause:.1?}"));
+    /// The same for work that is counted in `noun`s.
+    pub fn count(&self, name: &str, done: usize, total: usize, noun: &str) {
+        self.progress(name, done, total, format!("{done}/{total} {noun}s"));
+    }
+
+    pub fn show(&self, event: Event<'_>) {
+        match event {
+            Event::Note(text) => self.note(in_place_of_options(text)),
+            Event::Warning(text) => self.warn(in_place_of_options(text)),
+            Event::Download(Download { file, retry_in: Some(pause), .. }) => {
+                self.note(format_args!("{file} did not arrive; trying again in {pause:.1?}"))
+            }
+            Event::Download(Download { file, done, total, .. }) => {
+                let bytes = format!("{} of {}", HumanBytes(done), HumanBytes(total));
+                self.progress(&format!("downloading {file}"), done as usize, total as usize, bytes)
+            }
+            Event::Calibrating(Progress::Reading { done, total, .. }) => {
+                self.count("calibrating", done, total, "example")
+            }
+            Event::Calibrating(Progress::Decomposing { done, total, .. }) => {
+                self.count("decomposing", done, total, "layer")
+            }
+            Event::Training(train::Event::Evaluating { done, total, .. }) => {
+                self.count("evaluating", done, total, "example")
+            }
+            Event::Training(train::Event::Started { steps, done, .. }) => {
+                self.steps.store(steps, Relaxed);
+                self.progress("training", done, steps, format!("step {done}/{steps}"))
+            }
+            Event::Training(train::Event::Stepped(Step { step, loss, grad_norm, lr, .. })) => {
+                let steps = self.steps.load(Relaxed);
+                let figures = format!("loss {loss:.4}, grad norm {grad_norm:.2}, lr {lr:.1e}");
+                self.progress("training", step, steps, format!("step {step}/{steps}, {figures}"))
+            }
+            Event::Sample(before, Sample { prompt, expected, answer, .. }) => {
+                let before = before.map_or(String::new(), |before| row("before", &before.answer));
+                let (given, expected) = (row("given", prompt), row("in the data", expected));
+                self.note(format_args!("sample{given}{expected}{before}{}", row("after", answer)))
+            }
+            _ => {}
         }
-        self.progress(
-            &format!("downloading {file}"),
-            done,
-            total,
-            format!("{} of {}", HumanBytes(done), HumanBytes(total)),
-        );
     }
+}
 
-    pub fn stepped(&self, Step { step, loss, grad_norm, lr, .. }: &Step, total: usize) {
-        let figures = format!("loss {loss:.4}, grad norm {grad_norm:.2}, lr {lr:.1e}");
-        self.progress(
-            "training",
-            *step as u64,
-            total as u64,
-            format!("step {step}/{total}, {figures}"),
-        );
-    }
-
-    pub fn evaluating(&self, done: usize, examples: usize) {
-        self.progress(
-            "evaluating",
-            done as u64,
-            examples as u64,
-            format!("{done}/{examples} examples"),
-        );
-    }
+/// A line of a sample. A long text keeps its end, which is where a prompt asks its question.
+fn row(name: &str, text: &str) -> String {
+    let start = text.ceil_char_boundary(text.len().saturating_sub(400));
+    let ellipsis = if start > 0 { "… " } else { "" };
+    format!("\n  {name:<11}  {ellipsis}{}", text[start..].replace('\n', "\\n"))
 }
 
 /// Control characters would act on a terminal, or vanish from a page, rather than show.
@@ -166,4 +193,12 @@ pub fn printable(text: &str) -> String {
 /// "1 step", "2 steps"
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// The most that this process has held, on Linux only. `ru_maxrss` would not do, because a process inherits it from its parent.
+pub fn peak_rss_mib() -> Option<f64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?;
+    Some(kib.parse::<f64>().ok()? / 1024.0)
 }

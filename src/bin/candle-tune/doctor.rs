@@ -2,21 +2,16 @@
 
 use candle_tune::candle_core::DType;
 use candle_tune::doctor::{self, Check};
+use candle_tune::job::Job;
 use candle_tune::{Error, ErrorKind, Result};
 use serde_json::json;
 
-use crate::device_args::DeviceArgs;
-use crate::{Console, Report};
+use crate::console::{Console, Report};
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    device: DeviceArgs,
-}
-
-pub fn run(args: &Args, is_json: bool, console: &Console) -> Result<Report> {
-    let (backend, simd, threads) =
-        (args.device.backend()?, candle_tune::simd()?, rayon::current_num_threads());
+pub fn run(job: Job, is_json: bool, console: &Console) -> Result<Report> {
+    // The first lines name the device, so the job need not.
+    let backend = job.on_event(|_| {}).backend()?;
+    let (simd, threads) = (candle_tune::simd()?, rayon::current_num_threads());
     let show = |line: String| {
         if is_json {
             console.note(&line);

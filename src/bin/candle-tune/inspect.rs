@@ -1,16 +1,17 @@
 //! `candle-tune inspect`
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use candle_tune::adapter::{self, SaveOptions};
-use candle_tune::{CausalLm, Classifier, LoadOptions, Result, lora};
+use candle_tune::job::{Event, Job};
+use candle_tune::{HubOptions, Result};
 use serde_json::{Value, json};
 
-use crate::args::{self, OtherBaseArgs};
-use crate::task::{Task, TaskName};
-use crate::{Console, Report};
+use crate::console::{Console, Report};
+use crate::flags;
 
 #[derive(clap::Args)]
+#[command(args = flags::of(&["allow-other-base"]))]
 pub struct Args {
     /// An adapter from candle-tune or from PEFT: a folder, or OWNER/NAME[@REVISION] on the hub
     #[arg(value_name = "ID|DIR")]
@@ -21,13 +22,13 @@ pub struct Args {
     /// Also load the adapter on this model, to check it and to say how much of it is needed
     #[arg(long, value_name = "ID|DIR")]
     model: Option<PathBuf>,
-    #[command(flatten)]
-    other_base: OtherBaseArgs,
 }
 
-pub fn run(args: &Args, console: &Console) -> Result<Report> {
-    let folder = &adapter::fetch(&args.adapter, args::hub_options(console))?;
-    let mut info = adapter::inspect(folder)?;
+pub fn run(args: &Args, job: Job, console: &Console) -> Result<Report> {
+    let console = console.clone();
+    let hub = HubOptions::new().on_progress(move |file| console.show(Event::Download(file)));
+    let folder = &adapter::fetch(&args.adapter, hub)?;
+    let info = adapter::inspect(folder)?;
     let mut text = if args.all { format!("{info:#}") } else { info.to_string() };
 
     let mut json = summary(&info.contents);
@@ -40,14 +41,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
     json["tensors"] = tensors.collect();
 
     if let Some(model) = &args.model {
-        let checkpoint = args::open(model, None, console)?;
-        info.quantization.take_if(|_| checkpoint.is_quantized());
-        let options = info.load_options();
-        let plan = match TaskName::of(&checkpoint, Some(&info)) {
-            TaskName::CausalLm => plan::<CausalLm>(args, &checkpoint, options, folder, console),
-            TaskName::Classify => plan::<Classifier>(args, &checkpoint, options, folder, console),
-        };
-        let needed = adapter::forecast(&plan?, &SaveOptions::new())?;
+        let needed = adapter::forecast(&job.check_adapter(folder, model)?, &SaveOptions::new())?;
         text += &format!(
             "\n\nIt loads on {}, and this is what that model cannot give back:\n{needed}",
             model.display()
@@ -55,16 +49,6 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
         json["needed"] = summary(&needed);
     }
     Ok(Report { text, json })
-}
-
-fn plan<T: Task>(
-    args: &Args,
-    checkpoint: &candle_tune::Checkpoint,
-    options: LoadOptions,
-    folder: &Path,
-    console: &Console,
-) -> Result<lora::Plan> {
-    args.other_base.load(&mut T::load(checkpoint, options)?, folder, console)
 }
 
 pub fn summary(report: &adapter::Report) -> Value {

@@ -4,22 +4,19 @@ use std::path::PathBuf;
 
 use candle_tune::Result;
 use candle_tune::candle_core::DType;
-use candle_tune::merge::{MergeOptions, Merged};
+use candle_tune::job::Job;
+use candle_tune::merge::MergeOptions;
 use serde_json::json;
 
-use crate::args::{self, AdapterArgs, with};
-use crate::quant_args::QuantArgs;
-use crate::{Console, Report};
+use crate::console::{Console, Report, peak_rss_mib};
+use crate::flags::{self, QUANTIZE, SOURCES, with};
 
 #[derive(clap::Args)]
+#[command(args = flags::of(&[SOURCES, QUANTIZE]), mut_arg("adapter", |arg| arg.required(true)))]
 #[command(mut_arg("quantize", |arg| arg.help(
     "Round the base like this before adding the adapter; the result is dense [default: as in training]"
 )))]
 pub struct Args {
-    #[command(flatten)]
-    sources: AdapterArgs,
-    #[command(flatten)]
-    quantization: QuantArgs,
     /// A new or empty folder for the merged model
     #[arg(long, value_name = "DIR", help_heading = "Output")]
     out: PathBuf,
@@ -46,35 +43,14 @@ enum Type {
     F16,
 }
 
-pub fn run(args: &Args, console: &Console) -> Result<Report> {
-    args::check_empty(&args.out)?;
-    let (sources, adapter) = args.sources.open(console)?;
-    let quantization = args.quantization.config(sources.inherited())?;
-    let recorded = sources.info.as_ref().and_then(|info| info.quantization.as_ref());
-    if let Some(config) = recorded.filter(|&config| {
-        Some(config) == quantization.as_ref() && !sources.checkpoint.is_quantized()
-    }) {
-        console.note(format_args!(
-            "the base goes through {config}, as when the adapter was trained; --quantize none takes its own weights"
-        ));
-    } else if let Some(config) = quantization.as_ref().filter(|_| recorded != quantization.as_ref())
-    {
-        console.note(format_args!(
-            "the base goes through {config}, but the result is dense; `candle-tune quantize` makes it small"
-        ));
-    }
+pub fn run(args: &Args, job: Job, console: &Console) -> Result<Report> {
     let dtype = args.dtype.map(|dtype| match dtype {
         Type::F32 => DType::F32,
         Type::Bf16 => DType::BF16,
         Type::F16 => DType::F16,
     });
-    let options = with(MergeOptions::new().quantize(quantization), dtype, MergeOptions::dtype);
-    let options = with(options, args.shard_size, MergeOptions::shard_size);
-    let merged = args.sources.other_base.apply(console, |is_allowed| {
-        Merged::open(&sources.checkpoint, &adapter, options.clone().on_other_base(is_allowed))
-    })?;
-    console.note("merging");
-    let report = merged.save(&args.out)?;
+    let options = with(MergeOptions::new(), dtype, MergeOptions::dtype);
+    let report = job.merge(&args.out, with(options, args.shard_size, MergeOptions::shard_size))?;
     if let Some(warning) = report.warning() {
         console.warn(format_args!("{warning}; --dtype f32 keeps them"));
     }
@@ -88,7 +64,7 @@ pub fn run(args: &Args, console: &Console) -> Result<Report> {
         "out": args.out.display().to_string(), "dtype": report.dtype.as_str(), "bytes": report.bytes,
         "shards": report.shards, "untied": report.untied,
         "rounding_error": report.rounding_error, "erased": report.erased, "avoided": avoided,
-        "peak_rss_mib": crate::memory::peak_rss_mib(),
+        "peak_rss_mib": peak_rss_mib(),
     });
     Ok(Report { text: format!("{report}\nthe model is in {}", args.out.display()), json })
 }

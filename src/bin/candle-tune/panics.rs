@@ -5,7 +5,7 @@ use std::backtrace::{Backtrace, BacktraceStatus};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Mutex, PoisonError};
 
-use crate::Console;
+use crate::console::Console;
 
 static LATEST: Mutex<String> = Mutex::new(String::new());
 

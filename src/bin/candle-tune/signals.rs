@@ -5,9 +5,10 @@ use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use candle_tune::{Error, ErrorKind, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
+
+use crate::console::Console;
 
 static STOP: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 static CODE: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
@@ -23,24 +24,25 @@ fn hangup() -> Option<i32> {
     (u128::from_str_radix(ignored.trim(), 16).ok()? & 1 == 0).then_some(1)
 }
 
-pub fn catch() -> Result<()> {
+pub fn catch(console: &Console) {
     let hangup = hangup();
     for signal in [SIGINT, SIGTERM].into_iter().chain(hangup) {
         // As shells report a process that a signal ended.
         let code = 128 + signal;
         // A terminal that closes may say so twice.
         let is_urgent = if hangup == Some(signal) { Arc::default() } else { stop_flag() };
-        flag::register_conditional_shutdown(signal, code, is_urgent)
+        let caught = flag::register_conditional_shutdown(signal, code, is_urgent)
             .and_then(|_| flag::register_usize(signal, CODE.clone(), code as usize))
-            .and_then(|_| flag::register(signal, stop_flag()))
-            .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot catch signals: {cause}")))?;
+            .and_then(|_| flag::register(signal, stop_flag()));
+        if let Err(cause) = caught {
+            console.warn(format_args!("signal {signal} will end the run unsaved: {cause}"));
+        }
     }
-    Ok(())
 }
 
-/// Lets the next signal end the process, and returns whether there has been one.
-pub fn release() -> bool {
-    STOP.swap(true, Ordering::SeqCst)
+/// Lets the next signal end the process.
+pub fn release() {
+    STOP.store(true, Ordering::SeqCst);
 }
 
 pub fn exit_code() -> ExitCode {

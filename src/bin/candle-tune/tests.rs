@@ -1,11 +1,9 @@
 #[path = "../../../api/src/listing.rs"]
 mod listing;
 
-use candle_tune::train::TrainConfig;
-use clap::{Arg, CommandFactory, Parser};
+use clap::{Arg, CommandFactory};
 
-use crate::Cli;
-use crate::train_args::RunArgs;
+use crate::cli::Cli;
 
 /// A line for each thing that a script could depend on, so that each may be added to.
 fn promises(command: &str, arg: &Arg) -> Vec<String> {
@@ -36,15 +34,4 @@ fn the_flags_are_those_listed() {
         command.get_arguments().flat_map(|arg| promises(command.get_name(), arg))
     });
     listing::assert_is_listed(concat!(env!("CARGO_MANIFEST_DIR"), "/api/command-line.txt"), lines);
-}
-
-#[test]
-fn the_flags_default_to_the_librarys_settings() {
-    #[derive(Parser)]
-    #[command(group = clap::ArgGroup::new("evaluation"))]
-    struct Flags {
-        #[command(flatten)]
-        run: RunArgs,
-    }
-    assert_eq!(Flags::parse_from(["train"]).run.config().unwrap(), TrainConfig::new());
 }

@@ -91,13 +91,13 @@ pub(in crate::data) fn text(bytes: Vec<u8>) -> Result<String> {
     ensure!(
         !bytes.contains(&0),
         Data,
-        "it holds a NUL character; save the file as UTF-8 text, or if it is UTF-16, say so (--encoding utf-16le)"
+        "it holds a NUL character; save the file as UTF-8 text, or if it is UTF-16, say so (`.encoding(\"utf-16le\")`)"
     );
     String::from_utf8(bytes).map_err(|_| {
         error!(
             Data,
             "it is not in UTF-8, or in the encoding that was named; save the file as UTF-8, or name its encoding, \
-             such as windows-1252, windows-1250, macintosh or shift_jis (--encoding)"
+             such as windows-1252, windows-1250, macintosh or shift_jis (`.encoding(..)`)"
         )
     })
 }

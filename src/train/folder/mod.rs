@@ -91,14 +91,14 @@ impl RunFolder {
     pub fn create(path: impl AsRef<Path>) -> Result<Self> {
         let folder = Self::overwrite(path)?;
         let further = if folder.checkpoints.has_run() {
-            "go on with its run (--resume)"
+            "go on with its run (`.resume(..)`)"
         } else {
-            "train it further in another (--adapter)"
+            "train it further in another (`.adapter(..)`)"
         };
         ensure!(
             !adapter::exists(&folder.path) && folder.checkpoints.steps().is_empty(),
             Config,
-            "{} already holds an adapter; choose another folder, {further}, or replace it (--overwrite)",
+            "{} already holds an adapter; choose another folder, {further}, or replace it (`.overwrite(..)`)",
             folder.path.display()
         );
         folder.without_foreign_files()
@@ -160,7 +160,7 @@ impl RunFolder {
         ensure!(
             !adapter::exists(&folder.path),
             Config,
-            "{} holds an adapter, but no run to resume{}; train that adapter further in another folder (--adapter), or replace it with a new run: give the model and the data, with --overwrite in place of --resume",
+            "{} holds an adapter, but no run to resume{}; train that adapter further in another folder (`.adapter(..)`), or replace it with a new run: give the model and the data, with `.overwrite(..)` in place of `.resume(..)`",
             folder.path.display(),
             if folder.warnings.is_empty() {
                 String::new()
@@ -180,7 +180,7 @@ impl RunFolder {
             ensure!(
                 !path.exists(),
                 Config,
-                "{} is not from a run here; move it, or replace it (--overwrite)",
+                "{} is not from a run here; move it, or replace it (`.overwrite(..)`)",
                 path.display()
             );
         }

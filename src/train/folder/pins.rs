@@ -9,7 +9,7 @@ use crate::error::{Result, ensure, error};
 use crate::kernels::random::{derive, key_of};
 use crate::nn::{ModuleTree, backend_of};
 use crate::train::{Model, Schedule, TrainConfig};
-use crate::wording::some_of;
+use crate::wording::{option, some_of};
 use crate::{lora, quant};
 
 const TRAINING_DATA: &str = "the training data";
@@ -27,12 +27,12 @@ impl Pins {
         self.compare(now, words).map_err(|fault| {
             let differs = |name: &&str| self.0.get(*name) != now.0.get(*name);
             let cause = if [TRAINING_DATA, EVALUATION_DATA].iter().any(differs) {
-                "If the data and its flags are the same, an earlier release began the run, and this one has corrected \
+                "If the data and its options are the same, an earlier release began the run, and this one has corrected \
                  its tokens (see CHANGELOG.md). Undo any change"
             } else {
                 "Undo that"
             };
-            error!(Config, "{fault}. {cause}, or train the run's adapter further in a new run (--adapter), in another folder")
+            error!(Config, "{fault}. {cause}, or train the run's adapter further in a new run (`.adapter(..)`), in another folder")
         })
     }
 
@@ -62,7 +62,9 @@ impl Pins {
     /// A name that only one side has is passed over, so that a later release can pin more.
     fn compare(&self, other: &Self, words: impl Fn(&str, &str, &str) -> String) -> Result<()> {
         let changed = |(name, own): (&String, &String)| {
-            other.0.get(name).filter(|other| *other != own).map(|other| words(name, own, other))
+            // A job's settings are stored under the names of their flags.
+            let shown = name.strip_prefix("--").map_or(name.clone(), option);
+            other.0.get(name).filter(|other| *other != own).map(|other| words(&shown, own, other))
         };
         let changes: Vec<_> = self.0.iter().filter_map(changed).collect();
         ensure!(changes.is_empty(), Config, "{}", some_of(changes, "; "));

@@ -1,9 +1,8 @@
 //! `report.html`. It runs no script and loads nothing, and tells the browser to allow neither.
 
-use candle_tune::train::RunFolder;
-
-use super::{Outcome, chart};
-use crate::console::printable;
+use super::chart;
+use super::facts::Report;
+use crate::train::RunFolder;
 
 const CURVES: [(&str, &str); 6] = [
     ("loss", "Training loss"),
@@ -14,23 +13,23 @@ const CURVES: [(&str, &str); 6] = [
     ("eval_macro_f1", "Evaluation macro F1"),
 ];
 
-pub fn render(outcome: &Outcome<'_>, folder: &RunFolder) -> String {
+pub(super) fn render(report: &Report<'_>, folder: &RunFolder) -> String {
     let curves = CURVES
         .into_iter()
         .map(|(key, title)| (title, folder.curve(key)))
         .filter(|(_, curve)| !curve.is_empty());
     let charts: String =
-        curves.map(|(title, curve)| chart::render(title, &curve, outcome.summary.steps)).collect();
+        curves.map(|(title, curve)| chart::render(title, &curve, report.summary.steps)).collect();
     let mut samples = String::new();
-    if !outcome.samples.is_empty() {
-        let source = if outcome.samples_are_held_out {
+    if !report.samples.is_empty() {
+        let source = if report.samples_are_held_out {
             "the evaluation data"
         } else {
             "the training data, which the model has seen"
         };
         samples += &format!("<h2>Samples</h2>\n<p>From {source}.</p>\n");
     }
-    for (before, after) in &outcome.samples {
+    for (before, after) in &report.samples {
         let rows = [
             ("Given", &before.prompt),
             ("In the data", &before.expected),
@@ -46,27 +45,29 @@ pub fn render(outcome: &Outcome<'_>, folder: &RunFolder) -> String {
          <title>Training report</title>\n<style>\n{style}</style>\n</head>\n<body>\n<h1>Training report</h1>\n{facts}\
          <h2>Curves</h2>\n<div class=\"charts\">\n{charts}</div>\n{samples}<h2>Settings</h2>\n{settings}</body>\n</html>\n",
         style = include_str!("page.css"),
-        facts = table("facts", &outcome.facts()),
-        settings = table("settings", &outcome.settings()),
+        facts = table("facts", &report.facts()),
+        settings = table("settings", &report.settings()),
     )
 }
 
 /// All of the user's text comes onto the page through here.
 fn table(class: &str, rows: &[(impl AsRef<str>, impl AsRef<str>)]) -> String {
-    let rows: String = rows
-        .iter()
-        .map(|(name, value)| {
-            format!(
-                "<tr><th scope=\"row\">{}</th><td>{}</td></tr>\n",
-                escaped(name.as_ref()),
-                escaped(value.as_ref())
-            )
-        })
-        .collect();
+    let row = |name, value| format!("<tr><th scope=\"row\">{name}</th><td>{value}</td></tr>\n");
+    let rows =
+        rows.iter().map(|(name, value)| row(escaped(name.as_ref()), escaped(value.as_ref())));
+    let rows: String = rows.collect();
     format!("<table class=\"{class}\">\n{rows}</table>\n")
 }
 
+/// Control characters would vanish from the page, so they are spelled out.
 fn escaped(text: &str) -> String {
-    let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&quot;")];
-    entities.into_iter().fold(printable(text), |text, (c, entity)| text.replace(c, entity))
+    let escape = |c: char| match c {
+        '&' => "&amp;".into(),
+        '<' => "&lt;".into(),
+        '>' => "&gt;".into(),
+        '"' => "&quot;".into(),
+        _ if c.is_control() && !"\n\t".contains(c) => c.escape_default().to_string(),
+        _ => c.to_string(),
+    };
+    text.chars().map(escape).collect()
 }

@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use super::{Outcome, public_name};
-use crate::task::TaskName;
+use super::facts::{Report, public_name};
+use crate::job::values::Task;
 
 const MARK: &str = "<!-- Written by candle-tune, which replaces it only while it is unedited: ";
 
-pub fn render(outcome: &Outcome<'_>) -> String {
+pub(super) fn render(report: &Report<'_>) -> String {
     // The hub refuses a card whose base model is no hub id.
-    let hub_id = outcome
+    let hub_id = report
         .adapter
         .base_model
         .as_ref()
@@ -21,20 +21,18 @@ pub fn render(outcome: &Outcome<'_>) -> String {
             format!("- {}\n", quoted(&format!("base_model:adapter:{id}"))),
         )
     });
-    let (pipeline, class, command) = match outcome.task {
-        TaskName::CausalLm => {
-            ("text-generation", "CausalLM", "generate --adapter ADAPTER --prompt")
-        }
-        TaskName::Classify => {
+    let (pipeline, class, command) = match report.task {
+        Task::CausalLm => ("text-generation", "CausalLM", "generate --adapter ADAPTER --prompt"),
+        Task::Classify => {
             ("text-classification", "SequenceClassification", "predict --adapter ADAPTER --text")
         }
     };
     let mut arguments = String::new();
-    if let Some(labels) = &outcome.adapter.labels {
+    if let Some(labels) = &report.adapter.labels {
         arguments += &format!(", num_labels={}", labels.len());
     }
     let mut caveat = "";
-    if outcome.adapter.quantization.is_some() {
+    if report.adapter.quantization.is_some() {
         arguments += ", quantization_config=config";
         caveat = "The adapter was trained on a quantized base, so `config` is a `BitsAndBytesConfig` that matches the table above.\n\n";
     }
@@ -44,8 +42,8 @@ pub fn render(outcome: &Outcome<'_>) -> String {
          ```sh\ncandle-tune {command} \"...\"\n```\n\n\
          ```python\nfrom peft import AutoPeftModelFor{class}\n\nmodel = AutoPeftModelFor{class}.from_pretrained(\"ADAPTER\"{arguments})\n```\n\n{caveat}\
          ## Settings\n\nTrained with candle-tune {version}.\n\n{settings}\n",
-        facts = table(&outcome.facts()),
-        settings = table(&outcome.settings()),
+        facts = table(&report.facts()),
+        settings = table(&report.settings()),
         version = env!("CARGO_PKG_VERSION"),
     );
     let signature = signature(&text);
@@ -57,7 +55,7 @@ fn signature(text: &str) -> String {
 }
 
 /// Whether `render` wrote all of it.
-pub fn is_untouched(card: &str) -> bool {
+pub(super) fn is_untouched(card: &str) -> bool {
     card.rfind(MARK).is_some_and(|at| card[at..] == signature(&card[..at]))
 }
 

@@ -44,7 +44,7 @@ fn number(value: f64) -> String {
 }
 
 /// `title` is ours, not the user's. `curve` is not empty.
-pub fn render(title: &str, curve: &[(usize, f64)], steps: usize) -> String {
+pub(super) fn render(title: &str, curve: &[(usize, f64)], steps: usize) -> String {
     let group = curve.len().div_ceil(MAX_POINTS);
     let mean = |part: &[(usize, f64)]| {
         (

@@ -1,0 +1,138 @@
+//! The configs of the library's parts, from a job's settings.
+
+use std::time::Duration;
+
+use super::builder::{Job, note, warning, with};
+use super::settings::Settings;
+use crate::Backend;
+use crate::data::Labels;
+use crate::error::{Result, ensure};
+use crate::lora::{Init, LoraConfig};
+use crate::quant::{QuantConfig, Quantization};
+use crate::train::{Cluster, Schedule, TrainConfig};
+
+impl Job {
+    /// Joins the other ranks, if `mpirun` or `srun` has started several and the job is not
+    /// [alone](Self::alone). Call it once, and give the result to [`across`](Self::across).
+    pub fn join(&self) -> Result<Cluster> {
+        let Settings { alone, rank_timeout, .. } = self.settings()?;
+        let timeout = Duration::from_secs(rank_timeout as u64);
+        let joined = if alone { Ok(Cluster::default()) } else { Cluster::join(timeout) };
+        joined.map_err(|fault| fault.followed_by(". For separate runs, give `.alone(true)`"))
+    }
+
+    /// Where the job computes. Ranks on one machine take its GPUs in turn.
+    pub fn backend(&self) -> Result<Backend> {
+        let Settings { device, dtype, portable, .. } = self.settings()?;
+        let (kind, index) = device.split_once(':').unwrap_or((&device, ""));
+        let is_built = [("cuda", cfg!(feature = "cuda")), ("metal", cfg!(feature = "metal"))];
+        ensure!(
+            !is_built.contains(&(kind, false)),
+            Config,
+            "this build cannot use `.device(\"{kind}\")`; build it with --features {kind}"
+        );
+        let gpus = if kind == "cpu" { 0 } else { Backend::gpu_count() };
+        let backend = match kind {
+            "cpu" | "auto" if gpus == 0 => Backend::cpu(),
+            _ => Backend::gpu(index.parse().unwrap_or(self.cluster.local_rank() % gpus.max(1)))?,
+        };
+        let backend = if let Some(dtype) = dtype { backend.with_dtype(dtype)? } else { backend };
+        let backend = if portable { backend.portable() } else { backend };
+        if kind == "auto" && gpus == 0 && cfg!(feature = "cuda") {
+            warning!(self, "no GPU was found, so the CPU computes; `.device(\"cuda\")` says why");
+        } else if !backend.is_fused() {
+            note!(self, "computing on {backend}");
+        }
+        Ok(backend)
+    }
+}
+
+impl Settings {
+    pub fn labels(&self) -> Result<Option<Labels>> {
+        let names = self.labels.iter().map(|name| name.trim());
+        (!self.labels.is_empty()).then(|| Labels::new(names)).transpose()
+    }
+
+    /// `recorded` is the adapter's. It stands unless the settings say more than its method.
+    pub fn quant_config(&self, recorded: Option<QuantConfig>) -> Result<Option<QuantConfig>> {
+        let method = self.quantize.unwrap_or(recorded.as_ref().map(QuantConfig::method));
+        let (skip, include) = (&self.quantize_skip, &self.quantize_include);
+        if skip.is_empty() && include.is_empty() && !self.no_double_quant {
+            let recorded = recorded.filter(|recorded| Some(recorded.method()) == method);
+            return Ok(recorded.or(method.map(QuantConfig::new)));
+        }
+        ensure!(
+            self.quantize.flatten().is_some(),
+            Config,
+            "`.quantize_skip(..)`, `.quantize_include(..)` and `.no_double_quant(true)` need `.quantize(..)` with a method"
+        );
+        ensure!(
+            method != Some(Quantization::Int8) || !self.no_double_quant,
+            Config,
+            "`.no_double_quant(true)` is for 4-bit methods; int8 has no double quantization"
+        );
+        let config = method.map(|method| QuantConfig::new(method).skip(skip).include(include));
+        Ok(config.map(|config| config.double_quant(!self.no_double_quant)))
+    }
+
+    /// Without new tokens, which need the model's tokenizer.
+    pub fn lora_config(&self) -> Result<LoraConfig> {
+        let calibration = ["calibration_data", "calibration_tokens", "calibration_memory"];
+        ensure!(
+            self.init.needs_data() || !calibration.iter().any(|name| self.job.has(name)),
+            Config,
+            "the settings of a calibration need `.init(Init::CordaIpm)` or `.init(Init::CordaKpm)`"
+        );
+        ensure!(
+            self.pissa_iterations.is_none() || matches!(self.init, Init::PissaRandomized(_)),
+            Config,
+            "`.pissa_iterations(..)` needs `.init(Init::PissaRandomized)`"
+        );
+        let mut config = LoraConfig::new(self.rank).dropout(self.dropout).seed(self.seed);
+        config = config.rslora(self.rslora).dora(self.dora).bias(self.bias);
+        config = config.train_fully(&self.train_fully).train_vectors(self.train_vectors);
+        config =
+            config.init(self.pissa_iterations.map_or(self.init.clone(), Init::PissaRandomized));
+        config = with(config, self.alpha, LoraConfig::alpha);
+        config = with(config, self.targets.clone(), LoraConfig::targets);
+        config = with(config, self.exclude.clone(), LoraConfig::exclude);
+        if !self.layers.is_empty() {
+            config = config.layers(self.layers.iter().cloned().flatten());
+        }
+        for (pattern, rank) in &self.rank_pattern {
+            config = config.rank_pattern(pattern, *rank);
+        }
+        for (pattern, alpha) in &self.alpha_pattern {
+            config = config.alpha_pattern(pattern, *alpha);
+        }
+        config.validate().map(|()| config)
+    }
+
+    pub fn train_config(&self) -> Result<TrainConfig> {
+        ensure!(
+            self.power.is_none() || matches!(self.schedule, Schedule::Polynomial(_)),
+            Config,
+            "`.power(..)` needs `.schedule(Schedule::Polynomial)`"
+        );
+        let mut config = TrainConfig::new().lr(self.lr).lr_ratio(self.lr_ratio).seed(self.seed);
+        config = config.schedule(self.power.map_or(self.schedule, Schedule::Polynomial));
+        config = config.warmup(self.warmup).epochs(self.epochs).keep_best(self.keep_best);
+        config = config.batch_size(self.batch_size).grad_accum(self.grad_accum);
+        config = config.weight_decay(self.weight_decay).max_grad_norm(self.max_grad_norm);
+        config = config.gradient_checkpointing(self.gradient_checkpointing);
+        config = with(config, self.steps, TrainConfig::steps);
+        config = with(config, self.early_stopping, TrainConfig::early_stopping);
+        config = with(config, self.eval_every, TrainConfig::eval_every);
+        config.validate().map(|()| config)
+    }
+
+    /// The examples in an optimizer step.
+    pub fn step_size(&self) -> usize {
+        self.batch_size.saturating_mul(self.grad_accum)
+    }
+}
+
+#[test]
+fn the_defaults_are_the_trainers() {
+    assert_eq!(Job::new().parsed().unwrap().train_config().unwrap(), TrainConfig::new());
+}

@@ -1,0 +1,39 @@
+//! Whole runs, as the command line has them: from settings to an adapter's folder, and back.
+//!
+//! ```no_run
+//! use candle_tune::generate::GenerateConfig;
+//! use candle_tune::job::Job;
+//!
+//! let job = Job::new().model("HuggingFaceTB/SmolLM2-135M").data(["train.jsonl"]);
+//! job.rank(16).out("out").train()?;
+//! let tuned = Job::new().adapter("out").open()?;
+//! println!("{}", tuned.generate("Two teas, please", &GenerateConfig::new())?.text);
+//! # Ok::<(), candle_tune::Error>(())
+//! ```
+
+mod builder;
+mod configs;
+mod convert;
+mod data;
+mod file;
+mod memory;
+mod preview;
+mod report;
+mod samples;
+mod setting;
+mod settings;
+mod sources;
+mod task;
+mod train;
+mod tuned;
+mod values;
+
+pub use builder::{Event, Job};
+pub use data::Counts;
+pub use preview::Preview;
+pub use samples::Sample;
+pub use setting::Setting;
+pub use sources::Sources;
+pub use train::Outcome;
+pub use tuned::{Scores, Tuned};
+pub use values::{Form, Split, Task};

@@ -1,0 +1,95 @@
+//! Examples as the model will see them.
+
+use serde_json::{Value, json};
+
+use super::builder::Job;
+use super::data::{Counts, Reader, TrainingData, label_counts};
+use super::samples::{spelled, spread};
+use super::sources::Sources;
+use super::task::Learner;
+use super::values::Task;
+use crate::data::{Example, TextExample};
+use crate::{CausalLm, Classifier, Error, ErrorKind, Result, Tokenizer};
+
+/// What a job would train on.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Preview {
+    /// Its size.
+    #[serde(flatten)]
+    pub counts: Counts,
+    /// What its rows were read as.
+    pub form: String,
+    /// Some examples, each with its `line`, `text`, `input_ids`, and `labels` or `label`.
+    pub shown: Vec<Value>,
+    /// The same for people, with marks around what is learned.
+    #[serde(skip)]
+    pub text: String,
+}
+
+impl Job {
+    /// Reads the data as [`train`](Self::train) would, and shows `count` examples from all over it.
+    pub fn preview(&self, count: usize) -> Result<Preview> {
+        let sources = self.sources()?;
+        let preview = match sources.task() {
+            Task::CausalLm => preview::<CausalLm>(&sources, count, sequence),
+            Task::Classify => preview::<Classifier>(&sources, count, labelled),
+        };
+        // A preview needs only the tokenizer. If it fails, the architecture is the likely cause.
+        preview.map_err(|fault| match sources.checkpoint.check_architecture() {
+            Err(first) if fault.kind() == ErrorKind::Model => first,
+            Err(first) => Error::new(fault.kind(), format!("{first}\nbesides, {fault}")),
+            Ok(()) => fault,
+        })
+    }
+}
+
+fn preview<T: Learner>(
+    sources: &Sources,
+    count: usize,
+    show: fn(&T::Example, &Tokenizer) -> (String, Value),
+) -> Result<Preview> {
+    let tokenizer = sources.tokenizer()?;
+    let reader = Reader::new(sources, &tokenizer, None)?.for_training();
+    let TrainingData::<T> { examples, labels, .. } = reader.read_mixed()?;
+    // As `train` would, it refuses labels that are likely none.
+    let from_data = sources.settings.labels.is_empty() && sources.adapter.is_none();
+    labels.filter(|_| from_data && label_counts(T::texts(&examples)).len() > 1).transpose()?;
+    let (counts, mut text, mut shown) = (Counts::of::<T>(&examples), String::new(), Vec::new());
+    for (index, example) in spread(&examples, count) {
+        let ((own, json), tokens) = (show(example, &tokenizer), T::IDS(example).len());
+        let place = json["line"].as_u64().map_or(String::new(), |line| format!(", line {line}"));
+        text += &format!("--- example {}{place}, {tokens} tokens\n{own}\n\n", index + 1);
+        shown.push(json);
+    }
+    if T::TASK == Task::CausalLm && !shown.is_empty() {
+        text += "The model learns what is between ⟦ and ⟧.\n";
+    }
+    Ok(Preview { text: format!("{text}{counts}"), counts, form: examples.form().into(), shown })
+}
+
+fn sequence(example: &Example, tokenizer: &Tokenizer) -> (String, Value) {
+    let (ids, line) = (example.ids(), example.line());
+    let mut labels = vec![Example::UNSUPERVISED; ids.len()];
+    example.targets().for_each(|(at, label)| labels[at + 1] = label.into());
+    let (mut marked, mut supervised, mut start) = (String::new(), Vec::new(), 0);
+    for run in labels.chunk_by(|a, b| (*a < 0) == (*b < 0)) {
+        let piece = spelled(&ids[..start + run.len()], start, tokenizer);
+        start += run.len();
+        if run[0] < 0 {
+            marked += &piece;
+        } else {
+            marked += &format!("⟦{piece}⟧");
+            supervised.push(piece);
+        }
+    }
+    let text = spelled(ids, 0, tokenizer);
+    let json = json!({ "text": text, "supervised": supervised, "input_ids": ids, "labels": labels, "line": line });
+    (marked, json)
+}
+
+fn labelled(example: &TextExample, tokenizer: &Tokenizer) -> (String, Value) {
+    let (ids, label, text) = (example.ids(), example.label(), spelled(example.ids(), 0, tokenizer));
+    let json = json!({ "text": text, "label": label, "input_ids": ids, "line": example.line() });
+    (format!("{text}\nlabel: {}", label.unwrap_or("none")), json)
+}

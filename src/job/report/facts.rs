@@ -1,0 +1,82 @@
+//! What the model card and the page say of a run.
+
+use std::path::Path;
+
+use crate::adapter;
+use crate::job::builder::Job;
+use crate::job::data::Counts;
+use crate::job::file::shown;
+use crate::job::samples::Sample;
+use crate::job::values::Task;
+use crate::train::{Evaluation, Summary};
+use crate::wording::counted;
+
+/// A run that has ended.
+pub struct Report<'a> {
+    pub job: &'a Job,
+    pub task: Task,
+    pub adapter: adapter::Info,
+    pub form: &'a str,
+    pub counts: &'a Counts,
+    pub trainable: usize,
+    pub summary: &'a Summary,
+    /// Each sample before and after.
+    pub samples: Vec<(Sample, Sample)>,
+    pub samples_are_held_out: bool,
+}
+
+impl Report<'_> {
+    pub(super) fn facts(&self) -> Vec<(String, String)> {
+        let Summary { steps, duration, before, after, best_step, stopped_early, .. } = self.summary;
+        let (steps, seconds) = (counted(*steps, "step"), duration.as_secs_f64());
+        let ending = if *stopped_early { ", stopped early" } else { "" };
+        let best = |step| format!("that of step {step}, with the lowest evaluation loss");
+        let facts = [
+            ("Base model", self.adapter.base_model.as_deref().map(public_name)),
+            ("Base quantized in", self.adapter.quantization.as_ref().map(ToString::to_string)),
+            ("Data", Some(self.form.into())),
+            ("Size of the data", Some(self.counts.to_string())),
+            ("Trained values", Some(self.trainable.to_string())),
+            ("Training", Some(format!("{steps} in {seconds:.1} s{ending}"))),
+            ("Adapter", best_step.map(best)),
+            ("Mean training loss", Some(format!("{:.4}", self.summary.loss))),
+            ("Evaluation before", before.as_ref().map(describe)),
+            ("Evaluation after", after.as_ref().map(describe)),
+        ];
+        facts.into_iter().filter_map(|(name, fact)| Some((name.into(), fact?))).collect()
+    }
+
+    /// These files get shared, so of a path they show only the last part.
+    pub(super) fn settings(&self) -> Vec<(String, String)> {
+        const PATHS: [&str; 6] =
+            ["model", "adapter", "data", "eval_data", "calibration_data", "chat_template"];
+        let rows = self.job.stored().filter_map(|(setting, value)| {
+            let names =
+                self.job.get(setting.name).iter().map(|it| public_name(&it.to_string_lossy()));
+            let (value, is_path) = (value?, PATHS.contains(&setting.name));
+            Some((
+                setting.key(),
+                if is_path { Vec::from_iter(names).join(", ") } else { shown(&value) },
+            ))
+        });
+        rows.collect()
+    }
+}
+
+/// A hub id as it is, and of a local path the last part.
+pub(super) fn public_name(name: &str) -> String {
+    let path = Path::new(name);
+    let last = path.file_name().filter(|_| path.exists() || path.is_absolute());
+    last.map_or(name.into(), |last| last.to_string_lossy().into())
+}
+
+pub fn describe(evaluation: &Evaluation) -> String {
+    let (loss, perplexity) = (evaluation.loss, evaluation.perplexity());
+    let accuracy = 100.0 * evaluation.accuracy.unwrap_or(f64::NAN);
+    match evaluation.macro_f1 {
+        Some(score) => format!("loss {loss:.4}, accuracy {accuracy:.1}%, macro F1 {score:.4}"),
+        None => {
+            format!("loss {loss:.4}, perplexity {perplexity:.2}, token accuracy {accuracy:.1}%")
+        }
+    }
+}

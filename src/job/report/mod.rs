@@ -1,0 +1,10 @@
+//! What a run leaves beside the adapter, for people to read.
+
+mod card;
+mod chart;
+mod facts;
+mod files;
+mod page;
+
+pub(super) use facts::{Report, describe};
+pub(super) use files::{PAGE, write};

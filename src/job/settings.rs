@@ -1,0 +1,260 @@
+//! Every setting, once. A line here is a setter, a key of a settings file and a flag.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use candle_core::DType;
+
+use super::builder::Job;
+use super::setting::{Field, Role, Setting, settings};
+use super::values::{self, AlphaPattern, Blocks, Form, Method, RankPattern, Split, Task, Word};
+use crate::adapter::EmbeddingPolicy;
+use crate::error::{Result, ensure, error};
+use crate::lora::{Bias, Init, Targets};
+use crate::train::Schedule;
+use crate::wording::option;
+
+const NEW_ADAPTER: &str = "New adapter (not with `.adapter(..)`)";
+const START: &str = "Start (not with `.adapter(..)`)";
+
+settings! {
+    "Options" => {
+        /// A TOML file with settings for keys, such as `rank = 16`; those given here take precedence.
+        Local #[expect(dead_code, reason = "it is read before the others are parsed")] config: Option<PathBuf>, "FILE";
+    }
+    "Model" => {
+        /// A hub id or a folder. Default: the adapter's base model.
+        Stored model: Option<PathBuf>, "ID|DIR";
+        /// The model's branch, tag or commit on the hub.
+        Stored revision: Option<String>;
+        /// An adapter to load: a folder, or OWNER/NAME or OWNER/NAME@REVISION on the hub.
+        Stored adapter: Option<PathBuf>, "ID|DIR";
+        /// Use the adapter on other weights, or on a config with other maths, than it was trained on.
+        Stored allow_other_base: bool;
+        /// Quantize the model's linear layers while loading. Default: as for the adapter, or none.
+        Pinned quantize: Option<Method>, "METHOD";
+        /// Layers or blocks to leave as they are, such as down_proj,layers.0.
+        Pinned quantize_skip: Vec<String>, "A,B" by name;
+        /// Heads or embeddings to quantize too, such as lm_head.
+        Pinned quantize_include: Vec<String>, "A,B" by name;
+        /// Keep the scales of 4-bit blocks in f32.
+        Pinned no_double_quant: bool;
+        /// Where to compute: auto (a GPU if there is one), cpu, cuda, cuda:N or metal.
+        Stored device: String = "auto" by device;
+        /// The precision of activations. Default: bf16 on a GPU, f32 on the CPU.
+        Stored dtype: Option<DType>, "TYPE";
+        /// Use candle's tensor operations in place of our kernels, as Metal does; slow, for checking.
+        Stored portable: bool;
+        /// What the model does. Default: what the adapter or the model is for.
+        Pinned task: Option<Task>;
+        /// A classifier's labels, in the order of its outputs. Default: the adapter's, the model's or the training data's.
+        Pinned labels: Vec<String>, "A,B";
+    }
+    "Data" => {
+        /// JSON, JSON Lines, CSV, TSV, Parquet or text files, perhaps in gzip, or hf://datasets/OWNER/NAME/FILE. Their columns decide their form.
+        Stored data: Vec<PathBuf>, "FILE";
+        /// The column of texts to learn whole, or to classify.
+        Pinned text_column: Option<String>, "NAME";
+        /// Columns, or keys of messages, to read as if they were not there.
+        Stored ignore_columns: Vec<String>, "A,B" by name;
+        /// The encoding of text files, such as windows-1250 or shift_jis. Default: UTF-8, or what a byte order mark says.
+        Stored encoding: Option<String>, "NAME";
+        /// Cut every example to this many tokens. Default: cut no chat or completion; 1024 for a window of text or a text to classify.
+        Pinned max_length: Option<usize>, "TOKENS";
+        /// Leave out and count the rows that cannot be read, rather than stop at the first.
+        Stored skip_bad_rows: bool;
+        /// The column of prompts, which are read but not learned.
+        Pinned prompt_column: Option<String>, "NAME";
+        /// Make each prompt from columns instead, as in "Q: {question}\n".
+        Pinned prompt_template: Option<String>, "TEXT";
+        /// The column of completions, which follow their prompts with nothing in between.
+        Pinned completion_column: Option<String>, "NAME";
+        /// The column of conversations, in OpenAI's or ShareGPT's form.
+        Pinned messages_column: Option<String>, "NAME";
+        /// Make each prompt a user's message, and its completion the reply. Default: for a chat model, and for Alpaca's rows.
+        Pinned chat: bool;
+        /// Use no chat template: join each prompt and its completion as given.
+        Pinned no_chat: bool;
+        /// A Jinja file, `chatml` or `plain`, in place of the model's chat template; it implies `.chat(true)`.
+        Stored chat_template: Option<PathBuf>, "FILE|chatml|plain";
+        /// The day for a chat template that prints the date. Default: today.
+        Pinned template_date: Option<String>, "YYYY-MM-DD";
+        /// For a classifier, the column of each pair's second text.
+        Pinned text_pair_column: Option<String>, "NAME";
+        /// For a classifier, the column of labels.
+        Pinned label_column: Option<String>, "NAME";
+        /// Each file's share of the examples; small files repeat. Default: every example once.
+        Pinned weights: Vec<f64>, "A,B";
+        /// Hold out this share or this number of the examples to evaluate on, chosen by `.seed(..)`.
+        Pinned eval_split: Option<Split>, "SHARE|N";
+        /// Files like `.data(..)`, to measure on before and after.
+        Stored eval_data: Vec<PathBuf>, "FILE";
+    }
+    "Output" => {
+        /// The folder for the adapter, its checkpoints and the report.
+        Local out: Option<PathBuf>, "DIR";
+        /// Go on from the newest checkpoint in `.out(..)`, if there is one; unless `.model(..)` and `.data(..)` are given, with that run's settings.
+        Local resume: bool;
+        /// Replace an adapter or a run that is already in `.out(..)`.
+        Local overwrite: bool;
+        /// Write a checkpoint after every so many steps. Default: every ten minutes.
+        Stored save_every: Option<usize>, "STEPS" by count;
+        /// How many checkpoints to keep.
+        Stored keep_checkpoints: usize = "2", "N" by count;
+        /// When the adapter holds the token embedding and the head.
+        Stored save_embeddings: EmbeddingPolicy = "auto", "POLICY";
+        /// Show the answers to so many examples, before and after; only if this is given are they also written into `.out(..)`.
+        Stored samples: usize = "2", "N";
+        /// List every layer that gets an adapter, and CorDA's figures for each.
+        Local show_plan: bool;
+    }
+    NEW_ADAPTER => {
+        /// The inner size of the update.
+        Pinned rank: usize = "8", "R";
+        /// The update is scaled by alpha / rank. Default: twice the rank.
+        Pinned alpha: Option<f64>;
+        /// Dropout on the adapter's input.
+        Pinned dropout: f64 = "0", "P";
+        /// Scale by alpha / sqrt(rank) instead.
+        Pinned rslora: bool;
+        /// Also train the length of each output's weights (DoRA).
+        Pinned dora: bool;
+        /// The layers to adapt. Default: c_attn for GPT-2; elsewhere the projections of queries and values.
+        Pinned targets: Option<Targets>, "all-linear|A,B|regex:RE";
+        /// Layers to leave out.
+        Pinned exclude: Option<Targets>, "A,B|regex:RE";
+        /// Adapt only these blocks, such as 0,4-7.
+        Pinned layers: Vec<Blocks>, "LIST";
+        /// Other ranks for matching layers.
+        Pinned rank_pattern: Vec<RankPattern>, "PATTERN=R";
+        /// Other alphas for matching layers.
+        Pinned alpha_pattern: Vec<AlphaPattern>, "PATTERN=ALPHA";
+        /// Layers or blocks to train fully, without factors.
+        Pinned train_fully: Vec<String>, "A,B" by name;
+        /// Which biases to train.
+        Pinned bias: Bias = "none";
+        /// Train all norms and biases.
+        Pinned train_vectors: bool;
+        /// Add these tokens to the vocabulary, and train their rows.
+        Pinned add_tokens: Vec<String>, "A,B" by name;
+    }
+    START => {
+        /// How the factors start.
+        Pinned init: Init = "default";
+        /// The rounds of pissa-randomized. Default: 4.
+        Pinned pissa_iterations: Option<usize>, "N" by rounds;
+        /// CorDA's data: for corda-kpm, a sample of what the model should keep. Default: `.data(..)`.
+        Stored calibration_data: Option<PathBuf>, "FILE";
+        /// How many tokens of it to take. Default: four per input of the widest target.
+        Pinned calibration_tokens: Option<usize>, "N|all" by tokens;
+        /// GiB of memory for CorDA; with less it reads the data more often. Default: 1.
+        Stored calibration_memory: Option<f64>, "GIB" by gibibytes;
+    }
+    "Training" => {
+        /// The highest learning rate.
+        Pinned lr: f64 = "2e-4", "RATE";
+        /// B learns at this multiple of the rate (LoRA+).
+        Pinned lr_ratio: f64 = "1", "RATIO";
+        /// How the rate moves after the warm-up.
+        Pinned schedule: Schedule = "linear";
+        /// The power of the polynomial schedule. Default: 1.
+        Pinned power: Option<f64>;
+        /// Steps over which the rate rises from zero.
+        Pinned warmup: usize = "0", "STEPS" by warmup;
+        /// Passes over the data.
+        Pinned epochs: usize = "1", "N" by count;
+        /// Optimizer steps; overrides `.epochs(..)`, and repeats the data as needed.
+        Pinned steps: Option<usize>, "N" by count;
+        /// Examples in a batch.
+        Pinned batch_size: usize = "8", "N" by count;
+        /// Batches in one optimizer step.
+        Pinned grad_accum: usize = "1", "N" by count;
+        /// AdamW's weight decay, which spares biases and norms.
+        Pinned weight_decay: f64 = "0", "DECAY";
+        /// Clip gradients to this norm; 0 turns clipping off.
+        Pinned max_grad_norm: f64 = "1", "NORM";
+        /// Replace the model's own dropout, such as GPT-2's 0.1.
+        Pinned model_dropout: Option<f64>, "P";
+        /// Compute each block again in the backward pass, to save memory.
+        Stored gradient_checkpointing: bool;
+        /// Also evaluate after every so many steps.
+        Pinned eval_every: Option<usize>, "STEPS" by count;
+        /// End with the adapter that had the lowest evaluation loss, not the last.
+        Pinned keep_best: bool;
+        /// Stop after so many evaluations in a row without a new lowest loss; it implies `.keep_best(true)`.
+        Pinned early_stopping: Option<usize>, "N" by count;
+        /// Do not train the tokens of a chat template that the model has never learned; its answers may then not stop.
+        Pinned freeze_tokens: bool;
+        /// Seed of the adapter's start, the split and order of the data, and the dropout.
+        Pinned seed: u64 = "0", "N";
+        /// Refuse a run that is estimated to need more GiB. Default: the machine's memory, or its container's.
+        Local max_memory: Option<f64>, "GIB" by gibibytes;
+    }
+    "Several ranks" => {
+        /// Under mpirun or srun, join no other ranks, as for a sweep of separate runs.
+        Local alone: bool;
+        /// End the job if a rank keeps the others waiting so many seconds.
+        Local rank_timeout: usize = "1800", "SECONDS" by count;
+    }
+}
+
+const CONFLICTS: [(&str, &str); 5] = [
+    ("no_chat", "chat"),
+    ("no_chat", "chat_template"),
+    ("resume", "overwrite"),
+    ("eval_data", "eval_split"),
+    ("show_plan", "adapter"),
+];
+/// In a run, the first needs one of the others.
+const NEEDS: [(&str, &[&str]); 3] = [
+    ("eval_every", &["eval_data", "eval_split"]),
+    ("keep_best", &["eval_every"]),
+    ("early_stopping", &["eval_every"]),
+];
+
+impl Setting {
+    /// The setting with this name or key.
+    pub fn find(key: &str) -> Option<&'static Self> {
+        let name = key.replace('-', "_").replace("modules_to_save", "train_fully");
+        Job::SETTINGS.iter().find(|setting| setting.name == name)
+    }
+
+    pub(super) fn is_for_new_adapters(&self) -> bool {
+        [NEW_ADAPTER, START].contains(&self.group)
+    }
+}
+
+impl Job {
+    /// Gives the setting with this name or key as words, one for each value, as in
+    /// `set("layers", ["0", "4-7"])`. A switch takes `true` or `false`.
+    pub fn set(
+        mut self,
+        key: &str,
+        words: impl IntoIterator<Item: Into<OsString>>,
+    ) -> Result<Self> {
+        let known =
+            Setting::find(key).ok_or_else(|| error!(Config, "there is no setting `{key}`"))?;
+        let mut words = Vec::from_iter(words.into_iter().map(Into::<OsString>::into));
+        words.retain(|word| known.form != Form::Switch || word != "false");
+        let is_one = words.len() < 2 || ![Form::Switch, Form::One].contains(&known.form);
+        ensure!(is_one, Config, "{} takes one value", option(known.name));
+        self.given.insert(known.name, words);
+        Ok(self)
+    }
+
+    /// Refuses a value that cannot be parsed, and settings that contradict each other.
+    pub fn validate(&self) -> Result<()> {
+        let is_a_run = self.parsed()?.out.is_some();
+        let new = Self::SETTINGS.iter().filter(|setting| is_a_run && setting.is_for_new_adapters());
+        for (one, other) in new.map(|setting| (setting.name, "adapter")).chain(CONFLICTS) {
+            let are_both = self.has(one) && self.has(other);
+            ensure!(!are_both, Config, "{} cannot be used with {}", option(one), option(other));
+        }
+        for (name, needed) in NEEDS {
+            let is_met = !is_a_run || !self.has(name) || needed.iter().any(|name| self.has(name));
+            let needed = Vec::from_iter(needed.iter().map(|name| option(name)));
+            ensure!(is_met, Config, "{} needs {}", option(name), needed.join(" or "));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,446 @@
+//! A run from its settings to its files: data, model, memory check, adapter, training, report.
+
+use std::fs;
+use std::path::Path;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use super::builder::{Event, Job, note, warning, with};
+use super::convert;
+use super::data::{Counts, Reader, TrainingData};
+use super::file::{RESOLVED, left_in};
+use super::memory::{GIB, Needs, Weights};
+use super::report::{self, PAGE, Report};
+use super::samples::{Sample, spelled, spread};
+use super::settings::Settings;
+use super::sources::Sources;
+use super::task::Learner;
+use super::values::{Task, Word};
+use crate::adapter::{self, SaveOptions};
+use crate::corda::{self, Calibration};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::lora::{self, Init, LoraConfig, Plan};
+use crate::prompt::PromptFormat;
+use crate::train::{self, FitOptions, RunFolder, Summary, Trainer};
+use crate::{Backend, CausalLm, Classifier, LoadOptions, Tokenizer, quant};
+
+/// Where the answers from before training wait for the end of a run, which may be resumed.
+const SAMPLES: &str = "checkpoints/samples.json";
+
+/// What [`Job::train`] has done.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The steps, and the losses before and after.
+    pub summary: Summary,
+    /// The number of values that were trained.
+    pub trainable: usize,
+    /// The size of the training data.
+    pub data: Counts,
+    /// What the adapter's file holds. Only rank 0 saves one.
+    pub saved: Option<adapter::Report>,
+    /// The bytes of memory that the run was estimated to need on the CPU.
+    pub estimated_peak: Option<usize>,
+    /// CorDA's figures and the time that it took, if this call calibrated.
+    pub calibration: Option<(corda::Report, Duration)>,
+    /// What quantization costs, if this call began a language model's run on a quantized base.
+    pub quantization: Option<quant::Report>,
+}
+
+impl Job {
+    /// Does all that `candle-tune train` does, and leaves the same files in [`out`](Self::out).
+    pub fn train(&self) -> Result<Outcome> {
+        self.cluster.together(|| {
+            let settings = self.settings()?;
+            let out =
+                settings.out.as_ref().ok_or_else(|| error!(Config, "a run needs `.out(..)`"))?;
+            settings.lora_config().map(drop)?;
+            // The job sees to untrained tokens itself, so that its plan shows them.
+            let trainer = Trainer::new(settings.train_config()?.freeze_tokens(true));
+            let trainer = trainer.stop_on(self.stop.clone()).across(&self.cluster);
+            let folder = self.cluster.folder(|| folder(&settings, out))?;
+            let (ranks, step_size) = (self.cluster.size(), settings.step_size());
+            if step_size < ranks {
+                warning!(
+                    self,
+                    "`.batch_size(..)` is that of all {ranks} ranks together, so some will be idle"
+                );
+            } else if ranks > 1 {
+                note!(self, "{ranks} ranks share each step of {step_size} examples");
+            }
+            let mut job = settings.job.clone();
+            // A resumed run keeps the defaults that it began with, however its settings are given.
+            if let Some(version) = left_in(out, "version").filter(|_| folder.step().is_some()) {
+                job.is_version_1 = version == 1.into();
+            }
+            let (backend, sources) = (job.backend()?, &job.sources()?);
+            sources.checkpoint.check_architecture()?;
+            let tokenizer = &sources.tokenizer()?;
+            match sources.task() {
+                Task::CausalLm => Run::<CausalLm>::new(sources, tokenizer, out, &folder)?
+                    .run(&backend, trainer, folder),
+                Task::Classify => Run::<Classifier>::new(sources, tokenizer, out, &folder)?
+                    .run(&backend, trainer, folder),
+            }
+        })
+    }
+}
+
+fn folder(settings: &Settings, out: &Path) -> Result<RunFolder> {
+    let folder = match (settings.resume, settings.overwrite) {
+        (true, _) => RunFolder::resume(out),
+        (_, true) => RunFolder::overwrite(out),
+        _ => RunFolder::create(out),
+    }?;
+    let (job, page) = (&settings.job, out.join(PAGE));
+    let is_ours = settings.overwrite || !page.exists() || out.join(RESOLVED).exists();
+    let advice = "move it, or replace it (`.overwrite(..)`)";
+    ensure!(is_ours, Config, "{} is not from a run here; {advice}", page.display());
+    for warning in folder.warnings() {
+        warning!(job, "{warning}");
+    }
+    if settings.resume && folder.step().is_none() {
+        note!(job, "{} has no whole checkpoint, so the run starts afresh", out.display());
+    }
+    let folder = with(folder, settings.save_every, RunFolder::save_every);
+    Ok(folder.keep_checkpoints(settings.keep_checkpoints))
+}
+
+/// A run whose data is read. The trainer borrows the model, which therefore lies beside this.
+struct Run<'a, T: Learner> {
+    sources: &'a Sources,
+    settings: &'a Settings,
+    /// With the values that the model and the data have settled.
+    job: Job,
+    out: &'a Path,
+    resumed_at: Option<usize>,
+    reader: Reader<'a>,
+    data: TrainingData<T>,
+    format: Option<PromptFormat>,
+    estimated_peak: Option<usize>,
+    calibration: Option<(corda::Report, Duration)>,
+}
+
+impl<'a, T: Learner> Run<'a, T> {
+    fn new(
+        sources: &'a Sources,
+        tokenizer: &'a Tokenizer,
+        out: &'a Path,
+        folder: &RunFolder,
+    ) -> Result<Self> {
+        let (settings, resumed_at) = (&sources.settings, folder.step());
+        let date = left_in(out, "template-date").filter(|_| resumed_at.is_some());
+        let reader = Reader::new(sources, tokenizer, date.as_ref().and_then(toml::Value::as_str))?
+            .for_training();
+        let data = reader.read_mixed::<T>().and_then(|mut data| {
+            if !settings.eval_data.is_empty() {
+                data.held_out = Some(reader.read_all::<T>(&settings.eval_data)?);
+            }
+            Ok(data)
+        });
+        let data = data.map_err(|fault| match folder.saved().filter(|_| settings.job.is_version_1) {
+            Some(saved) => fault.followed_by(format_args!(
+                ". An earlier release began this run, and read its data less strictly (see CHANGELOG.md). \
+                 If the mended data has other tokens, go on in a new run: `.adapter(\"{}\")`, with another `.out(..)`",
+                saved.display()
+            )),
+            None => fault,
+        })?;
+        let format = data.examples.prompt_format().or(sources.prompt_format.as_ref()).cloned();
+
+        let mut job = settings.job.clone().task(T::TASK);
+        if T::TASK == Task::Classify || job.is_version_1 {
+            settle(&mut job, "max_length", Some(tokenizer.max_length().min(i64::MAX as usize)));
+        }
+        let date = format.as_ref().and_then(|format| format.chat_template()?.date());
+        settle(&mut job, "template_date", date.map(|date| date.to_string()));
+        settle(&mut job, "alpha", sources.adapter.is_none().then_some(2.0 * settings.rank as f64));
+        let (estimated_peak, calibration) = (None, None);
+        Ok(Self {
+            sources,
+            settings,
+            job,
+            out,
+            resumed_at,
+            reader,
+            data,
+            format,
+            estimated_peak,
+            calibration,
+        })
+    }
+
+    /// The model with its adapter. A resumed run gets the adapter from its folder later.
+    fn model(&mut self, backend: &Backend, folder: &RunFolder) -> Result<T> {
+        let (sources, settings, job) = (self.sources, self.settings, &self.settings.job);
+        let is_resumed = self.resumed_at.is_some();
+        let own_data = settings.calibration_data.as_ref().filter(|_| !is_resumed);
+        let own_data = own_data.map(|path| self.reader.read_other::<T>(path)).transpose()?;
+        if settings.init == Init::CordaKpm && own_data.is_none() && !is_resumed {
+            warning!(
+                job,
+                "corda-kpm protects what the model does on its calibration data, which is now the training data; give `.calibration_data(..)`"
+            );
+        }
+        let from_data = sources.adapter.is_none() && settings.labels.is_empty();
+        let saved = folder.saved().and_then(|saved| adapter::inspect(saved).ok()?.labels);
+        let labels = saved.map(Ok).or(self.data.labels.take()).filter(|_| from_data).transpose()?;
+        let options = with(LoadOptions::new().seed(settings.seed), labels, LoadOptions::labels);
+        let weights = Weights::of(&sources.checkpoint, sources.quantization()?)?.check(settings)?;
+        let (mut model, loaded) = sources.load::<T>(options, backend)?;
+        let is_new = loaded.is_none();
+        if let Some(classifier) = model.classifier().filter(|_| is_new) {
+            sources.explain_head(classifier, !from_data || is_resumed || job.is_version_1)?;
+        }
+
+        let extended = (!settings.add_tokens.is_empty()).then_some(self.reader.tokenizer);
+        let config = with(settings.lora_config()?, extended, LoraConfig::added_tokens);
+        let mut plan = loaded.map_or_else(|| lora::plan(&model, &config), Ok)?;
+        let saving = SaveOptions::new().embeddings(settings.save_embeddings);
+        adapter::forecast(&plan, &saving)?;
+        let TrainingData { examples, held_out, .. } = &self.data;
+        let lengths = [&**examples, held_out.as_deref().unwrap_or_default()]
+            .map(|examples| examples.iter().map(|example| T::IDS(example).len()).collect());
+        let needs = Needs { settings, weights, plan: &plan, lengths };
+        let (estimate, needs) = backend.is_fused().then(|| needs.check()).transpose()?.unzip();
+        self.estimated_peak = estimate;
+        if is_new && !is_resumed {
+            self.calibration =
+                self.inject(&mut model, &config, own_data.as_ref().unwrap_or(examples))?;
+        }
+        if !settings.freeze_tokens && !job.is_version_1 && (!is_new || !is_resumed) {
+            plan = self.train_tokens(&mut model)?.unwrap_or(plan);
+            adapter::forecast(&plan, &saving)?;
+        }
+        note!(
+            job,
+            "{}",
+            if settings.show_plan { plan.to_string() } else { plan.count().to_string() }
+        );
+        if let Some(needs) = needs {
+            note!(job, "{needs}");
+        }
+        Ok(model)
+    }
+
+    /// Gives the model its new adapter. Returns CorDA's figures.
+    fn inject(
+        &self,
+        model: &mut T,
+        config: &LoraConfig,
+        data: &[T::Example],
+    ) -> Result<Option<(corda::Report, Duration)>> {
+        let (settings, job, started) = (self.settings, self.job.clone(), Instant::now());
+        if !settings.init.needs_data() {
+            if !matches!(settings.init, Init::Default | Init::Gaussian) {
+                note!(job, "decomposing the weights");
+            }
+            return lora::inject(model, config).map(|_| None);
+        }
+        let memory = settings.calibration_memory.map(|size| (size * GIB) as usize);
+        let mut calibration = Calibration::new().batch_size(settings.batch_size);
+        calibration =
+            calibration.on_progress(move |progress| job.send(Event::Calibrating(progress)));
+        calibration = with(calibration, settings.calibration_tokens, Calibration::tokens);
+        let report =
+            corda::inject(model, config, data, with(calibration, memory, Calibration::memory))?;
+        note!(
+            self.job,
+            "{}",
+            if settings.show_plan { format!("{report:#}") } else { report.to_string() }
+        );
+        Ok(Some((report, started.elapsed())))
+    }
+
+    /// Makes the tokens of the chat template trainable that the model has never learned, if there are any.
+    fn train_tokens(&self, model: &mut T) -> Result<Option<Plan>> {
+        let ids = match model.language_model().zip(T::sequences(&self.data.examples)) {
+            Some((model, data)) => model.untrained_tokens(data)?,
+            None => Vec::new(),
+        };
+        if ids.is_empty() {
+            return Ok(None);
+        }
+        let names = Vec::from_iter(ids.iter().map(|&id| spelled(&[id], 0, self.reader.tokenizer)))
+            .join(", ");
+        note!(
+            self.job,
+            "the model has not learned the chat template's {names}, so their rows are trained too (`.freeze_tokens(true)` leaves them)"
+        );
+        lora::train_tokens(model, &ids).map(Some)
+    }
+
+    fn run(
+        mut self,
+        backend: &Backend,
+        mut trainer: Trainer,
+        mut folder: RunFolder,
+    ) -> Result<Outcome> {
+        let mut model = self.model(backend, &folder)?;
+        let (job, out, is_first) = (&self.job, self.out, self.job.cluster.rank() == 0);
+        let saving = SaveOptions::new().embeddings(self.settings.save_embeddings);
+        let saving = with(saving, self.format.clone(), SaveOptions::prompt_format);
+        folder = job.pins().fold(folder, |folder, (name, value)| folder.pin(name, value));
+        folder = folder.save_options(saving.clone());
+        let (was_finished, held_out) = (folder.is_finished(), self.data.held_out.as_deref());
+        let mut holds_another_run = adapter::exists(out) && self.resumed_at.unwrap_or(0) == 0;
+        let kept = fs::read(out.join(SAMPLES)).ok().and_then(|it| serde_json::from_slice(&it).ok());
+        let (mut before, mut quantization) = (kept.unwrap_or_default(), None);
+        let on_event = |event: train::Event, model: &T| {
+            match &event {
+                train::Event::Started { steps, .. } if is_first => {
+                    quantization = self.start(model, *steps, &mut before)?
+                }
+                train::Event::Evaluated { step, evaluation, .. } => {
+                    note!(job, "step {step}: evaluation {}", report::describe(evaluation))
+                }
+                train::Event::Saved { step, .. } => holds_another_run &= *step == 0,
+                _ => {}
+            }
+            job.send(Event::Training(event));
+            Ok(())
+        };
+        let options = with(FitOptions::new().folder(&mut folder), held_out, FitOptions::eval_data);
+        let summary = trainer.fit_with(&mut model, &self.data.examples, options.on_event(on_event));
+        let summary = summary.map_err(|fault| match fault.kind() {
+            ErrorKind::NonFinite if is_first => {
+                rescue(&model, out, holds_another_run, saving, fault)
+            }
+            _ => fault,
+        })?;
+
+        let (trainable, data) =
+            (lora::count(&model)?.trainable, Counts::of::<T>(&self.data.examples));
+        let (estimated_peak, calibration) = (self.estimated_peak, self.calibration.take());
+        let mut outcome = Outcome {
+            summary,
+            trainable,
+            data,
+            saved: None,
+            estimated_peak,
+            calibration,
+            quantization,
+        };
+        if is_first {
+            outcome.saved = Some(self.finish(&model, &folder, &outcome, before, was_finished)?);
+        }
+        Ok(outcome)
+    }
+
+    /// What is done once the run has passed its checks. Returns what quantization costs.
+    fn start(
+        &self,
+        model: &T,
+        steps: usize,
+        samples: &mut Vec<Sample>,
+    ) -> Result<Option<quant::Report>> {
+        let (job, out, mut quantization) = (&self.job, self.out, None);
+        report::write(&out.join(RESOLVED), &job.to_toml())?;
+        if let Some(done) = self.resumed_at {
+            note!(job, "resuming after step {done} of {steps}");
+            samples.truncate(self.settings.samples);
+        } else {
+            let _ = fs::remove_file(out.join(PAGE));
+            *samples = self.samples(model, self.settings.samples);
+            let quantized =
+                model.language_model().filter(|&model| quant::config_of(model).is_some());
+            if let Some((model, data)) = quantized.zip(T::sequences(&self.data.examples)) {
+                quantization = Some(job.measure(model, &convert::sample(model, data)?, true)?);
+            }
+        }
+        // Samples quote the data, and the folder gets shared, so they go there only on request.
+        if job.has("samples") {
+            report::write(&out.join(SAMPLES), &serde_json::json!(samples).to_string())?;
+        } else {
+            let _ = fs::remove_file(out.join(SAMPLES));
+        }
+        Ok(quantization)
+    }
+
+    /// Shows the samples, and writes the model card and the report. Returns what is saved.
+    fn finish(
+        &self,
+        model: &T,
+        folder: &RunFolder,
+        outcome: &Outcome,
+        before: Vec<Sample>,
+        was_finished: bool,
+    ) -> Result<adapter::Report> {
+        let (job, adapter) = (&self.job, adapter::inspect(self.out)?);
+        let (saved, is_hurried) = (adapter.contents.clone(), job.stop.load(SeqCst));
+        job.send(Event::Trained);
+        note!(
+            job,
+            "{}",
+            if was_finished { "the run had finished already".into() } else { saved.to_string() }
+        );
+        let Outcome { summary, trainable, data: counts, .. } = outcome;
+        let samples_are_held_out = self.data.held_out.is_some();
+        if !self.out.join(PAGE).exists() {
+            let (mut earlier, mut samples) = (before.into_iter(), Vec::new());
+            for after in self.samples(model, if is_hurried { 0 } else { self.settings.samples }) {
+                let before = earlier.next().filter(|before| before.prompt == after.prompt);
+                job.send(Event::Sample(before.as_ref(), &after));
+                samples.extend(before.filter(|_| job.has("samples")).map(|before| (before, after)));
+            }
+            let (task, form, trainable) = (T::TASK, self.data.examples.form(), *trainable);
+            let report = Report {
+                job,
+                task,
+                adapter,
+                form,
+                counts,
+                trainable,
+                summary,
+                samples,
+                samples_are_held_out,
+            };
+            report.write(self.out, folder)?;
+        }
+        if let (Some((before, after)), Some(true)) = (summary.losses(), summary.got_worse()) {
+            let examples = if samples_are_held_out {
+                "the evaluation data"
+            } else {
+                "its first step's examples"
+            };
+            warning!(
+                job,
+                "the run ended worse than it began: the loss on {examples} rose from {before:.4} to {after:.4}; try a lower `.lr(..)` or fewer steps"
+            );
+        }
+        Ok(saved)
+    }
+
+    /// A model without a tokenizer, which trains on token ids, has no answers to show.
+    fn samples(&self, model: &T, count: usize) -> Vec<Sample> {
+        let data = self.data.held_out.as_ref().unwrap_or(&self.data.examples);
+        let format = self.format.clone().unwrap_or_default();
+        let answer = |(_, example)| T::SAMPLE(model, example, self.reader.tokenizer, &format).ok();
+        spread(data, count).map_while(answer).collect()
+    }
+}
+
+/// Fills in a value that the settings left open.
+fn settle(job: &mut Job, name: &'static str, value: Option<impl Word>) {
+    if !job.has(name) {
+        job.put(name, value);
+    }
+}
+
+/// Saves what a diverged run left. It does not take the place of an earlier run's adapter.
+fn rescue(
+    model: &impl Learner,
+    out: &Path,
+    is_taken: bool,
+    saving: SaveOptions,
+    fault: Error,
+) -> Error {
+    let folder = if is_taken { out.join("last-good") } else { out.into() };
+    let (fault, name) = (fault.at("training stopped on a non-finite number"), folder.display());
+    fault.followed_by(match adapter::save(model, &folder, saving) {
+        Ok(_) => {
+            format!(". That adapter is saved in {name}, so another try needs `.overwrite(..)`")
+        }
+        Err(cause) => format!(". Saving that adapter failed: {cause}"),
+    })
+}

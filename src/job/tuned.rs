@@ -1,0 +1,189 @@
+//! A model with its adapter, tokenizer and prompt format, ready to be asked.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use super::builder::{Event, Job, note, warning};
+use super::data::{Counts, Reader};
+use super::report::describe;
+use super::sources::Sources;
+use super::task::Learner;
+use super::values::Task;
+use crate::data::{Examples, TextExample, Texts};
+use crate::error::{Result, ensure, error};
+use crate::generate::{self, GenerateConfig, Generated};
+use crate::prompt::{ChatTemplate, Prompt, PromptFormat, Request};
+use crate::train::{Evaluation, TrainConfig, Trainer};
+use crate::wording::counted;
+use crate::{Backend, CausalLm, Classifier, Prediction, Tokenizer};
+
+/// What [`Job::open`] gives: a model with its adapter, tokenizer and prompt format.
+#[derive(Debug)]
+pub struct Tuned {
+    /// Where it is from.
+    pub sources: Sources,
+    /// The base's tokenizer, with any tokens that the adapter added.
+    pub tokenizer: Tokenizer,
+    backend: Backend,
+    language_model: OnceLock<CausalLm>,
+    classifier: OnceLock<Classifier>,
+}
+
+/// What [`Tuned::evaluate`] measures. It prints as one line.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Scores {
+    /// The loss and the accuracy.
+    pub evaluation: Evaluation,
+    /// The tokens that the loss is over, or that a classifier reads.
+    pub tokens: usize,
+}
+
+impl Job {
+    /// Loads the [adapter](Self::adapter) on its base, which is quantized if it was in training.
+    /// A [model](Self::model) may also be opened alone.
+    pub fn open(&self) -> Result<Tuned> {
+        let tuned = self.open_lazily()?;
+        match tuned.sources.task() {
+            Task::CausalLm => tuned.language_model().map(drop)?,
+            Task::Classify => tuned.classifier().map(drop)?,
+        }
+        Ok(tuned)
+    }
+
+    /// The same, but the weights are read when first needed, so bad data or a bad prompt fails sooner.
+    pub fn open_lazily(&self) -> Result<Tuned> {
+        let job = self.clone().read_file()?;
+        let (backend, sources) = (job.backend()?, job.sources()?);
+        sources.checkpoint.check_architecture()?;
+        let (tokenizer, (language_model, classifier)) = (sources.tokenizer()?, Default::default());
+        Ok(Tuned { sources, tokenizer, backend, language_model, classifier })
+    }
+}
+
+fn loaded<T>(cell: &OnceLock<T>, load: impl FnOnce() -> Result<T>) -> Result<&T> {
+    cell.get().map_or_else(|| load().map(|model| cell.get_or_init(|| model)), Ok)
+}
+
+impl Tuned {
+    /// The model itself, if it is a language model.
+    pub fn language_model(&self) -> Result<&CausalLm> {
+        loaded(&self.language_model, || self.sources.language_model(&self.backend))
+    }
+
+    /// The model itself, if it is a classifier.
+    pub fn classifier(&self) -> Result<&Classifier> {
+        loaded(&self.classifier, || self.sources.classifier(&self.backend))
+    }
+
+    /// Answers `text`, worded as the training data was.
+    pub fn generate(&self, text: &str, config: &GenerateConfig) -> Result<Generated> {
+        let prompt = self.prompt(&Request::new().text(text))?;
+        generate::stream(self.language_model()?, &self.tokenizer, &prompt, config, |_| Ok(()))
+    }
+
+    /// Words a request for [`generate::stream`]: as in training, unless the job chooses a
+    /// [chat](Job::chat) or its [template](Job::chat_template).
+    pub fn prompt(&self, request: &Request) -> Result<Prompt> {
+        self.check_writes()?;
+        let (settings, trained) = (&self.sources.settings, self.sources.prompt_format.as_ref());
+        let mut format = trained.cloned().unwrap_or_default();
+        let wants_a_chat = settings.chat || (request.system.is_some() && trained.is_none());
+        if let Some(template) = settings.chat_template()? {
+            format = format.chat(template);
+        } else if format.chat_template().is_none() && wants_a_chat {
+            let missing = error!(
+                Config,
+                "the model has no chat template; choose one with `.chat_template(..)`"
+            );
+            format = format.chat(ChatTemplate::of(&self.tokenizer)?.ok_or(missing)?);
+        } else if format != PromptFormat::new() {
+            note!(settings.job, "the prompt is worded as in training: {format}");
+        } else if trained.is_none() && matches!(ChatTemplate::of(&self.tokenizer), Ok(Some(_))) {
+            note!(
+                settings.job,
+                "the prompt is continued as given; `.chat(true)` would put it in the model's chat template"
+            );
+        }
+        format.prompt(&self.tokenizer, request)
+    }
+
+    /// A prompt that is exactly `text`.
+    pub fn raw_prompt(&self, text: &str) -> Result<Prompt> {
+        self.check_writes()?;
+        PromptFormat::new().prompt(&self.tokenizer, &Request::new().text(text))
+    }
+
+    fn check_writes(&self) -> Result<()> {
+        let of_adapter = self.sources.info.as_ref().map(|info| info.is_classifier);
+        let classifies = of_adapter.unwrap_or(self.sources.checkpoint.is_for_classification());
+        ensure!(
+            !classifies,
+            Config,
+            "the model is for classification, and writes no text; use `predict`"
+        );
+        Ok(())
+    }
+
+    /// Measures loss and accuracy on files that are read by the job's settings.
+    pub fn evaluate(&self, files: impl IntoIterator<Item = impl Into<PathBuf>>) -> Result<Scores> {
+        let files = Vec::from_iter(files.into_iter().map(Into::into));
+        ensure!(!files.is_empty(), Config, "there is no data to evaluate on");
+        match self.sources.task() {
+            Task::CausalLm => self.scores(&files, Self::language_model),
+            Task::Classify => self.scores(&files, Self::classifier),
+        }
+    }
+
+    fn scores<T: Learner>(
+        &self,
+        files: &[PathBuf],
+        model: fn(&Self) -> Result<&T>,
+    ) -> Result<Scores> {
+        let (settings, data) = (&self.sources.settings, self.reader()?.read_all::<T>(files)?);
+        let trainer = Trainer::new(TrainConfig::new().batch_size(settings.batch_size));
+        let evaluation = trainer.evaluate_with(model(self)?, &data, |event| {
+            settings.job.send(Event::Training(event));
+            Ok(())
+        })?;
+        let counts = Counts::of::<T>(&data);
+        Ok(Scores { evaluation, tokens: counts.supervised_tokens.unwrap_or(counts.tokens) })
+    }
+
+    /// Classifies a text, or with `second` a pair of texts.
+    pub fn predict(&self, text: &str, second: Option<&str>) -> Result<Prediction> {
+        let texts = match second {
+            Some(second) => Texts::from_pairs([(text, second)]),
+            None => Texts::from_texts([text]),
+        };
+        let examples = texts.tokenize(&self.tokenizer)?;
+        if examples.truncated() > 0 {
+            warning!(self.sources.settings.job, "the text is cut to the maximum length");
+        }
+        Ok(self.classifier()?.predict(&examples)?.remove(0))
+    }
+
+    /// Reads a file of texts or pairs for [`Classifier::predict`], and ignores any labels in it.
+    pub fn read_texts(&self, path: impl AsRef<Path>) -> Result<Examples<TextExample>> {
+        let mut reader = self.reader()?;
+        reader.options = reader.options.unlabelled(true);
+        reader.read::<Classifier>(path.as_ref())
+    }
+
+    fn reader(&self) -> Result<Reader<'_>> {
+        Reader::new(&self.sources, &self.tokenizer, None)
+    }
+}
+
+impl fmt::Display for Scores {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let examples = counted(self.evaluation.examples, "example");
+        write!(
+            f,
+            "{} over {} in {examples}",
+            describe(&self.evaluation),
+            counted(self.tokens, "token")
+        )
+    }
+}
