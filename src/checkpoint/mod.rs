@@ -129,7 +129,7 @@ impl Checkpoint {
     /// The error for an encoder that is asked to predict the next token.
     pub(crate) fn not_a_language_model(&self) -> Error {
         self.config.error(format!(
-            "the architecture `{}` is not supported as a language model, only as a classifier (--task classify)",
+            "the architecture `{}` is not supported as a language model, only as a classifier (`.task(Task::Classify)`)",
             self.model_type()
         ))
     }

@@ -46,7 +46,7 @@ impl CausalLm {
         ensure!(
             options.labels.is_none(),
             Config,
-            "labels are for a `Classifier` (--task classify), not for a language model"
+            "labels are for a `Classifier` (`.task(Task::Classify)`), not for a language model"
         );
         let (decoder, lm_head) =
             decoder::load(checkpoint, &options, |weights, ends| weights.ends(ends))?;

@@ -216,7 +216,7 @@ impl Classifier {
     /// The output that is right for the example.
     pub(crate) fn class_of(&self, example: &TextExample) -> Result<usize> {
         let label = example.label().ok_or_else(|| {
-            error!(Data, "the text has no label; leave such rows out (--skip-bad-rows)")
+            error!(Data, "the text has no label; leave such rows out (`.skip_bad_rows(true)`)")
         });
         label.and_then(|label| self.labels().index(label)).map_err(|fault| example.locate(fault))
     }
