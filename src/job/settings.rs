@@ -242,7 +242,8 @@ impl Job {
         Ok(self)
     }
 
-    /// Refuses a value that cannot be parsed, and settings that contradict each other.
+    /// Refuses a value that cannot be parsed, and settings that contradict each other. It sees a
+    /// file's settings only after [`read_file`](Self::read_file).
     pub fn validate(&self) -> Result<()> {
         let is_a_run = self.parsed()?.out.is_some();
         let new = Self::SETTINGS.iter().filter(|setting| is_a_run && setting.is_for_new_adapters());

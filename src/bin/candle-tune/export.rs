@@ -10,10 +10,10 @@ use indicatif::HumanBytes;
 use serde_json::json;
 
 use crate::console::{Report, counted};
-use crate::flags::{self, SOURCES};
+use crate::flags;
 
 #[derive(clap::Args)]
-#[command(args = flags::of(&[SOURCES]), mut_arg("adapter", |arg| arg.required(true)))]
+#[command(args = flags::of_an_adapter())]
 pub struct Args {
     /// The file's format
     #[arg(long, default_value = "gguf", value_parser = ["gguf"], ignore_case = true, help_heading = "Output")]

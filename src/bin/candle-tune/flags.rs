@@ -23,6 +23,12 @@ pub fn of(groups: &[&'static str]) -> impl Iterator<Item = Arg> + use<> {
     Vec::from_iter(settings.map(|setting| flag(setting, keys.contains(&"adapter")))).into_iter()
 }
 
+/// [`SOURCES`], for a command that needs an adapter.
+pub fn of_an_adapter() -> impl Iterator<Item = Arg> {
+    let adapter = of(&["adapter"]).map(|arg| arg.required(true));
+    adapter.chain(of(&["model revision allow-other-base"]))
+}
+
 pub fn all() -> impl Iterator<Item = Arg> {
     Job::SETTINGS.iter().map(|setting| flag(setting, true))
 }
@@ -35,6 +41,7 @@ fn flag(setting: &Setting, takes_an_adapter: bool) -> Arg {
     let mut arg =
         Arg::new(key).long(key).help_heading(group).help(match text.split_once(". Default: ") {
             Some((help, default)) => format!("{help} [default: {default}]"),
+            None if setting.form == Form::Pairs => format!("{text}; may be repeated"),
             None => text,
         });
     arg = match setting.form {

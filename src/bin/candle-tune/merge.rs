@@ -9,10 +9,10 @@ use candle_tune::merge::MergeOptions;
 use serde_json::json;
 
 use crate::console::{Console, Report, peak_rss_mib};
-use crate::flags::{self, QUANTIZE, SOURCES, with};
+use crate::flags::{self, QUANTIZE, with};
 
 #[derive(clap::Args)]
-#[command(args = flags::of(&[SOURCES, QUANTIZE]), mut_arg("adapter", |arg| arg.required(true)))]
+#[command(args = flags::of_an_adapter(), args = flags::of(&[QUANTIZE]))]
 #[command(mut_arg("quantize", |arg| arg.help(
     "Round the base like this before adding the adapter; the result is dense [default: as in training]"
 )))]
