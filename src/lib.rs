@@ -1,5 +1,7 @@
 //! LoRA and QLoRA fine-tuning on [candle](candle_core), with adapters that Hugging Face PEFT loads.
 //!
+//! A [`job`] does what the command line does, in one call. The examples here take its steps one by one.
+//!
 //! # Fine-tune a model
 //!
 //! ```no_run
@@ -50,6 +52,7 @@ pub mod doctor;
 mod error;
 pub mod generate;
 pub mod host;
+pub mod job;
 mod json;
 mod kernels;
 pub mod lora;
@@ -90,6 +93,10 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/elsewhere.md")]
 struct Elsewhere;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct Library;
 
 #[cfg(doctest)]
 #[doc = include_str!("../tests/fixtures/stored/0.1/programs.md")]

@@ -61,7 +61,7 @@ impl CausalLm {
         ensure!(
             options.labels.is_none(),
             Config,
-            "labels are for a `Classifier` (--task classify), not for a language model"
+            "labels are for a `Classifier` (`.task(Task::Classify)`), not for a language model"
         );
         let HeadSpec::LanguageModel { logit_scale, .. } = model.spec.head else {
             return Err(checkpoint.not_a_language_model());
