@@ -119,7 +119,9 @@ impl Fingerprint {
                             matrices.add_quantized(&weight.base, origin.copied())
                         }
                     }
-                    weight.lora().iter().for_each(|_| adapted.add(checksum));
+                    if weight.lora().is_some() {
+                        adapted.add(checksum);
+                    }
                 }
                 Part::Vector(vector) => {
                     vectors.add(Some(Values::F32(Floats::of(&vector.base).to_vec()).checksum()))

@@ -206,7 +206,9 @@ impl<'a> Fit<'a> {
 
         ends.into_iter().for_each(|index| self.plan.parameters[index].shape[0] = tokens);
         if let Some(labels) = labels {
-            head.into_iter().for_each(|index| self.plan.parameters[index].shape[0] = labels);
+            for index in head {
+                self.plan.parameters[index].shape[0] = labels;
+            }
         }
     }
 

@@ -15,6 +15,7 @@ use crate::checkpoint::{
     sync_folder, write_synced,
 };
 use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::json::Json;
 
 pub(super) const CONFIG: &str = "adapter_config.json";
 pub(super) const WEIGHTS: &str = "adapter_model.safetensors";
@@ -89,6 +90,17 @@ pub(super) fn tokenizer_files(folder: &Path, record: &Record) -> Result<Option<T
         Some(crate::text::read(&find(folder, name)?, ErrorKind::Adapter).map(|text| (name, text)))
     };
     Ok(TokenizerFiles::new(TOKENIZER_FILES.into_iter().filter_map(read).collect::<Result<_>>()?))
+}
+
+pub(super) fn open_config(folder: &Path) -> Result<Json> {
+    let path = find(folder, CONFIG);
+    let path = path.ok_or_else(|| {
+        let entries = folder.read_dir().into_iter().flatten().flatten();
+        let within = entries.map(|entry| entry.path()).filter(|path| exists(path)).max();
+        let hint = within.map_or(String::new(), |path| format!("; {} is one", path.display()));
+        error!(Adapter, "{} has no {CONFIG}, so it is not an adapter{hint}", folder.display())
+    })?;
+    Json::read(&path, ErrorKind::Adapter)
 }
 
 /// The files that give the adapter the tokens of its training on `base`. `own` are its folder's.

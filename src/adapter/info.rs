@@ -64,7 +64,7 @@ impl fmt::Display for Info {
 /// and it takes PEFT's adapters of any method.
 pub fn inspect(id_or_folder: impl AsRef<Path>) -> Result<Info> {
     let folder = &super::locate(id_or_folder.as_ref())?;
-    let (json, file) = (read_config::open(folder)?, folder::open_weights(folder)?);
+    let (json, file) = (folder::open_config(folder)?, folder::open_weights(folder)?);
     let (record, declared) = (Record::read(&file)?, Declared::read(&json)?);
     let tensors = file.names().into_iter().filter_map(|key| {
         let (name, shape) = (key.strip_prefix(PREFIX).unwrap_or(&key), file.shape(&key)?);
@@ -90,7 +90,7 @@ pub fn inspect(id_or_folder: impl AsRef<Path>) -> Result<Info> {
 /// is, because it was trained so.
 pub fn tokenizer(base: &Checkpoint, id_or_folder: impl AsRef<Path>) -> Result<Tokenizer> {
     let folder = &*super::locate(id_or_folder.as_ref())?;
-    read_config::open(folder)?;
+    folder::open_config(folder)?;
     let record = Record::read(&folder::open_weights(folder)?)?;
     let own = folder::tokenizer_files(folder, &record)?;
     let files = folder::tokenizer_from_training(folder, &record, own, base)?;

@@ -1,13 +1,10 @@
 //! Reads `adapter_config.json`, and refuses options that would change the maths.
 
-use std::path::Path;
-
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::folder::{self, CONFIG};
 use super::{CLASSIFY, Reason};
-use crate::error::{ErrorKind, Result, error};
+use crate::error::Result;
 use crate::json::Json;
 use crate::lora::{Bias, LoraConfig, Targets};
 use crate::nn::matching::has_part;
@@ -55,17 +52,6 @@ const HARMLESS: &[&str] = &[
 
 /// The starts that leave the base model as it is. The others train against altered weights.
 const PLAIN_INITS: &[&str] = &["gaussian", "eva", "orthogonal", "nora", "mica"];
-
-pub(super) fn open(folder: &Path) -> Result<Json> {
-    let path = folder::find(folder, CONFIG);
-    let path = path.ok_or_else(|| {
-        let entries = folder.read_dir().into_iter().flatten().flatten();
-        let within = entries.map(|entry| entry.path()).filter(|path| folder::exists(path)).max();
-        let hint = within.map_or(String::new(), |path| format!("; {} is one", path.display()));
-        error!(Adapter, "{} has no {CONFIG}, so it is not an adapter{hint}", folder.display())
-    })?;
-    Json::read(&path, ErrorKind::Adapter)
-}
 
 pub(super) fn base_model(json: &Json) -> Result<Option<String>> {
     Ok(json.get::<String>("base_model_name_or_path")?.filter(|name| !name.is_empty()))

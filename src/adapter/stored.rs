@@ -41,7 +41,7 @@ pub(crate) struct Fitted {
 impl Stored {
     pub fn open(id_or_folder: &Path) -> Result<Self> {
         let folder = super::locate(id_or_folder)?;
-        let json = read_config::open(&folder)?;
+        let json = folder::open_config(&folder)?;
         let file = folder::open_weights(&folder)?;
         // A newer version would explain whatever else is strange.
         let record = Record::read(&file)?;
@@ -138,7 +138,7 @@ impl Stored {
 impl fmt::Display for Stored {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "the adapter in {}", self.place.display())?;
-        self.base_model.iter().try_for_each(|name| write!(f, ", made for {name},"))
+        self.base_model.as_ref().map_or(Ok(()), |name| write!(f, ", made for {name},"))
     }
 }
 

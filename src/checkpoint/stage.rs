@@ -78,7 +78,9 @@ fn remove(parent: &Path, names: &[PathBuf]) -> io::Result<()> {
     names.iter().try_for_each(|name| {
         fs::remove_file(parent.join(name))?;
         let subfolder = name.parent().filter(|path| !path.as_os_str().is_empty());
-        subfolder.into_iter().for_each(|path| drop(fs::remove_dir(parent.join(path))));
+        if let Some(path) = subfolder {
+            drop(fs::remove_dir(parent.join(path)));
+        }
         Ok(())
     })
 }

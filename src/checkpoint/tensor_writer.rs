@@ -88,16 +88,16 @@ impl<'a> Entry<'a> {
     }
 }
 
-/// `notes` go into the header's free-form part, after the entry that PyTorch's readers look for.
+/// `metadata` go into the header's free-form part, after the entry that PyTorch's readers look for.
 pub(crate) fn write_tensors(
     out: &mut impl Write,
     mut entries: Vec<Entry<'_>>,
-    notes: impl IntoIterator<Item = (&'static str, String)>,
+    metadata: impl IntoIterator<Item = (&'static str, String)>,
 ) -> io::Result<()> {
     // The widest types go first, so that every tensor is aligned.
     entries.sort_by_cached_key(|entry| (Reverse(entry.dtype.bitsize()), entry.name.clone()));
-    let notes: Value = [("format", "pt".into())].into_iter().chain(notes).collect();
-    let mut header = Map::from_iter([("__metadata__".into(), notes)]);
+    let metadata: Value = [("format", "pt".into())].into_iter().chain(metadata).collect();
+    let mut header = Map::from_iter([("__metadata__".into(), metadata)]);
     let mut end = 0;
     for entry @ Entry { name, dtype, shape, .. } in &entries {
         let offsets = [end, end + entry.bytes()];

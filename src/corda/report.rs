@@ -103,6 +103,6 @@ impl fmt::Display for Report {
             most(|layer| layer.condition),
             self.drift
         )?;
-        self.warning().iter().try_for_each(|warning| write!(f, "\nwarning: {warning}"))
+        self.warning().map_or(Ok(()), |warning| write!(f, "\nwarning: {warning}"))
     }
 }

@@ -3,8 +3,8 @@
 use serde_json::Value;
 
 use super::ReadOptions;
-use super::files::{Row, is_empty, normalized, same};
-use super::messages::{HISTORY, SYSTEM, TOOLS};
+use super::files::{Row, is_empty};
+use super::names::{HISTORY, SYSTEM, TOOLS, normalized, same};
 use crate::error::{Result, ensure, error};
 use crate::prompt::conversation::REASONING;
 

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use rayon::prelude::*;
+use serde::Serialize;
 
 use super::encode::Encoder;
 use super::examples::row_key;
@@ -11,7 +12,7 @@ use super::forms::Record;
 use super::tally::Tally;
 use super::{Examples, ReadOptions, document};
 use crate::Tokenizer;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::prompt::Wording;
 
 /// Texts, conversations or token ids for a language model to learn from. A classifier takes
@@ -45,13 +46,39 @@ impl Dataset {
         Ok(Self { source: Source::File(file), options })
     }
 
+    /// Rows in memory, in any form that a line of JSON could have. Each must serialize as an object.
+    ///
+    /// ```
+    /// use candle_tune::data::{Dataset, ReadOptions};
+    /// use serde_json::json;
+    ///
+    /// let chat = json!({ "messages": [
+    ///     { "role": "user", "content": "Two teas, please." },
+    ///     { "role": "assistant", "content": "Coming up." },
+    /// ] });
+    /// let data = Dataset::from_rows([chat], ReadOptions::new())?;
+    /// # Ok::<(), candle_tune::Error>(())
+    /// ```
+    pub fn from_rows(
+        rows: impl IntoIterator<Item = impl Serialize>,
+        options: ReadOptions,
+    ) -> Result<Self> {
+        options.validate()?;
+        let json = |(number, row)| {
+            serde_json::to_string(&row)
+                .map_err(|cause| error!(Data, "row {number} is no JSON: {cause}"))
+        };
+        let rows = (1_usize..).zip(rows).map(json).collect::<Result<_>>()?;
+        Ok(Self { source: Source::File(DataFile::in_memory(rows)), options })
+    }
+
     /// Texts that are learned whole.
     pub fn from_texts(texts: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self::in_memory(texts.into_iter().map(|text| Record::Text(text.into())))
     }
 
     /// Prompts with their completions. The two are joined exactly as given; chats and prompt
-    /// templates need [a file](Self::from_file_with).
+    /// templates need [rows](Self::from_rows).
     pub fn from_pairs(
         pairs: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
     ) -> Self {

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use serde_json::{Map, Value};
 
-use super::files::{Row, brief, decode, is_empty, normalized};
+use super::files::{Row, brief, decode, is_empty};
+use super::names::normalized;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 
 /// Under these names, false or 0 means "do not learn". They may end in `s`, or start with `is_`.

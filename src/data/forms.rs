@@ -242,7 +242,8 @@ impl Form {
                 if wraps {
                     return pair(alpaca::message(&instruction, &given), output);
                 }
-                let system = row.unread_of(&messages::SYSTEM).map_or("system", |(name, _)| name);
+                let system =
+                    row.unread_of(&super::names::SYSTEM).map_or("system", |(name, _)| name);
                 pair(alpaca::prompt(&row.optional_text(system)?, &instruction, &given), output)
             }
             Self::Messages(name) => {

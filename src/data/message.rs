@@ -6,7 +6,8 @@ use serde_json::{Map, Value, json};
 
 use super::columns::is_media;
 use super::exclusion::{Mark, outside_details, take_marks};
-use super::files::{Row, decode, decoded, is_empty, same};
+use super::files::{Row, decode, decoded, is_empty};
+use super::names::same;
 use super::tools;
 use crate::error::{Result, ensure, error};
 use crate::prompt::conversation::REASONING;

@@ -4,15 +4,11 @@ use serde_json::{Value, json};
 
 use super::columns::is_switch;
 use super::exclusion::RowMarks;
-use super::files::{Row, decode, decoded, is_empty, same};
+use super::files::{Row, decode, decoded, is_empty};
+use super::names::{HISTORY, SYSTEM, TOOLS, same};
 use super::{message, tools};
 use crate::error::{Result, ensure, error};
 use crate::prompt::conversation::{self, Conversation, REASONING};
-
-pub(super) const SYSTEM: [&str; 4] =
-    ["system", "system_prompt", "system_message", "system_instruction"];
-pub(super) const HISTORY: [&str; 3] = ["history", "chat_history", "conversation_history"];
-pub(super) const TOOLS: [&str; 3] = ["tools", "functions", "available_tools"];
 
 /// Some of a conversation's messages.
 pub(super) enum Source<'a> {

@@ -22,6 +22,7 @@ mod forms;
 mod labels;
 mod message;
 mod messages;
+mod names;
 mod options;
 mod tally;
 mod text_columns;

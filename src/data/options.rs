@@ -3,7 +3,7 @@
 use encoding_rs::{Encoding, UTF_8};
 
 use super::Labels;
-use super::files::same;
+use super::names::same;
 use crate::HubOptions;
 use crate::error::{Result, ensure, error};
 use crate::prompt::{ChatTemplate, PromptFormat, Template};

@@ -5,10 +5,23 @@ use serde_json::Value;
 use super::ReadOptions;
 use super::columns::{self, ReadAs};
 use super::exclusion::RowMarks;
-use super::files::{Row, Schema, listed, same};
+use super::files::{Row, Schema, listed};
 use super::labels::is_missing;
-use super::texts::{Content, Text};
+use super::names::same;
 use crate::error::{Result, ensure, error};
+
+#[derive(Clone, Debug)]
+pub(super) struct Text {
+    pub content: Content,
+    pub label: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Content {
+    Words(String, Option<String>),
+    /// Token ids and their types, which are used as given.
+    Tokens(Vec<u32>, Vec<u32>),
+}
 
 /// The usual names, pairs before the single texts that they contain.
 const PAIRS: [[&str; 2]; 6] = [

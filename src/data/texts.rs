@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::examples::row_key;
 use super::files::{DataFile, Remarks, listed};
 use super::labels::{integer, is_missing};
-use super::text_columns::TextColumns;
+use super::text_columns::{Content, Text, TextColumns};
 use super::{Examples, Labels, ReadOptions, exclusion};
 use crate::Tokenizer;
 use crate::error::{Error, Result, ensure, error};
@@ -24,19 +24,6 @@ pub struct Texts {
     excluded: usize,
     /// Each with its line in the file, or 0.
     rows: Vec<(usize, Text)>,
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct Text {
-    pub content: Content,
-    pub label: Option<String>,
-}
-
-#[derive(Clone, Debug)]
-pub(super) enum Content {
-    Words(String, Option<String>),
-    /// Token ids and their types, which are used as given.
-    Tokens(Vec<u32>, Vec<u32>),
 }
 
 /// The token ids of one text or pair, with its label if it has one.

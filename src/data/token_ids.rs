@@ -1,7 +1,8 @@
 //! Rows that are tokenized already.
 
 use super::Example;
-use super::files::{Row, decode, normalized};
+use super::files::{Row, decode};
+use super::names::normalized;
 use crate::error::{Result, ensure, error};
 
 /// The columns that say what TRL and transformers would learn of `input_ids`, and attend to.

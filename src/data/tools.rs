@@ -26,10 +26,14 @@ pub(super) fn call(mut call: Value) -> Result<Value> {
         Data,
         "a single call cannot be left out of what is learned; mark its whole message"
     );
-    fields.get_mut("function").into_iter().for_each(decode);
+    if let Some(function) = fields.get_mut("function") {
+        decode(function);
+    }
     let function = if call["function"].is_object() { &mut call["function"] } else { &mut call };
     ensure!(function["name"].is_string(), Data, "a tool call has no `name`");
-    function.as_object_mut().into_iter().for_each(|own| own.retain(|_, value| !value.is_null()));
+    if let Some(own) = function.as_object_mut() {
+        own.retain(|_, value| !value.is_null());
+    }
     if let Some(own) = function.as_object_mut().filter(|own| !own.contains_key("arguments")) {
         let given =
             ["parameters", "args", "input"].into_iter().find_map(|key| own.shift_remove(key));

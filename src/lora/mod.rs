@@ -86,7 +86,10 @@ pub(crate) fn restart(model: &mut impl ModuleTree, starts: Vec<Started>) -> Resu
             lora.a.set(&a.to_device(lora.a.device())?)?;
             lora.b.set(&b.to_device(lora.b.device())?)?;
         }
-        Ok(lora.magnitude.iter().try_for_each(|magnitude| magnitude.set(&weight.lengths(lora)?))?)
+        Ok(lora
+            .magnitude
+            .as_ref()
+            .map_or(Ok(()), |magnitude| magnitude.set(&weight.lengths(lora)?))?)
     })
 }
 
@@ -124,7 +127,9 @@ pub fn set_enabled(model: &mut impl ModuleTree, enabled: bool) -> Result<()> {
     require_adapter(model)?;
     for_each_part_mut(model, |part| match part {
         Part::Matrix(weight) => {
-            weight.adapter.iter_mut().for_each(|adapter| adapter.enabled = enabled)
+            if let Some(adapter) = &mut weight.adapter {
+                adapter.enabled = enabled;
+            }
         }
         Part::Vector(vector) => vector.enabled = enabled,
     })
@@ -166,7 +171,9 @@ pub fn merge(model: &mut impl ModuleTree) -> Result<()> {
     })?;
     for_each_weight_mut(model, |weight| {
         let own = sources(weight).map(|sources| merged[&sources].clone());
-        weight.adapter.iter_mut().for_each(|adapter| adapter.merged = own.clone());
+        if let Some(adapter) = &mut weight.adapter {
+            adapter.merged = own.clone();
+        }
     })
 }
 
@@ -174,7 +181,9 @@ pub fn merge(model: &mut impl ModuleTree) -> Result<()> {
 pub fn unmerge(model: &mut impl ModuleTree) -> Result<()> {
     require_adapter(model)?;
     for_each_weight_mut(model, |weight| {
-        weight.adapter.iter_mut().for_each(|adapter| adapter.merged = None)
+        if let Some(adapter) = &mut weight.adapter {
+            adapter.merged = None;
+        }
     })
 }
 

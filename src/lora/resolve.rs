@@ -41,7 +41,9 @@ pub fn plan(model: &impl ModuleTree, config: &LoraConfig) -> Result<Plan> {
     for parameter in plan.parameters.iter_mut().filter(|parameter| whole.contains(&parameter.tie)) {
         parameter.training = Training::whole(parameter.tie);
     }
-    config.tokenizer.iter().try_for_each(|tokenizer| add_rows(&mut plan, tokenizer))?;
+    if let Some(tokenizer) = &config.tokenizer {
+        add_rows(&mut plan, tokenizer)?;
+    }
     plan.layers = select(&plan, config, &choices, Unmatched::Refuse)?;
     if plan.settings.origin != Origin::Plain {
         check_decomposable(&plan)?;

@@ -94,7 +94,9 @@ impl CausalLm {
             for Original { path, error, .. } in &originals.0 {
                 let error = error.lock().unwrap_or_else(PoisonError::into_inner).value();
                 let layer = report.layers.iter_mut().find(|layer| layer.path == *path);
-                layer.into_iter().for_each(|layer| layer.output_error = error);
+                if let Some(layer) = layer {
+                    layer.output_error = error;
+                }
             }
         }
         report.loss_before = mean(activations)?;

@@ -36,7 +36,11 @@ impl ChatTemplate {
             [&source].into_iter().chain(&for_tools).any(|text| text.contains("strftime_now"));
         let date = is_dated.then(|| chrono::Local::now().date_naive().to_string());
         let template = Self { source, for_tools, date };
-        jinja::environment(&template).map(|_| template)
+        template.environment().map(|_| template)
+    }
+
+    pub(super) fn environment(&self) -> Result<minijinja::Environment<'static>> {
+        jinja::environment(&self.source, self.for_tools.as_deref(), self.date())
     }
 
     /// From a file of its source, such as `chat_template.jinja`.

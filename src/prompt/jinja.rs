@@ -8,14 +8,18 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
-use super::{ChatTemplate, growth};
+use super::growth;
 use crate::error::{Result, ensure, error};
 
 pub(super) const USUAL: &str = "template";
 pub(super) const FOR_TOOLS: &str = "template for tools";
 const MAX_SOURCE: usize = 1 << 20;
 
-pub(super) fn environment(template: &ChatTemplate) -> Result<Environment<'static>> {
+pub(super) fn environment(
+    source: &str,
+    for_tools: Option<&str>,
+    date: Option<&str>,
+) -> Result<Environment<'static>> {
     let mut jinja = Environment::new();
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
     jinja.set_syntax(syntax.expect("the default delimiters"));
@@ -32,7 +36,7 @@ pub(super) fn environment(template: &ChatTemplate) -> Result<Environment<'static
     jinja.add_test("sequence", |value: &Value| {
         matches!(value.kind(), ValueKind::Seq | ValueKind::String | ValueKind::Map)
     });
-    let date = template.date().and_then(|date| date.parse::<NaiveDate>().ok()).unwrap_or_default();
+    let date = date.and_then(|date| date.parse::<NaiveDate>().ok()).unwrap_or_default();
     jinja.add_function("strftime_now", move |format: &str| {
         let mut text = String::new();
         let written = write!(text, "{}", date.and_time(NaiveTime::MIN).format(format));
@@ -44,9 +48,7 @@ pub(super) fn environment(template: &ChatTemplate) -> Result<Environment<'static
     let transparent = |found: &fancy_regex::Captures<'_>| {
         format!("{}filter{}", &found[1], if found.get(2).is_some() { "" } else { " string" })
     };
-    for (name, source) in
-        [(USUAL, Some(&template.source)), (FOR_TOOLS, template.for_tools.as_ref())]
-    {
+    for (name, source) in [(USUAL, Some(source)), (FOR_TOOLS, for_tools)] {
         let Some(source) = source else { continue };
         ensure!(
             source.len() <= MAX_SOURCE,
@@ -54,7 +56,7 @@ pub(super) fn environment(template: &ChatTemplate) -> Result<Environment<'static
             "the chat template is longer than the limit of 1 MiB"
         );
         let source =
-            tag.try_replacen(source, 0, transparent).map_or_else(|_| source.clone(), Into::into);
+            tag.try_replacen(source, 0, transparent).map_or_else(|_| source.to_owned(), Into::into);
         jinja
             .add_template_owned(name, growth::with_filters(&source))
             .map_err(|cause| error!(Config, "the chat template is not valid Jinja: {cause}"))?;

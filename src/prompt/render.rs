@@ -33,7 +33,7 @@ pub(super) struct Renderer {
 
 impl Renderer {
     pub fn new(template: ChatTemplate, tokenizer: &Tokenizer) -> Result<Self> {
-        let (jinja, tokens) = (jinja::environment(&template)?, tokenizer.named_tokens()?);
+        let (jinja, tokens) = (template.environment()?, tokenizer.named_tokens()?);
         Ok(Self { template, arguments: Arguments::AsGiven, jinja, tokens })
     }
 

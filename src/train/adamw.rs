@@ -125,7 +125,9 @@ impl AdamW {
     /// Puts back the best values if any are kept, and returns the number of updates behind them.
     pub fn go_back_to_best(&mut self) -> Result<Option<usize>> {
         for Slot { var, best, .. } in &mut self.slots {
-            best.take().iter().try_for_each(|best| var.set(best))?;
+            if let Some(best) = best.take() {
+                var.set(&best)?;
+            }
         }
         Ok(self.best.take())
     }

@@ -230,7 +230,9 @@ impl<M: Model> Run<'_, M> {
     }
 
     fn emit(&mut self, event: Event) -> Result<()> {
-        self.folder.iter_mut().try_for_each(|folder| folder.record(&event))?;
+        if let Some(folder) = &mut self.folder {
+            folder.record(&event)?;
+        }
         (self.on_event)(event, self.model)
     }
 }

@@ -33,6 +33,23 @@ fn exchange() -> Value {
 }
 
 #[test]
+fn chats_in_memory_read_like_their_file() {
+    let (lines, tokenizer) =
+        (std::fs::read_to_string(fixture("chats/conversations.jsonl")).unwrap(), tokenizer("qwen"));
+    let mut rows =
+        Vec::from_iter(lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
+    let read = |rows: &[Value]| Dataset::from_rows(rows, ReadOptions::new())?.tokenize(&tokenizer);
+    assert_eq!(
+        contents(&read(&rows).unwrap()),
+        contents(&from_fixture("conversations.jsonl", &tokenizer).unwrap())
+    );
+    rows[1] = json!({ "messages": [{ "role": "narrator", "content": "Hi" }] });
+    assert_fails(read(&rows), &["row 2", "narrator"]);
+    assert_fails(read(&[json!("Hi")]), &["row 1", "not a JSON object"]);
+    assert_fails(read(&[]), &["the rows in memory"]);
+}
+
+#[test]
 fn the_tokens_are_those_of_transformers_and_the_replies_with_their_ends_are_learned() {
     let lines = std::fs::read_to_string(fixture("chats/conversations.jsonl")).unwrap();
     for (style, end) in [("llama3", "<|eot_id|>"), ("qwen", "<|im_end|>"), ("mistral", "</s>")] {

@@ -166,6 +166,7 @@ fn metrics_of_ones_own_reach_the_events_and_the_log_and_survive_resuming() {
         let options = FitOptions::new().eval_data(data).folder(&mut folder);
         let summary = Trainer::new(config.clone()).fit_with(&mut model, data, options).unwrap();
         assert_eq!(folder.curve("length"), [(1, mean), (2, mean)]);
+        assert!(folder.curves().contains(&("length".into(), folder.curve("length"))));
         assert_eq!(folder.curve("eval_length"), [(0, mean), (2, mean)]);
         assert_eq!(Vec::from_iter(summary.after.unwrap().metrics.iter()), [("length", mean)]);
     };

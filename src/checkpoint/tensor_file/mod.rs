@@ -25,7 +25,7 @@ pub(crate) struct TensorFile {
     path: PathBuf,
     file: File,
     tensors: BTreeMap<String, Location>,
-    notes: safe::Notes,
+    metadata: safe::FileMetadata,
     pub(super) kind: ErrorKind,
 }
 
@@ -41,15 +41,15 @@ impl TensorFile {
         }
         let mut start = [0; 8];
         file.read_exact(&mut start).map_err(Error::io("read", path))?;
-        let (tensors, notes) = if &start == b"version " {
+        let (tensors, metadata) = if &start == b"version " {
             Err("is a Git LFS pointer, not the weights; run `git lfs pull`".into())
         } else if torch::is_start(&start) {
-            torch::index(&file, &start, size).map(|tensors| (tensors, safe::Notes::new()))
+            torch::index(&file, &start, size).map(|tensors| (tensors, safe::FileMetadata::new()))
         } else {
             safe::index(&file, start, size)
         }
         .map_err(fault)?;
-        Ok(Self { path: path.into(), file, tensors, notes, kind })
+        Ok(Self { path: path.into(), file, tensors, metadata, kind })
     }
 
     pub fn path(&self) -> &Path {
@@ -70,7 +70,7 @@ impl TensorFile {
 
     /// An entry of the header's free-form part.
     pub(super) fn metadata(&self, key: &str) -> Option<&str> {
-        Some(self.notes.get(key)?)
+        Some(self.metadata.get(key)?)
     }
 
     pub fn fault(&self, name: &str, what: &str) -> Error {

@@ -11,7 +11,7 @@ use super::Location;
 const MAX_HEADER: u64 = 100_000_000;
 
 /// The header's free-form part.
-pub(super) type Notes = HashMap<String, String>;
+pub(super) type FileMetadata = HashMap<String, String>;
 
 pub(super) fn truncated(size: u64, needed: u64) -> String {
     format!("is truncated: it has {size} bytes and needs {needed}")
@@ -23,7 +23,7 @@ pub(super) fn index(
     mut file: impl Read,
     start: [u8; 8],
     size: u64,
-) -> Result<(BTreeMap<String, Location>, Notes), String> {
+) -> Result<(BTreeMap<String, Location>, FileMetadata), String> {
     let header_len = u64::from_le_bytes(start);
     if header_len > MAX_HEADER {
         return Err("is not a safetensors file, nor one of PyTorch's".into());

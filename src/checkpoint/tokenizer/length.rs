@@ -68,7 +68,9 @@ impl Tokenizer {
                 inner.encode_fast(kept, false)
             };
             let (first, mut second) = (encode(first)?, second.map(encode).transpose()?);
-            second.iter_mut().for_each(|second| second.set_type_ids(vec![1; second.len()]));
+            if let Some(second) = &mut second {
+                second.set_type_ids(vec![1; second.len()]);
+            }
             let cut =
                 first.len() + second.as_ref().map_or(0, |second| second.len()) > limit.max_length;
             let (mut first, mut second) = tokenizers::truncate_encodings(first, second, &limit)?;

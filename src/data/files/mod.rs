@@ -11,21 +11,24 @@ mod row;
 mod table;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use encoding_rs::Encoding;
 
 use decode::TextFile;
 pub(super) use entry::Schema;
 use entry::{Entries, Entry, Raw};
-pub(super) use row::{Row, brief, decode, decoded, is_empty, listed, normalized, same};
+pub(super) use row::{Row, brief, decode, decoded, is_empty, listed};
 pub(super) use table::{Remarks, Table};
 
 use super::ReadOptions;
 use crate::checkpoint::data_set_file;
 use crate::error::{Result, ensure, error};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 enum Container {
+    /// No file, but rows in memory, each as JSON.
+    Rows(Arc<[String]>),
     Json,
     Separated(u8),
     Parquet,
@@ -79,6 +82,11 @@ impl DataFile {
         Ok(Self { name, path, container, encoding })
     }
 
+    pub fn in_memory(rows: Arc<[String]>) -> Self {
+        let (name, container) = ("the rows in memory".into(), Container::Rows(rows));
+        Self { name, path: PathBuf::new(), container, encoding: encoding_rs::UTF_8 }
+    }
+
     pub fn is_plain(&self) -> bool {
         self.container == Container::Plain
     }
@@ -99,7 +107,16 @@ impl DataFile {
         schema: &S,
         options: &'a ReadOptions,
     ) -> Result<Table<'a, S::Form>> {
-        let (header, entries) = match self.container {
+        let (header, entries) = match self.container.clone() {
+            Container::Rows(rows) => {
+                let (lines, json) =
+                    (1..=rows.len(), move |line: usize| Raw::Json(rows[line - 1].clone()));
+                (
+                    Vec::new(),
+                    Box::new(lines.map(move |line| Ok(Entry { line, raw: Ok(json(line)) })))
+                        as Entries,
+                )
+            }
             Container::Json => (Vec::new(), json::open(&self.text()?)?),
             Container::Separated(usual) => csv::open(&self.text()?, usual, schema)?,
             #[cfg(feature = "parquet")]
@@ -115,7 +132,11 @@ impl DataFile {
                 ));
             }
         };
-        let unit = if self.container == Container::Parquet { "row" } else { "line" };
+        let unit = if matches!(self.container, Container::Parquet | Container::Rows(_)) {
+            "row"
+        } else {
+            "line"
+        };
         Table::new(schema, header, entries, unit, options)
     }
 }

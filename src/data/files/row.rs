@@ -6,23 +6,9 @@ use std::cell::{Cell, OnceCell};
 use serde_json::Value;
 
 use super::{json, python};
+use crate::data::names::same;
 use crate::error::{Result, ensure, error};
 use crate::wording::some_of;
-
-fn letters(name: &str) -> impl Iterator<Item = char> {
-    let alike = |c: char| if c.is_whitespace() { '_' } else { c };
-    name.trim().chars().map(alike).flat_map(char::to_lowercase)
-}
-
-/// Whether two names mean the same column.
-pub(in crate::data) fn same(a: &str, b: &str) -> bool {
-    a == b || letters(a).eq(letters(b))
-}
-
-/// A column's name in lower case, with `_` between its words.
-pub(in crate::data) fn normalized(name: &str) -> String {
-    letters(name).map(|c| if c == '-' { '_' } else { c }).collect()
-}
 
 /// The value that a text spells, in JSON or as Python prints it, however often it was encoded.
 pub(in crate::data) fn decoded(text: &str) -> Result<Value> {

@@ -4,7 +4,8 @@ use super::chart;
 use super::facts::Report;
 use crate::train::RunFolder;
 
-const CURVES: [(&str, &str); 6] = [
+/// These come first. An objective's own metrics follow, under their keys.
+const TITLES: [(&str, &str); 6] = [
     ("loss", "Training loss"),
     ("eval_loss", "Evaluation loss"),
     ("learning_rate", "Learning rate"),
@@ -14,12 +15,17 @@ const CURVES: [(&str, &str); 6] = [
 ];
 
 pub(super) fn render(report: &Report<'_>, folder: &RunFolder) -> String {
-    let curves = CURVES
-        .into_iter()
-        .map(|(key, title)| (title, folder.curve(key)))
-        .filter(|(_, curve)| !curve.is_empty());
-    let charts: String =
-        curves.map(|(title, curve)| chart::render(title, &curve, report.summary.steps)).collect();
+    let title = |key: &str| {
+        let known = TITLES.iter().find(|(own, _)| *own == key);
+        known.map_or_else(|| escaped(key), |(_, title)| (*title).into())
+    };
+    let mut curves = folder.curves();
+    curves.sort_by_key(|(key, _)| {
+        TITLES.iter().position(|(own, _)| own == key).unwrap_or(usize::MAX)
+    });
+    let chart =
+        |(key, curve): &(String, Vec<_>)| chart::render(&title(key), curve, report.summary.steps);
+    let charts: String = curves.iter().map(chart).collect();
     let mut samples = String::new();
     if !report.samples.is_empty() {
         let source = if report.samples_are_held_out {

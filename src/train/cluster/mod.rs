@@ -145,13 +145,17 @@ impl Cluster {
     /// The bytes that rank 0 gives.
     pub(super) fn broadcast(&self, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
         bytes.resize(self.exchange("sharing data", bytes.len())?[0], 0);
-        self.0.iter().for_each(|member| member.wire.broadcast(&mut bytes));
+        if let Some(member) = &self.0 {
+            member.wire.broadcast(&mut bytes);
+        }
         Ok(bytes)
     }
 
     /// It has to follow an exchange, with nothing in between that can fail on some ranks only.
     pub(super) fn sum(&self, values: &mut [f32]) {
-        self.0.iter().for_each(|member| member.wire.sum(values));
+        if let Some(member) = &self.0 {
+            member.wire.sum(values);
+        }
     }
 }
 

@@ -84,15 +84,19 @@ impl Metrics {
 fn write(out: &mut impl Write, board: &mut Board, line: &Value) -> io::Result<()> {
     out.write_all(format!("{line}\n").as_bytes())?;
     // The tags are those that transformers uses.
-    let tag = |key: &str| match key.strip_prefix("eval_") {
-        Some(name) => Some(format!("eval/{name}")),
-        None => {
-            (!["step", "time", "tokens", "seconds"].contains(&key)).then(|| format!("train/{key}"))
-        }
+    let tag = |key: &str| {
+        key.strip_prefix("eval_").map_or(format!("train/{key}"), |name| format!("eval/{name}"))
     };
-    let fields = line.as_object().into_iter().flatten();
-    let scalars = fields.filter_map(|(key, value)| tag(key).zip(value.as_f64()));
+    let scalars = figures(line).map(|(key, value)| (tag(key), value));
     board.add(line["time"].as_f64().unwrap_or(0.0), line["step"].as_i64().unwrap_or(0), scalars)
+}
+
+/// What a line says of the model, without its step, time and size.
+pub(super) fn figures(line: &Value) -> impl Iterator<Item = (&str, f64)> {
+    let fields = line.as_object().into_iter().flatten();
+    let figures =
+        fields.filter(|(key, _)| !["step", "time", "tokens", "seconds"].contains(&key.as_str()));
+    figures.filter_map(|(key, value)| Some((key.as_str(), value.as_f64()?)))
 }
 
 /// The lines that are whole, each with its step.

@@ -5,6 +5,7 @@ mod copy;
 mod metrics;
 mod tensorboard;
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -234,6 +235,17 @@ impl RunFolder {
             .collect()
     }
 
+    /// Every key of `metrics.jsonl` that says how the run went, with its [curve](Self::curve).
+    pub fn curves(&self) -> Vec<(String, Vec<(usize, f64)>)> {
+        let mut curves = BTreeMap::<String, Vec<_>>::new();
+        for (step, line) in metrics::lines(&self.path) {
+            for (key, value) in metrics::figures(&line) {
+                curves.entry(key.into()).or_default().push((step, value));
+            }
+        }
+        curves.into_iter().collect()
+    }
+
     /// The operating system lets go of the lock when the process ends, however it ends.
     fn lock(&mut self) -> Result<()> {
         let path = self.checkpoints.0.join(".lock");
@@ -348,7 +360,7 @@ impl RunFolder {
     }
 
     pub(super) fn record(&mut self, event: &Event) -> Result<()> {
-        self.metrics.iter_mut().try_for_each(|metrics| metrics.record(event))
+        self.metrics.as_mut().map_or(Ok(()), |metrics| metrics.record(event))
     }
 
     pub(super) fn is_due(&self, step: usize) -> bool {
@@ -367,7 +379,7 @@ impl RunFolder {
         if self.step() == Some(progress.step) {
             return Ok(());
         }
-        self.metrics.iter().try_for_each(Metrics::sync)?;
+        self.metrics.as_ref().map_or(Ok(()), Metrics::sync)?;
         let mut state = self.state.clone();
         state.progress = progress.clone();
         self.checkpoints.write(
@@ -391,7 +403,7 @@ impl RunFolder {
             return Ok(());
         }
         adapter::save(model, &self.path, self.saving.clone())?;
-        self.metrics.take().iter().try_for_each(Metrics::sync)?;
+        self.metrics.take().map_or(Ok(()), |metrics| metrics.sync())?;
         (self.stage, self.state.progress) = (Stage::Finished, progress.clone());
         self.checkpoints.write_run(Some(&self.state))?;
         self.prune(self.save_every.map_or(0, |_| self.keep))
