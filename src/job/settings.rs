@@ -29,7 +29,7 @@ settings! {
         Stored revision: Option<String>;
         /// An adapter to load: a folder, or OWNER/NAME or OWNER/NAME@REVISION on the hub.
         Stored adapter: Option<PathBuf>, "ID|DIR";
-        /// Use the adapter on other weights, or on a config with other maths, than it was trained on.
+        /// Use the adapter on other weights, or a config that computes something else, than those of its training.
         Stored allow_other_base: bool;
         /// Quantize the model's linear layers while loading. Default: as for the adapter, or none.
         Pinned quantize: Option<Method>, "METHOD";

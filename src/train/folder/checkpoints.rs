@@ -159,7 +159,7 @@ fn read(path: &Path) -> Result<Result<Option<State>>> {
     let bytes = fs::read(path).map_err(Error::io("read", path));
     let json =
         bytes.and_then(|bytes| Json::parse(&bytes, path.display().to_string(), ErrorKind::Adapter));
-    if let Some(json) = &json {
+    if let Ok(json) = &json {
         json.check_version(VERSION)?;
     }
     Ok(json.and_then(|json| json.get("state")))
