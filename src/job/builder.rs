@@ -40,6 +40,10 @@ impl std::fmt::Debug for Handler {
 /// What a job [reports](Job::on_event) while it works.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "events are not stored, and a box could not be matched"
+)]
 pub enum Event<'a> {
     /// What the job has found or chosen, for people.
     Note(&'a str),
