@@ -93,7 +93,7 @@ fn compare(
 fn train(backend: &Backend, method: Option<Quantization>) -> Result<Vec<Vec<f32>>> {
     let folder = tempfile::tempdir().map_err(Error::io("write to", &std::env::temp_dir()))?;
     write_model(folder.path())?;
-    let options = method.into_iter().fold(LoadOptions::new(), LoadOptions::quantize);
+    let options = method.map_or_else(LoadOptions::new, |how| LoadOptions::new().quantize(how));
     let mut model = CausalLm::load(&Checkpoint::open(folder.path())?, options)?;
     nn::move_to(&mut model, backend)?;
     lora::inject(&mut model, &LoraConfig::new(8).targets(Targets::AllLinear).dropout(0.1))?;
@@ -122,7 +122,7 @@ const VOCABULARY: usize = 300;
 
 /// A Llama with random weights, too narrow for the CPU's integer products.
 fn write_model(folder: &Path) -> Result<()> {
-    let (hidden, shared, inner) = (96, 48, 120);
+    let (hidden, kv_width, inner) = (96, 48, 120);
     let config = serde_json::json!({
         "model_type": "llama", "hidden_size": hidden, "intermediate_size": inner, "vocab_size": VOCABULARY,
         "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
@@ -130,8 +130,8 @@ fn write_model(folder: &Path) -> Result<()> {
     });
     let block = [
         ("self_attn.q_proj", vec![hidden, hidden]),
-        ("self_attn.k_proj", vec![shared, hidden]),
-        ("self_attn.v_proj", vec![shared, hidden]),
+        ("self_attn.k_proj", vec![kv_width, hidden]),
+        ("self_attn.v_proj", vec![kv_width, hidden]),
         ("self_attn.o_proj", vec![hidden, hidden]),
         ("mlp.gate_proj", vec![inner, hidden]),
         ("mlp.up_proj", vec![inner, hidden]),

@@ -108,11 +108,11 @@ impl Heads {
         let index = tile.cols.start / tile.cols.len();
         let kv = past.unwrap_or_else(|| x.view().block(tile.rows.clone(), self.key_values()));
         let columns = |head: usize| head * self.size..(head + 1) * self.size;
-        let shared = index / (self.queries / self.shared);
+        let kv_head = index / (self.queries / self.shared);
         Head {
             q: x.view().block(tile.rows.clone(), columns(index)),
-            k: kv.columns(columns(shared)),
-            v: kv.columns(columns(self.shared + shared)),
+            k: kv.columns(columns(kv_head)),
+            v: kv.columns(columns(self.shared + kv_head)),
             heads: self,
             relative,
             first_token: tile.rows.start,
@@ -210,7 +210,9 @@ impl<'a> Head<'a> {
         keys_t.multiply(ViewMut::new(weights, rows.len(), span), Write::Replace, queries);
         for (row, weights) in rows.zip(weights.chunks_exact_mut(span)) {
             let Range { start, end } = self.seen(row);
-            terms.iter().for_each(|terms| terms.add_to(row, &mut weights[..end]));
+            if let Some(terms) = terms {
+                terms.add_to(row, &mut weights[..end]);
+            }
             vector::softmax(&mut weights[start..end], self.heads.scale);
             weights[..start].fill(0.0);
             weights[end..].fill(0.0);
@@ -218,7 +220,7 @@ impl<'a> Head<'a> {
         span
     }
 
-    fn drop_out(&self, rows: Range<usize>, values: &mut [f32]) {
+    fn apply_dropout(&self, rows: Range<usize>, values: &mut [f32]) {
         let span = values.len() / rows.len();
         for (row, values) in rows.zip(values.chunks_exact_mut(span)) {
             (self.dropout)(self.first_token + row, self.index, values);
@@ -251,7 +253,7 @@ impl<'a> Head<'a> {
             let mut weights = Vec::new();
             for (rows, own) in steps(&share) {
                 let span = self.weigh(rows.clone(), keys_t, terms.as_ref(), &mut weights);
-                self.drop_out(rows.clone(), &mut weights);
+                self.apply_dropout(rows.clone(), &mut weights);
                 let weights = View::new(&weights, rows.len(), span);
                 values.multiply(share.view.block(own, 0..self.q.cols()), Write::Replace, weights);
             }
@@ -307,7 +309,7 @@ impl<'a> Head<'a> {
 
             gradients.resize(weights.len(), 0.0);
             values_t.multiply(ViewMut::new(&mut gradients, rows.len(), span), Write::Replace, dy);
-            self.drop_out(rows.clone(), &mut gradients);
+            self.apply_dropout(rows.clone(), &mut gradients);
             for (gradients, weights) in
                 gradients.chunks_exact_mut(span).zip(weights.chunks_exact(span))
             {
@@ -321,7 +323,7 @@ impl<'a> Head<'a> {
             packed.pack_all(self.q.block(rows.clone(), 0..size));
             packed.multiply(out.block(0..span, 0..size), Write::Add, scores.t());
 
-            self.drop_out(rows.clone(), &mut weights);
+            self.apply_dropout(rows.clone(), &mut weights);
             packed.pack_all(dy);
             let weights = View::new(&weights, rows.len(), span);
             packed.multiply(out.block(0..span, size..2 * size), Write::Add, weights.t());
@@ -344,7 +346,7 @@ dispatched! {
             weights[i] = vector::dot_on(simd, head.q.row(0), head.k.row(i));
         }
         vector::softmax(&mut weights[seen.clone()], head.heads.scale);
-        head.drop_out(0..1, &mut weights);
+        head.apply_dropout(0..1, &mut weights);
         out.fill(0.0);
         for i in seen {
             vector::add_scaled_on(simd, out, weights[i], head.v.row(i));

@@ -1,13 +1,14 @@
 //! A frozen weight matrix, kept in the form that it was stored or quantized in.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
+use half::bf16;
 use pulp::Simd;
 use rayon::prelude::*;
 
 use super::copies::Copies;
 use super::quantized::{Format, Quantized};
-use super::rounding::KnownSteps;
 use super::simd::dispatched;
 use super::values::CHUNK;
 use super::{Checksum, Precision, Values};
@@ -16,6 +17,17 @@ use super::{Checksum, Precision, Values};
 pub(crate) enum Storage {
     Dense(Values),
     Quantized(Quantized),
+}
+
+/// The steps that round a matrix to integers, as it is and transposed, once a product needs them.
+#[derive(Default)]
+pub(super) struct KnownSteps(pub [OnceLock<Vec<bf16>>; 2]);
+
+/// They follow from the matrix, and so tell no two apart.
+impl PartialEq for KnownSteps {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 /// A row-major matrix that products widen tile by tile, never whole.

@@ -9,8 +9,6 @@ use super::arena::grow_aligned;
 use super::lanes::{self, MAX_LANES};
 use super::rhs::Rhs;
 use super::simd::{dispatched, registers};
-use super::tile::{self, Floats, Write};
-use super::{View, ViewMut};
 
 /// The columns of a packed panel: two registers.
 pub(super) fn panel_width() -> usize {
@@ -63,11 +61,6 @@ impl Packed {
     #[inline(always)]
     pub fn words(&self) -> &[f32] {
         &self.words[self.start..]
-    }
-
-    /// `out = lhs · self`, with as many leading rows and columns of `self` as the two call for.
-    pub fn multiply(&self, out: ViewMut<'_>, write: Write, lhs: View<'_>) {
-        tile::multiply(out, write, lhs, self, Floats);
     }
 }
 

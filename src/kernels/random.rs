@@ -18,15 +18,9 @@ pub(crate) fn key_of(name: &str) -> u64 {
     name.bytes().fold(0, |key, byte| derive(key, byte.into()))
 }
 
-/// [`dropout`] for one token at one place in the model. Attention has a `variant` for each head.
-pub(crate) fn dropout_at(
-    row: &mut [f32],
-    token: u64,
-    place: u64,
-    variant: usize,
-    probability: f32,
-) {
-    dropout(row, derive(derive(token, place), variant as u64), probability);
+/// [`dropout`] by the keys of one token and one layer. Outside attention, `head` is 0.
+pub(crate) fn dropout_at(row: &mut [f32], token: u64, layer: u64, head: usize, probability: f32) {
+    dropout(row, derive(derive(token, layer), head as u64), probability);
 }
 
 /// A value is dropped if its hash is below this.

@@ -6,7 +6,6 @@
 //! two bits or more. In a piece of 768, the largest activation gets 12 to 16 bits.
 
 use std::ops::Range;
-use std::sync::OnceLock;
 
 use bytemuck::{cast, cast_slice_mut};
 use half::bf16;
@@ -103,35 +102,25 @@ pub(super) fn round_pairs<S: Simd>(simd: S, rows: [&[f32]; 2], factors: &[f32], 
 }
 
 /// The steps of a right side, `[piece][column]`. They are rounded up to `bf16`, since they stay.
-pub(super) struct Steps {
-    steps: Vec<bf16>,
+pub(super) struct Steps<'a> {
+    steps: &'a [bf16],
     cols: usize,
 }
 
-/// A matrix's [`Steps`] as it is and transposed, once a product has needed them.
-#[derive(Default)]
-pub(super) struct KnownSteps([OnceLock<Steps>; 2]);
-
-/// They follow from the matrix, and so tell no two apart.
-impl PartialEq for KnownSteps {
-    fn eq(&self, _: &Self) -> bool {
-        true
-    }
-}
-
-impl Steps {
+impl<'a> Steps<'a> {
     /// Those of a right side that is [for integers](Rhs::for_integers).
-    pub fn of(rhs: Rhs<'_>) -> &Self {
+    pub fn of(rhs: Rhs<'a>) -> Self {
         let matrix = rhs.for_integers().expect("a quantized matrix");
         let known = &matrix.steps.0[usize::from(rhs.transposed)];
         // Measured outside the lock: a thread that waits for others may start another product.
-        known.get().unwrap_or_else(|| {
+        let steps = known.get().unwrap_or_else(|| {
             let steps = Self::measure(matrix, rhs.transposed);
             known.get_or_init(|| steps)
-        })
+        });
+        Self { steps, cols: rhs.shape().1 }
     }
 
-    fn measure(matrix: &Matrix, transposed: bool) -> Self {
+    fn measure(matrix: &Matrix, transposed: bool) -> Vec<bf16> {
         let (rows, cols) = (matrix.rows(), matrix.cols());
         let sizes = |piece: Range<usize>| -> Vec<Size> {
             if !transposed {
@@ -141,15 +130,14 @@ impl Steps {
                 |scratch: &mut Vec<f32>, row| measure(matrix.read(row, piece.clone(), scratch));
             (0..rows).into_par_iter().map_init(|| vec![0.0; piece.len()], size).collect()
         };
-        let (depth, cols) = if transposed { (cols, rows) } else { (rows, cols) };
-        let pieces = Vec::from_iter(pieces(depth));
+        let pieces = Vec::from_iter(pieces(if transposed { cols } else { rows }));
         let rounded_up = |size: Size| {
             bf16::from_bits(size.step(RIGHT_LENGTH).to_bits().div_ceil(1 << 16) as u16)
         };
-        Self { steps: pieces.into_par_iter().flat_map_iter(sizes).map(rounded_up).collect(), cols }
+        pieces.into_par_iter().flat_map_iter(sizes).map(rounded_up).collect()
     }
 
-    pub fn get(&self, piece: usize, cols: Range<usize>) -> impl Iterator<Item = f32> {
+    pub fn get(self, piece: usize, cols: Range<usize>) -> impl Iterator<Item = f32> {
         self.steps[piece * self.cols..][cols].iter().map(|step| step.to_f32())
     }
 }

@@ -34,7 +34,7 @@ pub(super) trait Arithmetic: Copy {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Floats;
+struct Floats;
 
 impl Arithmetic for Floats {
     #[inline(always)]
@@ -59,6 +59,13 @@ pub(super) fn multiply(
     assert_eq!(out.rows(), lhs.rows());
     assert!(lhs.cols() <= rhs.lines && out.cols() <= rhs.cols);
     dispatch(Multiply { out, write, lhs, rhs, arithmetic });
+}
+
+impl Packed {
+    /// `out = lhs · self`, with as many leading rows and columns of `self` as the two call for.
+    pub fn multiply(&self, out: ViewMut<'_>, write: Write, lhs: View<'_>) {
+        multiply(out, write, lhs, self, Floats);
+    }
 }
 
 struct Multiply<'a, A> {

@@ -193,16 +193,16 @@ pub(super) fn exp_negative<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
 }
 
 dispatched! {
-    /// Replaces `x` by the softmax of `sharpness * x`. Returns the largest input and the sum
+    /// Replaces `x` by the softmax of `scale * x`. Returns the largest input and the sum
     /// relative to it: apart, since a large maximum would swallow the other's digits.
-    pub(crate) fn softmax<'a, S>(simd, x: &'a mut [f32], sharpness: f32) -> (f32, f64) {
+    pub(crate) fn softmax<'a, S>(simd, x: &'a mut [f32], scale: f32) -> (f32, f64) {
         let largest = max_on(simd, x);
-        let (shift, sharpness) = (simd.splat_f32s(largest), simd.splat_f32s(sharpness));
+        let (shift, scale) = (simd.splat_f32s(largest), simd.splat_f32s(scale));
         // Two levels keep the rounding error of a vocabulary-sized sum small.
         let mut total = 0.0;
         for chunk in x.chunks_mut(64 * S::F32_LANES) {
             update(simd, chunk, #[inline(always)] |x| {
-                exp_negative(simd, simd.mul_f32s(simd.sub_f32s(x, shift), sharpness))
+                exp_negative(simd, simd.mul_f32s(simd.sub_f32s(x, shift), scale))
             });
             total += f64::from(sum_on(simd, chunk));
         }
@@ -214,10 +214,10 @@ dispatched! {
 
 dispatched! {
     /// Turns the gradient of `p`, a result of [`softmax`], into the gradient of its input.
-    pub(super) fn softmax_backward<'a, S>(simd, gradient: &'a mut [f32], p: &'a [f32], sharpness: f32) {
+    pub(super) fn softmax_backward<'a, S>(simd, gradient: &'a mut [f32], p: &'a [f32], scale: f32) {
         let mean = dot_on(simd, gradient, p);
         for (g, p) in gradient.iter_mut().zip(p) {
-            *g = sharpness * p * (*g - mean);
+            *g = scale * p * (*g - mean);
         }
     }
 }

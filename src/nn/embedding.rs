@@ -52,6 +52,7 @@ impl Embedding {
         let (table, factors) = self.weight.resolve(pass, ids.len());
         let magnitude = factors.as_ref().and_then(|factors| factors.magnitude.clone());
         let lookup: AnyOp = Arc::new(Lookup { table, factors, padding: self.padding, ids });
-        magnitude.into_iter().fold(lookup, |lookup, magnitude| magnitude.after(lookup, None))
+        let Some(magnitude) = magnitude else { return lookup };
+        magnitude.after(lookup, None)
     }
 }

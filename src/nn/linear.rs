@@ -2,9 +2,10 @@
 
 use candle_core::Tensor;
 
-use super::{Kind, Pass, Vector, Weight, forward_rows};
+use super::forward::forward_rows;
+use super::{Kind, Pass, Vector, Weight};
 use crate::error::Result;
-use crate::ops::{AnyOp, Projection, projections};
+use crate::ops::{AnyOp, LinearLayer, Projection, projections};
 
 /// `x·Wᵀ + bias` with a frozen weight and bias, until an adapter changes them.
 #[derive(Clone, Debug)]
@@ -32,7 +33,7 @@ impl Linear {
     pub(crate) fn projection(&self, pass: &Pass, rows: usize) -> Projection {
         let (weight, factors) = self.weight.resolve(pass, rows);
         let bias = self.bias.as_ref().map(|bias| bias.resolve(pass));
-        Projection { weight, bias, factors, probe: pass.probing() }
+        Projection { layer: LinearLayer { weight, bias, factors }, probe: pass.probing() }
     }
 
     /// One op for layers that read the same input; their outputs lie side by side.

@@ -7,6 +7,8 @@
 
 mod adapter;
 mod embedding;
+mod forward;
+mod kind;
 mod linear;
 pub(crate) mod matching;
 mod norm;
@@ -19,6 +21,7 @@ mod weight;
 
 pub(crate) use adapter::{Adapter, Lora, Origin, Settings, Trained, Vocabulary};
 pub use embedding::Embedding;
+pub(crate) use kind::Kind;
 pub use linear::Linear;
 pub use norm::Norm;
 pub(crate) use parameters::{
@@ -30,41 +33,6 @@ pub(crate) use placing::{backend_of, settle};
 pub use tree::{Layer, LayerMut, ModelInfo, ModuleTree, join_path};
 pub(crate) use update::Update;
 pub(crate) use vector::Vector;
-pub(crate) use weight::{Kind, Weight};
+pub(crate) use weight::Weight;
 
 pub use crate::ops::Pass;
-
-use candle_core::Tensor;
-
-use crate::device::{self, Backend};
-use crate::error::{Result, ensure};
-use crate::ops::{self, AnyOp};
-
-/// Runs a row-wise op on `[.., width]`, and returns the input's dtype.
-fn forward_rows(
-    x: &Tensor,
-    width: usize,
-    pass: &Pass,
-    backend: &Backend,
-    op: impl FnOnce(usize) -> AnyOp,
-) -> Result<Tensor> {
-    let mut dims = x.dims().to_vec();
-    ensure!(
-        dims.pop() == Some(width),
-        Tensor,
-        "a layer for inputs of width {width} was given the shape {:?}",
-        x.dims()
-    );
-    let rows = dims.iter().product();
-    ensure!(rows > 0, Tensor, "a layer was given the empty shape {:?}", x.dims());
-    ensure!(
-        x.device().same_device(backend.device()),
-        Tensor,
-        "a layer on {} was given an input on {}, or on another opening of that device",
-        device::name(backend.device()),
-        device::name(x.device())
-    );
-    let y = ops::apply(op(rows), &x.reshape((rows, width))?, pass, backend)?;
-    dims.push(y.dim(1)?);
-    Ok(y.reshape(dims)?.to_dtype(x.dtype())?)
-}

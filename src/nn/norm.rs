@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::{Pass, Vector, forward_rows};
+use super::forward::forward_rows;
+use super::{Pass, Vector};
 use crate::error::{Result, ensure};
 use crate::kernels::norm::Normalizer;
 use crate::ops::{AnyOp, Normalize};

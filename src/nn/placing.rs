@@ -79,16 +79,15 @@ impl Mover {
     fn weight(&mut self, weight: &mut Weight, backend: Option<&Backend>) -> Result<()> {
         let backend = backend.unwrap_or(&weight.backend).clone();
         if !backend.is_fused() {
-            backend.packed(weight.matrix())?;
+            backend.tensors.upload(weight.matrix())?;
         }
         if let Some(adapter) = &mut weight.adapter {
             let mut vars =
                 Vec::from_iter(adapter.trained.as_mut().map(|trained| &mut trained.values));
             if let Some(lora) = &mut adapter.lora {
-                lora.initial
-                    .iter_mut()
-                    .flatten()
-                    .try_for_each(|factor| moved(factor, backend.device()))?;
+                for factor in lora.initial.iter_mut().flatten() {
+                    moved(factor, backend.device())?;
+                }
                 vars.extend([&mut lora.a, &mut lora.b].into_iter().chain(&mut lora.magnitude));
             }
             vars.into_iter().try_for_each(|var| self.var(var, backend.device()))?;
@@ -100,7 +99,9 @@ impl Mover {
     fn vector(&mut self, vector: &mut Vector, backend: Option<&Backend>) -> Result<()> {
         let backend = backend.unwrap_or(&vector.backend).clone();
         moved(&mut vector.placed, backend.device())?;
-        vector.trained.iter_mut().try_for_each(|var| self.var(var, backend.device()))?;
+        if let Some(var) = &mut vector.trained {
+            self.var(var, backend.device())?;
+        }
         vector.backend = backend;
         Ok(())
     }

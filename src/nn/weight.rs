@@ -6,23 +6,11 @@ use std::sync::Arc;
 use candle_core::{DType, Tensor};
 
 use super::update::Update;
-use super::{Adapter, Lora, Trained};
+use super::{Adapter, Kind, Lora, Trained};
 use crate::device::{Backend, Sum, Term};
 use crate::error::{Result, ensure};
 use crate::kernels::{Matrix, Values, even_spans};
 use crate::ops::{Factors, Magnitude, Operand, Pass};
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Kind {
-    /// `[out, in]`
-    Linear,
-    /// Also `[out, in]` here, but transposed in its checkpoint, which PEFT wants to be told.
-    Conv1D,
-    /// `[vocabulary, dim]`, that is `[in, out]`
-    Embedding,
-    /// A convolution over so many tokens: `[out, in · taps]`, and `[out, in, taps]` in its checkpoint.
-    Convolution(usize),
-}
 
 #[derive(Clone)]
 pub(crate) struct Weight {
@@ -150,10 +138,10 @@ impl Weight {
         }
         let (is_table, (rows, cols)) = (self.kind == Kind::Embedding, operand.shape());
         let ([left, right], mut parts) = (lora.factors(&Pass::eval()).sides(is_table)?, Vec::new());
-        for rows in even_spans(rows, self.backend.chunk().div_ceil(cols)) {
+        for rows in even_spans(rows, self.backend.tensors.chunk().div_ceil(cols)) {
             let terms = vec![Term::new(&left.narrow(0, rows.start, rows.len())?, right.clone())];
             let ids = Vec::from_iter(rows.map(|row| row as u32));
-            let start = Some(operand.placed_rows(&ids, &self.backend, DType::F32)?);
+            let start = Some(self.backend.tensors.rows(&operand, &ids, DType::F32)?);
             let block = self.backend.engine().products(&[Sum { start, terms }], DType::F32)?;
             parts.push(block.sqr()?.sum_keepdim(usize::from(!is_table))?);
         }
@@ -190,7 +178,9 @@ impl Weight {
             let mut block = operand.rows(first..rows.min(first + VALUES.div_ceil(cols)));
             if let Some(update) = &update {
                 update.add_to(&mut block, first);
-                gains.iter().for_each(|gains| update.rescale(&mut block, first, gains));
+                if let Some(gains) = &gains {
+                    update.rescale(&mut block, first, gains);
+                }
             }
             take(first, &block);
         }
@@ -199,7 +189,7 @@ impl Weight {
     /// The matrix that a forward pass amounts to, formed within candle's graph.
     pub fn in_graph(&self, pass: &Pass) -> Result<Tensor> {
         let (operand, factors) = self.resolve(pass, 0);
-        let matrix = operand.in_graph(&self.backend)?;
+        let matrix = self.backend.in_graph(&operand)?;
         let Some(factors) = factors else { return Ok(matrix) };
         let is_table = self.kind == Kind::Embedding;
         let [left, right] = factors.sides(is_table)?;
@@ -217,8 +207,9 @@ impl fmt::Debug for Weight {
         let (inputs, outputs) =
             if self.kind == Kind::Embedding { (rows, cols) } else { (cols, rows) };
         write!(f, "{inputs} -> {outputs}")?;
-        self.matrix().format().iter().try_for_each(|format| write!(f, " in {}", format.method))?;
-        let mut factors = self.adapter.iter().flat_map(|adapter| &adapter.lora);
-        factors.try_for_each(|lora| write!(f, " with rank {}", lora.rank()))
+        if let Some(format) = self.matrix().format() {
+            write!(f, " in {}", format.method)?;
+        }
+        self.lora().map_or(Ok(()), |lora| write!(f, " with rank {}", lora.rank()))
     }
 }

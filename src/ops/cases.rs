@@ -6,6 +6,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, Tensor, Var};
 use half::bf16;
 
+use super::join::{Add, Concat, join};
 use super::*;
 use crate::device::Backend;
 use crate::kernels::activation::Function;
@@ -21,7 +22,7 @@ pub(crate) type Case = (AnyOp, Tensor);
 type Cases = Result<Vec<Case>>;
 type Make = fn(&Maker) -> Cases;
 
-pub(crate) const ALL: [(&str, Make); 16] = [
+pub(crate) const ALL: [(&str, Make); 18] = [
     ("linear layers", Maker::linear_layers),
     ("int8 and 4-bit weights", Maker::quantized),
     ("initial factors and DoRA", Maker::initial_factors_and_magnitudes),
@@ -36,6 +37,8 @@ pub(crate) const ALL: [(&str, Make); 16] = [
     ("relative attention", Maker::relative_attention),
     ("convolutions", Maker::unfolding),
     ("loss", Maker::losses),
+    ("log-probabilities", Maker::log_probs),
+    ("ops of several inputs", Maker::joined),
     ("dropout and residuals", Maker::composed),
     ("gradient checkpointing", Maker::recomputed),
 ];
@@ -108,8 +111,19 @@ fn matrix(rows: usize, cols: usize) -> Arc<Matrix> {
     Arc::new(Matrix::new(Values::Bf16(values.collect()), rows, cols))
 }
 
-fn bare(weight: Operand) -> Projection {
-    Projection { weight, bias: None, factors: None, probe: None }
+fn bare(weight: Operand) -> LinearLayer {
+    LinearLayer { weight, bias: None, factors: None }
+}
+
+fn linear(layers: Vec<LinearLayer>) -> AnyOp {
+    projections(layers.into_iter().map(Projection::from).collect())
+}
+
+/// The targets go round the head's rows.
+pub(super) fn cross_entropy(head: LinearLayer, rows: usize) -> CrossEntropy {
+    let classes = head.weight.shape().0;
+    let targets = (0..rows).map(|i| ((classes - 1 + 7 * i) % classes) as u32).collect();
+    CrossEntropy { head: head.into(), targets, frugal: false }
 }
 
 pub(super) fn attention(heads: Heads, sequences: &[Range<usize>], has_dropout: bool) -> Attention {
@@ -165,10 +179,10 @@ impl Maker {
         inputs: usize,
         outputs: usize,
         dropout: Option<Mask>,
-    ) -> Result<Projection> {
+    ) -> Result<LinearLayer> {
         let (bias, factors) =
             (Some(self.tensor(&[outputs], 4)?), self.factors(inputs, outputs, dropout)?);
-        Ok(Projection { bias, factors, ..bare(Operand::Frozen(matrix(outputs, inputs))) })
+        Ok(LinearLayer { bias, factors, ..bare(Operand::Frozen(matrix(outputs, inputs))) })
     }
 
     fn whole(&self, dims: &[usize], transposed: bool) -> Result<Operand> {
@@ -188,10 +202,9 @@ impl Maker {
         Ok(Arc::new(Normalize { normalizer, weight: vector(7)?, bias: bias.transpose()? }))
     }
 
-    fn loss(&self, head: Projection, rows: usize) -> Result<Case> {
-        let (classes, width) = head.weight.shape();
-        let targets = (0..rows).map(|i| ((classes - 1 + 7 * i) % classes) as u32).collect();
-        self.case(Arc::new(CrossEntropy { head, targets, frugal: false }), [rows, width])
+    fn loss(&self, head: LinearLayer, rows: usize) -> Result<Case> {
+        let width = head.weight.shape().1;
+        self.case(Arc::new(cross_entropy(head, rows)), [rows, width])
     }
 
     fn linear_layers(&self) -> Cases {
@@ -200,9 +213,9 @@ impl Maker {
             let (plain, dropped) =
                 (self.projection(width, 41, None)?, self.projection(width, 18, mask("v", rows))?);
             let layers = vec![plain, bare(Operand::Frozen(matrix(5, width))), dropped];
-            cases.extend(self.both(projections(layers), [rows, width])?);
+            cases.extend(self.both(linear(layers), [rows, width])?);
         }
-        let layer = projections(vec![self.projection(9, 9, None)?]);
+        let layer = linear(vec![self.projection(9, 9, None)?]);
         cases.push(self.case(chain([layer.clone(), layer]), [4, 9])?);
         Ok(cases)
     }
@@ -216,7 +229,7 @@ impl Maker {
                 let table = Operand::Frozen(Arc::new(
                     matrix(601, width).quantized(format).expect("it is finite"),
                 ));
-                cases.push(self.case(projections(vec![bare(table.clone())]), [5, width])?);
+                cases.push(self.case(linear(vec![bare(table.clone())]), [5, width])?);
                 for ids in [vec![600, 0, 311, 0], vec![7, 8, 9]] {
                     let (rows, table) = (ids.len(), table.clone());
                     let op = Lookup { table, factors: None, padding: None, ids };
@@ -245,7 +258,7 @@ impl Maker {
             };
             let layers =
                 vec![layer(41, None)?, self.projection(37, 5, None)?, layer(18, mask("v", 53))?];
-            cases.extend(self.both(projections(layers), [53, 37])?);
+            cases.extend(self.both(linear(layers), [53, 37])?);
             cases.push(self.loss(layer(43, mask("head", 300))?, 300)?);
         }
         Ok(cases)
@@ -265,9 +278,9 @@ impl Maker {
         let (weights, mut cases) = (self.trained_weights()?, Vec::new());
         for (weight, rows) in weights.iter().flat_map(|weight| [(weight, 1), (weight, 300)]) {
             let (bias, factors) = (Some(self.var(&[23], 4)?), self.factors(18, 23, None)?);
-            let full = Projection { bias, factors, ..bare(weight.clone()) };
+            let full = LinearLayer { bias, factors, ..bare(weight.clone()) };
             let layers = vec![self.projection(18, 5, None)?, bare(weight.clone()), full.clone()];
-            cases.extend(self.both(projections(layers), [rows, 18])?);
+            cases.extend(self.both(linear(layers), [rows, 18])?);
             cases.push(self.loss(full, rows)?);
         }
         Ok(cases)
@@ -317,7 +330,7 @@ impl Maker {
                 .extend(functions.map(|function| {
                     (Arc::new(Activation { function, gated }) as AnyOp, x.clone())
                 }));
-            cases.push((super::Scale::after(chain([]), 0.22), x));
+            cases.push((Scale::after(chain([]), 0.22), x));
         }
         Ok(cases)
     }
@@ -407,7 +420,8 @@ impl Maker {
             let targets = ids.iter().map(|id| (id + 5) % 23).collect();
             let lookup: AnyOp =
                 Arc::new(Lookup { table: table.clone(), factors: None, padding: None, ids });
-            chain([lookup, Arc::new(CrossEntropy { head: head.clone(), targets, frugal: false })])
+            let head = head.clone().into();
+            chain([lookup, Arc::new(CrossEntropy { head, targets, frugal: false })])
         };
         let total = Total(vec![part(vec![4, 0, 22]), part(vec![4]), part((0..23).collect())]);
         Ok(vec![
@@ -417,12 +431,34 @@ impl Maker {
         ])
     }
 
+    /// Under a frozen head and under trained ones, each in several chunks.
+    fn log_probs(&self) -> Cases {
+        let op = |head| Arc::new(LogProbs(cross_entropy(head, 300)));
+        let adapted = self.projection(21, 430, mask("head", 300))?;
+        let mut cases = vec![self.case(op(bare(adapted.weight.clone())), [300, 21])?];
+        for head in [adapted, bare(self.whole(&[430, 21], false)?)] {
+            cases.extend(self.both(op(head), [300, 21])?);
+        }
+        Ok(cases)
+    }
+
+    /// Of three inputs, one of which has a backward pass only if `x` needs a gradient.
+    fn joined(&self) -> Cases {
+        let layer = || self.projection(13, 13, None).map(|layer| linear(vec![layer]));
+        let (inputs, mut cases) = ([layer()?, Scale::after(chain([]), 3.0), layer()?], Vec::new());
+        for op in [join(Add, inputs.clone()), join(Concat, inputs)] {
+            cases.extend(self.both(checkpointed(op.clone()), [8, 13])?);
+            cases.extend(self.both(op, [8, 13])?);
+        }
+        Ok(cases)
+    }
+
     fn composed(&self) -> Cases {
         let branch = chain([
             self.norm(true, 13, false)?,
-            projections(vec![self.projection(13, 22, mask("up", 8))?]),
+            linear(vec![self.projection(13, 22, mask("up", 8))?]),
             Arc::new(Activation { function: Function::Silu, gated: true }),
-            projections(vec![self.projection(11, 13, None)?]),
+            linear(vec![self.projection(11, 13, None)?]),
         ]);
         let (block, mut cases) = (residual(Mask::after(branch, mask("out", 8))), Vec::new());
         for rows in [vec![6, 1, 6], vec![5, 0]] {

@@ -14,16 +14,15 @@ use candle_core::{
     Storage, Tensor, TensorId, Var, bail,
 };
 
-use super::portable::{Backward, Context};
-use super::{AnyOp, Floats, Gradients, Pass};
-use crate::device::Backend;
+use super::op::{AnyOp, Backward, Context, run};
+use super::{Collector, Pass};
+use crate::device::{Array, Backend, storage_of};
 use crate::kernels::Pool;
-use crate::kernels::parallel::in_pool;
 
 /// Runs `op` on `x`, a matrix on the backend's device. The result is `f32`.
 pub(crate) fn apply(op: AnyOp, x: &Tensor, pass: &Pass, backend: &Backend) -> Result<Tensor> {
     let (state, trainable) = (Arc::<Mutex<State>>::default(), op.trainable());
-    let x = if backend.is_fused() { x.to_dtype(F32)? } else { x.clone() }.contiguous()?;
+    let x = x.contiguous()?;
     // The trainer needs no tap for a variable, and on a GPU each would cost several launches.
     let is_collected = |tensor: &&Tensor| pass.collector().is_some() && tensor.is_variable();
     let mut taps = vec![match trainable.iter().find(is_collected) {
@@ -44,8 +43,9 @@ pub(crate) fn apply(op: AnyOp, x: &Tensor, pass: &Pass, backend: &Backend) -> Re
         collector,
         state,
     };
-    let (output, backward) = node.run(&x)?;
-    *lock(&node.state) = State { output: Some(output), backward, gradients: HashMap::new() };
+    let (y, backward) = node.run(&x)?;
+    *lock(&node.state) =
+        State { output: Some(y.to_storage()?), backward, gradients: HashMap::new() };
     x.apply_op2(&Tensor::cat(&taps, 0)?, node)
 }
 
@@ -54,46 +54,16 @@ pub(crate) fn nothing(backend: &Backend) -> Result<Tensor> {
     Tensor::zeros((1, 1), F32, backend.device())
 }
 
-/// Takes the gradients of variables past candle, which would copy each one twice, and do so on a
-/// thread pool of its own that knows neither our thread count nor a container's quota.
-#[derive(Clone, Default)]
-pub(crate) struct Collector(Arc<Mutex<Gradients>>);
-
-impl Collector {
-    /// Adds the gradients of `loss`, whose pass had this collector, to the sums so far.
-    pub fn backward<'a>(&self, loss: &Tensor, vars: impl Iterator<Item = &'a Var>) -> Result<()> {
-        let mut store = loss.backward()?;
-        for var in vars {
-            if let Some(gradient) = store.remove(var) {
-                lock(&self.0).add_with(var, || Ok(gradient.detach()))?;
-            }
-        }
-        Ok(())
-    }
-
-    pub fn take(&self, var: &Var) -> Result<Option<Tensor>> {
-        lock(&self.0).remove_tensor(var)
-    }
-}
-
 #[derive(Default)]
 struct State {
     output: Option<(Storage, Shape)>,
-    backward: Option<Backward>,
+    backward: Backward,
     /// For the taps.
     gradients: HashMap<TensorId, Tensor>,
 }
 
 fn lock<T>(state: &Mutex<T>) -> MutexGuard<'_, T> {
     state.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn storage_of(tensor: &Tensor) -> Result<(Storage, Shape)> {
-    // The copy is of the whole storage, so the tensor has to start where that does.
-    let is_whole = tensor.layout().contiguous_offsets().is_some_and(|(start, _)| start == 0);
-    let tensor = if is_whole { tensor.clone() } else { tensor.force_contiguous()? };
-    let (storage, layout) = tensor.storage_and_layout();
-    Ok((storage.try_clone(layout)?, layout.shape().clone()))
 }
 
 /// The forward pass of a custom op on each device, from a method `output`.
@@ -124,24 +94,12 @@ struct Node {
 }
 
 impl Node {
-    fn run(&self, x: &Tensor) -> Result<((Storage, Shape), Option<Backward>)> {
-        let (op, pool, needs_dx) = (self.op.clone(), self.pool.clone(), self.needs_dx);
-        if !self.backend.is_fused() {
-            let x = x.detach().to_dtype(self.backend.dtype())?;
-            let (y, backward) = op.portable(x.into(), needs_dx, &Context::new(&self.backend))?;
-            return Ok((storage_of(&y.tensor.to_dtype(F32)?)?, backward));
-        }
-        let (y, backward) = in_pool(|| op.fused(pool.copy(Floats::of(x).view()).into(), needs_dx));
-        let backward = backward.map(|backward| -> Backward {
-            Box::new(move |dy, gradients| {
-                let dy = Arc::new(pool.copy(Floats::of(&dy).view()));
-                let dx = in_pool(|| backward(dy, gradients));
-                dx.map(|dx| Tensor::from_slice(&dx, (dx.rows(), dx.cols()), &Device::Cpu))
-                    .transpose()
-            })
-        });
-        let shape = (y.data.rows(), y.data.cols()).into();
-        Ok(((Storage::Cpu(CpuStorage::F32(y.data.to_vec())), shape), backward))
+    fn run(&self, x: &Tensor) -> Result<(Array, Backward)> {
+        let cx = Context::new(&self.backend, &self.pool);
+        let x = x.detach().to_dtype(self.backend.dtype())?;
+        let forward = || self.op.clone().forward(cx.engine.import(&x).into(), self.needs_dx, &cx);
+        let (y, backward) = self.backend.run(forward)?;
+        Ok((y.data, backward))
     }
 
     fn output(&self) -> Result<(Storage, Shape)> {
@@ -168,15 +126,15 @@ impl CustomOp2 for Node {
         let backward =
             backward.map_or_else(|| self.run(x).map(|again| again.1), |kept| Ok(Some(kept)))?;
         let collector = self.collector.clone().unwrap_or_default();
-        let mut gradients = lock(&collector.0);
-        let dy = dy.detach().contiguous()?;
-        let dx = backward.map(|backward| backward(dy, &mut gradients)).transpose()?.flatten();
+        let gradients = &mut *collector.gradients();
+        let dy = self.backend.new_engine(&self.pool).import(&dy.detach().contiguous()?);
+        let dx = self.backend.run(|| run(backward, dy, gradients))?;
         for tensor in &self.tapped {
-            let gradient = gradients.remove_tensor(tensor)?;
+            let gradient = gradients.remove(tensor)?;
             lock(&self.state).gradients.extend(gradient.map(|gradient| (tensor.id(), gradient)));
         }
         let dx = match dx {
-            Some(dx) => Some(dx.to_dtype(x.dtype())?),
+            Some(dx) => Some(dx.into_tensor()?.to_dtype(x.dtype())?),
             None => self.needs_dx.then(|| x.zeros_like()).transpose()?,
         };
         Ok((dx, Some(taps.zeros_like()?)))

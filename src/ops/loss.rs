@@ -1,11 +1,13 @@
-//! The head and the cross-entropy in one op, so that the logits never exist whole.
+//! The head and the softmax in one op, a few rows at a time, so that the logits never exist whole.
 
 use std::sync::Arc;
 
-use candle_core::Tensor;
+use candle_core::{Result, Tensor};
 
-use super::{AnyOp, Backward, Gradients, Op, Projection, Value, projections};
-use crate::kernels::{Buffer, View, even_spans, parallel, vector};
+use super::linear::{Projection, projections};
+use super::op::{AnyOp, Backward, Context, Op, Output, Value, run};
+use crate::device::{Array, Gradients};
+use crate::kernels::even_spans;
 
 /// Maps hidden rows to `[[summed loss, right guesses]]`.
 pub(crate) struct CrossEntropy {
@@ -16,61 +18,64 @@ pub(crate) struct CrossEntropy {
     pub frugal: bool,
 }
 
+/// Which gradients to take while a chunk's logits are there.
+struct Wanted<'a> {
+    needs_dx: bool,
+    /// A factor on each row's loss.
+    weights: Option<&'a Array>,
+    gradients: &'a mut Gradients,
+}
+
 impl CrossEntropy {
     /// The rows that go through a head of this size at once. Each chunk unpacks the whole head
     /// again, which costs about as much as ten rows; its logits are kept near 64 MiB, or to 16 MiB.
     pub fn chunk_rows(vocabulary: usize, frugal: bool) -> usize {
         ((if frugal { 4 << 20 } else { 16 << 20 }) / vocabulary).clamp(64, 256)
     }
-}
 
-/// Replaces each row of logits by its gradient. Returns each row's loss, and whether its largest
-/// logit was the target's.
-fn score(logits: &mut Buffer, targets: &[u32]) -> Vec<(f32, bool)> {
-    let cols = logits.cols();
-    let rows = (1_usize << 14).div_ceil(cols);
-    let score = |(row, &target): (&mut [f32], &u32)| {
-        let target = target as usize;
-        let (logit, right) = (row[target], vector::argmax(row) == target);
-        let (largest, sum) = vector::softmax(row, 1.0);
-        row[target] -= 1.0;
-        (largest - logit + sum.ln() as f32, right)
-    };
-    let tasks = logits.chunks_mut(rows * cols).zip(targets.chunks(rows));
-    parallel::map(tasks, |(logits, targets)| {
-        Vec::from_iter(logits.chunks_mut(cols).zip(targets).map(score))
-    })
-    .concat()
+    /// `[loss, whether the guess is right]` for each row, and the gradient of `x` if it is wanted.
+    fn scores(
+        &self,
+        x: Array,
+        mut wanted: Option<Wanted<'_>>,
+        cx: &Context,
+    ) -> Result<(Array, Option<Array>)> {
+        let (engine, vocabulary) = (&cx.engine, self.head.layer.weight.shape().0);
+        let size = match engine.logits_at_once() {
+            Some(logits) => (logits / vocabulary).max(16),
+            // The gradient of a trained head is a sum over the chunks, whose bits must not change.
+            None => Self::chunk_rows(vocabulary, self.frugal && self.trainable().is_empty()),
+        };
+        let spans = Vec::from_iter(even_spans(self.targets.len(), size));
+        let chunks = spans.iter().map(|rows| engine.narrow(&x, 0, rows.clone()));
+        let chunks = chunks.collect::<Result<Vec<_>>>()?;
+        drop(x); // which makes room for the parts of its gradient
+        let needs_dx = wanted.as_ref().is_some_and(|wanted| wanted.needs_dx);
+        let (targets, mut scores, mut dx) = (Arc::from(&self.targets[..]), Vec::new(), Vec::new());
+        for (rows, chunk) in spans.into_iter().zip(chunks) {
+            let head = projections(vec![self.head.rows(rows.clone())]);
+            let (logits, backward) = head.forward(chunk.into(), needs_dx, &cx.precise())?;
+            let grad = wanted.is_some() && backward.is_some();
+            let (part, dlogits) =
+                engine.cross_entropy(logits.data, (&targets, rows.clone()), grad)?;
+            scores.push(part);
+            let Some((mut dlogits, wanted)) = dlogits.zip(wanted.as_mut()) else { continue };
+            if let Some(weights) = wanted.weights {
+                dlogits = engine.scale_rows(dlogits, &engine.narrow(weights, 0, rows)?)?;
+            }
+            dx.extend(run(backward, dlogits, wanted.gradients)?);
+        }
+        Ok((engine.cat(scores, 0)?, needs_dx.then(|| engine.cat(dx, 0)).transpose()?))
+    }
 }
 
 impl Op for CrossEntropy {
-    /// Takes each chunk's gradients at once, while its logits are there; the backward pass only
-    /// scales them.
-    fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
-        let (x, pool) = (&x.data, x.data.pool());
-        let mut dx = needs_dx.then(|| x.with_cols(x.cols()));
+    /// Takes the gradients at once; the backward pass only scales them.
+    fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
         let mut own = Gradients::default();
-        let (mut loss, mut right) = (0.0, 0_usize);
-        // The gradient of a trained head is a sum over the chunks, whose bits must not change.
-        let frugal = self.frugal && self.trainable().is_empty();
-        for rows in even_spans(x.rows(), Self::chunk_rows(self.head.weight.shape().0, frugal)) {
-            let head = projections(vec![self.head.rows(rows.clone())]);
-            let chunk = pool.copy(x.view().block(rows.clone(), 0..x.cols()));
-            let (logits, backward) = head.fused(chunk.into(), needs_dx);
-            let mut logits = logits.into_owned();
-            for (row_loss, row_right) in score(&mut logits, &self.targets[rows.clone()]) {
-                loss += f64::from(row_loss);
-                right += usize::from(row_right);
-            }
-            let part = backward.and_then(|backward| backward(Arc::new(logits), &mut own));
-            if let Some((dx, part)) = dx.as_mut().zip(part) {
-                dx[rows.start * x.cols()..][..part.len()].copy_from_slice(&part);
-            }
-        }
-        let mut y = pool.take(1, 2);
-        y.copy_from_slice(&[loss as f32, right as f32]);
-
-        (y.into(), scaling(own, self.trainable(), dx))
+        let wanted = Wanted { needs_dx, weights: None, gradients: &mut own };
+        let (scores, dx) = self.scores(x.data, Some(wanted), cx)?;
+        Ok((cx.engine.sum_rows(&scores)?.into(), scaling(&*self, own, dx, cx)))
     }
 
     fn trainable(&self) -> Vec<Tensor> {
@@ -78,22 +83,39 @@ impl Op for CrossEntropy {
     }
 }
 
-/// The backward pass of a loss whose gradients, `own` and `dx`, have been taken already.
-fn scaling(mut own: Gradients, trainable: Vec<Tensor>, dx: Option<Buffer>) -> Option<Backward> {
-    (dx.is_some() || !trainable.is_empty()).then(|| -> Backward {
-        Box::new(move |dy, gradients| {
-            for tensor in &trainable {
-                let Some(mut part) = own.remove(tensor) else { continue };
-                if dy[0] != 1.0 {
-                    vector::scale(&mut part, dy[0]);
-                }
-                gradients.add(tensor, part);
-            }
-            let mut dx = dx?;
-            dx.scale(dy[0]);
-            Some(Arc::new(dx))
-        })
+/// The backward pass of a `loss` whose gradients, `own` and `dx`, have been taken already.
+fn scaling(loss: &dyn Op, own: Gradients, dx: Option<Array>, cx: &Context) -> Backward {
+    cx.backward(dx.is_some() || !loss.trainable().is_empty(), |engine, dy, gradients| {
+        engine.add_grads(own, &dy, gradients)?;
+        dx.map(|dx| engine.scale_rows(dx, &dy)).transpose()
     })
+}
+
+/// Maps hidden rows to `[rows, 1]`: the log-probability that the head gives each row's target.
+pub(crate) struct LogProbs(pub CrossEntropy);
+
+impl Op for LogProbs {
+    /// Under a frozen head, each row's gradient is taken at once and scaled later. The gradient of
+    /// a trained head mixes the rows, so there the backward pass computes the logits again.
+    fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
+        let kept = (!self.trainable().is_empty()).then(|| x.clone().keep());
+        let wanted = Wanted { needs_dx, weights: None, gradients: &mut Gradients::default() };
+        let (scores, dx) = self.0.scores(x.data, kept.is_none().then_some(wanted), cx)?;
+        let (y, again) = (cx.engine.scale(cx.engine.narrow(&scores, 1, 0..1)?, -1.0)?, cx.clone());
+        let backward = cx.backward(needs_dx || kept.is_some(), move |engine, dy, gradients| {
+            let weights = engine.scale(dy, -1.0)?;
+            let Some(x) = kept else {
+                return dx.map(|dx| engine.scale_rows(dx, &weights)).transpose();
+            };
+            let wanted = Wanted { needs_dx, weights: Some(&weights), gradients };
+            Ok(self.0.scores(x()?, Some(wanted), &again)?.1)
+        });
+        Ok((y.into(), backward))
+    }
+
+    fn trainable(&self) -> Vec<Tensor> {
+        self.0.trainable()
+    }
 }
 
 /// The sum of the scores of one model on several parts of a batch. Each part ignores its input and
@@ -102,17 +124,21 @@ pub(crate) struct Total(pub Vec<AnyOp>);
 
 impl Op for Total {
     /// Takes each part's gradients at once, so that only one part's activations exist at a time.
-    fn fused(self: Arc<Self>, x: Value, _: bool) -> (Value, Option<Backward>) {
-        let (mut total, mut own) = (x.data.pool().zeros(1, 2), Gradients::default());
-        let seed = Arc::new(x.data.pool().copy(View::new(&[1.0, 0.0], 1, 2)));
-        for part in &self.0 {
-            let (scores, backward) = part.clone().fused(x.clone(), false);
-            total.add(&scores.data);
-            if let Some(backward) = backward {
-                backward(seed.clone(), &mut own);
-            }
+    fn forward(self: Arc<Self>, x: Value, _: bool, cx: &Context) -> Output {
+        if self.0.len() == 1 && cx.engine.is_launch_bound() {
+            // That saves scaling each gradient.
+            return self.0[0].clone().forward(x, false, cx);
         }
-        (total.into(), scaling(own, self.trainable(), None))
+        let seed = cx.engine.import(&Tensor::new(&[[1_f32, 0.0]], cx.backend.device())?);
+        let (mut total, mut own) = (cx.engine.scale(seed.clone(), 0.0)?, Gradients::default());
+        for part in &self.0 {
+            // An engine of its own, which takes what it has uploaded for the part with it.
+            let cx = Context::new(&cx.backend, &cx.pool);
+            let (scores, backward) = part.clone().forward(x.clone(), false, &cx)?;
+            total = cx.engine.add(total, &scores.data)?;
+            run(backward, seed.clone(), &mut own)?;
+        }
+        Ok((total.into(), scaling(&*self, own, None, cx)))
     }
 
     /// All parts have the same.

@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{Tensor, TensorId, Var};
 
-use super::{Collector, Lengths, Mask, Owners, Probe, Probing};
+use super::Collector;
+use super::probe::{Owners, Probe, Probing};
+use crate::device::{Lengths, Mask};
 use crate::kernels::Pool;
 use crate::kernels::random::{derive, key_of};
 
@@ -165,11 +167,11 @@ impl Pass {
     /// The dropout mask for `rows` rows at the named place in the model, if anything is dropped.
     pub(crate) fn mask(&self, place: &str, probability: f64, rows: usize) -> Option<Mask> {
         let key = self.key.filter(|_| probability > 0.0)?;
-        let keys = match &self.token_keys {
+        let row_keys = match &self.token_keys {
             Some(keys) if keys.len() == rows => keys.clone(),
             _ => (0..rows).map(|row| derive(key, (self.first_example + row) as u64)).collect(),
         };
-        Some(Mask::new(keys, key_of(place), probability as f32))
+        Some(Mask { row_keys, layer_key: key_of(place), probability: probability as f32 })
     }
 }
 

@@ -1,46 +1,24 @@
-//! Norms and activations. Both are computed again in the backward pass rather than stored.
+//! Ops on each row by itself. None of them stores its output for the backward pass.
 
 use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::{AnyOp, Backward, Floats, Op, Value, chain, through, tracked};
-use crate::kernels::Buffer;
-use crate::kernels::activation::{self, Function};
-use crate::kernels::norm::Normalizer;
-
-/// A layer norm or an RMS norm.
-#[derive(Clone, Debug)]
-pub(crate) struct Normalize {
-    pub normalizer: Normalizer,
-    pub weight: Tensor,
-    pub bias: Option<Tensor>,
-}
-
-impl Normalize {
-    fn forward(&self, x: &Buffer) -> Buffer {
-        let bias = self.bias.as_ref().map(Floats::of);
-        self.normalizer.forward(x, &Floats::of(&self.weight), bias.as_deref())
-    }
-}
+use super::compose::chain;
+use super::op::{AnyOp, Context, Op, Output, Value, tracked};
+use crate::device::{Activation, Array, Engine, Mask, Normalize, Rope};
 
 impl Op for Normalize {
-    fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
-        let y = self.forward(&x.data);
-        let x = x.keep();
-        let (op, input) = (self.clone(), x.clone());
-        let is_needed = needs_dx || !self.trainable().is_empty();
-        let backward: Backward = Box::new(move |dy, gradients| {
-            let x = x();
-            gradients.add_to_bias(self.bias.as_ref(), dy.view());
-            if self.weight.track_op() {
-                self.normalizer.add_to_weight(&x, &dy, gradients.of(&self.weight));
-            }
-            let weight = Floats::of(&self.weight);
-            needs_dx
-                .then(|| Arc::new(self.normalizer.backward(&x, &weight, Arc::unwrap_or_clone(dy))))
+    fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
+        let (norm, is_needed) = (self.clone(), needs_dx || !self.trainable().is_empty());
+        let (y, x) = cx.recomputed(x, move |engine, x| engine.norm(x, &norm))?;
+        let backward = cx.backward(is_needed, move |engine, dy, gradients| {
+            let x = x()?;
+            engine.bias_grad(&dy, self.bias.as_ref(), gradients)?;
+            engine.norm_grad(&x, &dy, &self, gradients)?;
+            needs_dx.then(|| engine.norm_backward(&x, dy, &self)).transpose()
         });
-        (Value::cheap(y, move || op.forward(&input())), is_needed.then_some(backward))
+        Ok((y, backward))
     }
 
     fn trainable(&self) -> Vec<Tensor> {
@@ -48,27 +26,23 @@ impl Op for Normalize {
     }
 }
 
-/// `f(x)`, or if `gated`, `f(gate) * up` for rows `[gate | up]`.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Activation {
-    pub function: Function,
-    pub gated: bool,
+impl Op for Activation {
+    fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
+        let activation = *self;
+        let (y, kept) = cx.recomputed(x, move |engine, x| engine.activation(x, activation))?;
+        let backward = cx.through(needs_dx, move |engine, dy| {
+            let x = kept()?;
+            drop(kept); // so that the gradient can take the input's place without a copy
+            engine.activation_backward(x, &dy, activation)
+        });
+        Ok((y, backward))
+    }
 }
 
-impl Op for Activation {
-    fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
-        let Self { function, gated } = *self;
-        let y = activation::forward(function, gated, &x.data);
-        let x = x.keep();
-        let input = x.clone();
-        let backward = through(needs_dx, move |dy| {
-            let input = x();
-            drop(x); // so that the gradient can take the input's place without a copy
-            let mut dx = Arc::unwrap_or_clone(input);
-            activation::backward(function, &mut dx, &dy);
-            dx
-        });
-        (Value::cheap(y, move || activation::forward(function, gated, &input())), backward)
+impl Op for Rope {
+    fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
+        let y = cx.engine.rope(x.data, &self, 1.0)?;
+        Ok((y.into(), cx.through(needs_dx, move |engine, dy| engine.rope(dy, &self, -1.0))))
     }
 }
 
@@ -83,12 +57,34 @@ impl Scale {
 }
 
 impl Op for Scale {
-    fn fused(self: Arc<Self>, x: Value, needs_dx: bool) -> (Value, Option<Backward>) {
-        let scaled = move |mut x: Buffer| {
-            x.scale(self.0);
-            x
+    fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
+        let y = cx.engine.scale(x.data, self.0)?;
+        Ok((y.into(), cx.through(needs_dx, move |engine, dy| engine.scale(dy, self.0))))
+    }
+}
+
+impl Mask {
+    /// `op`, and then dropout if there is a mask.
+    pub fn after(op: AnyOp, mask: Option<Self>) -> AnyOp {
+        chain([op].into_iter().chain(mask.map(|mask| Arc::new(mask) as AnyOp)))
+    }
+}
+
+impl Op for Mask {
+    fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
+        let y = cx.engine.dropout(x.data, &self)?;
+        Ok((y.into(), cx.through(needs_dx, move |engine, dy| engine.dropout(dy, &self))))
+    }
+}
+
+/// `x − dropout(x)`
+pub(super) struct Complement(pub Mask);
+
+impl Op for Complement {
+    fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
+        let rest = move |engine: &dyn Engine, x: Array| {
+            engine.sub(&x, engine.dropout(x.clone(), &self.0)?)
         };
-        let y = scaled(x.into_owned());
-        (y.into(), through(needs_dx, move |dy| scaled(Arc::unwrap_or_clone(dy))))
+        Ok((rest(&*cx.engine, x.data)?.into(), cx.through(needs_dx, rest)))
     }
 }

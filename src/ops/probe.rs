@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor};
 
-use super::{Backward, Op, Operand, Projection, Value};
-use crate::device::Backend;
+use crate::device::{Array, Backend, LinearLayer, Operand};
 use crate::kernels::{Buffer, Matrix, Pool, View};
 
 /// No adapter takes part in a pass with a probe.
@@ -19,7 +18,7 @@ pub(crate) trait Probe: Send + Sync {
     /// Sees what linear layers are about to multiply by such `weights`.
     fn input(&self, weights: &[&Arc<Matrix>], x: &Buffer, rows: &Owners);
 
-    /// The same in a portable form. By default the input is fetched from its device.
+    /// The same for an engine on tensors. By default the input is fetched from its device.
     fn placed_input(
         &self,
         weights: &[&Arc<Matrix>],
@@ -71,31 +70,17 @@ pub(crate) struct Probing {
     pub rows: Owners,
 }
 
-fn bases(layers: &[Projection]) -> Vec<&Arc<Matrix>> {
-    let bases = layers.iter().filter_map(|layer| match &layer.weight {
-        Operand::Frozen(base) | Operand::Patched { base, .. } => Some(base),
-        Operand::Whole { .. } => None,
-    });
-    bases.collect()
-}
-
-/// Shows the input of these layers to their probe.
-pub(super) fn show(layers: &[Projection], x: &Buffer) {
-    let Some(Probing { probe, rows }) = &layers[0].probe else { return };
-    probe.input(&bases(layers), x, rows);
-}
-
-pub(super) fn show_placed(layers: &[Projection], x: &Tensor, backend: &Backend) -> Result<()> {
-    let Some(Probing { probe, rows }) = &layers[0].probe else { return Ok(()) };
-    probe.placed_input(&bases(layers), x, rows, backend)
-}
-
-/// Shows a layer's input to its probe, and passes that input on. It is for evaluation only.
-pub(crate) struct Show(pub Projection);
-
-impl Op for Show {
-    fn fused(self: Arc<Self>, x: Value, _: bool) -> (Value, Option<Backward>) {
-        show(std::slice::from_ref(&self.0), &x.data);
-        (x, None)
+impl Probing {
+    /// Shows the input of these layers to the probe.
+    pub(super) fn show(&self, layers: &[LinearLayer], x: &Array, backend: &Backend) -> Result<()> {
+        let bases = Vec::from_iter(layers.iter().filter_map(|layer| match &layer.weight {
+            Operand::Frozen(base) | Operand::Patched { base, .. } => Some(base),
+            Operand::Whole { .. } => None,
+        }));
+        match x {
+            Array::Buffer(x) => self.probe.input(&bases, x, &self.rows),
+            Array::Tensor(x) => self.probe.placed_input(&bases, x, &self.rows, backend)?,
+        }
+        Ok(())
     }
 }

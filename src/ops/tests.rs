@@ -1,8 +1,10 @@
-//! The forms of each op against one another. PEFT's results check them from outside.
+//! The engines against one another. PEFT's results check them from outside.
 
-use candle_core::{DType, Device};
+use std::sync::Arc;
 
-use super::cases::{ALL, Case, HEADS, Maker, attention, error, results, tolerance};
+use candle_core::{DType, Device, Tensor};
+
+use super::cases::{ALL, Case, HEADS, Maker, attention, cross_entropy, error, results, tolerance};
 use super::*;
 use crate::device::Backend;
 use crate::kernels::simd::forced::on_every_path;
@@ -19,7 +21,7 @@ fn every_case(maker: &Maker) -> impl Iterator<Item = (String, Case)> {
     })
 }
 
-/// The portable forms on each engine, in both precisions.
+/// The reference and CUDA engines, in both precisions.
 fn backends() -> Vec<Backend> {
     let mut all = vec![Backend::cpu().portable()];
     #[cfg(target_os = "linux")]
@@ -29,7 +31,7 @@ fn backends() -> Vec<Backend> {
 }
 
 #[test]
-fn the_fused_forms_agree_with_the_portable_ones_on_every_path() {
+fn the_fused_forms_agree_with_the_reference_on_every_path() {
     for (name, case) in every_case(&MAKER).chain(every_case(&Maker::UNROUNDED)) {
         let expected = results(&case, &Backend::cpu().portable()).unwrap();
         on_every_path(|| {
@@ -40,16 +42,17 @@ fn the_fused_forms_agree_with_the_portable_ones_on_every_path() {
 }
 
 #[test]
-fn each_engine_agrees_with_the_fused_forms_in_chunks_of_any_size() {
+fn each_engine_agrees_with_the_cpu_in_chunks_of_any_size() {
     let mut faults = Vec::new();
     for (name, case) in every_case(&MAKER) {
         let expected = results(&case, &Backend::cpu()).unwrap();
         for backend in backends().into_iter().flat_map(|one| [one.in_small_chunks(), one]) {
             match results(&case, &backend).map(|found| error(&found, &expected)) {
                 Ok(error) if error <= tolerance(backend.dtype()) => {}
-                outcome => {
-                    faults.push(format!("{name} on {backend}, by {}: {outcome:?}", backend.chunk()))
-                }
+                outcome => faults.push(format!(
+                    "{name} on {backend}, by {}: {outcome:?}",
+                    backend.tensors.chunk()
+                )),
             }
         }
     }
@@ -59,7 +62,7 @@ fn each_engine_agrees_with_the_fused_forms_in_chunks_of_any_size() {
 #[test]
 fn a_trained_weight_is_saved_as_it_is_computed_with() {
     for weight in Maker::UNROUNDED.trained_weights().unwrap() {
-        let in_graph = weight.in_graph(&Backend::cpu()).unwrap().flatten_all().unwrap();
+        let in_graph = Backend::cpu().in_graph(&weight).unwrap().flatten_all().unwrap();
         assert_eq!(weight.rows(0..23), in_graph.to_vec1::<f32>().unwrap());
     }
 }
@@ -70,6 +73,46 @@ fn the_loss_case_has_right_guesses_to_count() {
         let scores = &results(&maker.losses().unwrap()[0], &Backend::cpu()).unwrap()[0];
         assert!(scores[1] > 0.0);
     }
+}
+
+/// All engines share an op's backward pass, so those with logic of their own are held against candle's.
+fn assert_gradients_are_candles(case @ (op, x): &Case, y: Tensor) {
+    let weighted = (&y * MAKER.tensor(y.dims(), 9).unwrap()).unwrap();
+    let store = weighted.sum_all().unwrap().backward().unwrap();
+    let tracked = op.trainable().into_iter().chain([x.clone()]);
+    let all = [y].into_iter().chain(tracked.map(|tensor| store.get(&tensor).unwrap().clone()));
+    let expected = Vec::from_iter(all.map(|one| one.flatten_all().unwrap().to_vec1().unwrap()));
+    let error = error(&results(case, &Backend::cpu()).unwrap(), &expected);
+    assert!(error <= 1e-5, "{error}");
+}
+
+#[test]
+fn log_probs_are_the_log_softmax_of_the_logits() -> candle_core::Result<()> {
+    let (x, adapted) = (MAKER.var(&[300, 21], 1)?, MAKER.projection(21, 43, None)?);
+    for head in [LinearLayer { factors: None, ..adapted.clone() }, adapted] {
+        let loss = cross_entropy(head, 300);
+        let logits =
+            apply(projections(vec![loss.head.clone()]), &x, &Pass::eval(), &Backend::cpu());
+        let targets = Tensor::new(&loss.targets[..], &Device::Cpu)?.unsqueeze(1)?;
+        let y = candle_nn::ops::log_softmax(&logits?, 1)?.gather(&targets, 1)?;
+        assert_gradients_are_candles(&(Arc::new(LogProbs(loss)), x.clone()), y);
+    }
+    Ok(())
+}
+
+#[test]
+fn each_input_of_an_op_gets_its_gradient() -> candle_core::Result<()> {
+    let (x, layer) = (MAKER.var(&[8, 13], 1)?, MAKER.projection(13, 13, None)?);
+    let inputs = [chain([]), projections(vec![layer.into()]), Scale::after(chain([]), 3.0)];
+    let parts = inputs.clone().map(|op| apply(op, &x, &Pass::eval(), &Backend::cpu()).unwrap());
+    for (op, y) in [
+        (join::join(join::Add, inputs.clone()), Tensor::stack(&parts, 0)?.sum(0)?),
+        (join::join(join::Concat, inputs), Tensor::cat(&parts, 1)?),
+    ] {
+        assert_gradients_are_candles(&(checkpointed(op.clone()), x.clone()), y.clone());
+        assert_gradients_are_candles(&(op, x.clone()), y);
+    }
+    Ok(())
 }
 
 #[test]
@@ -114,9 +157,10 @@ fn cached_attention_equals_attention_over_the_whole_sequence() {
 fn a_frugal_loss_gives_the_same_bits() {
     let (adapted, x) =
         (MAKER.projection(5, 40_000, None).unwrap(), MAKER.var(&[230, 5], 1).unwrap());
-    for head in [Projection { factors: None, ..adapted.clone() }, adapted] {
+    for head in [LinearLayer { factors: None, ..adapted.clone() }, adapted] {
         let [ample, frugal] = [false, true].map(|frugal| {
-            let op = CrossEntropy { head: head.clone(), targets: (0..230).collect(), frugal };
+            let op =
+                CrossEntropy { head: head.clone().into(), targets: (0..230).collect(), frugal };
             results(&(Arc::new(op), x.clone()), &Backend::cpu()).unwrap()
         });
         assert!(ample == frugal);

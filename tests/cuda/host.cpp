@@ -34,7 +34,7 @@ Kernel describe(void (*kernel)(Parameters...)) {
 const std::map<std::string, Kernel> KERNELS = {
     NAMED(copy_rows), NAMED(decode),        NAMED(normalize_rows), NAMED(normalize_back),
     NAMED(activate),  NAMED(activate_back), NAMED(rotate_heads),   NAMED(drop_out),
-    NAMED(softmax),   NAMED(score),         NAMED(add_squares),    NAMED(adamw),
+    NAMED(softmax),   NAMED(cross_entropy), NAMED(add_squares),    NAMED(adamw),
     NAMED(attention_forward_64),  NAMED(attention_back_to_queries_64),  NAMED(attention_back_to_keys_64),
     NAMED(attention_forward_128), NAMED(attention_back_to_queries_128), NAMED(attention_back_to_keys_128),
 };

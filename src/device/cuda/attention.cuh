@@ -17,20 +17,20 @@ constexpr int OWN = 64, THREADS = 128;
 constexpr float LOG2_E = 1.44269504f;
 
 struct Call {
-    // `notes` has a row for each head, and in it a `Note` for each token. A row of `blocks` is the
+    // `logsumexp` has a row for each head, and in it a `RowStats` for each token. A row of `blocks` is the
     // first token of a sequence, its length, and the position of the block in it.
-    View q, k, v, y, notes, blocks, keys, dy, dq, dk, dv;
+    View q, k, v, y, logsumexp, blocks, keys, dy, dq, dk, dv;
     // A query sees from `behind` tokens before it to `ahead` after it. `past` keys precede the first.
     Int size, past, behind, ahead;
     float scale;
-    Int where, threshold;
+    Int layer_key, threshold;
     float gain;
 };
 
 // What the backward pass needs of a query's whole row of scores.
-struct alignas(8) Note {
+struct alignas(8) RowStats {
     // The base-2 logarithm of softmax's divisor, and the product of the output and its gradient.
-    float divisor, along;
+    float logsumexp, delta;
 };
 
 // One head of one sequence.
@@ -158,12 +158,12 @@ INLINE float over_row(float value, Combine combine) {
     return combine(value, __shfl_xor_sync(0xffffffff, value, 2));
 }
 
-INLINE Note* note(const Call& call, int head, int token) {
-    return reinterpret_cast<Note*>(place<float>(call.notes, head, 2 * token));
+INLINE RowStats* row_stats(const Call& call, int head, int token) {
+    return reinterpret_cast<RowStats*>(place<float>(call.logsumexp, head, 2 * token));
 }
 
 INLINE Mask mask(const Call& call, const Block& block, int head, int row) {
-    return mask_of(call.keys, block.start + (row < block.len ? row : 0), call.where, head, call.threshold, call.gain);
+    return mask_of(call.keys, block.start + (row < block.len ? row : 0), call.layer_key, head, call.threshold, call.gain);
 }
 
 // Calls `work` with each tile of the keys and of the values that the block's queries see.
@@ -216,13 +216,13 @@ INLINE void forward(const Call& call) {
     UPTO(half, 2) {
         total[half] = over_row(total[half], Plus());
         if (threadIdx.x % 4 == 0 && block.row(half) < block.len) {
-            *note(call, block.head, block.start + block.row(half)) = {largest[half] + log2f(total[half]), 0.0f};
+            *row_stats(call, block.head, block.start + block.row(half)) = {largest[half] + log2f(total[half]), 0.0f};
         }
     }
     write<SIZE>(block.strip(call.y, block.head, block.len), block, y, 1.0f / total[0], 1.0f / total[1]);
 }
 
-// The queries' gradient. It also completes the notes.
+// The queries' gradient. It also fills in each `delta`.
 template <int SIZE>
 INLINE void back_to_queries(const Call& call) {
     constexpr int COUNT = 32;
@@ -233,14 +233,14 @@ INLINE void back_to_queries(const Call& call) {
     read<SIZE>(dy, block, block.strip(call.dy, block.head, block.len));
     read<SIZE>(y, block, block.strip(call.y, block.head, block.len));
     read<SIZE>(q, block, block.strip(call.q, block.head, block.len));
-    Note notes[2] = {};
-    UPTO(i, SIZE / 16) UPTO(n, 4) UPTO(side, 2) notes[n % 2].along += of_pair(y[i][n], side) * of_pair(dy[i][n], side);
+    RowStats stats[2] = {};
+    UPTO(i, SIZE / 16) UPTO(n, 4) UPTO(side, 2) stats[n % 2].delta += of_pair(y[i][n], side) * of_pair(dy[i][n], side);
     UPTO(half, 2) {
-        notes[half].along = over_row(notes[half].along, Plus());
+        stats[half].delta = over_row(stats[half].delta, Plus());
         if (block.row(half) >= block.len) continue;
-        Note* kept = note(call, block.head, block.start + block.row(half));
-        notes[half].divisor = kept->divisor;
-        if (threadIdx.x % 4 == 0) kept->along = notes[half].along;
+        RowStats* kept = row_stats(call, block.head, block.start + block.row(half));
+        stats[half].logsumexp = kept->logsumexp;
+        if (threadIdx.x % 4 == 0) kept->delta = stats[half].delta;
     }
     Sums<SIZE> dq = {};
     for_keys<SIZE>(call, block, [&](const Tile<SIZE>& keys, const Tile<SIZE>& values, int first) {
@@ -254,8 +254,8 @@ INLINE void back_to_queries(const Call& call) {
                 slopes[j][n] *= masks[n / 2].at(first + within + column(j) + n % 2);
             }
             UPTO(j, COUNT / 8) UPTO(n, 4) {
-                const Note& of = notes[n / 2];
-                slopes[j][n] = power_of_two(scores[j][n] * scale - of.divisor) * (slopes[j][n] - of.along);
+                const RowStats& of = stats[n / 2];
+                slopes[j][n] = power_of_two(scores[j][n] * scale - of.logsumexp) * (slopes[j][n] - of.delta);
             }
             keys.template weigh<COUNT>(dq, slopes, within);
         }
@@ -268,7 +268,7 @@ template <int SIZE>
 INLINE void back_to_keys(const Call& call) {
     constexpr int ROWS = Tile<SIZE>::ROWS, COUNT = ROWS / 2;
     __shared__ Tile<SIZE> queries[2], dys[2];
-    __shared__ Note notes[2][ROWS];
+    __shared__ RowStats stats[2][ROWS];
     __shared__ Mask masks[2][ROWS];
     const Block block(call, true);
     const int group = unsigned(call.q.cols) / unsigned(call.k.cols), begin = block.from(block.first), end = block.end();
@@ -279,7 +279,7 @@ INLINE void back_to_keys(const Call& call) {
         dys[slot].fetch(block.strip(call.dy, head, block.len), first);
         if (threadIdx.x >= ROWS) return;
         const bool is_there = row < block.len;
-        begin_copy<8>(&notes[slot][threadIdx.x], note(call, head, block.start + (is_there ? row : 0)), is_there);
+        begin_copy<8>(&stats[slot][threadIdx.x], row_stats(call, head, block.start + (is_there ? row : 0)), is_there);
         if (call.keys.data) masks[slot][threadIdx.x] = mask(call, block, head, row);
     };
     fetch(0, 0, begin);
@@ -302,10 +302,10 @@ INLINE void back_to_keys(const Call& call) {
             auto finish = [&](auto keep) {
                 UPTO(j, COUNT / 8) UPTO(n, 4) {
                     const int query = within + column(j) + n % 2;
-                    const Note of = notes[slot][query];
-                    const float weight = power_of_two(weights[j][n] * scale - of.divisor), kept = keep(query, n / 2);
+                    const RowStats of = stats[slot][query];
+                    const float weight = power_of_two(weights[j][n] * scale - of.logsumexp), kept = keep(query, n / 2);
                     weights[j][n] = weight * kept;
-                    slopes[j][n] = weight * (slopes[j][n] * kept - of.along);
+                    slopes[j][n] = weight * (slopes[j][n] * kept - of.delta);
                 }
             };
             if (call.keys.data) {
@@ -326,10 +326,10 @@ INLINE void back_to_keys(const Call& call) {
 // For heads of up to SIZE values. BLOCKS of them have to fit in one multiprocessor's registers.
 #define ATTENTION(name, SIZE, BLOCKS)                                                                              \
     KERNEL __launch_bounds__(attention::THREADS, BLOCKS) attention_##name##_##SIZE(                                \
-        View q, View k, View v, View y, View notes, View blocks, View keys, View dy, View dq, View dk, View dv,    \
-        Int size, Int past, Int behind, Int ahead, float scale, Int where, Int threshold, float gain) {            \
+        View q, View k, View v, View y, View logsumexp, View blocks, View keys, View dy, View dq, View dk, View dv,    \
+        Int size, Int past, Int behind, Int ahead, float scale, Int layer_key, Int threshold, float gain) {            \
         attention::name<SIZE>(                                                                                     \
-            {q, k, v, y, notes, blocks, keys, dy, dq, dk, dv, size, past, behind, ahead, scale, where, threshold, gain}); \
+            {q, k, v, y, logsumexp, blocks, keys, dy, dq, dk, dv, size, past, behind, ahead, scale, layer_key, threshold, gain}); \
     }
 
 ATTENTION(forward, 64, 4)

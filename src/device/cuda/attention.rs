@@ -6,9 +6,8 @@ use candle_core::DType::F32;
 use candle_core::{Device, Result, Tensor};
 
 use super::launch::Argument::{Float, Int};
-use super::launch::{Driver, Grid};
-use super::{Kernels, odds};
-use crate::device::engine::{Attend, Attended, Attending};
+use super::launch::{Driver, Grid, Kernels, dropout_arguments};
+use crate::device::primitives::{FlashAttention, FlashInputs, FlashOutputs};
 use crate::kernels::attention::{Heads, Reach};
 
 /// As in attention.cuh.
@@ -18,8 +17,8 @@ const THREADS: usize = 128;
 const FAR: usize = 1 << 29;
 
 /// The kernels' size for heads of this one.
-pub(super) fn room(size: usize) -> Option<usize> {
-    [64, 128].into_iter().find(|&room| size <= room && size.is_multiple_of(8))
+pub(super) fn padded_head_dim(head_dim: usize) -> Option<usize> {
+    [64, 128].into_iter().find(|&padded| head_dim <= padded && head_dim.is_multiple_of(8))
 }
 
 /// `[queries, keys, values]`. The last two are the last columns of `others`.
@@ -35,14 +34,14 @@ impl<D: Driver> Kernels<D> {
     fn run_attention(
         &self,
         (name, count): (&str, usize),
-        Attending { heads, x, cached, blocks, dropout }: &Attending,
-        Attended { y, notes }: &Attended,
+        FlashInputs { heads, x, cached, blocks, dropout }: &FlashInputs,
+        FlashOutputs { y, logsumexp }: &FlashOutputs,
         back: Option<[&Tensor; 2]>,
     ) -> Result<()> {
         let [q, k, v] = split(*heads, x, cached.as_ref().unwrap_or(x))?;
         let parts = back.map(|[_, dx]| split(*heads, dx, dx)).transpose()?;
-        let mut views = Vec::from([&q, &k, &v, y, notes, blocks].map(Some));
-        views.extend([dropout.as_ref().map(|draw| &draw.keys.1), back.map(|[dy, _]| dy)]);
+        let mut views = Vec::from([&q, &k, &v, y, logsumexp, blocks].map(Some));
+        views.extend([dropout.as_ref().map(|dropout| &dropout.row_keys), back.map(|[dy, _]| dy)]);
         views.extend(parts.as_ref().map_or([None; 3], |parts| parts.each_ref().map(Some)));
         let (behind, ahead) = match heads.reach {
             Reach::All => (FAR, FAR),
@@ -50,17 +49,20 @@ impl<D: Driver> Kernels<D> {
             Reach::Window(size) => (size.min(FAR) - 1, 0),
         };
         let sizes = [heads.size, k.dim(0)? - q.dim(0)?, behind, ahead].map(|n| Int(n as i64));
-        let room = room(heads.size).expect("the engine has offered it");
+        let padded = padded_head_dim(heads.size).expect("the engine has offered it");
         self.launch(
-            &format!("attention_{name}_{room}"),
+            &format!("attention_{name}_{padded}"),
             Grid::new(blocks.dim(0)? * count, THREADS)?,
             &views,
-            sizes.into_iter().chain([Float(heads.scale)]).chain(odds(dropout.as_ref())),
+            sizes
+                .into_iter()
+                .chain([Float(heads.scale)])
+                .chain(dropout_arguments(dropout.as_ref())),
         )
     }
 }
 
-impl<D: Driver> Attend for Kernels<D> {
+impl<D: Driver> FlashAttention for Kernels<D> {
     fn blocks(&self, sequences: &[Range<usize>], device: &Device) -> Result<Tensor> {
         let mut blocks = Vec::from_iter(sequences.iter().flat_map(|rows| {
             (0..rows.len()).step_by(OWN).map(|first| [rows.start, rows.len(), first])
@@ -69,19 +71,19 @@ impl<D: Driver> Attend for Kernels<D> {
         Tensor::from_iter(blocks.as_flattened().iter().map(|&n| n as u32), device)?.reshape(((), 3))
     }
 
-    fn forward(&self, call: &Attending) -> Result<Attended> {
-        let (Attending { heads, x, .. }, tokens) = (call, call.x.dim(0)?);
-        let out = Attended {
+    fn forward(&self, call: &FlashInputs) -> Result<FlashOutputs> {
+        let (FlashInputs { heads, x, .. }, tokens) = (call, call.x.dim(0)?);
+        let out = FlashOutputs {
             y: self.0.uninitialized((tokens, heads.width()).into(), x.dtype())?,
-            notes: self.0.uninitialized((heads.queries, 2 * tokens).into(), F32)?,
+            logsumexp: self.0.uninitialized((heads.queries, 2 * tokens).into(), F32)?,
         };
         self.run_attention(("forward", heads.queries), call, &out, None)?;
         Ok(out)
     }
 
-    fn backward(&self, call: &Attending, out: &Attended, dy: &Tensor) -> Result<Tensor> {
-        let (dx, Heads { queries, shared, .. }) = (self.like(&call.x, dy.dtype())?, call.heads);
-        for kernel in [("back_to_queries", queries), ("back_to_keys", shared)] {
+    fn backward(&self, call: &FlashInputs, out: &FlashOutputs, dy: &Tensor) -> Result<Tensor> {
+        let (dx, heads) = (self.like(&call.x, dy.dtype())?, call.heads);
+        for kernel in [("back_to_queries", heads.queries), ("back_to_keys", heads.shared)] {
             self.run_attention(kernel, call, out, Some([dy, &dx]))?;
         }
         Ok(dx)

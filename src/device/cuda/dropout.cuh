@@ -29,8 +29,8 @@ struct Mask {
     }
 };
 
-INLINE Mask mask_of(const View& keys, Int row, Int where, Int variant, Int threshold, float gain) {
+INLINE Mask mask_of(const View& keys, Int row, Int layer_key, Int head, Int threshold, float gain) {
     if (!keys.data) return {0, 0, 1.0f};
-    const unsigned long long key = mix64(mix64(*place<unsigned long long>(keys, 0, row)) ^ where);
-    return {mix64(mix64(key) ^ variant), unsigned(threshold), gain};
+    const unsigned long long key = mix64(mix64(*place<unsigned long long>(keys, 0, row)) ^ layer_key);
+    return {mix64(mix64(key) ^ head), unsigned(threshold), gain};
 }

@@ -1,5 +1,5 @@
 // The CUDA kernels. They read and write f32 or bf16, and compute in f32. None uses atomics, so
-// results repeat. src/device/engine.rs says what each computes.
+// results repeat. src/device/primitives.rs says what each computes.
 
 #include "dropout.cuh"
 #include "views.cuh"
@@ -187,9 +187,9 @@ KERNEL rotate_heads(View y, View x, View angles, Int width, float sign) {
     store(y, row, col, values);
 }
 
-KERNEL drop_out(View y, View x, View keys, Int where, Int threshold, float gain) {
+KERNEL drop_out(View y, View x, View keys, Int layer_key, Int threshold, float gain) {
     OWN_VALUES(y);
-    const Mask mask = mask_of(keys, row, where, 0, threshold, gain);
+    const Mask mask = mask_of(keys, row, layer_key, 0, threshold, gain);
     Values values = load(x, row, col);
     EACH(i) values[i] *= mask.at(col + i);
     store(y, row, col, values);
@@ -198,11 +198,11 @@ KERNEL drop_out(View y, View x, View keys, Int where, Int threshold, float gain)
 // Attention's weights after dropout, and given their gradient, that of the scores too. A row of
 // `queries` is the first column that it sees, the end of these, its token and its head.
 KERNEL softmax(View weights, View dscores, View scores, View dweights, View queries, View keys,
-               Int first_key, float scale, Int where, Int threshold, float gain) {
+               Int first_key, float scale, Int layer_key, Int threshold, float gain) {
     const Int row = blockIdx.x;
     auto field = [&](int index) { return Int(*place<unsigned>(queries, row, index)); };
     const Int start = field(0), end = field(1);
-    const Mask mask = mask_of(keys, field(2), where, field(3), threshold, gain);
+    const Mask mask = mask_of(keys, field(2), layer_key, field(3), threshold, gain);
     auto sees = [&](Int col) { return start <= col && col < end; };
     auto sees_some = [&](Int col) { return start < col + WIDTH && col < end; };
 
@@ -241,7 +241,7 @@ KERNEL softmax(View weights, View dscores, View scores, View dweights, View quer
 }
 
 // Each row's cross-entropy, whether its first largest logit is the target's, and the gradient.
-KERNEL score(View scores, View dlogits, View logits, View targets) {
+KERNEL cross_entropy(View scores, View dlogits, View logits, View targets) {
     const Int row = blockIdx.x, target = *place<unsigned>(targets, 0, row);
     float largest = -INFINITY, total = 0.0f, earlier = 0.0f;
     OWN_COLUMNS(logits) {

@@ -2,6 +2,9 @@
 
 use candle_core::{DType, Result, Shape, Tensor, bail};
 
+use crate::device::primitives::DeviceMask;
+use crate::kernels::random::dropout_threshold;
+
 /// What runs the kernels: a GPU, or in tests the host.
 pub(in crate::device) trait Driver: Send + Sync {
     /// Memory for values that are all about to be written.
@@ -19,6 +22,34 @@ pub(in crate::device) trait Driver: Send + Sync {
         let offset = tensor.layout().start_offset() * tensor.dtype().size_in_bytes();
         Ok(self.address(tensor)? + offset as u64)
     }
+}
+
+pub(in crate::device) struct Kernels<D>(pub D);
+
+impl<D: Driver> Kernels<D> {
+    pub(super) fn like(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        self.0.uninitialized(x.shape().clone(), dtype)
+    }
+
+    /// Every kernel takes its views first.
+    pub(super) fn launch(
+        &self,
+        kernel: &str,
+        grid: Grid,
+        views: &[Option<&Tensor>],
+        numbers: impl IntoIterator<Item = Argument>,
+    ) -> Result<()> {
+        let views = views.iter().map(|&tensor| Argument::view(&self.0, tensor));
+        let arguments = views.chain(numbers.into_iter().map(Ok)).collect::<Result<Vec<_>>>()?;
+        self.0.launch(kernel, grid, &arguments)
+    }
+}
+
+/// The layer's key, the threshold for a hash, and the factor on what is kept.
+pub(super) fn dropout_arguments(dropout: Option<&DeviceMask>) -> [Argument; 3] {
+    let (key, rate) = dropout.map_or((0, 0.0), |of| (of.mask.layer_key, of.mask.probability));
+    let [key, threshold] = [key as i64, dropout_threshold(rate).into()].map(Argument::Int);
+    [key, threshold, Argument::Float((1.0 - rate).recip())]
 }
 
 /// `Type` in views.cuh.

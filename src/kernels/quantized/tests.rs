@@ -6,7 +6,7 @@ use super::*;
 use crate::kernels::gemm::{Rhs, Write, product};
 use crate::kernels::random::derive;
 use crate::kernels::simd::forced::on_every_path;
-use crate::kernels::{Matrix, View, ViewMut};
+use crate::kernels::{Matrix, Values, View, ViewMut};
 
 fn uniform(len: usize, key: u64) -> Vec<f32> {
     (0..len as u64).map(|i| (derive(key, i) >> 40) as f32 / (1 << 23) as f32 - 1.0).collect()

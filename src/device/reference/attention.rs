@@ -1,38 +1,39 @@
-//! Attention, in one piece where the engine can, and otherwise a [tile](super::tiles) at a time.
+//! Attention, in one piece where there are kernels for that, and otherwise a [tile](super::tiles) at a time.
 //! The backward pass makes the scores again.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 use candle_core::DType::F32;
 use candle_core::{Result, Tensor};
 
+use super::Tensors;
+use super::formulas::{add_at, differentiate};
 use super::tiles::{Group, Tile, Tiling};
-use super::{Context, Held, Outcome, Portable, backward, through};
-use crate::device::{Attending, Draw, Softmax, add_at, differentiate};
-use crate::kernels::attention::Heads;
+use crate::device::Array;
+use crate::device::args::{AttentionCall, Saved};
+use crate::device::primitives::{DeviceMask, FlashAttention, FlashInputs, FlashOutputs, Softmax};
 use crate::kernels::random::key_of;
 use crate::kernels::relative::Distances;
-use crate::ops::Attention;
 
 /// One call's inputs.
-struct Call {
-    op: Arc<Attention>,
+struct Tiled<'a> {
+    call: &'a AttentionCall,
     tiling: Arc<Tiling>,
     /// Both have one head per row. They differ only with a cache.
     x: Tensor,
     keys_and_values: Tensor,
-    table: Option<Tensor>,
-    dropout: Option<Draw>,
-    on: Context,
+    table: Option<&'a Tensor>,
+    dropout: Option<DeviceMask>,
+    on: &'a Tensors,
 }
 
 /// `[queries, keys, values]` of a tile, each `[matrices, rows, head size]`.
 type Parts = [Tensor; 3];
 
-impl Call {
+impl Tiled<'_> {
     fn pick(&self, from: &Tensor, indices: &Tensor, group: &Group) -> Result<Tensor> {
-        from.index_select(indices, 0)?.reshape((group.matrices, (), self.op.heads.size))
+        from.index_select(indices, 0)?.reshape((group.matrices, (), self.call.heads.size))
     }
 
     fn for_tiles(
@@ -52,8 +53,8 @@ impl Call {
 
     /// One row for each query.
     fn scores(&self, tile: &Tile, [q, k, _]: &Parts) -> Result<Tensor> {
-        let mut scores = self.on.engine().batched(q, &k.t()?, F32)?;
-        if let Some(table) = &self.table {
+        let mut scores = self.on.primitives().batched(q, &k.t()?, F32)?;
+        if let Some(table) = self.table {
             let inputs = [q, k, table].map(|input| input.to_dtype(F32));
             scores = (scores
                 + self.relative(tile, &inputs.into_iter().collect::<Result<Vec<_>>>()?)?)?;
@@ -63,7 +64,7 @@ impl Call {
 
     /// What the distances add to the scores, from `[queries, keys, table]`. No heads share keys.
     fn relative(&self, tile: &Tile, inputs: &[Tensor]) -> Result<Tensor> {
-        let distances = &self.op.positions.as_ref().expect("the table is theirs").distances;
+        let distances = &self.call.relative.as_ref().expect("the table is theirs").1;
         let [queries, keys] = tile.positions.clone();
         let rows = self.on.once(distances, key_of(&format!("{:?}", tile.positions)), || {
             let Distances { rows, .. } = &**distances;
@@ -72,7 +73,7 @@ impl Call {
             let all = queries.clone().flat_map(|i| keys.clone().map(move |j| row(i, j)));
             self.on.indices(&Vec::from_iter(all))?.reshape((1, queries.len(), keys.len()))
         })?;
-        let (heads, table) = (self.op.heads, &inputs[2]);
+        let (heads, table) = (self.call.heads, &inputs[2]);
         let term = |tokens: &Tensor, cols: Range<usize>, rows: Tensor| {
             let (count, len) = (tokens.dim(0)?, table.dim(0)?);
             let vectors =
@@ -89,57 +90,55 @@ impl Call {
         if let Some(cols) = of_queries {
             sum = (sum + term(&inputs[1], cols, rows.t()?)?.t()?)?;
         }
-        of_keys
-            .into_iter()
-            .try_fold(sum, |sum, cols| sum + term(&inputs[0], cols, (*rows).clone())?)
+        let Some(cols) = of_keys else { return Ok(sum) };
+        sum + term(&inputs[0], cols, rows)?
     }
 
     fn softmax<'a>(&'a self, tile: &'a Tile) -> Softmax<'a> {
         Softmax {
             queries: &tile.queries,
-            scale: self.op.heads.scale,
+            scale: self.call.heads.scale,
             dropout: self.dropout.as_ref(),
         }
     }
 
     /// The heads of all `parts`, in the `order` of a matrix with one row per token.
     fn join(&self, parts: &[Tensor], order: &Tensor) -> Result<Tensor> {
-        let parts = parts.iter().map(|part| self.on.narrowed(part)?.flatten_to(1));
+        let parts = parts.iter().map(|part| self.on.cast(part)?.flatten_to(1));
         let all = Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?;
         all.index_select(order, 0)?
-            .reshape((self.op.sequences.last().map_or(0, |rows| rows.end), ()))
+            .reshape((self.call.sequences.last().map_or(0, |rows| rows.end), ()))
     }
 
     fn forward(&self) -> Result<Tensor> {
-        let (engine, dtype, mut outputs) = (self.on.engine(), self.on.dtype(), Vec::new());
+        let (primitives, dtype, mut outputs) = (self.on.primitives(), self.on.dtype, Vec::new());
         for group in &self.tiling.groups {
             self.for_tiles(group, |tile, parts| {
                 let weights =
-                    engine.softmax(&self.scores(tile, &parts)?, self.softmax(tile), dtype)?;
+                    primitives.softmax(&self.scores(tile, &parts)?, self.softmax(tile), dtype)?;
                 let weights = weights.reshape((group.matrices, (), weights.dim(1)?))?;
-                outputs.push(engine.batched(&weights, &parts[2], dtype)?);
+                outputs.push(primitives.batched(&weights, &parts[2], dtype)?);
                 Ok(())
             })?;
         }
         self.join(&outputs, &self.tiling.outputs)
     }
 
-    /// The gradients of the input and of the table.
     fn backward(&self, dy: &Tensor) -> Result<(Tensor, Option<Tensor>)> {
-        let (engine, dtype) = (self.on.engine(), self.on.dtype());
-        let dy = self.on.narrowed(dy)?.reshape(((), self.op.heads.size))?;
+        let (primitives, dtype) = (self.on.primitives(), self.on.dtype);
+        let dy = dy.reshape(((), self.call.heads.size))?;
         let (mut all, mut dtable) = (Vec::new(), None::<Tensor>);
         for group in &self.tiling.groups {
             let wide = if group.tiles.len() > 1 || self.table.is_some() { F32 } else { dtype };
             let zeros = || {
-                Tensor::zeros((group.matrices, group.len, self.op.heads.size), wide, dy.device())
+                Tensor::zeros((group.matrices, group.len, self.call.heads.size), wide, dy.device())
             };
             let (dk, dv) = (zeros()?, zeros()?);
             self.for_tiles(group, |tile, parts| {
                 let ([q, k, v], dy) = (&parts, self.pick(&dy, &tile.outputs, group)?);
                 let [weights, dscores] = {
-                    let dweights = engine.batched(&dy, &v.t()?, F32)?.flatten_to(1)?;
-                    engine.softmax_back(
+                    let dweights = primitives.batched(&dy, &v.t()?, F32)?.flatten_to(1)?;
+                    primitives.softmax_backward(
                         &self.scores(tile, &parts)?,
                         self.softmax(tile),
                         &dweights,
@@ -148,10 +147,10 @@ impl Call {
                 }
                 .map(|rows| rows.reshape((group.matrices, (), tile.positions[1].len())));
                 let (first, dscores) = (tile.positions[1].start, dscores?);
-                engine.add_batched(&dv, first, &weights?.t()?, &dy)?;
-                engine.add_batched(&dk, first, &dscores.t()?, q)?;
-                let mut dq = engine.batched(&dscores, k, wide)?;
-                if let Some(table) = &self.table {
+                primitives.add_batched(&dv, first, &weights?.t()?, &dy)?;
+                primitives.add_batched(&dk, first, &dscores.t()?, q)?;
+                let mut dq = primitives.batched(&dscores, k, wide)?;
+                if let Some(table) = self.table {
                     let inputs = [q.clone(), k.clone(), table.clone()];
                     let more =
                         differentiate(&inputs, &dscores, |inputs| self.relative(tile, inputs))?;
@@ -160,7 +159,7 @@ impl Call {
                     dtable =
                         Some(dtable.take().map_or(Ok(more[2].clone()), |sum| &more[2] + &sum)?);
                 }
-                all.push(self.on.narrowed(&dq)?);
+                all.push(self.on.cast(&dq)?);
                 Ok(())
             })?;
             all.extend([dk, dv]);
@@ -169,54 +168,57 @@ impl Call {
     }
 }
 
-impl Portable for Attention {
-    fn portable(self: Arc<Self>, x: Held, needs_dx: bool, on: &Context) -> Result<Outcome> {
-        let table = self
-            .positions
-            .as_ref()
-            .map(|positions| positions.table.clone().portable(x.clone(), false, on));
-        let (table, table_step) =
-            table.transpose()?.map_or((None, None), |(table, step)| (Some(table.tensor), step));
-        let (heads @ Heads { size, .. }, x) = (self.heads, on.narrowed(&x.tensor)?);
-        let new = heads.key_values();
-        let cached = self
-            .cache
-            .as_ref()
-            .map(|cache| cache.extend_placed(&x.narrow(1, new.start, new.len())?));
-        let cached = cached.transpose()?;
-        let dropout = self.dropout.as_ref().map(|mask| mask.draw(on)).transpose()?;
-        if let Some(kernels) = on.engine().attention(size, on.dtype()).filter(|_| table.is_none()) {
-            let blocks =
-                on.once(&self.sequences, 0, || kernels.blocks(&self.sequences, x.device()))?;
-            let call = Attending { heads, x, cached, blocks: (*blocks).clone(), dropout };
-            let (out, on) = (kernels.forward(&call)?, on.clone());
-            let y = out.y.clone();
-            let dx = move |dy| {
-                let kernels = on.engine().attention(size, on.dtype()).expect("they have just run");
-                kernels.backward(&call, &out, &on.narrowed(&dy)?)
-            };
-            return Ok((y.into(), through(needs_dx, dx)));
+/// The way that a call takes.
+enum Route<'a> {
+    Flash(&'a dyn FlashAttention, FlashInputs),
+    Tiled(Tiled<'a>),
+}
+
+fn route<'a>(on: &'a Tensors, x: Tensor, call: &'a AttentionCall) -> Result<Route<'a>> {
+    let (AttentionCall { heads, sequences, .. }, mut cached) = (call, None);
+    if let Some(cache) = &call.cache {
+        let mut rows = cache.tensor.lock().unwrap_or_else(PoisonError::into_inner);
+        let new = x.narrow(1, heads.key_values().start, heads.key_values().len())?.contiguous()?;
+        *rows = Some(Tensor::cat(&Vec::from_iter(rows.iter().chain([&new])), 0)?);
+        cached = rows.clone();
+    }
+    let dropout = call.dropout.as_ref().map(|mask| on.mask(mask)).transpose()?;
+    let table = call.relative.as_ref().map(|(table, _)| table.tensor());
+    if let (Some(flash), None) = (on.primitives().flash_attention(heads.size, on.dtype), table) {
+        let blocks = on.once(sequences, 0, || flash.blocks(sequences, x.device()))?;
+        return Ok(Route::Flash(flash, FlashInputs { heads: *heads, x, cached, blocks, dropout }));
+    }
+    let past = cached.as_ref().map(|all| all.dims()[0] - x.dims()[0]);
+    let variant = key_of(&format!("{heads:?} {past:?}"));
+    let tiling = || Tiling::new(*heads, sequences, past, on).map(Arc::new);
+    let tiling = on.once(sequences, variant, tiling)?;
+    let keys_and_values = cached.as_ref().unwrap_or(&x).reshape(((), heads.size))?;
+    let x = x.reshape(((), heads.size))?;
+    Ok(Route::Tiled(Tiled { call, tiling, x, keys_and_values, table, dropout, on }))
+}
+
+pub(super) fn forward(on: &Tensors, x: Tensor, call: &AttentionCall) -> Result<(Array, Saved)> {
+    match route(on, x, call)? {
+        Route::Tiled(tiled) => Ok((tiled.forward()?.into(), Saved::new())),
+        Route::Flash(flash, inputs) => {
+            let FlashOutputs { y, logsumexp } = flash.forward(&inputs)?;
+            Ok((y.clone().into(), vec![y.into(), logsumexp.into()]))
         }
-        let past = cached.as_ref().map(|all| all.dims()[0] - x.dims()[0]);
-        let variant = key_of(&format!("{heads:?} {past:?}"));
-        let call = Call {
-            tiling: on
-                .once(&self.sequences, variant, || Tiling::new(heads, &self.sequences, past, on))?,
-            keys_and_values: cached.as_ref().unwrap_or(&x).reshape(((), size))?,
-            x: x.reshape(((), size))?,
-            table,
-            dropout,
-            on: on.clone(),
-            op: self,
-        };
-        let y = call.forward()?;
-        let step = backward(needs_dx || table_step.is_some(), move |dy, gradients| {
-            let (dx, dtable) = call.backward(&dy)?;
-            if let Some((step, dtable)) = table_step.zip(dtable) {
-                step(dtable, gradients)?;
-            }
-            Ok(needs_dx.then_some(dx))
-        });
-        Ok((y.into(), step))
+    }
+}
+
+/// The gradients of the input and of the table.
+pub(super) fn backward(
+    on: &Tensors,
+    [x, dy]: [Tensor; 2],
+    call: &AttentionCall,
+    saved: &[Array],
+) -> Result<(Tensor, Option<Tensor>)> {
+    match route(on, x, call)? {
+        Route::Tiled(tiled) => tiled.backward(&dy),
+        Route::Flash(flash, inputs) => {
+            let [y, logsumexp] = [0, 1].map(|i| saved[i].tensor().clone());
+            Ok((flash.backward(&inputs, &FlashOutputs { y, logsumexp }, &dy)?, None))
+        }
     }
 }

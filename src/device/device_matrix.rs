@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use crate::kernels::quantized::{FourBit, Int8, Nested, Quantized, Scales};
 use crate::kernels::{Matrix, Storage, Values};
 
-pub(crate) struct Packed {
+pub(crate) struct DeviceMatrix {
     pub rows: usize,
     pub cols: usize,
     pub(super) device: Device,
@@ -45,7 +45,7 @@ pub(super) struct NestedScales {
     pub offset: f32,
 }
 
-impl Packed {
+impl DeviceMatrix {
     pub(super) fn new(matrix: &Matrix, device: &Device, dtype: DType) -> Result<Self> {
         let (rows, cols) = (matrix.rows(), matrix.cols());
         let form = match matrix.storage() {

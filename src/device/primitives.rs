@@ -1,4 +1,4 @@
-//! The few computations that the portable forms of the ops are made of.
+//! The few computations on tensors that a device needs kernels for.
 //!
 //! Activations are matrices in `f32` or `bf16`, which no graph tracks. Arithmetic and sums are in
 //! `f32`, and unless a `dtype` is given the result has the type of the first argument.
@@ -8,13 +8,12 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use super::Packed;
-use crate::kernels::activation::Function;
+use super::args::{Activation, Mask, Normalize};
+use super::device_matrix::DeviceMatrix;
 use crate::kernels::adamw::Rule;
 use crate::kernels::attention::Heads;
-use crate::kernels::norm::Normalizer;
 
-pub(crate) trait Engine: Send + Sync {
+pub(crate) trait Primitives: Send + Sync {
     /// The sums side by side.
     fn products(&self, sums: &[Sum], dtype: DType) -> Result<Tensor>;
 
@@ -25,42 +24,21 @@ pub(crate) trait Engine: Send + Sync {
     fn add_batched(&self, sums: &Tensor, first: usize, lhs: &Tensor, rhs: &Tensor) -> Result<()>;
 
     /// Some rows of a frozen matrix, decoded.
-    fn rows(&self, matrix: &Packed, ids: &[u32], dtype: DType) -> Result<Tensor>;
+    fn rows(&self, matrix: &DeviceMatrix, ids: &[u32], dtype: DType) -> Result<Tensor>;
 
-    fn normalize(
-        &self,
-        x: &Tensor,
-        how: Normalizer,
-        weight: &Tensor,
-        bias: Option<&Tensor>,
-    ) -> Result<Tensor>;
+    fn norm(&self, x: &Tensor, norm: &Normalize) -> Result<Tensor>;
+    fn norm_backward(&self, x: &Tensor, dy: &Tensor, norm: &Normalize) -> Result<Tensor>;
 
-    fn normalize_back(
-        &self,
-        x: &Tensor,
-        how: Normalizer,
-        weight: &Tensor,
-        dy: &Tensor,
-    ) -> Result<Tensor>;
-
-    /// `f(x)`, or if `gated`, `f(gate) * up` for rows `[gate | up]`.
-    fn activate(&self, x: &Tensor, function: Function, gated: bool) -> Result<Tensor>;
-
-    fn activate_back(
-        &self,
-        x: &Tensor,
-        function: Function,
-        gated: bool,
-        dy: &Tensor,
-    ) -> Result<Tensor>;
+    fn activation(&self, x: &Tensor, how: Activation) -> Result<Tensor>;
+    fn activation_backward(&self, x: &Tensor, dy: &Tensor, how: Activation) -> Result<Tensor>;
 
     /// Turns the first `heads` heads of each row by its `[cosines | sines]`, or back if `sign` is -1.
-    fn rotate(&self, x: &Tensor, angles: &Tensor, heads: usize, sign: f32) -> Result<Tensor>;
+    fn rope(&self, x: &Tensor, angles: &Tensor, heads: usize, sign: f32) -> Result<Tensor>;
 
-    fn drop_out(&self, x: &Tensor, draw: &Draw) -> Result<Tensor>;
+    fn dropout(&self, x: &Tensor, dropout: &DeviceMask) -> Result<Tensor>;
 
     /// Attention in one piece, if there are kernels for heads of this size and type.
-    fn attention(&self, _size: usize, _: DType) -> Option<&dyn Attend> {
+    fn flash_attention(&self, _head_dim: usize, _: DType) -> Option<&dyn FlashAttention> {
         None
     }
 
@@ -68,7 +46,7 @@ pub(crate) trait Engine: Send + Sync {
     fn softmax(&self, scores: &Tensor, how: Softmax<'_>, dtype: DType) -> Result<Tensor>;
 
     /// The same weights, and from their gradient that of the scores.
-    fn softmax_back(
+    fn softmax_backward(
         &self,
         scores: &Tensor,
         how: Softmax<'_>,
@@ -78,7 +56,7 @@ pub(crate) trait Engine: Send + Sync {
 
     /// `[cross-entropy, whether the guess is right]` for each row of logits, and if a type is given
     /// for it, the gradient.
-    fn score(
+    fn cross_entropy(
         &self,
         logits: &Tensor,
         targets: &Tensor,
@@ -108,7 +86,7 @@ pub(crate) struct Term {
 #[derive(Clone)]
 pub(crate) enum Rhs {
     Tensor(Tensor),
-    Frozen { matrix: Arc<Packed>, transposed: bool },
+    Frozen { matrix: Arc<DeviceMatrix>, transposed: bool },
 }
 
 impl Term {
@@ -144,27 +122,25 @@ impl From<Tensor> for Rhs {
     }
 }
 
-/// One draw of dropout.
-pub(crate) struct Draw {
-    /// A key for each token, on the host and as `i64` on the device.
-    pub keys: (Arc<[u64]>, Tensor),
-    pub place: u64,
-    pub probability: f32,
+pub(crate) struct DeviceMask {
+    pub mask: Mask,
+    /// The mask's keys on the device, as `i64`.
+    pub row_keys: Tensor,
 }
 
 /// Attention whose scores are never stored.
-pub(crate) trait Attend {
-    /// The [`blocks`](Attending::blocks) of these sequences.
+pub(crate) trait FlashAttention {
+    /// The [`blocks`](FlashInputs::blocks) of these sequences.
     fn blocks(&self, sequences: &[Range<usize>], device: &Device) -> Result<Tensor>;
 
-    fn forward(&self, call: &Attending) -> Result<Attended>;
+    fn forward(&self, call: &FlashInputs) -> Result<FlashOutputs>;
 
     /// The gradient of `x`.
-    fn backward(&self, call: &Attending, out: &Attended, dy: &Tensor) -> Result<Tensor>;
+    fn backward(&self, call: &FlashInputs, out: &FlashOutputs, dy: &Tensor) -> Result<Tensor>;
 }
 
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
-pub(crate) struct Attending {
+pub(crate) struct FlashInputs {
     pub heads: Heads,
     /// Rows `[queries | keys | values]`.
     pub x: Tensor,
@@ -172,14 +148,14 @@ pub(crate) struct Attending {
     pub cached: Option<Tensor>,
     /// How the kernels share out the tokens.
     pub blocks: Tensor,
-    pub dropout: Option<Draw>,
+    pub dropout: Option<DeviceMask>,
 }
 
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
-pub(crate) struct Attended {
+pub(crate) struct FlashOutputs {
     pub y: Tensor,
-    /// Two numbers for each head and token, for the backward pass.
-    pub notes: Tensor,
+    /// For each head and token, the log-sum-exp of its scores, and room for one more number.
+    pub logsumexp: Tensor,
 }
 
 /// What the rows of a block of attention's scores stand for.
@@ -195,5 +171,5 @@ pub(crate) struct Queries {
 pub(crate) struct Softmax<'a> {
     pub queries: &'a Queries,
     pub scale: f32,
-    pub dropout: Option<&'a Draw>,
+    pub dropout: Option<&'a DeviceMask>,
 }

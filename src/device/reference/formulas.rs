@@ -1,26 +1,26 @@
-//! The [`Engine`] in candle's own tensor operations, for any device.
+//! The [`Primitives`] in candle's own tensor operations, for any device.
 
 use std::ops::Range;
 
 use candle_core::DType::{F32, U32};
 use candle_core::{DType, Result, Tensor, Var};
 
-use super::engine::{Draw, Engine, Rhs, Softmax, Sum, Term};
-use super::packed::{Coded, Form, NestedScales, Packed, as_range};
+use crate::device::args::{Activation, Normalize};
+use crate::device::device_matrix::{Coded, DeviceMatrix, Form, NestedScales, as_range};
+use crate::device::primitives::{DeviceMask, Primitives, Rhs, Softmax, Sum, Term};
 use crate::kernels::activation::Function;
 use crate::kernels::adamw::Rule;
 use crate::kernels::even_spans;
 use crate::kernels::norm::Normalizer;
-use crate::kernels::random::dropout_at;
 
 #[derive(Clone, Copy)]
-pub(super) struct Formulas {
+pub(in crate::device) struct Formulas {
     /// About the most values of a frozen matrix that are decoded at once.
     pub chunk: usize,
 }
 
 /// The gradients of `inputs`, in `f32`: candle's own, from running `formula` again.
-pub(crate) fn differentiate(
+pub(super) fn differentiate(
     inputs: &[Tensor],
     dy: &Tensor,
     formula: impl FnOnce(&[Tensor]) -> Result<Tensor>,
@@ -35,19 +35,13 @@ pub(crate) fn differentiate(
     inputs.iter().map(gradient).collect()
 }
 
-/// A norm of `f32` rows, which candle can differentiate.
-pub(crate) fn normalized(
-    x: &Tensor,
-    how: Normalizer,
-    weight: &Tensor,
-    bias: Option<&Tensor>,
-) -> Result<Tensor> {
+/// A norm of `f32` rows before its weight and bias, which candle can differentiate.
+pub(super) fn normalized(x: &Tensor, how: Normalizer) -> Result<Tensor> {
     let x = if how.centered { x.broadcast_sub(&x.mean_keepdim(1)?)? } else { x.clone() };
     let deviation = (x.sqr()?.mean_keepdim(1)? + f64::from(how.epsilon))?.sqrt()?;
     // An overflow gives NaN. A row of zeros would hide that the model has diverged.
     let deviation = ((deviation.detach() * 0.0)? + deviation)?;
-    let y = x.broadcast_div(&deviation)?.broadcast_mul(weight)?;
-    bias.into_iter().try_fold(y, |y, bias| y.broadcast_add(bias))
+    x.broadcast_div(&deviation)
 }
 
 /// The cross-entropy of each row, `[rows, 1]`, for `targets` of that shape.
@@ -57,11 +51,11 @@ pub(crate) fn row_losses(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
 }
 
 /// Adds `part` in place, to the rows from `first` on of each matrix of `sums`.
-pub(crate) fn add_at(sums: &Tensor, first: usize, part: &Tensor) -> Result<()> {
+pub(super) fn add_at(sums: &Tensor, first: usize, part: &Tensor) -> Result<()> {
     sums.slice_set(&(sums.narrow(1, first, part.dim(1)?)? + part)?, 1, first)
 }
 
-fn activated(x: &Tensor, function: Function, gated: bool) -> Result<Tensor> {
+fn activated(x: &Tensor, Activation { function, gated }: Activation) -> Result<Tensor> {
     let parts = x.chunk(if gated { 2 } else { 1 }, 1)?;
     let y = match function {
         Function::Gelu => parts[0].gelu_erf(),
@@ -105,7 +99,7 @@ impl Coded {
     }
 }
 
-fn range_of(matrix: &Packed, rows: Range<usize>) -> Result<Tensor> {
+fn range_of(matrix: &DeviceMatrix, rows: Range<usize>) -> Result<Tensor> {
     let coded = match &matrix.form {
         Form::Dense(values) => return values.narrow(0, rows.start, rows.len()),
         Form::Coded(coded) => coded,
@@ -116,21 +110,21 @@ fn range_of(matrix: &Packed, rows: Range<usize>) -> Result<Tensor> {
     values.flatten_all()?.narrow(0, skipped, len)?.reshape((rows.len(), matrix.cols))
 }
 
-/// What dropout multiplies by, for rows of these tokens and variants. No tensor operation hashes.
+/// What dropout multiplies by, for rows of these tokens and heads. No tensor operation hashes.
 fn mask(
-    Draw { keys: (keys, placed), place, probability }: &Draw,
+    DeviceMask { mask, row_keys }: &DeviceMask,
     rows: impl ExactSizeIterator<Item = (usize, usize)>,
     cols: Range<usize>,
 ) -> Result<Tensor> {
     let (count, mut row) = (rows.len(), vec![0.0; cols.end]);
     let mut kept = Vec::with_capacity(count * cols.len());
-    for (token, variant) in rows {
+    for (token, head) in rows {
         row.fill(1.0);
-        dropout_at(&mut row, keys[token], *place, variant, *probability);
+        mask.apply(token, head, &mut row);
         kept.extend(row[cols.clone()].iter().map(|&factor| u8::from(factor > 0.0)));
     }
-    let kept = Tensor::from_vec(kept, (count, cols.len()), placed.device())?;
-    kept.to_dtype(F32)? * f64::from((1.0 - probability).recip())
+    let kept = Tensor::from_vec(kept, (count, cols.len()), row_keys.device())?;
+    kept.to_dtype(F32)? * f64::from((1.0 - mask.probability).recip())
 }
 
 fn positions(like: &Tensor) -> Result<Tensor> {
@@ -149,7 +143,7 @@ impl Softmax<'_> {
         let weights = (shares.broadcast_div(&shares.sum_keepdim(1)?)? * seen)?;
         let owners = rows.iter().map(|&[.., token, head]| (token as usize, head as usize));
         let cols = first..first + scores.dim(1)?;
-        Ok((weights, self.dropout.map(|draw| mask(draw, owners, cols)).transpose()?))
+        Ok((weights, self.dropout.map(|dropout| mask(dropout, owners, cols)).transpose()?))
     }
 }
 
@@ -180,12 +174,16 @@ impl Formulas {
 }
 
 /// The rows of `all` at `ids`.
-pub(crate) fn pick(all: &Tensor, ids: &[u32]) -> Result<Tensor> {
+pub(in crate::device) fn pick(all: &Tensor, ids: &[u32]) -> Result<Tensor> {
     all.index_select(&Tensor::new(ids, all.device())?, 0)
 }
 
 /// The same of a matrix that may have to be decoded.
-pub(super) fn rows_of(matrix: &Packed, ids: &[u32], dtype: DType) -> Result<Tensor> {
+pub(in crate::device) fn rows_of(
+    matrix: &DeviceMatrix,
+    ids: &[u32],
+    dtype: DType,
+) -> Result<Tensor> {
     let rows = match (&matrix.form, as_range(ids)) {
         (_, Some(rows)) => range_of(matrix, rows),
         (Form::Coded(coded), _) if matrix.cols.is_multiple_of(coded.block) => {
@@ -198,7 +196,7 @@ pub(super) fn rows_of(matrix: &Packed, ids: &[u32], dtype: DType) -> Result<Tens
     rows?.to_dtype(dtype)
 }
 
-impl Engine for Formulas {
+impl Primitives for Formulas {
     fn products(&self, sums: &[Sum], dtype: DType) -> Result<Tensor> {
         let sum = |Sum { start, terms }: &Sum| {
             let add = |sum, term| added(sum, self.term(term, dtype)?);
@@ -215,47 +213,36 @@ impl Engine for Formulas {
         add_at(sums, first, &self.batched(lhs, rhs, sums.dtype())?)
     }
 
-    fn rows(&self, matrix: &Packed, ids: &[u32], dtype: DType) -> Result<Tensor> {
+    fn rows(&self, matrix: &DeviceMatrix, ids: &[u32], dtype: DType) -> Result<Tensor> {
         rows_of(matrix, ids, dtype)
     }
 
-    fn normalize(
+    fn norm(
         &self,
         x: &Tensor,
-        how: Normalizer,
-        weight: &Tensor,
-        bias: Option<&Tensor>,
+        Normalize { normalizer, weight, bias }: &Normalize,
     ) -> Result<Tensor> {
-        normalized(&x.to_dtype(F32)?, how, weight, bias)?.to_dtype(x.dtype())
+        let y = normalized(&x.to_dtype(F32)?, *normalizer)?.broadcast_mul(&weight.detach())?;
+        let y = bias.as_ref().map_or(Ok(y.clone()), |bias| y.broadcast_add(&bias.detach()))?;
+        y.to_dtype(x.dtype())
     }
 
-    fn normalize_back(
-        &self,
-        x: &Tensor,
-        how: Normalizer,
-        weight: &Tensor,
-        dy: &Tensor,
-    ) -> Result<Tensor> {
-        let formula = |x: &[Tensor]| normalized(&x[0], how, weight, None);
-        differentiate(std::slice::from_ref(x), dy, formula)?[0].to_dtype(x.dtype())
+    fn norm_backward(&self, x: &Tensor, dy: &Tensor, norm: &Normalize) -> Result<Tensor> {
+        let dy = dy.to_dtype(F32)?.broadcast_mul(&norm.weight.detach())?;
+        let formula = |x: &[Tensor]| normalized(&x[0], norm.normalizer);
+        differentiate(std::slice::from_ref(x), &dy, formula)?[0].to_dtype(x.dtype())
     }
 
-    fn activate(&self, x: &Tensor, function: Function, gated: bool) -> Result<Tensor> {
-        activated(&x.to_dtype(F32)?, function, gated)?.to_dtype(x.dtype())
+    fn activation(&self, x: &Tensor, how: Activation) -> Result<Tensor> {
+        activated(&x.to_dtype(F32)?, how)?.to_dtype(x.dtype())
     }
 
-    fn activate_back(
-        &self,
-        x: &Tensor,
-        function: Function,
-        gated: bool,
-        dy: &Tensor,
-    ) -> Result<Tensor> {
-        let formula = |x: &[Tensor]| activated(&x[0], function, gated);
-        differentiate(std::slice::from_ref(x), dy, formula)?[0].to_dtype(x.dtype())
+    fn activation_backward(&self, x: &Tensor, dy: &Tensor, how: Activation) -> Result<Tensor> {
+        differentiate(std::slice::from_ref(x), dy, |x| activated(&x[0], how))?[0]
+            .to_dtype(x.dtype())
     }
 
-    fn rotate(&self, x: &Tensor, angles: &Tensor, heads: usize, sign: f32) -> Result<Tensor> {
+    fn rope(&self, x: &Tensor, angles: &Tensor, heads: usize, sign: f32) -> Result<Tensor> {
         let ((rows, cols), size) = (x.dims2()?, angles.dim(1)?);
         let width = heads * size;
         let angles = angles.unsqueeze(1)?.chunk(2, 2)?;
@@ -269,9 +256,9 @@ impl Engine for Formulas {
         Tensor::cat(&[turned, x.narrow(1, width, cols - width)?.contiguous()?], 1)
     }
 
-    fn drop_out(&self, x: &Tensor, draw: &Draw) -> Result<Tensor> {
+    fn dropout(&self, x: &Tensor, dropout: &DeviceMask) -> Result<Tensor> {
         let (rows, cols) = x.dims2()?;
-        (x.to_dtype(F32)? * mask(draw, (0..rows).map(|row| (row, 0)), 0..cols)?)?
+        (x.to_dtype(F32)? * mask(dropout, (0..rows).map(|row| (row, 0)), 0..cols)?)?
             .to_dtype(x.dtype())
     }
 
@@ -280,7 +267,7 @@ impl Engine for Formulas {
         masked(&weights, mask.as_ref())?.to_dtype(dtype)
     }
 
-    fn softmax_back(
+    fn softmax_backward(
         &self,
         scores: &Tensor,
         how: Softmax<'_>,
@@ -294,7 +281,7 @@ impl Engine for Formulas {
         Ok([masked(&weights, mask.as_ref())?.to_dtype(dtype)?, dscores.to_dtype(dtype)?])
     }
 
-    fn score(
+    fn cross_entropy(
         &self,
         logits: &Tensor,
         targets: &Tensor,

@@ -9,8 +9,8 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
-use super::Context;
-use crate::device::Queries;
+use super::Tensors;
+use crate::device::primitives::Queries;
 use crate::kernels::attention::Heads;
 
 /// Tensor cores want rows of a multiple of this.
@@ -52,7 +52,9 @@ struct Order {
 impl Order {
     /// `head` is none for a row that only fills up.
     fn push(&mut self, head: Option<usize>) {
-        head.into_iter().for_each(|head| self.places[head] = self.len);
+        if let Some(head) = head {
+            self.places[head] = self.len;
+        }
         self.len += 1;
     }
 }
@@ -63,7 +65,7 @@ struct Builder<'a> {
     past: Option<usize>,
     outputs: Order,
     gradients: Order,
-    on: &'a Context,
+    on: &'a Tensors,
 }
 
 impl Tiling {
@@ -71,7 +73,7 @@ impl Tiling {
         heads: Heads,
         sequences: &[Range<usize>],
         past: Option<usize>,
-        on: &Context,
+        on: &Tensors,
     ) -> Result<Self> {
         let tokens = sequences.last().map_or(0, |rows| rows.end);
         let [outputs, gradients] = [heads.queries, heads.queries + 2 * heads.shared]
@@ -81,7 +83,7 @@ impl Tiling {
         sorted.sort_by_key(|rows| Reverse(rows.len()));
         let (mut rest, mut groups) = (&sorted[..], Vec::new());
         while let Some(longest) = rest.first().map(Range::len) {
-            let room = (on.backend.chunk() / (heads.queries * longest * longest)).max(1);
+            let room = (on.chunk() / (heads.queries * longest * longest)).max(1);
             let is_similar = |rows: &&Range<usize>| longest <= 128 || 2 * rows.len() > longest;
             let group;
             (group, rest) = rest.split_at(rest.iter().take(room).take_while(is_similar).count());
@@ -95,50 +97,58 @@ impl Tiling {
 
 impl Builder<'_> {
     fn group(&mut self, sequences: &[Range<usize>]) -> Result<Group> {
-        let (Heads { queries, shared, .. }, past) = (self.heads, self.past.unwrap_or(0));
+        let (Heads { queries: num_heads, shared: num_kv_heads, .. }, past) =
+            (self.heads, self.past.unwrap_or(0));
         let longest = sequences[0].len();
         let len = (past + longest).next_multiple_of(ALIGNMENT);
-        let step = self.on.backend.chunk() / (sequences.len() * queries * len);
+        let step = self.on.chunk() / (sequences.len() * num_heads * len);
         // Each tile reads all of its keys, which fewer queries would not repay.
-        let step = step.max(self.on.backend.chunk() >> 16);
+        let step = step.max(self.on.chunk() >> 16);
         let step = if step >= longest { longest } else { (step / ALIGNMENT).max(1) * ALIGNMENT };
         let spans = (0..longest).step_by(step).map(|first| first..longest.min(first + step));
         let tiles = spans.map(|span| self.tile(sequences, span)).collect::<Result<_>>()?;
 
-        let before = if self.past.is_some() { 0 } else { queries };
-        let [keys, values] = [before, before + shared].map(|first| {
-            let mut indices = Vec::with_capacity(sequences.len() * shared * len);
+        let before = if self.past.is_some() { 0 } else { num_heads };
+        let [keys, values] = [before, before + num_kv_heads].map(|first| {
+            let mut indices = Vec::with_capacity(sequences.len() * num_kv_heads * len);
             for (rows, head) in
-                sequences.iter().flat_map(|rows| (0..shared).map(move |head| (rows, head)))
+                sequences.iter().flat_map(|rows| (0..num_kv_heads).map(move |head| (rows, head)))
             {
                 for position in 0..len {
                     let is_real = position < past + rows.len();
                     let token = rows.start + if is_real { position } else { 0 };
-                    let index = token * (before + 2 * shared) + first + head;
+                    let index = token * (before + 2 * num_kv_heads) + first + head;
                     self.gradients.push((is_real && self.past.is_none()).then_some(index));
                     indices.push(index as u32);
                 }
             }
             self.on.indices(&indices)
         });
-        Ok(Group { matrices: sequences.len() * shared, len, keys: keys?, values: values?, tiles })
+        Ok(Group {
+            matrices: sequences.len() * num_kv_heads,
+            len,
+            keys: keys?,
+            values: values?,
+            tiles,
+        })
     }
 
     fn tile(&mut self, sequences: &[Range<usize>], span: Range<usize>) -> Result<Tile> {
-        let (Heads { queries, shared, reach, .. }, past) = (self.heads, self.past.unwrap_or(0));
+        let (Heads { queries: num_heads, shared: num_kv_heads, reach, .. }, past) =
+            (self.heads, self.past.unwrap_or(0));
         let seen = |position, rows: &Range<usize>| reach.seen(past + position, past + rows.len());
         let first_key = seen(span.start, &sequences[0]).start / ALIGNMENT * ALIGNMENT;
         let keys = first_key..seen(span.end - 1, &sequences[0]).end.next_multiple_of(ALIGNMENT);
 
         let (mut inputs, mut outputs, mut facts) = (Vec::new(), Vec::new(), Vec::new());
         for (rows, head) in
-            sequences.iter().flat_map(|rows| (0..queries).map(move |head| (rows, head)))
+            sequences.iter().flat_map(|rows| (0..num_heads).map(move |head| (rows, head)))
         {
             for position in span.clone() {
                 let is_real = position < rows.len();
                 let token = rows.start + if is_real { position } else { 0 };
                 let (input, output) =
-                    (token * (queries + 2 * shared) + head, token * queries + head);
+                    (token * (num_heads + 2 * num_kv_heads) + head, token * num_heads + head);
                 let seen = if is_real { seen(position, rows) } else { first_key..first_key };
                 self.gradients.push(is_real.then_some(input));
                 self.outputs.push(is_real.then_some(output));
