@@ -70,9 +70,13 @@ pub(crate) trait Engine: Send + Sync {
     fn add_grads(&self, from: Gradients, factor: &Array, to: &mut Gradients) -> Result<()>;
 
     /// How many logits a loss takes at once, if the engine has its own preference.
-    fn logits_at_once(&self) -> Option<usize>;
+    fn logits_at_once(&self) -> Option<usize> {
+        None
+    }
     /// Whether a call costs so much, however small it is, that one for each tensor is to be avoided.
-    fn is_launch_bound(&self) -> bool;
+    fn is_launch_bound(&self) -> bool {
+        false
+    }
 }
 
 /// A result, and perhaps a gradient that comes with it.

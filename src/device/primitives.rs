@@ -42,26 +42,11 @@ pub(crate) trait Primitives: Send + Sync {
         None
     }
 
-    /// Attention's weights, after dropout.
-    fn softmax(&self, scores: &Tensor, how: Softmax<'_>, dtype: DType) -> Result<Tensor>;
+    /// Attention's weights after dropout, and given their gradient, that of the scores.
+    fn softmax(&self, scores: &Tensor, dweights: Option<&Tensor>, how: Softmax<'_>) -> WithGrad;
 
-    /// The same weights, and from their gradient that of the scores.
-    fn softmax_backward(
-        &self,
-        scores: &Tensor,
-        how: Softmax<'_>,
-        dweights: &Tensor,
-        dtype: DType,
-    ) -> Result<[Tensor; 2]>;
-
-    /// `[cross-entropy, whether the guess is right]` for each row of logits, and if a type is given
-    /// for it, the gradient.
-    fn cross_entropy(
-        &self,
-        logits: &Tensor,
-        targets: &Tensor,
-        gradient: Option<DType>,
-    ) -> Result<(Tensor, Option<Tensor>)>;
+    /// `[cross-entropy, whether the guess is right]` for each row, and in a given type the gradient.
+    fn cross_entropy(&self, logits: &Tensor, targets: &Tensor, grad: Option<DType>) -> WithGrad;
 
     /// One row for each tensor, whose sum is that of its squares.
     fn squares(&self, tensors: &[Tensor]) -> Result<Tensor>;
@@ -69,6 +54,9 @@ pub(crate) trait Primitives: Send + Sync {
     /// Updates `values` in place, and `state`: the two moments and the values before, as its rows.
     fn adamw(&self, rule: Rule, values: &Tensor, state: &Tensor, gradient: &Tensor) -> Result<()>;
 }
+
+/// A result, and perhaps a gradient that comes with it.
+pub(crate) type WithGrad = Result<(Tensor, Option<Tensor>)>;
 
 /// `start + Σ terms`. If there are terms, `start` may have one row for all.
 pub(crate) struct Sum {
@@ -133,10 +121,11 @@ pub(crate) trait FlashAttention {
     /// The [`blocks`](FlashInputs::blocks) of these sequences.
     fn blocks(&self, sequences: &[Range<usize>], device: &Device) -> Result<Tensor>;
 
-    fn forward(&self, call: &FlashInputs) -> Result<FlashOutputs>;
+    /// The output, and the log-sum-exp of the scores of each head and token.
+    fn forward(&self, call: &FlashInputs) -> Result<[Tensor; 2]>;
 
     /// The gradient of `x`.
-    fn backward(&self, call: &FlashInputs, out: &FlashOutputs, dy: &Tensor) -> Result<Tensor>;
+    fn backward(&self, call: &FlashInputs, out: [&Tensor; 2], dy: &Tensor) -> Result<Tensor>;
 }
 
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
@@ -149,13 +138,6 @@ pub(crate) struct FlashInputs {
     /// How the kernels share out the tokens.
     pub blocks: Tensor,
     pub dropout: Option<DeviceMask>,
-}
-
-#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
-pub(crate) struct FlashOutputs {
-    pub y: Tensor,
-    /// For each head and token, the log-sum-exp of its scores, and room for one more number.
-    pub logsumexp: Tensor,
 }
 
 /// What the rows of a block of attention's scores stand for.
@@ -172,4 +154,6 @@ pub(crate) struct Softmax<'a> {
     pub queries: &'a Queries,
     pub scale: f32,
     pub dropout: Option<&'a DeviceMask>,
+    /// That of the results.
+    pub dtype: DType,
 }

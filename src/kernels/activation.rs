@@ -9,6 +9,7 @@ use super::simd::dispatched;
 use super::vector::exp_negative;
 use super::{Buffer, lanes};
 
+/// In the order of `Function` in kernels.cu.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Function {
     Gelu,

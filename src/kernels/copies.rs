@@ -25,10 +25,3 @@ impl Copies {
         Ok(made)
     }
 }
-
-/// They say nothing of the value.
-impl PartialEq for Copies {
-    fn eq(&self, _: &Self) -> bool {
-        true
-    }
-}

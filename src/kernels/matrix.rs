@@ -19,30 +19,26 @@ pub(crate) enum Storage {
     Quantized(Quantized),
 }
 
-/// The steps that round a matrix to integers, as it is and transposed, once a product needs them.
-#[derive(Default)]
-pub(super) struct KnownSteps(pub [OnceLock<Vec<bf16>>; 2]);
-
-/// They follow from the matrix, and so tell no two apart.
-impl PartialEq for KnownSteps {
-    fn eq(&self, _: &Self) -> bool {
-        true
-    }
-}
-
 /// A row-major matrix that products widen tile by tile, never whole.
-#[derive(PartialEq)]
 pub(crate) struct Matrix {
     storage: Storage,
     rows: usize,
     cols: usize,
     /// See [`Quantized::is_uneven`].
     pub(super) is_uneven: bool,
-    pub(super) steps: KnownSteps,
+    /// The steps that round it to integers, as it is and transposed, once a product needs them.
+    pub(super) steps: [OnceLock<Vec<bf16>>; 2],
     /// The checksum of the dense matrix that it was quantized from, if that is known.
     origin: Option<Checksum>,
     /// On devices.
     pub copies: Copies,
+}
+
+impl PartialEq for Matrix {
+    fn eq(&self, other: &Self) -> bool {
+        (self.rows, self.cols, self.origin) == (other.rows, other.cols, other.origin)
+            && self.storage == other.storage
+    }
 }
 
 impl Matrix {
@@ -64,7 +60,7 @@ impl Matrix {
             rows,
             cols,
             is_uneven: false,
-            steps: KnownSteps::default(),
+            steps: Default::default(),
             origin: None,
             copies: Copies::default(),
         }

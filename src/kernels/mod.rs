@@ -30,6 +30,7 @@ pub(crate) mod vector;
 mod view;
 
 pub(crate) use buffer::{Buffer, Pool};
+pub(crate) use copies::Copies;
 pub(crate) use matrix::{Matrix, Storage};
 pub(crate) use values::{Checksum, Precision, Values, transpose};
 pub(crate) use view::{View, ViewMut, even_spans};

@@ -111,7 +111,7 @@ impl<'a> Steps<'a> {
     /// Those of a right side that is [for integers](Rhs::for_integers).
     pub fn of(rhs: Rhs<'a>) -> Self {
         let matrix = rhs.for_integers().expect("a quantized matrix");
-        let known = &matrix.steps.0[usize::from(rhs.transposed)];
+        let known = &matrix.steps[usize::from(rhs.transposed)];
         // Measured outside the lock: a thread that waits for others may start another product.
         let steps = known.get().unwrap_or_else(|| {
             let steps = Self::measure(matrix, rhs.transposed);

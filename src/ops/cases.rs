@@ -49,39 +49,23 @@ pub(crate) fn results((op, x): &Case, backend: &Backend) -> Result<Vec<Vec<f32>>
     let store =
         (&y * Maker::new(y.device().clone()).tensor(y.dims(), 9)?)?.sum_all()?.backward()?;
     let tracked = op.trainable().into_iter().chain(x.track_op().then(|| x.clone()));
-    let gradients = tracked.map(|tensor| {
-        store.get(&tensor).map_or_else(|| tensor.zeros_like(), |found| Ok(found.clone()))
-    });
-    [Ok(y)]
-        .into_iter()
-        .chain(gradients)
-        .map(|tensor| tensor?.detach().flatten_all()?.to_vec1())
-        .collect()
+    let gradient = |of: Tensor| store.get(&of).cloned().map_or_else(|| of.zeros_like(), Ok);
+    let all = [Ok(y)].into_iter().chain(tracked.map(gradient));
+    all.map(|tensor| tensor?.detach().flatten_all()?.to_vec1()).collect()
 }
 
 /// The largest difference in any tensor, as a share of the reference's largest value there. A
 /// result that is not finite, or a reference that is all zeros, gives infinity.
 pub(crate) fn error(found: &[Vec<f32>], reference: &[Vec<f32>]) -> f64 {
-    let largest = |values: &mut dyn Iterator<Item = f32>| {
-        values.fold(
-            0.0,
-            |most: f32, value| if value.is_nan() { f32::INFINITY } else { most.max(value.abs()) },
-        )
-    };
-    let error = |(found, reference): (&Vec<f32>, &Vec<f32>)| {
-        let gap = largest(&mut found.iter().zip(reference).map(|(a, b)| a - b));
-        if found.len() == reference.len() {
-            gap / largest(&mut reference.iter().copied())
-        } else {
-            f32::NAN
-        }
-    };
-    let is_whole = found.len() == reference.len();
-    if is_whole {
-        largest(&mut found.iter().zip(reference).map(error)).into()
-    } else {
-        f64::INFINITY
+    fn largest(values: impl Iterator<Item = f32>) -> f32 {
+        values.map(|x| if x.is_nan() { f32::INFINITY } else { x.abs() }).fold(0.0, f32::max)
     }
+    let error = |(found, reference): (&Vec<f32>, &Vec<f32>)| {
+        let gap = largest(found.iter().zip(reference).map(|(a, b)| a - b));
+        gap / largest(reference.iter().copied())
+    };
+    let is_whole = found.iter().map(Vec::len).eq(reference.iter().map(Vec::len));
+    if is_whole { largest(found.iter().zip(reference).map(error)).into() } else { f64::INFINITY }
 }
 
 /// What [`error`] may be in a type of activations.
@@ -117,6 +101,10 @@ fn bare(weight: Operand) -> LinearLayer {
 
 fn linear(layers: Vec<LinearLayer>) -> AnyOp {
     projections(layers.into_iter().map(Projection::from).collect())
+}
+
+fn lookup(table: Operand, ids: Vec<u32>) -> AnyOp {
+    Arc::new(Lookup { table, factors: None, padding: None, ids })
 }
 
 /// The targets go round the head's rows.
@@ -164,25 +152,14 @@ impl Maker {
         Ok([self.case(op.clone(), dims)?, (op, self.tensor(&dims, 1)?)])
     }
 
-    fn factors(
-        &self,
-        inputs: usize,
-        outputs: usize,
-        dropout: Option<Mask>,
-    ) -> Result<Option<Factors>> {
-        let (a, b) = (self.var(&[3, inputs], 5)?, self.var(&[outputs, 3], 6)?);
+    fn factors(&self, from: usize, to: usize, dropout: Option<Mask>) -> Result<Option<Factors>> {
+        let (a, b) = (self.var(&[3, from], 5)?, self.var(&[to, 3], 6)?);
         Ok(Some(Factors { a, b, scale: 0.4, dropout, initial: None, magnitude: None }))
     }
 
-    pub(super) fn projection(
-        &self,
-        inputs: usize,
-        outputs: usize,
-        dropout: Option<Mask>,
-    ) -> Result<LinearLayer> {
-        let (bias, factors) =
-            (Some(self.tensor(&[outputs], 4)?), self.factors(inputs, outputs, dropout)?);
-        Ok(LinearLayer { bias, factors, ..bare(Operand::Frozen(matrix(outputs, inputs))) })
+    pub(super) fn layer(&self, from: usize, to: usize, mask: Option<Mask>) -> Result<LinearLayer> {
+        let (bias, factors) = (Some(self.tensor(&[to], 4)?), self.factors(from, to, mask)?);
+        Ok(LinearLayer { weight: Operand::Frozen(matrix(to, from)), bias, factors })
     }
 
     fn whole(&self, dims: &[usize], transposed: bool) -> Result<Operand> {
@@ -211,11 +188,11 @@ impl Maker {
         let mut cases = Vec::new();
         for (rows, width) in [(1, 37), (2, 37), (53, 37), (53, 40)] {
             let (plain, dropped) =
-                (self.projection(width, 41, None)?, self.projection(width, 18, mask("v", rows))?);
+                (self.layer(width, 41, None)?, self.layer(width, 18, mask("v", rows))?);
             let layers = vec![plain, bare(Operand::Frozen(matrix(5, width))), dropped];
             cases.extend(self.both(linear(layers), [rows, width])?);
         }
-        let layer = linear(vec![self.projection(9, 9, None)?]);
+        let layer = linear(vec![self.layer(9, 9, None)?]);
         cases.push(self.case(chain([layer.clone(), layer]), [4, 9])?);
         Ok(cases)
     }
@@ -226,14 +203,12 @@ impl Maker {
         let mut cases = Vec::new();
         for format in Quantization::ALL.map(Format::new).into_iter().chain([plain]) {
             for width in [37, 64, 72] {
-                let table = Operand::Frozen(Arc::new(
-                    matrix(601, width).quantized(format).expect("it is finite"),
-                ));
+                let table = matrix(601, width).quantized(format).expect("it is finite");
+                let table = Operand::Frozen(Arc::new(table));
                 cases.push(self.case(linear(vec![bare(table.clone())]), [5, width])?);
                 for ids in [vec![600, 0, 311, 0], vec![7, 8, 9]] {
-                    let (rows, table) = (ids.len(), table.clone());
-                    let op = Lookup { table, factors: None, padding: None, ids };
-                    cases.push(self.case(residual(Arc::new(op)), [rows, width])?);
+                    let dims = [ids.len(), width];
+                    cases.push(self.case(residual(lookup(table.clone(), ids)), dims)?);
                 }
             }
         }
@@ -244,7 +219,7 @@ impl Maker {
         let mut cases = Vec::new();
         for (has_initial, has_magnitude) in [(true, false), (false, true), (true, true)] {
             let layer = |outputs, dropout| -> Result<_> {
-                let mut layer = self.projection(37, outputs, dropout)?;
+                let mut layer = self.layer(37, outputs, dropout)?;
                 let initial = [self.tensor(&[3, 37], 20)?, self.tensor(&[outputs, 3], 21)?];
                 let lengths = Ok((self.tensor(&[outputs], 23)? + 2.0)?);
                 let magnitude = Magnitude { values: self.var(&[outputs], 22)?, lengths };
@@ -257,7 +232,7 @@ impl Maker {
                 Ok(layer)
             };
             let layers =
-                vec![layer(41, None)?, self.projection(37, 5, None)?, layer(18, mask("v", 53))?];
+                vec![layer(41, None)?, self.layer(37, 5, None)?, layer(18, mask("v", 53))?];
             cases.extend(self.both(linear(layers), [53, 37])?);
             cases.push(self.loss(layer(43, mask("head", 300))?, 300)?);
         }
@@ -279,7 +254,7 @@ impl Maker {
         for (weight, rows) in weights.iter().flat_map(|weight| [(weight, 1), (weight, 300)]) {
             let (bias, factors) = (Some(self.var(&[23], 4)?), self.factors(18, 23, None)?);
             let full = LinearLayer { bias, factors, ..bare(weight.clone()) };
-            let layers = vec![self.projection(18, 5, None)?, bare(weight.clone()), full.clone()];
+            let layers = vec![self.layer(18, 5, None)?, bare(weight.clone()), full.clone()];
             cases.extend(self.both(linear(layers), [rows, 18])?);
             cases.push(self.loss(full, rows)?);
         }
@@ -295,12 +270,8 @@ impl Maker {
         let mut cases = Vec::new();
         for table in tables {
             for factors in [self.factors(23, 19, None)?, None] {
-                let op = Lookup {
-                    table: table.clone(),
-                    factors,
-                    padding: Some(7),
-                    ids: vec![4, 0, 22, 4, 7, 7, 1],
-                };
+                let ids = vec![4, 0, 22, 4, 7, 7, 1];
+                let op = Lookup { table: table.clone(), factors, padding: Some(7), ids };
                 cases.push(self.case(residual(Arc::new(op)), [7, 19])?);
             }
         }
@@ -326,10 +297,8 @@ impl Maker {
         let mut cases = Vec::<Case>::new();
         for (gated, width) in [(false, 74), (true, 74), (true, 1024)] {
             let x = Var::from_tensor(&(self.tensor(&[5, width], 1)? * 8.0)?)?.into_inner();
-            cases
-                .extend(functions.map(|function| {
-                    (Arc::new(Activation { function, gated }) as AnyOp, x.clone())
-                }));
+            let ops = functions.map(|function| Arc::new(Activation { function, gated }) as AnyOp);
+            cases.extend(ops.map(|op| (op, x.clone())));
             cases.push((Scale::after(chain([]), 0.22), x));
         }
         Ok(cases)
@@ -345,27 +314,23 @@ impl Maker {
     }
 
     fn attention(&self) -> Cases {
-        let reaches = [Reach::Past, Reach::All, Reach::Window(9), Reach::Window(60)];
-        let mut cases = Vec::new();
-        for (has_dropout, reach) in
-            [(false, Reach::Past)].into_iter().chain(reaches.map(|reach| (true, reach)))
-        {
-            let op = attention(
-                Heads { reach, ..HEADS },
-                &[0..11, 11..114, 114..115, 115..131],
-                has_dropout,
-            );
-            cases.push(self.case(Arc::new(op), [131, 100])?);
-        }
-        Ok(cases)
+        let case = |(has_dropout, reach)| {
+            let sequences = [0..11, 11..114, 114..115, 115..131];
+            let op = attention(Heads { reach, ..HEADS }, &sequences, has_dropout);
+            self.case(Arc::new(op), [131, 100])
+        };
+        let all = [Reach::Past, Reach::All, Reach::Window(9), Reach::Window(60)];
+        [(false, all[0])].into_iter().chain(all.map(|one| (true, one))).map(case).collect()
     }
 
     /// CUDA has kernels of their own for these, in `bf16`.
     fn usual_attention(&self) -> Cases {
-        let case = |(size, [queries, shared], reach, has_dropout): (usize, [usize; 2], _, _)| {
-            let heads = Heads { queries, shared, size, scale: 4.0 / (size as f32).sqrt(), reach };
-            let op = attention(heads, &[0..1, 1..151, 151..215], has_dropout);
-            self.case(Arc::new(op), [215, (queries + 2 * shared) * size])
+        let case = |(head_dim, [num_heads, num_kv_heads], reach, drops): (usize, [_; 2], _, _)| {
+            let scale = 4.0 / f32::sqrt(head_dim as f32);
+            let heads =
+                Heads { queries: num_heads, shared: num_kv_heads, size: head_dim, scale, reach };
+            let op = attention(heads, &[0..1, 1..151, 151..215], drops);
+            self.case(Arc::new(op), [215, heads.key_values().end])
         };
         let kinds = [
             (64, [6, 2], Reach::Past, false),
@@ -389,19 +354,12 @@ impl Maker {
         let mut cases = Vec::new();
         for (has_queries, has_keys) in [(true, true), (true, false), (false, true)] {
             let rows = (0..2 * 53 - 1).map(|distance: u32| (distance.max(20) - 20) / 3).collect();
-            let table =
-                self.whole(&[29, 20 * (usize::from(has_queries) + usize::from(has_keys))], false)?;
-            let table =
-                Arc::new(Lookup { table, factors: None, padding: None, ids: (0..29).collect() });
-            let positions = Some(Positions {
-                table,
-                distances: Arc::new(Distances { rows, has_queries, has_keys }),
-            });
-            let op = attention(
-                Heads { queries: 2, reach: Reach::All, ..HEADS },
-                &[0..53, 53..54, 54..61],
-                true,
-            );
+            let width = 20 * (usize::from(has_queries) + usize::from(has_keys));
+            let table = lookup(self.whole(&[29, width], false)?, (0..29).collect());
+            let distances = Arc::new(Distances { rows, has_queries, has_keys });
+            let positions = Some(Positions { table, distances });
+            let heads = Heads { queries: 2, reach: Reach::All, ..HEADS };
+            let op = attention(heads, &[0..53, 53..54, 54..61], true);
             cases.extend(self.both(Arc::new(Attention { positions, ..op }), [61, 60])?);
         }
         Ok(cases)
@@ -415,18 +373,16 @@ impl Maker {
     }
 
     pub(super) fn losses(&self) -> Cases {
-        let (table, head) = (self.whole(&[23, 19], false)?, self.projection(19, 23, None)?);
+        let (table, head) = (self.whole(&[23, 19], false)?, self.layer(19, 23, None)?);
         let part = |ids: Vec<u32>| {
             let targets = ids.iter().map(|id| (id + 5) % 23).collect();
-            let lookup: AnyOp =
-                Arc::new(Lookup { table: table.clone(), factors: None, padding: None, ids });
-            let head = head.clone().into();
-            chain([lookup, Arc::new(CrossEntropy { head, targets, frugal: false })])
+            let loss = CrossEntropy { targets, ..cross_entropy(head.clone(), 0) };
+            chain([lookup(table.clone(), ids), Arc::new(loss)])
         };
         let total = Total(vec![part(vec![4, 0, 22]), part(vec![4]), part((0..23).collect())]);
         Ok(vec![
-            self.loss(self.projection(21, 43, mask("head", 600))?, 600)?,
-            self.loss(self.projection(8, 9000, None)?, 20)?,
+            self.loss(self.layer(21, 43, mask("head", 600))?, 600)?,
+            self.loss(self.layer(8, 9000, None)?, 20)?,
             (Arc::new(total), self.tensor(&[1, 1], 1)?),
         ])
     }
@@ -434,7 +390,7 @@ impl Maker {
     /// Under a frozen head and under trained ones, each in several chunks.
     fn log_probs(&self) -> Cases {
         let op = |head| Arc::new(LogProbs(cross_entropy(head, 300)));
-        let adapted = self.projection(21, 430, mask("head", 300))?;
+        let adapted = self.layer(21, 430, mask("head", 300))?;
         let mut cases = vec![self.case(op(bare(adapted.weight.clone())), [300, 21])?];
         for head in [adapted, bare(self.whole(&[430, 21], false)?)] {
             cases.extend(self.both(op(head), [300, 21])?);
@@ -444,7 +400,7 @@ impl Maker {
 
     /// Of three inputs, one of which has a backward pass only if `x` needs a gradient.
     fn joined(&self) -> Cases {
-        let layer = || self.projection(13, 13, None).map(|layer| linear(vec![layer]));
+        let layer = || self.layer(13, 13, None).map(|layer| linear(vec![layer]));
         let (inputs, mut cases) = ([layer()?, Scale::after(chain([]), 3.0), layer()?], Vec::new());
         for op in [join(Add, inputs.clone()), join(Concat, inputs)] {
             cases.extend(self.both(checkpointed(op.clone()), [8, 13])?);
@@ -456,9 +412,9 @@ impl Maker {
     fn composed(&self) -> Cases {
         let branch = chain([
             self.norm(true, 13, false)?,
-            linear(vec![self.projection(13, 22, mask("up", 8))?]),
+            linear(vec![self.layer(13, 22, mask("up", 8))?]),
             Arc::new(Activation { function: Function::Silu, gated: true }),
-            linear(vec![self.projection(11, 13, None)?]),
+            linear(vec![self.layer(11, 13, None)?]),
         ]);
         let (block, mut cases) = (residual(Mask::after(branch, mask("out", 8))), Vec::new());
         for rows in [vec![6, 1, 6], vec![5, 0]] {

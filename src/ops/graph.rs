@@ -14,17 +14,16 @@ use candle_core::{
     Storage, Tensor, TensorId, Var, bail,
 };
 
+use super::Pass;
 use super::op::{AnyOp, Backward, Context, run};
-use super::{Collector, Pass};
 use crate::device::{Array, Backend, storage_of};
-use crate::kernels::Pool;
 
 /// Runs `op` on `x`, a matrix on the backend's device. The result is `f32`.
 pub(crate) fn apply(op: AnyOp, x: &Tensor, pass: &Pass, backend: &Backend) -> Result<Tensor> {
     let (state, trainable) = (Arc::<Mutex<State>>::default(), op.trainable());
     let x = x.contiguous()?;
     // The trainer needs no tap for a variable, and on a GPU each would cost several launches.
-    let is_collected = |tensor: &&Tensor| pass.collector().is_some() && tensor.is_variable();
+    let is_collected = |tensor: &&Tensor| pass.collector.is_some() && tensor.is_variable();
     let mut taps = vec![match trainable.iter().find(is_collected) {
         Some(_) => Var::zeros(1, F32, x.device())?.into_inner(),
         None => Tensor::zeros(1, F32, x.device())?,
@@ -33,16 +32,8 @@ pub(crate) fn apply(op: AnyOp, x: &Tensor, pass: &Pass, backend: &Backend) -> Re
     for tensor in &tapped {
         taps.push(tensor.apply_op1(Tap(state.clone(), x.device().clone()))?);
     }
-    let (pool, collector) = (pass.pool().clone(), pass.collector().cloned());
-    let node = Node {
-        op,
-        needs_dx: x.track_op(),
-        tapped,
-        backend: backend.clone(),
-        pool,
-        collector,
-        state,
-    };
+    let (needs_dx, backend, pass) = (x.track_op(), backend.clone(), pass.clone());
+    let node = Node { op, needs_dx, tapped, backend, pass, state };
     let (y, backward) = node.run(&x)?;
     *lock(&node.state) =
         State { output: Some(y.to_storage()?), backward, gradients: HashMap::new() };
@@ -88,14 +79,13 @@ struct Node {
     needs_dx: bool,
     tapped: Vec<Tensor>,
     backend: Backend,
-    pool: Pool,
-    collector: Option<Collector>,
+    pass: Pass,
     state: Arc<Mutex<State>>,
 }
 
 impl Node {
     fn run(&self, x: &Tensor) -> Result<(Array, Backward)> {
-        let cx = Context::new(&self.backend, &self.pool);
+        let cx = Context::new(&self.backend, &self.pass.pool);
         let x = x.detach().to_dtype(self.backend.dtype())?;
         let forward = || self.op.clone().forward(cx.engine.import(&x).into(), self.needs_dx, &cx);
         let (y, backward) = self.backend.run(forward)?;
@@ -125,9 +115,9 @@ impl CustomOp2 for Node {
         let backward = lock(&self.state).backward.take();
         let backward =
             backward.map_or_else(|| self.run(x).map(|again| again.1), |kept| Ok(Some(kept)))?;
-        let collector = self.collector.clone().unwrap_or_default();
+        let collector = self.pass.collector.clone().unwrap_or_default();
         let gradients = &mut *collector.gradients();
-        let dy = self.backend.new_engine(&self.pool).import(&dy.detach().contiguous()?);
+        let dy = self.backend.new_engine(&self.pass.pool).import(&dy.detach().contiguous()?);
         let dx = self.backend.run(|| run(backward, dy, gradients))?;
         for tensor in &self.tapped {
             let gradient = gradients.remove(tensor)?;

@@ -23,8 +23,8 @@ pub struct Pass {
     /// A key per token, from its example and position, once the lengths are known.
     token_keys: Option<Arc<[u64]>>,
     checkpointing: bool,
-    pool: Pool,
-    collector: Option<Collector>,
+    pub(super) pool: Pool,
+    pub(super) collector: Option<Collector>,
     probe: Option<Probing>,
     /// What was computed from trainable tensors, if these cannot change while the pass is in use.
     constants: Option<Arc<Mutex<HashMap<TensorId, Lengths>>>>,
@@ -146,17 +146,9 @@ impl Pass {
         self.checkpointing
     }
 
-    pub(super) fn pool(&self) -> &Pool {
-        &self.pool
-    }
-
     /// The same pass, whose variables leave their gradients with `collector` and not with candle.
     pub(crate) fn collected_by(self, collector: &Collector) -> Self {
         Self { collector: Some(collector.clone()), ..self }
-    }
-
-    pub(super) fn collector(&self) -> Option<&Collector> {
-        self.collector.as_ref()
     }
 
     /// A trainable tensor as this pass should use it: tracked only in training.

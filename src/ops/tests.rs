@@ -13,11 +13,7 @@ const MAKER: Maker = Maker::new(Device::Cpu);
 
 fn every_case(maker: &Maker) -> impl Iterator<Item = (String, Case)> {
     ALL.into_iter().flat_map(|(name, make)| {
-        make(maker)
-            .unwrap()
-            .into_iter()
-            .enumerate()
-            .map(move |(i, case)| (format!("{name} {i}"), case))
+        (0..).zip(make(maker).unwrap()).map(move |(i, case)| (format!("{name} {i}"), case))
     })
 }
 
@@ -88,7 +84,7 @@ fn assert_gradients_are_candles(case @ (op, x): &Case, y: Tensor) {
 
 #[test]
 fn log_probs_are_the_log_softmax_of_the_logits() -> candle_core::Result<()> {
-    let (x, adapted) = (MAKER.var(&[300, 21], 1)?, MAKER.projection(21, 43, None)?);
+    let (x, adapted) = (MAKER.var(&[300, 21], 1)?, MAKER.layer(21, 43, None)?);
     for head in [LinearLayer { factors: None, ..adapted.clone() }, adapted] {
         let loss = cross_entropy(head, 300);
         let logits =
@@ -102,7 +98,7 @@ fn log_probs_are_the_log_softmax_of_the_logits() -> candle_core::Result<()> {
 
 #[test]
 fn each_input_of_an_op_gets_its_gradient() -> candle_core::Result<()> {
-    let (x, layer) = (MAKER.var(&[8, 13], 1)?, MAKER.projection(13, 13, None)?);
+    let (x, layer) = (MAKER.var(&[8, 13], 1)?, MAKER.layer(13, 13, None)?);
     let inputs = [chain([]), projections(vec![layer.into()]), Scale::after(chain([]), 3.0)];
     let parts = inputs.clone().map(|op| apply(op, &x, &Pass::eval(), &Backend::cpu()).unwrap());
     for (op, y) in [
@@ -129,20 +125,15 @@ fn what_is_not_finite_or_empty_counts_as_an_error() {
 fn cached_attention_equals_attention_over_the_whole_sequence() {
     use crate::kernels::attention::{Heads, Reach};
     for backend in backends().iter().map(Backend::in_small_chunks).chain([Backend::cpu()]) {
-        for (size, reach) in [10, 16]
-            .into_iter()
-            .flat_map(|size| [Reach::Past, Reach::Window(9)].map(|reach| (size, reach)))
+        for (head_dim, reach) in
+            [10, 16].map(|n| [(n, Reach::Past), (n, Reach::Window(9))]).concat()
         {
-            let x = MAKER.tensor(&[90, 10 * size], 1).unwrap();
+            let heads = Heads { size: head_dim, reach, ..HEADS };
+            let x = MAKER.tensor(&[90, heads.key_values().end], 1).unwrap();
             let run = |start, len, cache, backend: &Backend| {
-                let op = attention(
-                    Heads { size, reach, ..HEADS },
-                    std::slice::from_ref(&(0..len)),
-                    false,
-                );
-                let (op, x) =
-                    (Arc::new(Attention { cache, ..op }), x.narrow(0, start, len).unwrap());
-                apply(op, &x, &Pass::eval(), backend).unwrap().to_vec2::<f32>().unwrap()
+                let op = attention(heads, std::slice::from_ref(&(0..len)), false);
+                let (op, x) = (Arc::new(Attention { cache, ..op }), x.narrow(0, start, len));
+                apply(op, &x.unwrap(), &Pass::eval(), backend).unwrap().to_vec2::<f32>().unwrap()
             };
             let cache = KvCache::default();
             let parts = [(0, 7), (7, 1), (8, 81), (89, 1)]
@@ -155,8 +146,7 @@ fn cached_attention_equals_attention_over_the_whole_sequence() {
 
 #[test]
 fn a_frugal_loss_gives_the_same_bits() {
-    let (adapted, x) =
-        (MAKER.projection(5, 40_000, None).unwrap(), MAKER.var(&[230, 5], 1).unwrap());
+    let (adapted, x) = (MAKER.layer(5, 40_000, None).unwrap(), MAKER.var(&[230, 5], 1).unwrap());
     for head in [LinearLayer { factors: None, ..adapted.clone() }, adapted] {
         let [ample, frugal] = [false, true].map(|frugal| {
             let op =

@@ -271,12 +271,4 @@ impl Engine for Cpu {
         }
         Ok(())
     }
-
-    fn logits_at_once(&self) -> Option<usize> {
-        None
-    }
-
-    fn is_launch_bound(&self) -> bool {
-        false
-    }
 }

@@ -7,7 +7,7 @@ use candle_core::{Device, Result, Tensor};
 
 use super::launch::Argument::{Float, Int};
 use super::launch::{Driver, Grid, Kernels, dropout_arguments};
-use crate::device::primitives::{FlashAttention, FlashInputs, FlashOutputs};
+use crate::device::primitives::{FlashAttention, FlashInputs};
 use crate::kernels::attention::{Heads, Reach};
 
 /// As in attention.cuh.
@@ -35,7 +35,7 @@ impl<D: Driver> Kernels<D> {
         &self,
         (name, count): (&str, usize),
         FlashInputs { heads, x, cached, blocks, dropout }: &FlashInputs,
-        FlashOutputs { y, logsumexp }: &FlashOutputs,
+        [y, logsumexp]: [&Tensor; 2],
         back: Option<[&Tensor; 2]>,
     ) -> Result<()> {
         let [q, k, v] = split(*heads, x, cached.as_ref().unwrap_or(x))?;
@@ -71,17 +71,15 @@ impl<D: Driver> FlashAttention for Kernels<D> {
         Tensor::from_iter(blocks.as_flattened().iter().map(|&n| n as u32), device)?.reshape(((), 3))
     }
 
-    fn forward(&self, call: &FlashInputs) -> Result<FlashOutputs> {
-        let (FlashInputs { heads, x, .. }, tokens) = (call, call.x.dim(0)?);
-        let out = FlashOutputs {
-            y: self.0.uninitialized((tokens, heads.width()).into(), x.dtype())?,
-            logsumexp: self.0.uninitialized((heads.queries, 2 * tokens).into(), F32)?,
-        };
-        self.run_attention(("forward", heads.queries), call, &out, None)?;
-        Ok(out)
+    fn forward(&self, call @ FlashInputs { heads, x, .. }: &FlashInputs) -> Result<[Tensor; 2]> {
+        let y = self.0.uninitialized((x.dim(0)?, heads.width()).into(), x.dtype())?;
+        // The backward pass puts a number of its own beside each.
+        let logsumexp = self.0.uninitialized((heads.queries, 2 * x.dim(0)?).into(), F32)?;
+        self.run_attention(("forward", heads.queries), call, [&y, &logsumexp], None)?;
+        Ok([y, logsumexp])
     }
 
-    fn backward(&self, call: &FlashInputs, out: &FlashOutputs, dy: &Tensor) -> Result<Tensor> {
+    fn backward(&self, call: &FlashInputs, out: [&Tensor; 2], dy: &Tensor) -> Result<Tensor> {
         let (dx, heads) = (self.like(&call.x, dy.dtype())?, call.heads);
         for kernel in [("back_to_queries", heads.queries), ("back_to_keys", heads.shared)] {
             self.run_attention(kernel, call, out, Some([dy, &dx]))?;

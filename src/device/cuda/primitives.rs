@@ -8,9 +8,8 @@ use super::launch::Argument::{self, Float, Int};
 use super::launch::{Driver, Gemm, Grid, Kernels, dropout_arguments};
 use crate::device::args::{Activation, Normalize};
 use crate::device::device_matrix::{Coded, DeviceMatrix, Form, as_range};
-use crate::device::primitives::{DeviceMask, FlashAttention, Primitives, Rhs, Softmax, Sum, Term};
+use crate::device::primitives::*;
 use crate::device::reference::rows_of;
-use crate::kernels::activation::Function;
 use crate::kernels::adamw::Rule;
 
 fn shape(Sum { start, terms }: &Sum) -> Result<(usize, usize)> {
@@ -30,26 +29,10 @@ fn norm_arguments(norm: &Normalize) -> [Argument; 2] {
     [Int(norm.normalizer.centered.into()), Float(norm.normalizer.epsilon)]
 }
 
-/// `Function` in kernels.cu.
-fn code(function: Function) -> Argument {
-    Int(match function {
-        Function::Gelu => 0,
-        Function::GeluTanh => 1,
-        Function::Relu => 2,
-        Function::Silu => 3,
-        Function::Tanh => 4,
-    })
-}
-
 impl<D: Driver> Kernels<D> {
-    fn decode(
-        &self,
-        matrix: &DeviceMatrix,
-        coded: &Coded,
-        ids: &[u32],
-        dtype: DType,
-    ) -> Result<Tensor> {
-        let out = self.0.uninitialized((ids.len(), matrix.cols).into(), dtype)?;
+    /// Some rows of a quantized matrix.
+    fn decode(&self, of: &DeviceMatrix, coded: &Coded, ids: &[u32], to: DType) -> Result<Tensor> {
+        let out = self.0.uninitialized((ids.len(), of.cols).into(), to)?;
         let range = as_range(ids);
         let ids = range.is_none().then(|| Tensor::new(ids, out.device())).transpose()?;
         let (nested, codes) = (coded.nested.as_ref(), coded.codes.flatten_all()?);
@@ -80,33 +63,13 @@ impl<D: Driver> Kernels<D> {
             Rhs::Frozen { matrix, transposed } => {
                 let whole = match &matrix.form {
                     Form::Dense(values) => values.clone(),
-                    Form::Coded(coded) => {
-                        let all = Vec::from_iter(0..matrix.rows as u32);
-                        self.decode(matrix, coded, &all, matrix.dtype)?
-                    }
+                    _ => self.rows(matrix, &Vec::from_iter(0..matrix.rows as u32), matrix.dtype)?,
                 };
                 if *transposed { whole.t()? } else { whole }
             }
         };
         let batches = [out.unsqueeze(0)?, lhs.unsqueeze(0)?, rhs.unsqueeze(0)?];
         self.0.gemm(&Gemm::new(&self.0, batches.each_ref(), *scale, f32::from(adds))?)
-    }
-
-    fn launch_softmax(
-        &self,
-        scores: &Tensor,
-        Softmax { queries, scale, dropout }: Softmax<'_>,
-        back: Option<[&Tensor; 2]>,
-        dtype: DType,
-    ) -> Result<Tensor> {
-        let weights = self.like(scores, dtype)?;
-        let [dscores, dweights] = back.map_or([None; 2], |both| both.map(Some));
-        let keys = dropout.map(|dropout| &dropout.row_keys);
-        let views = [Some(&weights), dscores, Some(scores), dweights, Some(&queries.rows.1), keys];
-        let numbers = [Int(queries.first_key as i64), Float(scale)];
-        let numbers = numbers.into_iter().chain(dropout_arguments(dropout));
-        self.launch("softmax", Grid::rows(scores)?, &views, numbers)?;
-        Ok(weights)
     }
 }
 
@@ -164,7 +127,7 @@ impl<D: Driver> Primitives for Kernels<D> {
         let (gate, up) = halves(x, how.gated)?;
         let y = self.like(&gate, x.dtype())?;
         let views = [Some(&y), Some(&gate), up.as_ref()];
-        self.launch("activate", Grid::values(&y)?, &views, [code(how.function)])?;
+        self.launch("activate", Grid::values(&y)?, &views, [Int(how.function as i64)])?;
         Ok(y)
     }
 
@@ -172,7 +135,7 @@ impl<D: Driver> Primitives for Kernels<D> {
         let dx = self.like(x, x.dtype())?;
         let ((gate, up), (dgate, dup)) = (halves(x, how.gated)?, halves(&dx, how.gated)?);
         let views = [Some(&dgate), dup.as_ref(), Some(&gate), up.as_ref(), Some(dy)];
-        self.launch("activate_back", Grid::values(dy)?, &views, [code(how.function)])?;
+        self.launch("activate_back", Grid::values(dy)?, &views, [Int(how.function as i64)])?;
         Ok(dx)
     }
 
@@ -194,32 +157,24 @@ impl<D: Driver> Primitives for Kernels<D> {
         (dtype == DType::BF16 && attention::padded_head_dim(head_dim).is_some()).then_some(self)
     }
 
-    fn softmax(&self, scores: &Tensor, how: Softmax<'_>, dtype: DType) -> Result<Tensor> {
-        self.launch_softmax(scores, how, None, dtype)
+    fn softmax(&self, scores: &Tensor, dweights: Option<&Tensor>, how: Softmax<'_>) -> WithGrad {
+        let Softmax { queries, scale, dropout, dtype } = how;
+        let dscores = dweights.map(|_| self.like(scores, dtype)).transpose()?;
+        let (y, keys) = (self.like(scores, dtype)?, dropout.map(|mask| &mask.row_keys));
+        let views =
+            [Some(&y), dscores.as_ref(), Some(scores), dweights, Some(&queries.rows.1), keys];
+        let numbers = [Int(queries.first_key as i64), Float(scale)];
+        let numbers = numbers.into_iter().chain(dropout_arguments(dropout));
+        self.launch("softmax", Grid::rows(scores)?, &views, numbers)?;
+        Ok((y, dscores))
     }
 
-    fn softmax_backward(
-        &self,
-        scores: &Tensor,
-        how: Softmax<'_>,
-        dweights: &Tensor,
-        dtype: DType,
-    ) -> Result<[Tensor; 2]> {
-        let dscores = self.like(scores, dtype)?;
-        Ok([self.launch_softmax(scores, how, Some([&dscores, dweights]), dtype)?, dscores])
-    }
-
-    fn cross_entropy(
-        &self,
-        logits: &Tensor,
-        targets: &Tensor,
-        gradient: Option<DType>,
-    ) -> Result<(Tensor, Option<Tensor>)> {
+    fn cross_entropy(&self, logits: &Tensor, targets: &Tensor, grad: Option<DType>) -> WithGrad {
         let scores = self.0.uninitialized((logits.dim(0)?, 2).into(), F32)?;
-        let gradient = gradient.map(|dtype| self.like(logits, dtype)).transpose()?;
-        let views = [Some(&scores), gradient.as_ref(), Some(logits), Some(targets)];
+        let dlogits = grad.map(|dtype| self.like(logits, dtype)).transpose()?;
+        let views = [Some(&scores), dlogits.as_ref(), Some(logits), Some(targets)];
         self.launch("cross_entropy", Grid::rows(logits)?, &views, [])?;
-        Ok((scores, gradient))
+        Ok((scores, dlogits))
     }
 
     fn squares(&self, tensors: &[Tensor]) -> Result<Tensor> {
@@ -234,14 +189,11 @@ impl<D: Driver> Primitives for Kernels<D> {
     }
 
     fn adamw(&self, rule: Rule, values: &Tensor, state: &Tensor, gradient: &Tensor) -> Result<()> {
-        let Rule { factor, new1, new2, root, epsilon, keep, step } = rule;
         let (values, gradient) = (values.reshape((1, ()))?, gradient.reshape((1, ()))?);
-        let numbers = [factor, new1, new2, root, epsilon, keep, step].map(Float);
-        self.launch(
-            "adamw",
-            Grid::values(&values)?,
-            &[&values, state, &gradient].map(Some),
-            numbers,
-        )
+        let numbers =
+            [rule.factor, rule.new1, rule.new2, rule.root, rule.epsilon, rule.keep, rule.step]
+                .map(Float);
+        let views = [&values, state, &gradient].map(Some);
+        self.launch("adamw", Grid::values(&values)?, &views, numbers)
     }
 }

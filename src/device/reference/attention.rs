@@ -1,5 +1,5 @@
-//! Attention, in one piece where there are kernels for that, and otherwise a [tile](super::tiles) at a time.
-//! The backward pass makes the scores again.
+//! Attention, in one piece where there are kernels for that, and otherwise a [tile](super::tiles)
+//! at a time.
 
 use std::ops::Range;
 use std::sync::{Arc, PoisonError};
@@ -12,13 +12,15 @@ use super::formulas::{add_at, differentiate};
 use super::tiles::{Group, Tile, Tiling};
 use crate::device::Array;
 use crate::device::args::{AttentionCall, Saved};
-use crate::device::primitives::{DeviceMask, FlashAttention, FlashInputs, FlashOutputs, Softmax};
+use crate::device::primitives::{DeviceMask, FlashAttention, FlashInputs, Softmax, WithGrad};
+use crate::kernels::attention::Heads;
 use crate::kernels::random::key_of;
 use crate::kernels::relative::Distances;
 
 /// One call's inputs.
 struct Tiled<'a> {
     call: &'a AttentionCall,
+    heads: Heads,
     tiling: Arc<Tiling>,
     /// Both have one head per row. They differ only with a cache.
     x: Tensor,
@@ -28,38 +30,33 @@ struct Tiled<'a> {
     on: &'a Tensors,
 }
 
-/// `[queries, keys, values]` of a tile, each `[matrices, rows, head size]`.
+/// `[queries, keys, values]` of a tile, each `[matrices, rows, head_dim]`.
 type Parts = [Tensor; 3];
 
 impl Tiled<'_> {
     fn pick(&self, from: &Tensor, indices: &Tensor, group: &Group) -> Result<Tensor> {
-        from.index_select(indices, 0)?.reshape((group.matrices, (), self.call.heads.size))
+        from.index_select(indices, 0)?.reshape((group.matrices, (), self.heads.size))
     }
 
-    fn for_tiles(
+    /// Each tile of the group, with its parts when it is reached.
+    fn tiles<'g>(
         &self,
-        group: &Group,
-        mut work: impl FnMut(&Tile, Parts) -> Result<()>,
-    ) -> Result<()> {
-        let [keys, values] =
-            [&group.keys, &group.values].map(|all| self.pick(&self.keys_and_values, all, group));
-        let (keys, values) = (keys?, values?);
-        group.tiles.iter().try_for_each(|tile| {
-            let seen =
-                |all: &Tensor| all.narrow(1, tile.positions[1].start, tile.positions[1].len());
-            work(tile, [self.pick(&self.x, &tile.inputs, group)?, seen(&keys)?, seen(&values)?])
-        })
+        group: &'g Group,
+    ) -> Result<impl Iterator<Item = Result<(&'g Tile, Parts)>>> {
+        let keys = self.pick(&self.keys_and_values, &group.keys, group)?;
+        let values = self.pick(&self.keys_and_values, &group.values, group)?;
+        Ok(group.tiles.iter().map(move |tile @ Tile { positions: [_, seen], .. }| {
+            let [k, v] = [&keys, &values].map(|all| all.narrow(1, seen.start, seen.len()));
+            Ok((tile, [self.pick(&self.x, &tile.inputs, group)?, k?, v?]))
+        }))
     }
 
     /// One row for each query.
     fn scores(&self, tile: &Tile, [q, k, _]: &Parts) -> Result<Tensor> {
-        let mut scores = self.on.primitives().batched(q, &k.t()?, F32)?;
-        if let Some(table) = self.table {
-            let inputs = [q, k, table].map(|input| input.to_dtype(F32));
-            scores = (scores
-                + self.relative(tile, &inputs.into_iter().collect::<Result<Vec<_>>>()?)?)?;
-        }
-        scores.flatten_to(1)
+        let scores = self.on.primitives().batched(q, &k.t()?, F32)?;
+        let Some(table) = self.table else { return scores.flatten_to(1) };
+        let inputs = [q.to_dtype(F32)?, k.to_dtype(F32)?, table.to_dtype(F32)?];
+        (scores + self.relative(tile, &inputs)?)?.flatten_to(1)
     }
 
     /// What the distances add to the scores, from `[queries, keys, table]`. No heads share keys.
@@ -73,20 +70,18 @@ impl Tiled<'_> {
             let all = queries.clone().flat_map(|i| keys.clone().map(move |j| row(i, j)));
             self.on.indices(&Vec::from_iter(all))?.reshape((1, queries.len(), keys.len()))
         })?;
-        let (heads, table) = (self.call.heads, &inputs[2]);
+        let (table, width, head_dim) = (&inputs[2], self.heads.width(), self.heads.size);
+        let (count, len) = (inputs[0].dim(0)?, table.dim(0)?);
         let term = |tokens: &Tensor, cols: Range<usize>, rows: Tensor| {
-            let (count, len) = (tokens.dim(0)?, table.dim(0)?);
-            let vectors =
-                table.narrow(1, cols.start, heads.width())?.reshape((len, (), heads.size))?;
-            let vectors = vectors.permute((1, 2, 0))?.broadcast_left(count / heads.queries)?;
+            let vectors = table.narrow(1, cols.start, width)?.reshape((len, (), head_dim))?;
+            let vectors = vectors.permute((1, 2, 0))?.broadcast_left(count / self.heads.queries)?;
             let products =
-                tokens.contiguous()?.matmul(&vectors.reshape((count, heads.size, len))?)?;
-            products
-                .gather(&rows.broadcast_as((count, rows.dim(1)?, rows.dim(2)?))?.contiguous()?, 2)
+                tokens.contiguous()?.matmul(&vectors.reshape((count, head_dim, len))?)?;
+            let rows = rows.broadcast_as((count, rows.dim(1)?, rows.dim(2)?))?;
+            products.gather(&rows.contiguous()?, 2)
         };
-        let mut sum =
-            Tensor::zeros((inputs[0].dim(0)?, queries.len(), keys.len()), F32, table.device())?;
-        let [of_queries, of_keys] = distances.columns(0, heads.size, heads.width());
+        let mut sum = Tensor::zeros((count, queries.len(), keys.len()), F32, table.device())?;
+        let [of_queries, of_keys] = distances.columns(0, head_dim, width);
         if let Some(cols) = of_queries {
             sum = (sum + term(&inputs[1], cols, rows.t()?)?.t()?)?;
         }
@@ -94,12 +89,14 @@ impl Tiled<'_> {
         sum + term(&inputs[0], cols, rows)?
     }
 
-    fn softmax<'a>(&'a self, tile: &'a Tile) -> Softmax<'a> {
-        Softmax {
-            queries: &tile.queries,
-            scale: self.call.heads.scale,
-            dropout: self.dropout.as_ref(),
-        }
+    /// The weights, and given their gradient, that of the scores.
+    fn softmax(&self, tile: &Tile, parts: &Parts, dweights: Option<&Tensor>) -> WithGrad {
+        let (scale, dropout) = (self.heads.scale, self.dropout.as_ref());
+        let how = Softmax { queries: &tile.queries, scale, dropout, dtype: self.on.dtype };
+        let (weights, dscores) =
+            self.on.primitives().softmax(&self.scores(tile, parts)?, dweights, how)?;
+        let shape = (parts[0].dim(0)?, (), weights.dim(1)?);
+        Ok((weights.reshape(shape)?, dscores.map(|rows| rows.reshape(shape)).transpose()?))
     }
 
     /// The heads of all `parts`, in the `order` of a matrix with one row per token.
@@ -111,57 +108,46 @@ impl Tiled<'_> {
     }
 
     fn forward(&self) -> Result<Tensor> {
-        let (primitives, dtype, mut outputs) = (self.on.primitives(), self.on.dtype, Vec::new());
+        let mut outputs = Vec::new();
         for group in &self.tiling.groups {
-            self.for_tiles(group, |tile, parts| {
-                let weights =
-                    primitives.softmax(&self.scores(tile, &parts)?, self.softmax(tile), dtype)?;
-                let weights = weights.reshape((group.matrices, (), weights.dim(1)?))?;
-                outputs.push(primitives.batched(&weights, &parts[2], dtype)?);
-                Ok(())
-            })?;
+            for tile in self.tiles(group)? {
+                let (tile, parts) = tile?;
+                let (weights, _) = self.softmax(tile, &parts, None)?;
+                outputs.push(self.on.primitives().batched(&weights, &parts[2], self.on.dtype)?);
+            }
         }
         self.join(&outputs, &self.tiling.outputs)
     }
 
-    fn backward(&self, dy: &Tensor) -> Result<(Tensor, Option<Tensor>)> {
-        let (primitives, dtype) = (self.on.primitives(), self.on.dtype);
-        let dy = dy.reshape(((), self.call.heads.size))?;
+    fn backward(&self, dy: &Tensor) -> WithGrad {
+        let (primitives, dtype, head_dim) = (self.on.primitives(), self.on.dtype, self.heads.size);
+        let dy = dy.reshape(((), head_dim))?;
         let (mut all, mut dtable) = (Vec::new(), None::<Tensor>);
         for group in &self.tiling.groups {
             let wide = if group.tiles.len() > 1 || self.table.is_some() { F32 } else { dtype };
-            let zeros = || {
-                Tensor::zeros((group.matrices, group.len, self.call.heads.size), wide, dy.device())
-            };
+            let zeros = || Tensor::zeros((group.matrices, group.len, head_dim), wide, dy.device());
             let (dk, dv) = (zeros()?, zeros()?);
-            self.for_tiles(group, |tile, parts| {
+            for tile in self.tiles(group)? {
+                let (tile, parts) = tile?;
                 let ([q, k, v], dy) = (&parts, self.pick(&dy, &tile.outputs, group)?);
-                let [weights, dscores] = {
-                    let dweights = primitives.batched(&dy, &v.t()?, F32)?.flatten_to(1)?;
-                    primitives.softmax_backward(
-                        &self.scores(tile, &parts)?,
-                        self.softmax(tile),
-                        &dweights,
-                        dtype,
-                    )?
-                }
-                .map(|rows| rows.reshape((group.matrices, (), tile.positions[1].len())));
-                let (first, dscores) = (tile.positions[1].start, dscores?);
-                primitives.add_batched(&dv, first, &weights?.t()?, &dy)?;
+                let dweights = primitives.batched(&dy, &v.t()?, F32)?.flatten_to(1)?;
+                let (weights, dscores) = self.softmax(tile, &parts, Some(&dweights))?;
+                drop(dweights);
+                let (first, dscores) =
+                    (tile.positions[1].start, dscores.expect("it was asked for"));
+                primitives.add_batched(&dv, first, &weights.t()?, &dy)?;
+                drop(weights);
                 primitives.add_batched(&dk, first, &dscores.t()?, q)?;
                 let mut dq = primitives.batched(&dscores, k, wide)?;
                 if let Some(table) = self.table {
                     let inputs = [q.clone(), k.clone(), table.clone()];
-                    let more =
-                        differentiate(&inputs, &dscores, |inputs| self.relative(tile, inputs))?;
+                    let more = differentiate(&inputs, &dscores, |all| self.relative(tile, all))?;
                     dq = (dq + &more[0])?;
                     add_at(&dk, first, &more[1])?;
-                    dtable =
-                        Some(dtable.take().map_or(Ok(more[2].clone()), |sum| &more[2] + &sum)?);
+                    dtable = Some(dtable.map_or(Ok(more[2].clone()), |sum| &more[2] + &sum)?);
                 }
                 all.push(self.on.cast(&dq)?);
-                Ok(())
-            })?;
+            }
             all.extend([dk, dv]);
         }
         Ok((self.join(&all, &self.tiling.gradients)?, dtable))
@@ -175,7 +161,7 @@ enum Route<'a> {
 }
 
 fn route<'a>(on: &'a Tensors, x: Tensor, call: &'a AttentionCall) -> Result<Route<'a>> {
-    let (AttentionCall { heads, sequences, .. }, mut cached) = (call, None);
+    let (heads, sequences, mut cached) = (call.heads, &call.sequences, None);
     if let Some(cache) = &call.cache {
         let mut rows = cache.tensor.lock().unwrap_or_else(PoisonError::into_inner);
         let new = x.narrow(1, heads.key_values().start, heads.key_values().len())?.contiguous()?;
@@ -186,23 +172,23 @@ fn route<'a>(on: &'a Tensors, x: Tensor, call: &'a AttentionCall) -> Result<Rout
     let table = call.relative.as_ref().map(|(table, _)| table.tensor());
     if let (Some(flash), None) = (on.primitives().flash_attention(heads.size, on.dtype), table) {
         let blocks = on.once(sequences, 0, || flash.blocks(sequences, x.device()))?;
-        return Ok(Route::Flash(flash, FlashInputs { heads: *heads, x, cached, blocks, dropout }));
+        return Ok(Route::Flash(flash, FlashInputs { heads, x, cached, blocks, dropout }));
     }
     let past = cached.as_ref().map(|all| all.dims()[0] - x.dims()[0]);
     let variant = key_of(&format!("{heads:?} {past:?}"));
-    let tiling = || Tiling::new(*heads, sequences, past, on).map(Arc::new);
+    let tiling = || Tiling::new(heads, sequences, past, on).map(Arc::new);
     let tiling = on.once(sequences, variant, tiling)?;
     let keys_and_values = cached.as_ref().unwrap_or(&x).reshape(((), heads.size))?;
     let x = x.reshape(((), heads.size))?;
-    Ok(Route::Tiled(Tiled { call, tiling, x, keys_and_values, table, dropout, on }))
+    Ok(Route::Tiled(Tiled { call, heads, tiling, x, keys_and_values, table, dropout, on }))
 }
 
 pub(super) fn forward(on: &Tensors, x: Tensor, call: &AttentionCall) -> Result<(Array, Saved)> {
     match route(on, x, call)? {
         Route::Tiled(tiled) => Ok((tiled.forward()?.into(), Saved::new())),
         Route::Flash(flash, inputs) => {
-            let FlashOutputs { y, logsumexp } = flash.forward(&inputs)?;
-            Ok((y.clone().into(), vec![y.into(), logsumexp.into()]))
+            let out = flash.forward(&inputs)?.map(Array::from);
+            Ok((out[0].clone(), out.into()))
         }
     }
 }
@@ -212,13 +198,12 @@ pub(super) fn backward(
     on: &Tensors,
     [x, dy]: [Tensor; 2],
     call: &AttentionCall,
-    saved: &[Array],
-) -> Result<(Tensor, Option<Tensor>)> {
+    y: Saved,
+) -> WithGrad {
     match route(on, x, call)? {
         Route::Tiled(tiled) => tiled.backward(&dy),
         Route::Flash(flash, inputs) => {
-            let [y, logsumexp] = [0, 1].map(|i| saved[i].tensor().clone());
-            Ok((flash.backward(&inputs, &FlashOutputs { y, logsumexp }, &dy)?, None))
+            Ok((flash.backward(&inputs, [0, 1].map(|i| y[i].tensor()), &dy)?, None))
         }
     }
 }

@@ -135,7 +135,7 @@ impl Engine for Tensors {
     }
 
     fn bias_grad(&self, dy: &Array, bias: Option<&Tensor>, to: &mut Gradients) -> Result<()> {
-        linear::add_to_bias(self, bias, dy.tensor(), to)
+        bias.map_or(Ok(()), |bias| to.add_with(bias, || linear::bias_gradient(self, dy.tensor())))
     }
 
     fn dora(&self, x: Array, magnitude: &Magnitude, bias: Option<&Tensor>) -> Result<Array> {
@@ -151,7 +151,9 @@ impl Engine for Tensors {
 
     fn linear(&self, x: &Array, layers: &[LinearLayer], precise: bool) -> Result<(Array, Saved)> {
         let (x, dtype) = (self.cast(x.tensor())?, if precise { F32 } else { self.dtype });
-        linear::forward(self, &x, layers, dtype)
+        let (saved, updates) = linear::inner(self, &x, layers)?;
+        let sums = layers.iter().zip(updates).map(|(of, terms)| linear::sum(self, &x, of, terms));
+        Ok((self.primitives().products(&sums.collect::<Result<Vec<_>>>()?, dtype)?.into(), saved))
     }
 
     fn linear_saved(&self, x: &Array, layers: &[LinearLayer]) -> Result<Saved> {
@@ -176,23 +178,22 @@ impl Engine for Tensors {
 
     fn attention_backward(&self, x: Array, dy: &Array, of: &AttentionCall, out: Saved) -> WithGrad {
         let inputs = [self.cast(x.tensor())?, self.cast(dy.tensor())?];
-        let (dx, dtable) = attention::backward(self, inputs, of, &out)?;
+        let (dx, dtable) = attention::backward(self, inputs, of, out)?;
         Ok((dx.into(), dtable.map(Array::from)))
     }
 
     fn cross_entropy(&self, logits: Array, (all, range): Targets<'_>, grad: bool) -> WithGrad {
-        let all = self.once(all, 0, || self.indices(all))?;
-        let (targets, grad) =
-            (all.narrow(0, range.start, range.len())?, grad.then_some(self.dtype));
+        let targets =
+            self.once(all, 0, || self.indices(all))?.narrow(0, range.start, range.len())?;
+        let grad = grad.then_some(self.dtype);
         let (scores, dlogits) = self.primitives().cross_entropy(logits.tensor(), &targets, grad)?;
         Ok((scores.into(), dlogits.map(Array::from)))
     }
 
     fn add_grads(&self, from: Gradients, factor: &Array, to: &mut Gradients) -> Result<()> {
         let factor = factor.tensor().flatten_all()?.narrow(0, 0, 1)?;
-        from.tensors
-            .into_iter()
-            .try_for_each(|(id, part)| to.add_tensor(id, part.broadcast_mul(&factor)?))
+        let mut parts = from.tensors.into_iter();
+        parts.try_for_each(|(id, part)| to.add_tensor(id, part.broadcast_mul(&factor)?))
     }
 
     fn logits_at_once(&self) -> Option<usize> {

@@ -7,7 +7,7 @@ use candle_core::{DType, Result, Tensor, Var};
 
 use crate::device::args::{Activation, Normalize};
 use crate::device::device_matrix::{Coded, DeviceMatrix, Form, NestedScales, as_range};
-use crate::device::primitives::{DeviceMask, Primitives, Rhs, Softmax, Sum, Term};
+use crate::device::primitives::*;
 use crate::kernels::activation::Function;
 use crate::kernels::adamw::Rule;
 use crate::kernels::even_spans;
@@ -139,16 +139,12 @@ impl Softmax<'_> {
         let from_start = cols.broadcast_ge(&bounds.narrow(1, 0, 1)?)?.to_dtype(F32)?;
         let seen = (from_start * cols.broadcast_lt(&bounds.narrow(1, 1, 1)?)?.to_dtype(F32)?)?;
         let scores = ((scores * f64::from(self.scale))? + seen.affine(1e30, -1e30)?)?;
-        let shares = scores.broadcast_sub(&scores.max_keepdim(1)?)?.exp()?;
-        let weights = (shares.broadcast_div(&shares.sum_keepdim(1)?)? * seen)?;
+        let exps = scores.broadcast_sub(&scores.max_keepdim(1)?)?.exp()?;
+        let weights = (exps.broadcast_div(&exps.sum_keepdim(1)?)? * seen)?;
         let owners = rows.iter().map(|&[.., token, head]| (token as usize, head as usize));
         let cols = first..first + scores.dim(1)?;
         Ok((weights, self.dropout.map(|dropout| mask(dropout, owners, cols)).transpose()?))
     }
-}
-
-fn masked(x: &Tensor, mask: Option<&Tensor>) -> Result<Tensor> {
-    mask.map_or(Ok(x.clone()), |mask| x * mask)
 }
 
 impl Formulas {
@@ -262,41 +258,28 @@ impl Primitives for Formulas {
             .to_dtype(x.dtype())
     }
 
-    fn softmax(&self, scores: &Tensor, how: Softmax<'_>, dtype: DType) -> Result<Tensor> {
+    fn softmax(&self, scores: &Tensor, dweights: Option<&Tensor>, how: Softmax<'_>) -> WithGrad {
         let (weights, mask) = how.weights(scores)?;
-        masked(&weights, mask.as_ref())?.to_dtype(dtype)
+        let masked = |x: &Tensor| mask.as_ref().map_or(Ok(x.clone()), |mask| x * mask);
+        let dscores = dweights.map(|dweights| {
+            let slopes = masked(dweights)?;
+            let centered = slopes.broadcast_sub(&(&slopes * &weights)?.sum_keepdim(1)?)?;
+            ((centered * &weights)? * f64::from(how.scale))?.to_dtype(how.dtype)
+        });
+        Ok((masked(&weights)?.to_dtype(how.dtype)?, dscores.transpose()?))
     }
 
-    fn softmax_backward(
-        &self,
-        scores: &Tensor,
-        how: Softmax<'_>,
-        dweights: &Tensor,
-        dtype: DType,
-    ) -> Result<[Tensor; 2]> {
-        let (weights, mask) = how.weights(scores)?;
-        let slopes = masked(dweights, mask.as_ref())?;
-        let centered = slopes.broadcast_sub(&(&slopes * &weights)?.sum_keepdim(1)?)?;
-        let dscores = ((centered * &weights)? * f64::from(how.scale))?;
-        Ok([masked(&weights, mask.as_ref())?.to_dtype(dtype)?, dscores.to_dtype(dtype)?])
-    }
-
-    fn cross_entropy(
-        &self,
-        logits: &Tensor,
-        targets: &Tensor,
-        gradient: Option<DType>,
-    ) -> Result<(Tensor, Option<Tensor>)> {
+    fn cross_entropy(&self, logits: &Tensor, targets: &Tensor, grad: Option<DType>) -> WithGrad {
         let targets = targets.unsqueeze(1)?.force_contiguous()?;
         let shifted = logits.broadcast_sub(&logits.max_keepdim(1)?)?;
-        let shares = shifted.exp()?;
-        let total = shares.sum_keepdim(1)?;
+        let exps = shifted.exp()?;
+        let total = exps.sum_keepdim(1)?;
         let losses = (total.log()? - shifted.gather(&targets, 1)?)?;
         drop(shifted);
         let right = logits.argmax_keepdim(1)?.eq(&targets)?.to_dtype(F32)?;
-        let gradient = gradient.map(|dtype| {
+        let gradient = grad.map(|dtype| {
             let is_target = positions(logits)?.broadcast_eq(&targets.to_dtype(F32)?)?;
-            (shares.broadcast_div(&total)? - is_target.to_dtype(F32)?)?.to_dtype(dtype)
+            (exps.broadcast_div(&total)? - is_target.to_dtype(F32)?)?.to_dtype(dtype)
         });
         Ok((Tensor::cat(&[losses, right], 1)?, gradient.transpose()?))
     }
@@ -307,14 +290,13 @@ impl Primitives for Formulas {
     }
 
     fn adamw(&self, rule: Rule, values: &Tensor, state: &Tensor, gradient: &Tensor) -> Result<()> {
-        let Rule { factor, new1, new2, root, epsilon, keep, step } = rule;
         let times = |x: Tensor, factor: f32| x * f64::from(factor);
-        let (values, slope) = (values.flatten_all()?, times(gradient.flatten_all()?, factor)?);
+        let (values, slope) = (values.flatten_all()?, times(gradient.flatten_all()?, rule.factor)?);
         let (mean, square) = (state.get(0)?, state.get(1)?);
-        let mean = (times((&slope - &mean)?, new1)? + mean)?;
-        let square = (times(square, 1.0 - new2)? + times(slope.sqr()?, new2)?)?;
-        let divisor = square.sqrt()?.affine(f64::from(root).recip(), epsilon.into())?;
-        let updated = (times(values.clone(), keep)? - times((&mean / divisor)?, step)?)?;
+        let mean = (times((&slope - &mean)?, rule.new1)? + mean)?;
+        let square = (times(square, 1.0 - rule.new2)? + times(slope.sqr()?, rule.new2)?)?;
+        let divisor = square.sqrt()?.affine(f64::from(rule.root).recip(), rule.epsilon.into())?;
+        let updated = (times(values.clone(), rule.keep)? - times((&mean / divisor)?, rule.step)?)?;
         state.slice_set(&Tensor::stack(&[&mean, &square, &values], 0)?, 0, 0)?;
         values.slice_set(&updated, 0, 0)
     }

@@ -1,7 +1,7 @@
 //! Adapted linear layers on tensors.
 
 use candle_core::DType::F32;
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
 use super::Tensors;
 use crate::device::args::{Factors, LinearBackward, LinearLayer, Saved, with_columns};
@@ -19,8 +19,8 @@ fn update(on: &Tensors, x: &Tensor, factors: &Factors) -> Result<([Tensor; 3], V
         None => vec![Term::new(&u, b.t()?)],
         Some([a0, b0]) => {
             let change = |now: &Tensor, then| on.cast(&(now.detach() - then)?);
-            let (mut parts, first) =
-                (vec![down(&dropped, &change(&factors.a, a0)?)?], on.cast(a0)?);
+            let mut parts = vec![down(&dropped, &change(&factors.a, a0)?)?];
+            let first = on.cast(a0)?;
             if factors.dropout.is_some() {
                 parts.push(down(&(dropped - x)?, &first)?);
             }
@@ -35,12 +35,11 @@ fn update(on: &Tensors, x: &Tensor, factors: &Factors) -> Result<([Tensor; 3], V
 
 /// Each adapter's `[u, A, B]` end to end, and each layer's terms.
 pub(super) fn inner(on: &Tensors, x: &Tensor, layers: &[LinearLayer]) -> Result<(Saved, Updates)> {
-    let (mut saved, mut updates) = (Saved::new(), Vec::from_iter(layers.iter().map(|_| vec![])));
-    for (layer, terms) in layers.iter().zip(&mut updates) {
-        let Some(factors) = &layer.factors else { continue };
-        let own;
-        (own, *terms) = update(on, x, factors)?;
-        saved.extend(own.map(Array::from));
+    let (mut saved, mut updates) = (Saved::new(), Vec::new());
+    for layer in layers {
+        let (own, terms) = layer.factors.as_ref().map(|of| update(on, x, of)).transpose()?.unzip();
+        saved.extend(own.into_iter().flatten().map(Array::from));
+        updates.push(terms.unwrap_or_default());
     }
     Ok((saved, updates))
 }
@@ -60,30 +59,18 @@ fn unpatched(on: &Tensors, weight: &Operand) -> Result<Rhs> {
     })
 }
 
-/// The update comes first, so that the far larger base product is rounded only once.
-fn output(on: &Tensors, x: &Tensor, layer: &LinearLayer, mut terms: Vec<Term>) -> Result<Sum> {
+/// The update's `terms` come first, so that the far larger base product is rounded only once.
+pub(super) fn sum(on: &Tensors, x: &Tensor, layer: &LinearLayer, terms: Vec<Term>) -> Result<Sum> {
     let (weight, bias) = (&layer.weight, layer.bias.as_ref().map(Tensor::detach));
     let base = Term::new(x, unpatched(on, weight)?.t()?);
     let Operand::Patched { base: matrix, indices, values } = weight else {
-        terms.push(base);
-        return Ok(Sum { start: bias, terms });
+        return Ok(Sum { start: bias, terms: terms.into_iter().chain([base]).collect() });
     };
     let own = Term::new(x, on.cast(values)?.t()?);
     let both = [base, own].map(|term| Sum { start: None, terms: vec![term] });
     let order = on.once(indices, matrix.rows() as u64, || on.indices(&weight.order(matrix)))?;
     let y = on.primitives().products(&both, F32)?.index_select(&order, 1)?;
     Ok(Sum { start: Some(bias.map_or(Ok(y.clone()), |bias| y.broadcast_add(&bias))?), terms })
-}
-
-pub(super) fn forward(
-    on: &Tensors,
-    x: &Tensor,
-    layers: &[LinearLayer],
-    dtype: DType,
-) -> Result<(Array, Saved)> {
-    let (saved, updates) = inner(on, x, layers)?;
-    let sums = layers.iter().zip(updates).map(|(layer, terms)| output(on, x, layer, terms));
-    Ok((on.primitives().products(&sums.collect::<Result<Vec<_>>>()?, dtype)?.into(), saved))
 }
 
 /// The columns of `dy` that belong to a patch.
@@ -107,17 +94,10 @@ fn back_through(on: &Tensors, weight: &Operand, dy: &Tensor) -> Result<Vec<Term>
     Ok(terms)
 }
 
-pub(super) fn add_to_bias(
-    on: &Tensors,
-    bias: Option<&Tensor>,
-    dy: &Tensor,
-    gradients: &mut Gradients,
-) -> Result<()> {
-    let Some(bias) = bias else { return Ok(()) };
-    gradients.add_with(bias, || {
-        let ones = Tensor::ones((1, dy.dim(0)?), dy.dtype(), dy.device())?;
-        on.sum([Term::new(&ones, dy.clone())], F32)
-    })
+/// The gradient of a bias: the sum of the rows, in `f32`.
+pub(super) fn bias_gradient(on: &Tensors, dy: &Tensor) -> Result<Tensor> {
+    let ones = Tensor::ones((1, dy.dim(0)?), dy.dtype(), dy.device())?;
+    on.sum([Term::new(&ones, dy.clone())], F32)
 }
 
 /// The gradient of a weight's trained values.
@@ -139,7 +119,9 @@ pub(super) fn backward(
     let mut saved = saved.into_iter().map(|array| array.tensor().clone());
     for (LinearLayer { weight, bias, factors }, cols) in with_columns(layers) {
         let dy = dy.narrow(1, cols.start, cols.len())?;
-        add_to_bias(on, bias.as_ref(), &dy, gradients)?;
+        if let Some(bias) = bias {
+            gradients.add_with(bias, || bias_gradient(on, &dy))?;
+        }
         if let Some((values, x)) = weight.trainable().zip(x.as_ref()) {
             gradients.add_with(values, || weight_gradient(on, weight, x, &dy))?;
         }

@@ -1,8 +1,6 @@
 //! The state of the engine on tensors: its device, its primitives, and what it has uploaded.
 
-use std::any::{Any, TypeId};
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
 
@@ -11,12 +9,7 @@ use crate::device::Operand;
 use crate::device::args::Mask;
 use crate::device::device_matrix::DeviceMatrix;
 use crate::device::primitives::{DeviceMask, Primitives, Sum, Term};
-use crate::kernels::Matrix;
-
-type Shared = Arc<dyn Any + Send + Sync>;
-/// By an owner's address, a variant and a type: the owner, so that its address stays its own, and
-/// what was made.
-type Memo = HashMap<(usize, u64, TypeId), (Shared, Shared)>;
+use crate::kernels::{Copies, Matrix};
 
 #[derive(Clone)]
 pub(crate) struct Tensors {
@@ -26,7 +19,7 @@ pub(crate) struct Tensors {
     /// What takes the place of the formulas.
     pub(in crate::device) kernels: Option<Arc<dyn Primitives>>,
     pub(in crate::device) formulas: Formulas,
-    pub(in crate::device) memo: Arc<Mutex<Memo>>,
+    pub(in crate::device) memo: Arc<Copies>,
 }
 
 impl Tensors {
@@ -87,20 +80,14 @@ impl Tensors {
     }
 
     /// What `make` gives, once for all calls that share `owner`.
-    pub(super) fn once<K: ?Sized + Send + Sync + 'static, T: Any + Clone + Send + Sync>(
+    pub(super) fn once<K: ?Sized + Send + Sync + 'static, T: Clone + Send + Sync + 'static>(
         &self,
         owner: &Arc<K>,
         variant: u64,
         make: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let key = (Arc::as_ptr(owner).addr(), variant, TypeId::of::<T>());
-        let memo = || self.memo.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = memo().get(&key).and_then(|(_, made)| made.downcast_ref::<T>().cloned());
-        if let Some(known) = known {
-            return Ok(known);
-        }
-        let made = make()?;
-        memo().insert(key, (Arc::new(owner.clone()), Arc::new(made.clone())));
-        Ok(made)
+        let fits = |known: &(Arc<K>, u64, T)| Arc::ptr_eq(&known.0, owner) && known.1 == variant;
+        let known = self.memo.get(fits, || make().map(|made| (owner.clone(), variant, made)))?;
+        Ok(known.2.clone())
     }
 }
