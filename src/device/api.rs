@@ -9,7 +9,7 @@ use super::args::*;
 use super::{Array, Gradients};
 
 /// The calls are coarse, so that an engine is free to fuse. It may work in place in an array that
-/// it gets by value. A call that takes [`Gradients`] adds to them, and skips untracked tensors.
+/// it gets by value. A call that takes [`Gradients`] adds to those of the tensors that are trained.
 pub(crate) trait Engine: Send + Sync {
     /// `x` is a contiguous matrix on the engine's device.
     fn import(&self, x: &Tensor) -> Array;
@@ -47,6 +47,7 @@ pub(crate) trait Engine: Send + Sync {
 
     /// `gains ⊙ x + bias`
     fn dora(&self, x: Array, magnitude: &Magnitude, bias: Option<&Tensor>) -> Result<Array>;
+    /// For magnitudes that are trained.
     fn dora_grad(&self, x: &Array, dy: &Array, of: &Magnitude, to: &mut Gradients) -> Result<()>;
 
     /// The outputs of adapted layers side by side, in `f32` if `precise`, without DoRA's gains.

@@ -178,8 +178,9 @@ pub(crate) struct Rope {
     pub heads: usize,
 }
 
-/// Lays each token's neighbours side by side, so that a convolution becomes a linear layer. Column
-/// `c · taps + t` is column `c` of the row `t - taps / 2` further on, or zero outside the sequence.
+/// Lays each token's neighbours side by side, so that a convolution becomes a linear layer. With a
+/// window of `k`, column `c · k + t` is column `c` of the row `t - k / 2` further on, or zero where
+/// that lies outside the sequence.
 pub(crate) struct Unfold {
     /// An odd number.
     pub taps: usize,

@@ -6,7 +6,8 @@ use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, Tensor};
 
 use crate::kernels::Buffer;
 
-/// A contiguous matrix that no graph tracks. A clone shares the values.
+/// A matrix that no graph tracks, contiguous unless it is one that an engine has saved for itself.
+/// A clone shares the values.
 #[derive(Clone)]
 pub(crate) enum Array {
     Buffer(Arc<Buffer>),

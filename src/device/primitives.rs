@@ -32,7 +32,7 @@ pub(crate) trait Primitives: Send + Sync {
     fn activation(&self, x: &Tensor, how: Activation) -> Result<Tensor>;
     fn activation_backward(&self, x: &Tensor, dy: &Tensor, how: Activation) -> Result<Tensor>;
 
-    /// Turns the first `heads` heads of each row by its `[cosines | sines]`, or back if `sign` is -1.
+    /// Turns the first `heads` heads of each row by its `[cos | sin]`, or back if `sign` is -1.
     fn rope(&self, x: &Tensor, angles: &Tensor, heads: usize, sign: f32) -> Result<Tensor>;
 
     fn dropout(&self, x: &Tensor, dropout: &DeviceMask) -> Result<Tensor>;
@@ -52,7 +52,7 @@ pub(crate) trait Primitives: Send + Sync {
     fn squares(&self, tensors: &[Tensor]) -> Result<Tensor>;
 
     /// Updates `values` in place, and `state`: the two moments and the values before, as its rows.
-    fn adamw(&self, rule: Rule, values: &Tensor, state: &Tensor, gradient: &Tensor) -> Result<()>;
+    fn adamw(&self, rule: Rule, values: &Tensor, state: &Tensor, grad: &Tensor) -> Result<()>;
 }
 
 /// A result, and perhaps a gradient that comes with it.

@@ -8,6 +8,6 @@ pub(crate) enum Kind {
     Conv1D,
     /// `[vocabulary, dim]`, that is `[in, out]`
     Embedding,
-    /// A convolution over so many tokens: `[out, in · taps]`, and `[out, in, taps]` in its checkpoint.
+    /// A convolution over `k` tokens: `[out, in · k]`, and `[out, in, k]` in its checkpoint.
     Convolution(usize),
 }

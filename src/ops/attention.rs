@@ -23,7 +23,7 @@ pub(crate) struct Attention {
 
 /// For DeBERTa's attention, whose scores also depend on how far apart two tokens are.
 pub(crate) struct Positions {
-    /// Ignores its input, and gives the table of [`Relative`](crate::kernels::relative::Relative).
+    /// Ignores its input, and gives a row `[queries | keys]` for each bucket of distances.
     pub table: AnyOp,
     pub distances: Arc<Distances>,
 }

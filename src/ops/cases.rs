@@ -325,13 +325,6 @@ impl Maker {
 
     /// CUDA has kernels of their own for these, in `bf16`.
     fn usual_attention(&self) -> Cases {
-        let case = |(head_dim, [num_heads, num_kv_heads], reach, drops): (usize, [_; 2], _, _)| {
-            let scale = 4.0 / f32::sqrt(head_dim as f32);
-            let heads =
-                Heads { queries: num_heads, shared: num_kv_heads, size: head_dim, scale, reach };
-            let op = attention(heads, &[0..1, 1..151, 151..215], drops);
-            self.case(Arc::new(op), [215, heads.key_values().end])
-        };
         let kinds = [
             (64, [6, 2], Reach::Past, false),
             (128, [2, 2], Reach::Past, false),
@@ -339,7 +332,14 @@ impl Maker {
             (64, [2, 1], Reach::All, true),
             (80, [2, 1], Reach::Window(70), true),
         ];
-        kinds.into_iter().map(case).collect()
+        let cases = kinds.map(|(head_dim, [num_heads, num_kv_heads], reach, has_dropout)| {
+            let scale = 4.0 / f32::sqrt(head_dim as f32);
+            let heads =
+                Heads { queries: num_heads, shared: num_kv_heads, size: head_dim, scale, reach };
+            let op = attention(heads, &[0..1, 1..151, 151..215], has_dropout);
+            self.case(Arc::new(op), [215, heads.key_values().end])
+        });
+        cases.into_iter().collect()
     }
 
     fn long_attention(&self) -> Cases {
@@ -366,9 +366,9 @@ impl Maker {
     }
 
     fn unfolding(&self) -> Cases {
-        let case = |taps| {
-            self.case(Arc::new(Unfold { taps, sequences: [0..6, 6..7, 7..9].into() }), [9, 4])
-        };
+        let sequences: Arc<[_]> = [0..6, 6..7, 7..9].into();
+        let case =
+            |n| self.case(Arc::new(Unfold { taps: n, sequences: sequences.clone() }), [9, 4]);
         [1, 3, 5].into_iter().map(case).collect()
     }
 

@@ -62,8 +62,8 @@ struct Checkpointed(AnyOp);
 
 impl Op for Checkpointed {
     fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
-        let ((y, discarded), again) =
-            (self.0.clone().forward(x.clone(), needs_dx, cx)?, cx.clone());
+        let (y, discarded) = self.0.clone().forward(x.clone(), needs_dx, cx)?;
+        let again = cx.clone();
         let backward = cx.backward(discarded.is_some(), move |_, dy, gradients| {
             run(self.0.clone().backward_only(x, needs_dx, &again)?, dy, gradients)
         });

@@ -119,7 +119,8 @@ impl Engine for Cpu {
         map_rows(self.0.zeros(x.rows(), x.cols() * taps).into(), |i, y| {
             for at in 0..taps {
                 let Some(other) = unfold.neighbour(i, at) else { continue };
-                y[at..].iter_mut().step_by(taps).zip(x.row(other)).for_each(|(y, x)| *y = *x);
+                let y = y[at..].iter_mut().step_by(taps);
+                y.zip(x.row(other)).for_each(|(y, x)| *y = *x);
             }
         })
     }
@@ -140,9 +141,9 @@ impl Engine for Cpu {
     }
 
     fn rope(&self, x: Array, rope: &Arc<Rope>, sign: f32) -> Result<Array> {
-        let (Angles { cos, sin, half }, width) = (&rope.angles, rope.heads * 2 * rope.angles.half);
+        let Angles { cos, sin, half } = &rope.angles;
         map_rows(x, |i, row| {
-            let token = i * half..(i + 1) * half;
+            let (token, width) = (i * half..(i + 1) * half, rope.heads * 2 * half);
             vector::rotate(&mut row[..width], &cos[token.clone()], &sin[token], sign);
         })
     }

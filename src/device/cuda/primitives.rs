@@ -188,12 +188,12 @@ impl<D: Driver> Primitives for Kernels<D> {
         Ok(parts)
     }
 
-    fn adamw(&self, rule: Rule, values: &Tensor, state: &Tensor, gradient: &Tensor) -> Result<()> {
-        let (values, gradient) = (values.reshape((1, ()))?, gradient.reshape((1, ()))?);
+    fn adamw(&self, rule: Rule, values: &Tensor, state: &Tensor, grad: &Tensor) -> Result<()> {
+        let (values, grad) = (values.reshape((1, ()))?, grad.reshape((1, ()))?);
         let numbers =
             [rule.factor, rule.new1, rule.new2, rule.root, rule.epsilon, rule.keep, rule.step]
                 .map(Float);
-        let views = [&values, state, &gradient].map(Some);
+        let views = [&values, state, &grad].map(Some);
         self.launch("adamw", Grid::values(&values)?, &views, numbers)
     }
 }

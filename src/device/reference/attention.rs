@@ -170,7 +170,8 @@ fn route<'a>(on: &'a Tensors, x: Tensor, call: &'a AttentionCall) -> Result<Rout
     }
     let dropout = call.dropout.as_ref().map(|mask| on.mask(mask)).transpose()?;
     let table = call.relative.as_ref().map(|(table, _)| table.tensor());
-    if let (Some(flash), None) = (on.primitives().flash_attention(heads.size, on.dtype), table) {
+    let flash = on.primitives().flash_attention(heads.size, on.dtype);
+    if let (Some(flash), None) = (flash, table) {
         let blocks = on.once(sequences, 0, || flash.blocks(sequences, x.device()))?;
         return Ok(Route::Flash(flash, FlashInputs { heads, x, cached, blocks, dropout }));
     }

@@ -289,14 +289,15 @@ impl Primitives for Formulas {
         Tensor::cat(&sums.collect::<Result<Vec<_>>>()?, 0)
     }
 
-    fn adamw(&self, rule: Rule, values: &Tensor, state: &Tensor, gradient: &Tensor) -> Result<()> {
+    fn adamw(&self, rule: Rule, values: &Tensor, state: &Tensor, grad: &Tensor) -> Result<()> {
         let times = |x: Tensor, factor: f32| x * f64::from(factor);
-        let (values, slope) = (values.flatten_all()?, times(gradient.flatten_all()?, rule.factor)?);
-        let (mean, square) = (state.get(0)?, state.get(1)?);
-        let mean = (times((&slope - &mean)?, rule.new1)? + mean)?;
-        let square = (times(square, 1.0 - rule.new2)? + times(slope.sqr()?, rule.new2)?)?;
-        let divisor = square.sqrt()?.affine(f64::from(rule.root).recip(), rule.epsilon.into())?;
-        let updated = (times(values.clone(), rule.keep)? - times((&mean / divisor)?, rule.step)?)?;
+        let (values, grad) = (values.flatten_all()?, times(grad.flatten_all()?, rule.factor)?);
+        let (mean, square, share) = (state.get(0)?, state.get(1)?, rule.new2);
+        let mean = (times((&grad - &mean)?, rule.new1)? + mean)?;
+        let square = (times(square, 1.0 - share)? + times(grad.sqr()?, share)?)?;
+        let correction = f64::from(rule.root).recip();
+        let direction = (&mean / square.sqrt()?.affine(correction, rule.epsilon.into())?)?;
+        let updated = (times(values.clone(), rule.keep)? - times(direction, rule.step)?)?;
         state.slice_set(&Tensor::stack(&[&mean, &square, &values], 0)?, 0, 0)?;
         values.slice_set(&updated, 0, 0)
     }
