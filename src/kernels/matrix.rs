@@ -1,13 +1,14 @@
 //! A frozen weight matrix, kept in the form that it was stored or quantized in.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
+use half::bf16;
 use pulp::Simd;
 use rayon::prelude::*;
 
 use super::copies::Copies;
 use super::quantized::{Format, Quantized};
-use super::rounding::KnownSteps;
 use super::simd::dispatched;
 use super::values::CHUNK;
 use super::{Checksum, Precision, Values};
@@ -19,18 +20,25 @@ pub(crate) enum Storage {
 }
 
 /// A row-major matrix that products widen tile by tile, never whole.
-#[derive(PartialEq)]
 pub(crate) struct Matrix {
     storage: Storage,
     rows: usize,
     cols: usize,
     /// See [`Quantized::is_uneven`].
     pub(super) is_uneven: bool,
-    pub(super) steps: KnownSteps,
+    /// The steps that round it to integers, as it is and transposed, once a product needs them.
+    pub(super) steps: [OnceLock<Vec<bf16>>; 2],
     /// The checksum of the dense matrix that it was quantized from, if that is known.
     origin: Option<Checksum>,
     /// On devices.
     pub copies: Copies,
+}
+
+impl PartialEq for Matrix {
+    fn eq(&self, other: &Self) -> bool {
+        (self.rows, self.cols, self.origin) == (other.rows, other.cols, other.origin)
+            && self.storage == other.storage
+    }
 }
 
 impl Matrix {
@@ -52,7 +60,7 @@ impl Matrix {
             rows,
             cols,
             is_uneven: false,
-            steps: KnownSteps::default(),
+            steps: Default::default(),
             origin: None,
             copies: Copies::default(),
         }

@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{Tensor, TensorId, Var};
 
-use super::{Collector, Lengths, Mask, Owners, Probe, Probing};
+use super::Collector;
+use super::probe::{Owners, Probe, Probing};
+use crate::device::{Lengths, Mask};
 use crate::kernels::Pool;
 use crate::kernels::random::{derive, key_of};
 
@@ -21,8 +23,8 @@ pub struct Pass {
     /// A key per token, from its example and position, once the lengths are known.
     token_keys: Option<Arc<[u64]>>,
     checkpointing: bool,
-    pool: Pool,
-    collector: Option<Collector>,
+    pub(super) pool: Pool,
+    pub(super) collector: Option<Collector>,
     probe: Option<Probing>,
     /// What was computed from trainable tensors, if these cannot change while the pass is in use.
     constants: Option<Arc<Mutex<HashMap<TensorId, Lengths>>>>,
@@ -144,17 +146,9 @@ impl Pass {
         self.checkpointing
     }
 
-    pub(super) fn pool(&self) -> &Pool {
-        &self.pool
-    }
-
     /// The same pass, whose variables leave their gradients with `collector` and not with candle.
     pub(crate) fn collected_by(self, collector: &Collector) -> Self {
         Self { collector: Some(collector.clone()), ..self }
-    }
-
-    pub(super) fn collector(&self) -> Option<&Collector> {
-        self.collector.as_ref()
     }
 
     /// A trainable tensor as this pass should use it: tracked only in training.
@@ -165,11 +159,11 @@ impl Pass {
     /// The dropout mask for `rows` rows at the named place in the model, if anything is dropped.
     pub(crate) fn mask(&self, place: &str, probability: f64, rows: usize) -> Option<Mask> {
         let key = self.key.filter(|_| probability > 0.0)?;
-        let keys = match &self.token_keys {
+        let row_keys = match &self.token_keys {
             Some(keys) if keys.len() == rows => keys.clone(),
             _ => (0..rows).map(|row| derive(key, (self.first_example + row) as u64)).collect(),
         };
-        Some(Mask::new(keys, key_of(place), probability as f32))
+        Some(Mask { row_keys, layer_key: key_of(place), probability: probability as f32 })
     }
 }
 
