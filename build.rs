@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
-const SOURCE: &str = "src/device/cuda/kernels.cu";
+const SOURCE: &str = "src/engine/cuda/kernels.cu";
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
@@ -13,7 +13,7 @@ fn main() {
     }
     println!("cargo::rerun-if-env-changed=NVCC");
     for file in ["kernels.cu", "attention.cuh", "dropout.cuh", "views.cuh", "warps.cuh"] {
-        println!("cargo::rerun-if-changed=src/device/cuda/{file}");
+        println!("cargo::rerun-if-changed=src/engine/cuda/{file}");
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it"));
     for (name, flags) in [("oldest.ptx", &[][..]), ("ampere.ptx", &["-arch=compute_80"])] {

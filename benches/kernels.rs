@@ -4,19 +4,21 @@
 //! threads reach when they touch no memory. For norms and activations an element is a value.
 
 // The kernels are private to the crate and need nothing else of it, so they are compiled again here.
-#[path = "../src/kernels/mod.rs"]
+#[path = "../src/engine"]
 #[allow(dead_code, unused_imports)]
-mod kernels;
+mod engine {
+    pub(crate) mod kernels;
+}
 
 use std::hint::black_box;
 
 use criterion::{Criterion, Throughput};
-use kernels::activation::{self, Function};
-use kernels::attention::{Heads, Reach};
-use kernels::gemm::{Rhs, Write, product};
-use kernels::norm::Normalizer;
-use kernels::quantized::{Format, Quantization};
-use kernels::{Buffer, Matrix, Pool, Precision, Values, even_spans, parallel, random};
+use engine::kernels::activation::{self, Function};
+use engine::kernels::attention::{AttnMask, Heads};
+use engine::kernels::gemm::{Rhs, Write, product};
+use engine::kernels::norm::Normalizer;
+use engine::kernels::quantized::{Format, Quantization};
+use engine::kernels::{Buffer, Matrix, Pool, Precision, Values, even_spans, parallel, random};
 use pulp::{Simd, WithSimd};
 
 const TOKENS: usize = 512;
@@ -109,7 +111,13 @@ fn adapters(criterion: &mut Criterion) {
 }
 
 fn attention(criterion: &mut Criterion) {
-    let heads = Heads { queries: 9, shared: 3, size: 64, scale: 0.125, reach: Reach::Past };
+    let heads = Heads {
+        num_heads: 9,
+        num_kv_heads: 3,
+        head_dim: 64,
+        scale: 0.125,
+        attn_mask: AttnMask::Causal,
+    };
     for len in [256, 2048] {
         let rows = len.max(TOKENS);
         let (x, dy) = (matrix(rows, heads.key_values().end), matrix(rows, HIDDEN));

@@ -47,14 +47,13 @@ mod arch;
 mod checkpoint;
 pub mod corda;
 pub mod data;
-mod device;
 pub mod doctor;
+mod engine;
 mod error;
 pub mod generate;
 pub mod host;
 pub mod job;
 mod json;
-mod kernels;
 pub mod lora;
 pub mod merge;
 mod models;
@@ -72,7 +71,7 @@ pub use candle_core;
 /// The matching version of candle's layers, for [`merge`] and [`host`].
 pub use candle_nn;
 pub use checkpoint::{Checkpoint, Download, HubOptions, Tokenizer};
-pub use device::Backend;
+pub use engine::Backend;
 pub use error::{Error, ErrorKind, Result};
 pub use models::{CausalLm, Classifier, LoadOptions, Prediction};
 
@@ -83,7 +82,7 @@ pub use models::{CausalLm, Classifier, LoadOptions, Prediction};
 ///
 /// If that variable names one that the CPU lacks. Loading a model then fails likewise.
 pub fn simd() -> Result<&'static str> {
-    kernels::simd::name().map_err(|fault| Error::new(ErrorKind::Config, fault))
+    engine::kernels::simd::name().map_err(|fault| Error::new(ErrorKind::Config, fault))
 }
 
 #[cfg(doctest)]

@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::{Checkpoint, Weights};
+use crate::engine::Floats;
+use crate::engine::kernels::quantized::Format;
+use crate::engine::kernels::random::derive;
+use crate::engine::kernels::{Checksum, Matrix, Values};
 use crate::error::Result;
-use crate::kernels::quantized::Format;
-use crate::kernels::random::derive;
-use crate::kernels::{Checksum, Matrix, Values};
 use crate::models::{Pretrained, for_each_pretrained};
 use crate::nn::{ModuleTree, Part, for_each_part};
-use crate::ops::Floats;
 
 /// Checksums of every value that came from the checkpoint, but for a classifier's head. They
 /// still agree after sharding, in another file format, in 16 bits, and if quantized while loading.

@@ -1,8 +1,8 @@
 //! Decides which tensors an adapter's file holds, under which names, and why.
 
 use super::Reason;
+use crate::engine::kernels::Precision;
 use crate::error::{Result, ensure};
-use crate::kernels::Precision;
 use crate::lora::{Parameter, Plan};
 use crate::nn::WEIGHT;
 use crate::nn::matching::leaf;

@@ -10,11 +10,11 @@ use super::layout::{self, EmbeddingPolicy, Item, Source};
 use super::record::Record;
 use super::{PREFIX, Report, StoredTensor, folder, write_config};
 use crate::checkpoint::{Entry, TEMPLATE, dtype_of, write_tensors};
+use crate::engine::Floats;
+use crate::engine::kernels::Values;
 use crate::error::{Result, ensure};
-use crate::kernels::Values;
 use crate::lora::{self, Plan};
 use crate::nn::{Kind, Lora, ModuleTree, Origin, Pass, Settings, Weight, for_each_weight};
-use crate::ops::Floats;
 use crate::prompt::PromptFormat;
 use crate::quant;
 

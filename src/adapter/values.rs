@@ -7,8 +7,8 @@ use candle_core::{Device, Tensor};
 use super::PREFIX;
 use super::fit::Keys;
 use crate::checkpoint::TensorFile;
+use crate::engine::kernels::{Matrix, Values};
 use crate::error::Result;
-use crate::kernels::{Matrix, Values};
 use crate::lora::{Parameter, Plan, Start};
 use crate::nn::Kind;
 

@@ -4,9 +4,9 @@ use super::family::{Family, TokenizerClass};
 use super::names::Names;
 use super::reader::{Reader, token_ids};
 use super::spec::*;
+use crate::engine::kernels::activation::Function;
+use crate::engine::kernels::attention::AttnMask;
 use crate::error::Result;
-use crate::kernels::activation::Function;
-use crate::kernels::attention::Reach;
 
 pub(super) const BERT: Family = Family {
     model_type: "bert",
@@ -130,7 +130,7 @@ pub(super) fn read_encoder(
     let block = BlockSpec {
         attention: AttentionSpec {
             dropout: config.dropout("attention_probs_dropout_prob", 0.1)?,
-            ..AttentionSpec::new(num_heads, num_heads, head_dim, Reach::All)
+            ..AttentionSpec::new(num_heads, num_heads, head_dim, AttnMask::Full)
         },
         mlp: MlpSpec {
             intermediate_size: config.size("intermediate_size", 4 * defaults.hidden_size)?,

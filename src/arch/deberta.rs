@@ -52,7 +52,7 @@ fn read(config: &mut Reader<'_>) -> Result<Spec> {
     config.maths.set_all("pos_att_type", &terms);
     for block in &mut spec.blocks {
         let heads = &mut block.attention.heads;
-        heads.scale = ((heads.size * (1 + terms.len())) as f32).sqrt().recip();
+        heads.scale = ((heads.head_dim * (1 + terms.len())) as f32).sqrt().recip();
     }
     let norm = json.get_or("norm_rel_ebd", String::new())?;
     spec.has_relative_norm = norm.to_lowercase().contains("layer_norm");

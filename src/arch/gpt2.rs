@@ -4,8 +4,8 @@ use super::family::{Family, Gguf, TokenizerClass};
 use super::names::Names;
 use super::reader::Reader;
 use super::spec::*;
+use crate::engine::kernels::attention::AttnMask;
 use crate::error::Result;
-use crate::kernels::attention::Reach;
 
 pub(super) const GPT2: Family = Family {
     model_type: "gpt2",
@@ -53,7 +53,7 @@ fn read(config: &mut Reader<'_>) -> Result<Spec> {
     config.maths.set("n_layer", count);
     let head_dim = config.divide(("n_embd", hidden_size), ("n_head", num_heads))?;
 
-    let mut attention = AttentionSpec::new(num_heads, num_heads, head_dim, Reach::Past);
+    let mut attention = AttentionSpec::new(num_heads, num_heads, head_dim, AttnMask::Causal);
     attention.dropout = config.dropout("attn_pdrop", 0.1)?;
     if !config.flag("scale_attn_weights", true)? {
         attention.heads.scale = 1.0;

@@ -5,8 +5,8 @@ use super::names::Names;
 use super::reader::{Reader, token_ids};
 use super::rope;
 use super::spec::*;
+use crate::engine::kernels::attention::AttnMask;
 use crate::error::Result;
-use crate::kernels::attention::Reach;
 
 pub(super) const LLAMA: Family = Family {
     model_type: "llama",
@@ -99,7 +99,7 @@ pub(super) fn read_variant(config: &mut Reader<'_>, variant: Variant) -> Result<
             qkv_bias,
             output_bias,
             dropout: config.dropout("attention_dropout", 0.0)?,
-            ..AttentionSpec::new(num_heads, num_kv_heads, head_dim, Reach::Past)
+            ..AttentionSpec::new(num_heads, num_kv_heads, head_dim, AttnMask::Causal)
         },
         mlp: MlpSpec {
             intermediate_size: config.size("intermediate_size", variant.intermediate_size)?,
@@ -133,30 +133,30 @@ fn set_windows(
     blocks: &mut [BlockSpec],
     window: Option<(usize, usize)>,
 ) -> Result<()> {
-    let refuse = |what: String| config.refuse(config.json.error(what)).map(|()| Reach::Past);
+    let refuse = |what: String| config.refuse(config.json.error(what)).map(|()| AttnMask::Causal);
     let kinds = config.json.get::<Vec<String>>("layer_types")?;
     if let Some(kinds) = kinds.as_ref().filter(|kinds| kinds.len() != blocks.len()) {
         refuse(format!("`layer_types` has {} entries for {} layers", kinds.len(), blocks.len()))?;
     }
     // The record names each run of blocks with one window once.
-    let (mut runs, mut last) = (Vec::new(), Reach::Past);
+    let (mut runs, mut last) = (Vec::new(), AttnMask::Causal);
     for (index, block) in blocks.iter_mut().enumerate() {
         let kind = kinds.as_ref().and_then(|kinds| kinds.get(index));
-        let reach = match (kind.map(String::as_str), window) {
-            (None, Some((size, first))) if index >= first => Reach::Window(size),
-            (None | Some("full_attention"), _) => Reach::Past,
-            (Some("sliding_attention"), Some((size, _))) => Reach::Window(size),
+        let attn_mask = match (kind.map(String::as_str), window) {
+            (None, Some((size, first))) if index >= first => AttnMask::Sliding(size),
+            (None | Some("full_attention"), _) => AttnMask::Causal,
+            (Some("sliding_attention"), Some((size, _))) => AttnMask::Sliding(size),
             (Some("sliding_attention"), None) => {
                 refuse("`layer_types` has `sliding_attention`, but the model has no window".into())?
             }
             (Some(other), _) => refuse(format!("`{other}` in `layer_types` is not supported"))?,
         };
-        match reach {
-            _ if reach == last => {}
-            Reach::Window(size) => runs.push(format!("{size} from layer {index}")),
+        match attn_mask {
+            _ if attn_mask == last => {}
+            AttnMask::Sliding(size) => runs.push(format!("{size} from layer {index}")),
             _ => runs.push(format!("none from layer {index}")),
         }
-        (block.attention.heads.reach, last) = (reach, reach);
+        (block.attention.heads.attn_mask, last) = (attn_mask, attn_mask);
     }
     config.maths.set_all("sliding_window", runs);
     Ok(())

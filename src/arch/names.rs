@@ -64,7 +64,7 @@ impl Names {
     /// the output.
     pub fn linears(&self, block: &BlockSpec, hidden: usize) -> [(Vec<LinearSpec>, LinearSpec); 2] {
         let BlockSpec { attention, mlp, .. } = block;
-        let (q, kv) = (attention.heads.width(), attention.heads.shared_width());
+        let (q, kv) = (attention.heads.width(), attention.heads.kv_width());
         let qkv: &[_] = match self.qkv {
             [_] => &[("attn_qkv", q + 2 * kv)],
             _ => &[("attn_q", q), ("attn_k", kv), ("attn_v", kv)],

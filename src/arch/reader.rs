@@ -1,9 +1,9 @@
 //! Reads a config's settings, and records those that change the model's outputs.
 
 use super::maths::Maths;
+use crate::engine::kernels::activation::Function;
 use crate::error::{Error, Result};
 use crate::json::Json;
-use crate::kernels::activation::Function;
 
 const MAX_BLOCKS: usize = 1 << 12;
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::kernels::activation::Function;
-use crate::kernels::attention::{Heads, Reach};
+use crate::engine::kernels::activation::Function;
+use crate::engine::kernels::attention::{AttnMask, Heads};
 
 pub(crate) struct Spec {
     pub hidden_size: usize,
@@ -159,11 +159,10 @@ impl AttentionSpec {
         num_heads: usize,
         num_kv_heads: usize,
         head_dim: usize,
-        reach: Reach,
+        attn_mask: AttnMask,
     ) -> Self {
         let scale = (head_dim as f32).sqrt().recip();
-        let heads =
-            Heads { queries: num_heads, shared: num_kv_heads, size: head_dim, scale, reach };
+        let heads = Heads { num_heads, num_kv_heads, head_dim, scale, attn_mask };
         Self { heads, rope: None, qk_norm: false, qkv_bias: true, output_bias: true, dropout: 0.0 }
     }
 }

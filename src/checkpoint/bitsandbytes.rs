@@ -7,9 +7,11 @@ use safetensors::Dtype;
 use serde_json::{Value, json};
 
 use super::Entry;
+use crate::engine::kernels::quantized::{
+    Format, FourBit, Int8, Nested, Quantization, Quantized, Scales,
+};
 use crate::error::Result;
 use crate::json::Json;
-use crate::kernels::quantized::{Format, FourBit, Int8, Nested, Quantization, Quantized, Scales};
 
 /// The key in `config.json`.
 pub(crate) const CONFIG_KEY: &str = "quantization_config";

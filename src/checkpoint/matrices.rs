@@ -4,10 +4,12 @@ use safetensors::Dtype;
 
 use super::Weights;
 use super::bitsandbytes::{is_state, mark};
+use crate::engine::kernels::Matrix;
+use crate::engine::kernels::quantized::{
+    Format, FourBit, Int8, Nested, Quantization, Quantized, Scales,
+};
 use crate::error::{ErrorKind, Result, ensure};
 use crate::json::Json;
-use crate::kernels::Matrix;
-use crate::kernels::quantized::{Format, FourBit, Int8, Nested, Quantization, Quantized, Scales};
 
 /// A tensor as a model knows it. A quantized one is made of several in the files.
 pub(crate) struct Listed {

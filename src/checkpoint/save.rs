@@ -12,8 +12,8 @@ use super::{
     write_synced, write_tensors,
 };
 use crate::arch;
+use crate::engine::kernels::{Checksum, Precision};
 use crate::error::{Error, Result, ensure};
-use crate::kernels::{Checksum, Precision};
 
 /// What a new model folder has of its own.
 pub(crate) struct Contents<'a> {

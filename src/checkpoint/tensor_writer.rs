@@ -8,8 +8,8 @@ use std::io::{self, Write};
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
+use crate::engine::kernels::{Precision, Values};
 use crate::error::Result;
-use crate::kernels::{Precision, Values};
 
 pub(crate) fn dtype_of(precision: Precision) -> Dtype {
     match precision {

@@ -10,7 +10,7 @@ use super::{Checkpoint, TensorFile, WEIGHTS, bitsandbytes};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::wording::some_of;
 
-use crate::kernels::{Checksum, Values};
+use crate::engine::kernels::{Checksum, Values};
 
 /// The names of a single file, in order of preference. With `.index.json` each lists shards.
 const FILES: [&str; 2] = [WEIGHTS, "pytorch_model.bin"];

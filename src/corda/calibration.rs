@@ -7,8 +7,8 @@ use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 
+use crate::engine::kernels::random::{derive, key_of};
 use crate::error::{Result, ensure};
-use crate::kernels::random::{derive, key_of};
 
 /// How much data [`inject`](super::inject) takes, and in how much memory.
 #[derive(Clone)]

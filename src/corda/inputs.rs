@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::device::{Backend, Sum, Term};
-use crate::kernels::covariance::Covariances;
-use crate::kernels::{Buffer, Matrix, vector};
+use crate::engine::kernels::covariance::Covariances;
+use crate::engine::kernels::{Buffer, Matrix, vector};
+use crate::engine::{Backend, Sum, Term};
 use crate::lora::Target;
 use crate::ops::{Owners, Probe};
 
@@ -140,7 +140,7 @@ impl Probe for Sums {
             let x = Tensor::cat(&examples.collect::<Result<Vec<_>>>()?, 0)?;
             let sum = &mut self.placed.lock().unwrap_or_else(PoisonError::into_inner)[index];
             let more = Sum { start: sum.take(), terms: vec![Term::new(&x.t()?, x.clone())] };
-            *sum = Some(backend.engine().products(&[more], DType::F32)?);
+            *sum = Some(backend.primitives().products(&[more], DType::F32)?);
         }
         Ok(())
     }

@@ -29,8 +29,8 @@ use candle_core::DType;
 pub use calibration::{Calibration, Progress};
 pub use report::{LayerReport, Report};
 
+use crate::engine::kernels::heap;
 use crate::error::{Result, ensure};
-use crate::kernels::heap;
 use crate::lora::{self, LoraConfig, Plan};
 use crate::nn::Pass;
 use crate::train::Model;

@@ -7,9 +7,9 @@ use rayon::prelude::*;
 
 use super::inputs::{Calls, Input, Sums};
 use super::{Calibration, LayerReport, Progress};
+use crate::engine::kernels::covariance::Covariances;
+use crate::engine::kernels::{heap, spectrum};
 use crate::error::{Result, ensure, error};
-use crate::kernels::covariance::Covariances;
-use crate::kernels::{heap, spectrum};
 use crate::lora::{LoraConfig, Started, Target};
 use crate::nn::Pass;
 use crate::train::Model;

@@ -10,8 +10,8 @@ use rand_chacha::ChaCha8Rng;
 
 use super::Example;
 use super::files::Remarks;
+use crate::engine::kernels::random::{derive, key_of};
 use crate::error::{Result, ensure};
-use crate::kernels::random::{derive, key_of};
 use crate::prompt::PromptFormat;
 
 /// A mixture may repeat an example this often.

@@ -3,8 +3,8 @@
 use rand::Rng;
 
 use super::GenerateConfig;
+use crate::engine::kernels::vector::{argmax, softmax};
 use crate::error::{Result, ensure};
-use crate::kernels::vector::{argmax, softmax};
 
 pub(super) fn next(
     mut logits: Vec<f32>,

@@ -12,8 +12,8 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
 
+use crate::engine::kernels::random::{derive, key_of};
 use crate::error::{Result, ensure, error};
-use crate::kernels::random::{derive, key_of};
 use crate::lora;
 use crate::nn::{ModuleTree, Part, Pass, for_each_part};
 use crate::train::Loss;

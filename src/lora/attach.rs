@@ -5,8 +5,8 @@ use std::sync::Arc;
 use candle_core::{Tensor, Var};
 
 use super::Plan;
+use crate::engine::kernels::Matrix;
 use crate::error::{Result, ensure};
-use crate::kernels::Matrix;
 use crate::nn::{
     Adapter, Lora, ModuleTree, Part, Trained, for_each_part_mut, for_each_weight, settle,
 };

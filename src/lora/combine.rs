@@ -5,8 +5,8 @@ use faer::{Mat, MatRef};
 
 use super::config::check_rank;
 use super::{Plan, Start, attach, current};
+use crate::engine::kernels::{parallel, spectrum};
 use crate::error::{Result, ensure, error};
-use crate::kernels::{parallel, spectrum};
 use crate::nn::{ModuleTree, Part, Settings, Update, Weight, for_each_part, for_each_weight};
 
 /// How [`Adapters::combine`](crate::adapter::Adapters::combine) makes one adapter of several.

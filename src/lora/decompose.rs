@@ -14,10 +14,10 @@ use rayon::prelude::*;
 
 use super::{Init, LoraConfig, Plan, PlannedLayer, init};
 use crate::checkpoint::Weights;
+use crate::engine::kernels::random::{derive, key_of};
+use crate::engine::kernels::spectrum::{self, End};
+use crate::engine::kernels::{Matrix, even_spans, heap};
 use crate::error::{Result, ensure, error};
-use crate::kernels::random::{derive, key_of};
-use crate::kernels::spectrum::{self, End};
-use crate::kernels::{Matrix, even_spans, heap};
 use crate::nn::{Kind, ModuleTree, for_each_weight};
 
 /// Rows that are widened to `f64` at once.

@@ -6,9 +6,9 @@ use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
 
 use super::{Init, LoraConfig, Parameter, PlannedLayer};
+use crate::engine::kernels::random::{derive, key_of};
+use crate::engine::kernels::{Matrix, transpose};
 use crate::error::Result;
-use crate::kernels::random::{derive, key_of};
-use crate::kernels::{Matrix, transpose};
 use crate::nn::{Kind, Part, PartRef};
 
 /// `[A, B]`, of which one is zero.

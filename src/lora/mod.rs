@@ -44,8 +44,8 @@ pub(crate) use tokens::set_prompt_format;
 pub use tokens::train_tokens;
 pub(crate) use untrained::provenances;
 
+use crate::engine::kernels::heap;
 use crate::error::{Result, ensure};
-use crate::kernels::heap;
 use crate::nn::{
     Lora, ModuleTree, Origin, Part, Weight, for_each_part, for_each_part_mut, for_each_weight,
     for_each_weight_mut, settle,

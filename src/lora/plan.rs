@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::kernels::Precision;
+use crate::engine::kernels::Precision;
 use crate::nn::{Kind, ModelInfo, Origin, Settings, Vocabulary};
 use crate::wording::grouped;
 

@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::{Parameter, Plan, Training};
+use crate::engine::kernels::Precision;
 use crate::error::{Result, ensure};
-use crate::kernels::Precision;
 use crate::nn::{ModuleTree, Part, Pass, for_each_part};
 
 /// The plan that leaves the base model as it is.

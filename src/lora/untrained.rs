@@ -9,8 +9,8 @@ use std::collections::BTreeSet;
 use super::bare;
 use crate::CausalLm;
 use crate::data::{Example, Provenance};
+use crate::engine::kernels::Matrix;
 use crate::error::Result;
-use crate::kernels::Matrix;
 use crate::nn::{Part, for_each_part};
 
 /// A row is untrained if another lies within this share of its length. In SmolLM2-135M that share is

@@ -7,8 +7,8 @@ use super::tensors::Tensors;
 use crate::adapter::Stored;
 use crate::arch::{self, HEAD};
 use crate::checkpoint::Checkpoint;
+use crate::engine::kernels::Precision;
 use crate::error::{Result, ensure};
-use crate::kernels::Precision;
 use crate::nn::Kind;
 use crate::nn::matching::root;
 

@@ -148,7 +148,7 @@ impl Inventory {
                     Some(Kind::Conv1D)
                 }
                 [_, _] => Some(Kind::Linear),
-                [_, _, taps] => Some(Kind::Convolution(taps)),
+                [_, _, kernel_size] => Some(Kind::Convolution(kernel_size)),
                 _ => None,
             });
             if kind == Some(Kind::Conv1D) && dtype.is_none() {

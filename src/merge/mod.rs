@@ -50,8 +50,8 @@ use tensors::Tensors;
 
 use crate::adapter::{Fingerprint, Stored};
 use crate::checkpoint::{Checkpoint, TokenizerFiles, Weights};
+use crate::engine::kernels::Precision;
 use crate::error::{Result, error};
-use crate::kernels::Precision;
 use crate::lora;
 use crate::models::record_format;
 

@@ -4,8 +4,8 @@ use candle_core::DType;
 
 use crate::adapter::Stored;
 use crate::checkpoint::Checkpoint;
+use crate::engine::kernels::Precision;
 use crate::error::{Result, ensure, error};
-use crate::kernels::Precision;
 use crate::quant::QuantConfig;
 
 const TYPES: [(DType, Precision); 3] =

@@ -4,7 +4,7 @@ use std::fmt;
 
 use candle_core::DType;
 
-use crate::kernels::{Precision, Values, parallel};
+use crate::engine::kernels::{Precision, Values, parallel};
 use crate::wording::size_text;
 
 /// What [`Merged::save`](super::Merged::save) wrote. It prints as a few lines.

@@ -7,8 +7,8 @@ use super::options::dtype_of;
 use super::report::Rounding;
 use super::{Avoided, Merged, Report};
 use crate::checkpoint::{Contents, Entry, check_empty, precision_of, set_dtype};
+use crate::engine::kernels::Precision;
 use crate::error::{ErrorKind, Result};
-use crate::kernels::Precision;
 
 /// The largest rounding error, as a share of a tensor's update, at which a type keeps the adapter.
 const TOLERATED: f64 = 0.01;

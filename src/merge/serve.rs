@@ -11,8 +11,8 @@ use candle_nn::{Init, VarBuilder};
 use super::Merged;
 use super::options::precision_of;
 use super::tensors::Tensors;
+use crate::engine::kernels::{Precision, Values};
 use crate::error::{Result, ensure};
-use crate::kernels::{Precision, Values};
 use crate::wording::some_of;
 
 impl Merged {

@@ -6,12 +6,13 @@ use super::inventory::{Inventory, Slot};
 use super::report::Rounding;
 use crate::adapter::Checksums;
 use crate::checkpoint::{Weights, precision_of};
+use crate::engine::Floats;
+use crate::engine::kernels::{Matrix, Precision, Values};
 use crate::error::{Result, ensure};
-use crate::kernels::{Matrix, Precision, Values};
 use crate::lora::Plan;
 use crate::models::as_loaded;
 use crate::nn::{Adapter, Kind, Weight};
-use crate::ops::{Floats, Operand};
+use crate::ops::Operand;
 use crate::quant::QuantConfig;
 
 pub(super) struct Tensors {

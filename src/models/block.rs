@@ -63,7 +63,7 @@ impl Block {
                 attention.qk_norms.0.extend(weights.norm(
                     &path,
                     name,
-                    spec.attention.heads.size,
+                    spec.attention.heads.head_dim,
                     norm,
                 )?);
             }
@@ -82,10 +82,10 @@ impl Block {
     ) -> AnyOp {
         let BlockSpec { attention, mlp, .. } = &self.spec;
         let (pass, heads) = (&tokens.pass, attention.heads);
-        let keys = heads.width()..heads.width() + heads.shared_width();
+        let keys = heads.width()..heads.width() + heads.kv_width();
         let norms = self.attention.qk_norms.layers().into_iter().zip([0..keys.start, keys]);
         let norms = norms.map(|(norm, cols)| {
-            Arc::new(PerHead { op: norm.op(pass), cols, size: heads.size }) as AnyOp
+            Arc::new(PerHead { op: norm.op(pass), cols, head_dim: heads.head_dim }) as AnyOp
         });
         let attend = tokens.attend(self.index, heads, attention.dropout, relative);
         let core = norms.chain(rope).chain([attend]);

@@ -61,10 +61,14 @@ impl Body {
         let mut ropes = HashMap::new();
         let (mut stages, mut last) = (vec![self.embeddings.op(tokens)], Vec::new());
         for (index, block) in self.blocks.iter().enumerate() {
-            let heads = block.spec.attention.heads.queries + block.spec.attention.heads.shared;
+            let heads =
+                block.spec.attention.heads.num_heads + block.spec.attention.heads.num_kv_heads;
             let rope = block.spec.attention.rope.as_ref().map(|frequencies| {
                 let make = || -> AnyOp {
-                    Arc::new(Rope { angles: Angles::new(frequencies, &tokens.positions), heads })
+                    Arc::new(Rope {
+                        angles: Angles::new(frequencies, &tokens.positions),
+                        num_heads: heads,
+                    })
                 };
                 ropes.entry((frequencies.as_ptr(), heads)).or_insert_with(make).clone()
             });

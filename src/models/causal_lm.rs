@@ -13,9 +13,9 @@ use super::tokens::{self, Tokens, run};
 use crate::arch::{Architecture, HEAD, HeadSpec};
 use crate::checkpoint::{Checkpoint, Tokenizer};
 use crate::data::Example;
-use crate::device::Backend;
+use crate::engine::Backend;
+use crate::engine::kernels::parallel::in_pool;
 use crate::error::{Result, ensure};
-use crate::kernels::parallel::in_pool;
 use crate::module_tree;
 use crate::nn::{Linear, ModelInfo, Pass};
 use crate::ops::{
@@ -217,7 +217,7 @@ impl CausalLm {
         }
         let score = |pass: &Pass| -> AnyOp {
             let head = self.lm_head.projection(pass, targets.len());
-            Arc::new(CrossEntropy { head, targets, frugal: pass.checkpointing() })
+            Arc::new(CrossEntropy { head, targets, low_memory: pass.checkpointing() })
         };
         Ok(self.stages(&Tokens::new(sequences, pass), &rows, score))
     }

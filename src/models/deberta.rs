@@ -7,9 +7,9 @@ use super::loader::Loader;
 use super::named::Named;
 use super::tokens::Tokens;
 use crate::arch::{Architecture, LinearSpec, RelativeSpec};
+use crate::engine::kernels::activation::Function;
+use crate::engine::kernels::relative::Distances;
 use crate::error::Result;
-use crate::kernels::activation::Function;
-use crate::kernels::relative::Distances;
 use crate::module_tree;
 use crate::nn::{Embedding, Linear, Norm};
 use crate::ops::{Activation, AnyOp, Mask, Positions, Unfold, chain, sum};
@@ -137,7 +137,7 @@ impl Convolution {
     /// `norm(block(x) + activation(dropout(conv(x))))`
     pub fn beside(&self, block: AnyOp, tokens: &Tokens<'_>, dropout: f64) -> AnyOp {
         let (pass, rows) = (&tokens.pass, tokens.len());
-        let unfold = Unfold { taps: self.kernel_size, sequences: tokens.sequences.clone() };
+        let unfold = Unfold { kernel_size: self.kernel_size, sequences: tokens.sequences.clone() };
         let branch = chain([Arc::new(unfold), Linear::op(&[&self.conv], pass, rows)]);
         let branch = chain([
             Mask::after(branch, pass.mask("convolution", dropout, rows)),

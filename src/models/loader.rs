@@ -13,10 +13,10 @@ use super::named::Named;
 use crate::arch::{self, Architecture, HEAD, LinearSpec, Names, NormSpec};
 use crate::checkpoint::{Checkpoint, Weights, label_name};
 use crate::data::Labels;
+use crate::engine::kernels::random::{derive, key_of};
+use crate::engine::kernels::{Matrix, Values};
 use crate::error::{Result, ensure};
 use crate::json::Json;
-use crate::kernels::random::{derive, key_of};
-use crate::kernels::{Matrix, Values};
 use crate::nn::matching::root;
 use crate::nn::{Embedding, Kind, Linear, Norm, Vector, Weight};
 use crate::quant::{QuantConfig, Shared};
@@ -113,11 +113,12 @@ impl<'a> Loader<'a> {
         ))
     }
 
-    /// A convolution over `taps` tokens, as a layer for [unfolded](crate::ops::Unfold) inputs.
-    pub fn convolution(&mut self, path: &str, width: usize, taps: usize) -> Result<Linear> {
-        let values = self.weights.take(&format!("{path}.weight"), &[width, width, taps])?;
-        let kind = Kind::Convolution(taps);
-        let matrix = self.prepare(Matrix::new(values, width, width * taps), kind, &[path])?;
+    /// A convolution over `kernel_size` tokens, as a layer for [unfolded](crate::ops::Unfold) inputs.
+    pub fn convolution(&mut self, path: &str, width: usize, kernel_size: usize) -> Result<Linear> {
+        let values = self.weights.take(&format!("{path}.weight"), &[width, width, kernel_size])?;
+        let kind = Kind::Convolution(kernel_size);
+        let matrix =
+            self.prepare(Matrix::new(values, width, width * kernel_size), kind, &[path])?;
         Ok(Linear { weight: Weight::new(kind, matrix), bias: Some(self.bias(path, width)?) })
     }
 

@@ -2,8 +2,8 @@
 
 use crate::arch::{Architecture, HEAD};
 use crate::checkpoint::{Checkpoint, Listed, Weights};
+use crate::engine::kernels::{Checksum, Matrix, Values};
 use crate::error::Result;
-use crate::kernels::{Checksum, Matrix, Values};
 use crate::nn::matching::root;
 
 /// One of them, laid out as the model holds it.

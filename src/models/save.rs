@@ -8,8 +8,8 @@ use serde_json::{Map, Value};
 use super::{CausalLm, generation_file, record_format, template_files};
 use crate::arch::HEAD;
 use crate::checkpoint::{Contents, Entry, Tokenizer, bitsandbytes};
+use crate::engine::kernels::{Matrix, Precision, Storage, Values};
 use crate::error::{Result, ensure};
-use crate::kernels::{Matrix, Precision, Storage, Values};
 use crate::nn::{Adapter, Kind, Part, Pass, Weight, for_each_part, for_each_weight};
 use crate::quant::{self, Shared};
 

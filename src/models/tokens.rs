@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use crate::device::Backend;
+use crate::engine::Backend;
+use crate::engine::kernels::attention::Heads;
 use crate::error::Result;
-use crate::kernels::attention::Heads;
 use crate::nn::Pass;
 use crate::ops::{self, AnyOp, Attention, KvCache, Positions, chain};
 

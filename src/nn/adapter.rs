@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::TokenizerFiles;
 use crate::data::Labels;
-use crate::kernels::Matrix;
+use crate::engine::kernels::Matrix;
 use crate::ops::{Factors, Pass};
 use crate::prompt::PromptFormat;
 

@@ -2,7 +2,7 @@
 
 use candle_core::Tensor;
 
-use crate::device::{self, Backend};
+use crate::engine::{self, Backend};
 use crate::error::{Result, ensure};
 use crate::ops::{self, AnyOp, Pass};
 
@@ -27,8 +27,8 @@ pub(super) fn forward_rows(
         x.device().same_device(backend.device()),
         Tensor,
         "a layer on {} was given an input on {}, or on another opening of that device",
-        device::name(backend.device()),
-        device::name(x.device())
+        engine::device_name(backend.device()),
+        engine::device_name(x.device())
     );
     let y = ops::apply(op(rows), &x.reshape((rows, width))?, pass, backend)?;
     dims.push(y.dim(1)?);

@@ -6,8 +6,8 @@ use candle_core::Tensor;
 
 use super::forward::forward_rows;
 use super::{Pass, Vector};
+use crate::engine::kernels::norm::Normalizer;
 use crate::error::{Result, ensure};
-use crate::kernels::norm::Normalizer;
 use crate::ops::{AnyOp, Normalize};
 
 /// A norm over the last dimension. Unlike candle's fused norms, it passes gradients on.

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use candle_core::{Device, Tensor, TensorId, Var};
 
 use super::{ModuleTree, Part, Vector, Weight, for_each_part, for_each_part_mut};
-use crate::device::Backend;
+use crate::engine::Backend;
 use crate::error::Result;
 
 /// Makes the model compute on `backend`, with its adapter if it has one. Do it before training: a

@@ -4,9 +4,10 @@ use candle_core::{Device, Tensor};
 use rayon::prelude::*;
 
 use super::{Kind, Lora};
-use crate::kernels::gemm::{Write, product};
-use crate::kernels::{View, ViewMut, vector};
-use crate::ops::{Floats, Operand};
+use crate::engine::Floats;
+use crate::engine::kernels::gemm::{Write, product};
+use crate::engine::kernels::{View, ViewMut, vector};
+use crate::ops::Operand;
 
 /// A matrix's whole change, as `left · right` in the layout of that matrix.
 pub(crate) struct Update {

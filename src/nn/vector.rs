@@ -3,7 +3,7 @@
 use candle_core::{DType, Device, Tensor, Var};
 
 use super::Pass;
-use crate::device::Backend;
+use crate::engine::Backend;
 use crate::error::{Result, ensure};
 
 #[derive(Clone, Debug)]

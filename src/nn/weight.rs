@@ -7,9 +7,9 @@ use candle_core::{DType, Tensor};
 
 use super::update::Update;
 use super::{Adapter, Kind, Lora, Trained};
-use crate::device::{Backend, Sum, Term};
+use crate::engine::kernels::{Matrix, Values, even_spans};
+use crate::engine::{Backend, Sum, Term};
 use crate::error::{Result, ensure};
-use crate::kernels::{Matrix, Values, even_spans};
 use crate::ops::{Factors, Magnitude, Operand, Pass};
 
 #[derive(Clone)]
@@ -54,7 +54,7 @@ impl Weight {
         match self.kind {
             Kind::Linear | Kind::Embedding => vec![rows, cols],
             Kind::Conv1D => vec![cols, rows],
-            Kind::Convolution(taps) => vec![rows, cols / taps, taps],
+            Kind::Convolution(kernel_size) => vec![rows, cols / kernel_size, kernel_size],
         }
     }
 
@@ -142,7 +142,7 @@ impl Weight {
             let terms = vec![Term::new(&left.narrow(0, rows.start, rows.len())?, right.clone())];
             let ids = Vec::from_iter(rows.map(|row| row as u32));
             let start = Some(self.backend.tensors.rows(&operand, &ids, DType::F32)?);
-            let block = self.backend.engine().products(&[Sum { start, terms }], DType::F32)?;
+            let block = self.backend.primitives().products(&[Sum { start, terms }], DType::F32)?;
             parts.push(block.sqr()?.sum_keepdim(usize::from(!is_table))?);
         }
         let squares = Tensor::cat(&parts, 0)?.sum(usize::from(!is_table))?;

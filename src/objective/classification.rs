@@ -5,10 +5,10 @@ use candle_core::Tensor;
 use super::checksum::checksum;
 use crate::Classifier;
 use crate::data::TextExample;
-use crate::device::row_losses;
+use crate::engine::kernels::random::key_of;
+use crate::engine::kernels::vector;
+use crate::engine::row_losses;
 use crate::error::Result;
-use crate::kernels::random::key_of;
-use crate::kernels::vector;
 use crate::nn::Pass;
 use crate::train::{Loss, Model};
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use candle_core::Tensor;
 
 use super::op::{AnyOp, Context, Op, Output, Value, run};
-use crate::device::{AttentionCall, KvCache, Mask};
-use crate::kernels::attention::Heads;
-use crate::kernels::relative::Distances;
+use crate::engine::kernels::attention::Heads;
+use crate::engine::kernels::relative::Distances;
+use crate::engine::{AttentionCall, KvCache, Mask};
 
 /// It keeps its input. The backward pass computes the scores again.
 pub(crate) struct Attention {

@@ -8,14 +8,14 @@ use half::bf16;
 
 use super::join::{Add, Concat, join};
 use super::*;
-use crate::device::Backend;
-use crate::kernels::activation::Function;
-use crate::kernels::attention::{Heads, Reach};
-use crate::kernels::norm::Normalizer;
-use crate::kernels::quantized::{Format, Quantization};
-use crate::kernels::random::derive;
-use crate::kernels::relative::Distances;
-use crate::kernels::{Matrix, Values};
+use crate::engine::Backend;
+use crate::engine::kernels::activation::Function;
+use crate::engine::kernels::attention::{AttnMask, Heads};
+use crate::engine::kernels::norm::Normalizer;
+use crate::engine::kernels::quantized::{Format, Quantization};
+use crate::engine::kernels::random::derive;
+use crate::engine::kernels::relative::Distances;
+use crate::engine::kernels::{Matrix, Values};
 
 /// An op with its input.
 pub(crate) type Case = (AnyOp, Tensor);
@@ -74,7 +74,7 @@ pub(crate) fn tolerance(dtype: DType) -> f64 {
 }
 
 pub(super) const HEADS: Heads =
-    Heads { queries: 6, shared: 2, size: 10, scale: 0.7, reach: Reach::Past };
+    Heads { num_heads: 6, num_kv_heads: 2, head_dim: 10, scale: 0.7, attn_mask: AttnMask::Causal };
 
 /// Between -1 and 1.
 fn unrounded(len: usize, key: u64) -> Vec<f32> {
@@ -111,7 +111,7 @@ fn lookup(table: Operand, ids: Vec<u32>) -> AnyOp {
 pub(super) fn cross_entropy(head: LinearLayer, rows: usize) -> CrossEntropy {
     let classes = head.weight.shape().0;
     let targets = (0..rows).map(|i| ((classes - 1 + 7 * i) % classes) as u32).collect();
-    CrossEntropy { head: head.into(), targets, frugal: false }
+    CrossEntropy { head: head.into(), targets, low_memory: false }
 }
 
 pub(super) fn attention(heads: Heads, sequences: &[Range<usize>], has_dropout: bool) -> Attention {
@@ -285,7 +285,7 @@ impl Maker {
             cases.extend(self.both(self.norm(centered, width, true)?, [9, width])?);
         }
         for cols in [0..30, 30..40] {
-            let op = PerHead { op: self.norm(false, 10, true)?, cols, size: 10 };
+            let op = PerHead { op: self.norm(false, 10, true)?, cols, head_dim: 10 };
             cases.extend(self.both(Arc::new(op), [9, 50])?);
         }
         Ok(cases)
@@ -308,34 +308,33 @@ impl Maker {
         let case = |half: usize| {
             let frequencies = Vec::from_iter((0..half).map(|i| 0.6_f32.powi(i as i32)));
             let angles = Angles::new(&frequencies, &[0, 1, 2, 0, 900]);
-            self.case(Arc::new(Rope { angles, heads: 3 }), [5, 8 * half])
+            self.case(Arc::new(Rope { angles, num_heads: 3 }), [5, 8 * half])
         };
         [1, 5, 32].into_iter().map(case).collect()
     }
 
     fn attention(&self) -> Cases {
-        let case = |(has_dropout, reach)| {
+        let case = |(has_dropout, attn_mask)| {
             let sequences = [0..11, 11..114, 114..115, 115..131];
-            let op = attention(Heads { reach, ..HEADS }, &sequences, has_dropout);
+            let op = attention(Heads { attn_mask, ..HEADS }, &sequences, has_dropout);
             self.case(Arc::new(op), [131, 100])
         };
-        let all = [Reach::Past, Reach::All, Reach::Window(9), Reach::Window(60)];
+        let all = [AttnMask::Causal, AttnMask::Full, AttnMask::Sliding(9), AttnMask::Sliding(60)];
         [(false, all[0])].into_iter().chain(all.map(|one| (true, one))).map(case).collect()
     }
 
     /// CUDA has kernels of their own for these, in `bf16`.
     fn usual_attention(&self) -> Cases {
         let kinds = [
-            (64, [6, 2], Reach::Past, false),
-            (128, [2, 2], Reach::Past, false),
-            (8, [4, 2], Reach::Window(9), true),
-            (64, [2, 1], Reach::All, true),
-            (80, [2, 1], Reach::Window(70), true),
+            (64, [6, 2], AttnMask::Causal, false),
+            (128, [2, 2], AttnMask::Causal, false),
+            (8, [4, 2], AttnMask::Sliding(9), true),
+            (64, [2, 1], AttnMask::Full, true),
+            (80, [2, 1], AttnMask::Sliding(70), true),
         ];
-        let cases = kinds.map(|(head_dim, [num_heads, num_kv_heads], reach, has_dropout)| {
+        let cases = kinds.map(|(head_dim, [num_heads, num_kv_heads], attn_mask, has_dropout)| {
             let scale = 4.0 / f32::sqrt(head_dim as f32);
-            let heads =
-                Heads { queries: num_heads, shared: num_kv_heads, size: head_dim, scale, reach };
+            let heads = Heads { num_heads, num_kv_heads, head_dim, scale, attn_mask };
             let op = attention(heads, &[0..1, 1..151, 151..215], has_dropout);
             self.case(Arc::new(op), [215, heads.key_values().end])
         });
@@ -343,11 +342,11 @@ impl Maker {
     }
 
     fn long_attention(&self) -> Cases {
-        let case = |reach| {
-            let heads = Heads { queries: 2, shared: 1, size: 4, scale: 0.7, reach };
+        let case = |attn_mask| {
+            let heads = Heads { num_heads: 2, num_kv_heads: 1, head_dim: 4, scale: 0.7, attn_mask };
             self.case(Arc::new(attention(heads, &[0..3, 3..1553], true)), [1553, 16])
         };
-        [Reach::Past, Reach::All, Reach::Window(700)].into_iter().map(case).collect()
+        [AttnMask::Causal, AttnMask::Full, AttnMask::Sliding(700)].into_iter().map(case).collect()
     }
 
     fn relative_attention(&self) -> Cases {
@@ -358,7 +357,7 @@ impl Maker {
             let table = lookup(self.whole(&[29, width], false)?, (0..29).collect());
             let distances = Arc::new(Distances { rows, has_queries, has_keys });
             let positions = Some(Positions { table, distances });
-            let heads = Heads { queries: 2, reach: Reach::All, ..HEADS };
+            let heads = Heads { num_heads: 2, attn_mask: AttnMask::Full, ..HEADS };
             let op = attention(heads, &[0..53, 53..54, 54..61], true);
             cases.extend(self.both(Arc::new(Attention { positions, ..op }), [61, 60])?);
         }
@@ -367,8 +366,9 @@ impl Maker {
 
     fn unfolding(&self) -> Cases {
         let sequences: Arc<[_]> = [0..6, 6..7, 7..9].into();
-        let case =
-            |n| self.case(Arc::new(Unfold { taps: n, sequences: sequences.clone() }), [9, 4]);
+        let case = |n| {
+            self.case(Arc::new(Unfold { kernel_size: n, sequences: sequences.clone() }), [9, 4])
+        };
         [1, 3, 5].into_iter().map(case).collect()
     }
 

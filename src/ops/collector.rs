@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use candle_core::{Result, Tensor, Var};
 
-use crate::device::Gradients;
+use crate::engine::Gradients;
 
 /// Takes the gradients of variables past candle, which would copy each one twice, and do so on a
 /// thread pool of its own that knows neither our thread count nor a container's quota.

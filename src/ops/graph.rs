@@ -16,7 +16,7 @@ use candle_core::{
 
 use super::Pass;
 use super::op::{AnyOp, Backward, Context, run};
-use crate::device::{Array, Backend, storage_of};
+use crate::engine::{Array, Backend, storage_of};
 
 /// Runs `op` on `x`, a matrix on the backend's device. The result is `f32`.
 pub(crate) fn apply(op: AnyOp, x: &Tensor, pass: &Pass, backend: &Backend) -> Result<Tensor> {

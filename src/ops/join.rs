@@ -6,7 +6,7 @@ use candle_core::{Result, Tensor};
 
 use super::compose::chain;
 use super::op::{AnyOp, Backward, Context, Op, Output, Value, run};
-use crate::device::Array;
+use crate::engine::Array;
 
 /// An op of several inputs, which [`join`] supplies. Its weights belong in the ops that make these.
 pub(super) trait MultiOp: Send + Sync {

@@ -10,7 +10,7 @@ use super::join::{Concat, join, sum};
 use super::op::{AnyOp, Backward, Context, Op, Output, Value, tracked};
 use super::pointwise::Complement;
 use super::probe::Probing;
-use crate::device::{Factors, LinearBackward, LinearLayer, Lookup, Magnitude, Saved};
+use crate::engine::{Factors, LinearBackward, LinearLayer, Lookup, Magnitude, Saved};
 
 /// One linear layer in one pass.
 #[derive(Clone)]

@@ -6,8 +6,8 @@ use candle_core::{Result, Tensor};
 
 use super::linear::{Projection, projections};
 use super::op::{AnyOp, Backward, Context, Op, Output, Value, run};
-use crate::device::{Array, Gradients};
-use crate::kernels::even_spans;
+use crate::engine::kernels::even_spans;
+use crate::engine::{Array, Gradients};
 
 /// Maps hidden rows to `[[summed loss, right guesses]]`.
 pub(crate) struct CrossEntropy {
@@ -15,7 +15,7 @@ pub(crate) struct CrossEntropy {
     /// One per row, each a row of the head.
     pub targets: Vec<u32>,
     /// Whether memory counts for more than speed.
-    pub frugal: bool,
+    pub low_memory: bool,
 }
 
 /// Which gradients to take while a chunk's logits are there.
@@ -29,8 +29,8 @@ struct Wanted<'a> {
 impl CrossEntropy {
     /// The rows that go through a head of this size at once. Each chunk unpacks the whole head
     /// again, which costs about as much as ten rows; its logits are kept near 64 MiB, or to 16 MiB.
-    pub fn chunk_rows(vocabulary: usize, frugal: bool) -> usize {
-        ((if frugal { 4 << 20 } else { 16 << 20 }) / vocabulary).clamp(64, 256)
+    pub fn chunk_rows(vocabulary: usize, low_memory: bool) -> usize {
+        ((if low_memory { 4 << 20 } else { 16 << 20 }) / vocabulary).clamp(64, 256)
     }
 
     /// `[loss, whether the guess is right]` for each row, and the gradient of `x` if it is wanted.
@@ -44,7 +44,7 @@ impl CrossEntropy {
         let size = match engine.logits_at_once() {
             Some(logits) => (logits / vocabulary).max(16),
             // The gradient of a trained head is a sum over the chunks, whose bits must not change.
-            None => Self::chunk_rows(vocabulary, self.frugal && self.trainable().is_empty()),
+            None => Self::chunk_rows(vocabulary, self.low_memory && self.trainable().is_empty()),
         };
         let spans = Vec::from_iter(even_spans(self.targets.len(), size));
         let chunks = spans.iter().map(|rows| engine.narrow(&x, 0, rows.clone()));

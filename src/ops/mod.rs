@@ -33,8 +33,7 @@ pub(crate) use pointwise::Scale;
 pub(crate) use probe::{Owners, Probe};
 pub(crate) use rows::{PerHead, Rows};
 
-pub(crate) use crate::device::Floats;
-pub(crate) use crate::device::{
+pub(crate) use crate::engine::{
     Activation, Angles, Factors, KvCache, LinearLayer, Lookup, Magnitude, Mask, Normalize, Operand,
     Rope, Unfold,
 };

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
-use crate::device::{Array, Backend, Engine, Gradients, Kept};
-use crate::kernels::Pool;
+use crate::engine::kernels::Pool;
+use crate::engine::{Array, Backend, Engine, Gradients, Kept};
 
 /// An op that is ready to run. It holds its weights, so frozen ones never enter a graph.
 pub(crate) type AnyOp = Arc<dyn Op>;

@@ -8,9 +8,9 @@ use candle_core::{Tensor, TensorId, Var};
 
 use super::Collector;
 use super::probe::{Owners, Probe, Probing};
-use crate::device::{Lengths, Mask};
-use crate::kernels::Pool;
-use crate::kernels::random::{derive, key_of};
+use crate::engine::kernels::Pool;
+use crate::engine::kernels::random::{derive, key_of};
+use crate::engine::{Lengths, Mask};
 
 /// The mode and the random stream of one forward call. Models keep neither, so they cannot be
 /// left in the wrong mode.

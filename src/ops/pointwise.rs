@@ -6,7 +6,7 @@ use candle_core::Tensor;
 
 use super::compose::chain;
 use super::op::{AnyOp, Context, Op, Output, Value, tracked};
-use crate::device::{Activation, Array, Engine, Mask, Normalize, Rope};
+use crate::engine::{Activation, Array, Engine, Mask, Normalize, Rope};
 
 impl Op for Normalize {
     fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {

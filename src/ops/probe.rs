@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::device::{Array, Backend, LinearLayer, Operand};
-use crate::kernels::{Buffer, Matrix, Pool, View};
+use crate::engine::kernels::{Buffer, Matrix, Pool, View};
+use crate::engine::{Array, Backend, LinearLayer, Operand};
 
 /// No adapter takes part in a pass with a probe.
 pub(crate) trait Probe: Send + Sync {

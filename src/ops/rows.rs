@@ -6,7 +6,7 @@ use std::sync::Arc;
 use candle_core::Tensor;
 
 use super::op::{AnyOp, Context, Op, Output, Value, run};
-use crate::device::Unfold;
+use crate::engine::Unfold;
 
 /// Picks rows of the input.
 pub(crate) struct Rows(pub Vec<u32>);
@@ -24,12 +24,12 @@ impl Op for Rows {
 pub(crate) struct PerHead {
     pub op: AnyOp,
     pub cols: Range<usize>,
-    pub size: usize,
+    pub head_dim: usize,
 }
 
 impl Op for PerHead {
     fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
-        let (cols, head_dim) = (self.cols.clone(), self.size);
+        let (cols, head_dim) = (self.cols.clone(), self.head_dim);
         let heads = cx.engine.split_heads(&x.data, cols.clone(), head_dim)?;
         let (heads, inner) = self.op.clone().forward(heads.into(), needs_dx, cx)?;
         let y = cx.engine.merge_heads(x.data, cols.clone(), &heads.data)?;

@@ -6,8 +6,8 @@ use candle_core::{DType, Device, Tensor};
 
 use super::cases::{ALL, Case, HEADS, Maker, attention, cross_entropy, error, results, tolerance};
 use super::*;
-use crate::device::Backend;
-use crate::kernels::simd::forced::on_every_path;
+use crate::engine::Backend;
+use crate::engine::kernels::simd::forced::on_every_path;
 
 const MAKER: Maker = Maker::new(Device::Cpu);
 
@@ -123,12 +123,12 @@ fn what_is_not_finite_or_empty_counts_as_an_error() {
 
 #[test]
 fn cached_attention_equals_attention_over_the_whole_sequence() {
-    use crate::kernels::attention::{Heads, Reach};
+    use crate::engine::kernels::attention::{AttnMask, Heads};
     for backend in backends().iter().map(Backend::in_small_chunks).chain([Backend::cpu()]) {
-        for (head_dim, reach) in
-            [10, 16].map(|n| [(n, Reach::Past), (n, Reach::Window(9))]).concat()
+        for (head_dim, attn_mask) in
+            [10, 16].map(|n| [(n, AttnMask::Causal), (n, AttnMask::Sliding(9))]).concat()
         {
-            let heads = Heads { size: head_dim, reach, ..HEADS };
+            let heads = Heads { head_dim, attn_mask, ..HEADS };
             let x = MAKER.tensor(&[90, heads.key_values().end], 1).unwrap();
             let run = |start, len, cache, backend: &Backend| {
                 let op = attention(heads, std::slice::from_ref(&(0..len)), false);
@@ -148,12 +148,12 @@ fn cached_attention_equals_attention_over_the_whole_sequence() {
 fn a_frugal_loss_gives_the_same_bits() {
     let (adapted, x) = (MAKER.layer(5, 40_000, None).unwrap(), MAKER.var(&[230, 5], 1).unwrap());
     for head in [LinearLayer { factors: None, ..adapted.clone() }, adapted] {
-        let [ample, frugal] = [false, true].map(|frugal| {
+        let [ample, low_memory] = [false, true].map(|low_memory| {
             let op =
-                CrossEntropy { head: head.clone().into(), targets: (0..230).collect(), frugal };
+                CrossEntropy { head: head.clone().into(), targets: (0..230).collect(), low_memory };
             results(&(Arc::new(op), x.clone()), &Backend::cpu()).unwrap()
         });
-        assert!(ample == frugal);
+        assert!(ample == low_memory);
     }
 }
 

@@ -4,9 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::{Quantization, Shared};
+use crate::engine::kernels::Matrix;
+use crate::engine::kernels::quantized::Format;
 use crate::error::{Error, Result, ensure, error};
-use crate::kernels::Matrix;
-use crate::kernels::quantized::Format;
 use crate::nn::matching::{advice, has_part};
 use crate::wording::some_of;
 

@@ -2,8 +2,8 @@
 
 use rayon::prelude::*;
 
-use crate::kernels::gemm::{Rhs, Write, product};
-use crate::kernels::{Buffer, Matrix, vector};
+use crate::engine::kernels::gemm::{Rhs, Write, product};
+use crate::engine::kernels::{Buffer, Matrix, vector};
 
 /// The squared lengths of `found - exact` and of `exact`, in `f64` so that neither overflows.
 fn squares(exact: &[f32], found: &[f32]) -> [f64; 2] {

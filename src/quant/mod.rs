@@ -33,7 +33,7 @@ pub(crate) use distortion::OutputError;
 pub use report::{LayerReport, Report};
 pub(crate) use shared::{Shared, matrices};
 
-pub use crate::kernels::quantized::Quantization;
+pub use crate::engine::kernels::quantized::Quantization;
 
 use crate::error::Result;
 use crate::nn::{ModuleTree, Weight, for_each_weight_mut};

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::Quantization;
 use super::distortion::weight_error;
-use crate::kernels::Matrix;
+use crate::engine::kernels::Matrix;
 use crate::wording::size_text;
 
 /// What quantizing saved, and what it cost. Of weights that arrived quantized there is no "before".

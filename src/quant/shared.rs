@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use crate::engine::kernels::Matrix;
 use crate::error::Result;
-use crate::kernels::Matrix;
 use crate::nn::{Kind, ModuleTree, Weight, for_each_weight};
 
 /// A matrix, with the layers that use it. There are several if they are tied.

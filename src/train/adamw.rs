@@ -5,11 +5,10 @@ use rayon::prelude::*;
 
 use super::TrainConfig;
 use crate::checkpoint::{Entry, TensorFile};
-use crate::device::Backend;
+use crate::engine::kernels::adamw::AdamWStep;
+use crate::engine::kernels::{Precision, Values};
+use crate::engine::{Backend, Floats};
 use crate::error::Result;
-use crate::kernels::adamw::Rule;
-use crate::kernels::{Precision, Values};
-use crate::ops::Floats;
 
 const PARTS: [&str; 3] = ["exp_avg", "exp_avg_sq", "best"];
 
@@ -71,7 +70,7 @@ impl AdamW {
         (self.updates, self.can_undo) = (self.updates + 1, true);
         let (beta1, beta2) = config.betas;
         let correction = |beta: f64| 1.0 - beta.powf(self.updates as f64);
-        let [factor, root, epsilon, new1, new2] =
+        let [factor, root, epsilon, one_minus_beta1, one_minus_beta2] =
             [factor, correction(beta2).sqrt(), config.epsilon, 1.0 - beta1, 1.0 - beta2]
                 .map(|value| value as f32);
         let first = correction(beta1);
@@ -79,10 +78,22 @@ impl AdamW {
         let update = |(Slot { var, decays, is_b, state, .. }, gradient): (&Slot, Tensor)| {
             let rate = if *is_b { rate * config.lr_ratio } else { rate };
             let keep = if *decays { (1.0 - rate * config.weight_decay) as f32 } else { 1.0 };
-            let rule =
-                Rule { factor, new1, new2, root, epsilon, keep, step: (rate / first) as f32 };
+            let rule = AdamWStep {
+                grad_scale: factor,
+                one_minus_beta1,
+                one_minus_beta2,
+                bias_correction2_sqrt: root,
+                epsilon,
+                decay: keep,
+                step_size: (rate / first) as f32,
+            };
             if !backend.is_fused() {
-                return backend.engine().adamw(rule, &var.as_detached_tensor(), state, &gradient);
+                return backend.primitives().adamw(
+                    rule,
+                    &var.as_detached_tensor(),
+                    state,
+                    &gradient,
+                );
             }
             Floats::edit(var, |values| {
                 Floats::edit(state, |state| {

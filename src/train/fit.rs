@@ -9,9 +9,9 @@ use super::pins;
 use super::progress::Progress;
 use super::trainer::trainable;
 use super::{Event, FitOptions, Model, RunFolder, Summary, TrainConfig, Trainer};
+use crate::engine::kernels::Pool;
+use crate::engine::kernels::random::{derive, key_of};
 use crate::error::{ErrorKind, Result, ensure, error};
-use crate::kernels::Pool;
-use crate::kernels::random::{derive, key_of};
 use crate::nn::Pass;
 
 impl Trainer {

@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 use super::cluster::{flattened, shaped};
 use super::metrics::MetricSums;
 use super::{Metrics, Model, TrainConfig, Trainer};
-use crate::device::Backend;
+use crate::engine::kernels::parallel;
+use crate::engine::{Backend, Floats};
 use crate::error::{Result, ensure};
-use crate::kernels::parallel;
 use crate::nn::Pass;
-use crate::ops::{Collector, Floats};
+use crate::ops::Collector;
 use crate::wording::some_of;
 
 /// Sums over all supervised tokens of a step.
@@ -69,7 +69,7 @@ impl Trainer {
         let is_alone = self.cluster.size() == 1;
         let wanted = match (is_alone, backend.is_fused()) {
             (true, true) => Vec::new(),
-            (true, false) => vec![backend.engine().squares(&gradients)?],
+            (true, false) => vec![backend.primitives().squares(&gradients)?],
             (false, _) => gradients.clone(),
         };
         let mut read = flattened(&[wanted, unread.clone()].concat())?;

@@ -49,7 +49,13 @@ impl TrainConfig {
         Memory { adapter: 4 * adapter, activations: activations.saturating_mul(4) }
     }
 
-    fn activations(&self, plan: &Plan, lengths: &[usize], per_token: usize, frugal: bool) -> usize {
+    fn activations(
+        &self,
+        plan: &Plan,
+        lengths: &[usize],
+        per_token: usize,
+        low_memory: bool,
+    ) -> usize {
         let mut lengths = lengths.to_vec();
         lengths.sort_unstable_by_key(|&len| Reverse(len));
         let batch = large_batch(&lengths, self.batch_size);
@@ -61,7 +67,7 @@ impl TrainConfig {
         let logits = head.map_or(0, |head| {
             let is_adapted = plan.layers.iter().any(|layer| layer.path == head.path);
             let (vocabulary, is_frozen) = (head.shape[0], !is_adapted && head.training.is_none());
-            vocabulary * CrossEntropy::chunk_rows(vocabulary, frugal && is_frozen).min(tokens)
+            vocabulary * CrossEntropy::chunk_rows(vocabulary, low_memory && is_frozen).min(tokens)
         });
         tokens.saturating_mul(per_token).saturating_add(logits)
     }

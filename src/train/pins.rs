@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Model, Schedule, TrainConfig};
 use crate::adapter::Fingerprint;
+use crate::engine::kernels::random::{derive, key_of};
 use crate::error::{Result, ensure, error};
-use crate::kernels::random::{derive, key_of};
 use crate::nn::{ModuleTree, backend_of};
 use crate::wording::{option, some_of};
 use crate::{lora, quant};

@@ -7,10 +7,10 @@ use super::adamw::AdamW;
 use super::gradients::Totals;
 use super::trainer::trainable;
 use super::{Model, Schedule, Step, TrainConfig, Trainer, pins};
+use crate::engine::Floats;
+use crate::engine::kernels::parallel;
 use crate::error::{Error, Result, ensure, error};
-use crate::kernels::parallel;
 use crate::nn::backend_of;
-use crate::ops::Floats;
 
 /// What [`Model::check_gradients`] is given.
 const TRIAL_EXAMPLES: usize = 64;

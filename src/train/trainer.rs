@@ -8,8 +8,8 @@ use candle_core::Var;
 
 use super::adamw::AdamW;
 use super::{Cluster, TrainConfig};
+use crate::engine::kernels::Pool;
 use crate::error::{Result, ensure};
-use crate::kernels::Pool;
 use crate::lora;
 use crate::nn::{ModuleTree, for_each_weight};
 

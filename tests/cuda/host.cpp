@@ -3,7 +3,7 @@
 #include "threads.h"
 #include "warps.h"
 // It has to come after them.
-#include "../../src/device/cuda/kernels.cu"
+#include "../../src/engine/cuda/kernels.cu"
 
 #include <map>
 #include <string>

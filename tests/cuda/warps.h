@@ -1,4 +1,4 @@
-// Imitations of the instructions in src/device/cuda/warps.cuh.
+// Imitations of the instructions in src/engine/cuda/warps.cuh.
 
 #pragma once
 

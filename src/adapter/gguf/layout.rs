@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use crate::arch::{self, Architecture, Gguf, HEAD, LinearSpec};
 use crate::checkpoint::{Checkpoint, Weights};
+use crate::engine::kernels::Matrix;
 use crate::error::Result;
-use crate::kernels::Matrix;
 use crate::lora::{Parameter, Plan};
 use crate::nn::{Kind, ModelInfo, WEIGHT};
 
@@ -75,7 +75,7 @@ impl Layout {
                     name: Ok(format!("blk.{index}.{gguf_name}")),
                     kind,
                     shape,
-                    interleaved: is_interleaved.then_some(block.attention.heads.size),
+                    interleaved: is_interleaved.then_some(block.attention.heads.head_dim),
                 });
             }
         }

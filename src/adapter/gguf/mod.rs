@@ -14,8 +14,8 @@ use layout::{Layer, Layout};
 
 use super::{Checksums, Fingerprint, Reason, Stored};
 use crate::checkpoint::{Checkpoint, Leftover, Stage, write_synced};
+use crate::engine::kernels::transpose;
 use crate::error::{Error, Result, ensure, error};
-use crate::kernels::transpose;
 use crate::lora;
 use crate::nn::{Kind, Lora, Origin, Update};
 use crate::wording::some_of;

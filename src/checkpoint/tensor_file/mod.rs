@@ -15,8 +15,8 @@ use safetensors::Dtype;
 
 use location::Location;
 
+use crate::engine::kernels::Values;
 use crate::error::{Error, ErrorKind, Result};
-use crate::kernels::Values;
 
 #[cfg(target_endian = "big")]
 compile_error!("tensors are read in place, which needs a little-endian target");
@@ -127,7 +127,9 @@ fn read_at(file: &File, start: u64, bytes: &mut [u8]) -> io::Result<()> {
     use std::os::unix::fs::FileExt;
     const PART: usize = 256 << 10;
     let read = |(i, part): (usize, &mut [u8])| file.read_exact_at(part, start + (i * PART) as u64);
-    crate::kernels::parallel::map(bytes.chunks_mut(PART).enumerate(), read).into_iter().collect()
+    crate::engine::kernels::parallel::map(bytes.chunks_mut(PART).enumerate(), read)
+        .into_iter()
+        .collect()
 }
 
 #[cfg(not(unix))]

@@ -1,0 +1,215 @@
+//! The arguments of an engine's calls: the weights and settings of each kind of layer.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use candle_core::{Error, Result, Tensor};
+
+use super::{Array, Floats, Kept, Operand};
+use crate::engine::kernels::activation::Function;
+use crate::engine::kernels::attention::Heads;
+use crate::engine::kernels::norm::Normalizer;
+use crate::engine::kernels::random::dropout_at;
+use crate::engine::kernels::relative::Distances;
+
+/// What a forward call wants its backward call to have. Only the engine knows what the arrays are.
+pub(crate) type Saved = Vec<Array>;
+
+/// One draw of dropout for a matrix. It is drawn again where it is needed, and never stored.
+#[derive(Clone)]
+pub(crate) struct Mask {
+    pub row_keys: Arc<[u64]>,
+    pub layer_key: u64,
+    pub probability: f32,
+}
+
+impl Mask {
+    /// Masks one row. Attention draws once for each `head`; elsewhere that is 0.
+    pub(super) fn apply(&self, row: usize, head: usize, values: &mut [f32]) {
+        dropout_at(values, self.row_keys[row], self.layer_key, head, self.probability);
+    }
+}
+
+/// LoRA's update `scale · B · A`.
+#[derive(Clone)]
+pub(crate) struct Factors {
+    /// `[rank, in]`
+    pub a: Tensor,
+    /// `[out, rank]`
+    pub b: Tensor,
+    pub scale: f32,
+    pub dropout: Option<Mask>,
+    /// `[A₀, B₀]`, whose update is taken off again, without dropout. Only linear layers have them.
+    pub initial: Option<[Tensor; 2]>,
+    pub magnitude: Option<Magnitude>,
+}
+
+impl Factors {
+    /// `[left, right]`, whose product is the update in the layout of a table or of a linear layer.
+    /// With initial factors that is `B·(A − A₀) + (B − B₀)·A₀`, which starts at exactly zero.
+    pub fn sides(&self, is_table: bool) -> Result<[Tensor; 2]> {
+        let (mut a, mut b) = (self.a.clone(), self.b.clone());
+        if let Some([a0, b0]) = &self.initial {
+            (a, b) = (Tensor::cat(&[&(a - a0)?, a0], 0)?, Tensor::cat(&[&b, &(&b - b0)?], 1)?);
+        }
+        let b = (b * f64::from(self.scale))?;
+        Ok(if is_table { [a.t()?, b.t()?] } else { [b, a] })
+    }
+}
+
+/// DoRA (Liu et al. 2024): each output of an adapted layer gets a trained length of its own.
+#[derive(Clone)]
+pub(crate) struct Magnitude {
+    /// One per output.
+    pub values: Tensor,
+    /// The lengths that the outputs' weights have with the factors added. They count as constants.
+    pub lengths: Lengths,
+}
+
+/// A device may fail to compute them, which is told when the op runs.
+pub(crate) type Lengths = std::result::Result<Tensor, Arc<Error>>;
+
+impl Magnitude {
+    pub fn lengths(&self) -> Result<&Tensor> {
+        self.lengths.as_ref().map_err(Error::msg)
+    }
+
+    /// What each output is multiplied by. The tensors must be on the CPU.
+    pub fn gains(&self) -> Vec<f32> {
+        let lengths = Floats::of(self.lengths.as_ref().expect("the CPU does not fail"));
+        let values = Floats::of(&self.values);
+        values.iter().zip(lengths.iter()).map(|(value, length)| value / length).collect()
+    }
+}
+
+/// `x·Wᵀ + bias + s·dropout(x)·Aᵀ·Bᵀ`
+#[derive(Clone)]
+pub(crate) struct LinearLayer {
+    /// `[out, in]`
+    pub weight: Operand,
+    pub bias: Option<Tensor>,
+    pub factors: Option<Factors>,
+}
+
+/// Each layer with its columns of the joint output.
+pub(super) fn with_columns(
+    layers: &[LinearLayer],
+) -> impl Iterator<Item = (&LinearLayer, Range<usize>)> {
+    layers.iter().scan(0, |end, layer| {
+        let start = *end;
+        *end += layer.weight.shape().0;
+        Some((layer, start..*end))
+    })
+}
+
+pub(crate) struct LinearBackward<'a> {
+    pub layers: &'a [LinearLayer],
+    /// The input, if a gradient of the layers' tensors depends on it.
+    pub x: Option<Kept>,
+    pub saved: Saved,
+    pub dy: Array,
+    pub needs_dx: bool,
+}
+
+/// An adapted embedding: each token `t` of `ids` gives `table[t] + s·B·A[:, t]`.
+pub(crate) struct Lookup {
+    pub table: Operand,
+    pub factors: Option<Factors>,
+    /// This token's row and its column of A get no gradient, as in PyTorch.
+    pub padding: Option<u32>,
+    pub ids: Vec<u32>,
+}
+
+impl Lookup {
+    /// The rows of the output that pass a gradient on, each with its token.
+    pub(super) fn unpadded(&self) -> impl Iterator<Item = (usize, u32)> {
+        self.ids.iter().copied().enumerate().filter(|&(_, id)| Some(id) != self.padding)
+    }
+}
+
+/// A layer norm or an RMS norm.
+#[derive(Clone, Debug)]
+pub(crate) struct Normalize {
+    pub normalizer: Normalizer,
+    pub weight: Tensor,
+    pub bias: Option<Tensor>,
+}
+
+/// `f(x)`, or if `gated`, `f(gate) * up` for rows `[gate | up]`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Activation {
+    pub function: Function,
+    pub gated: bool,
+}
+
+/// Cosines and sines, `[tokens, head_dim / 2]`.
+pub(crate) struct Angles {
+    pub(super) cos: Vec<f32>,
+    pub(super) sin: Vec<f32>,
+    pub(super) half: usize,
+}
+
+impl Angles {
+    pub fn new(frequencies: &[f32], positions: &[u32]) -> Self {
+        let (half, mut known) = (frequencies.len(), HashMap::new());
+        let (mut sin, mut cos) = (Vec::new(), Vec::new());
+        // Every sequence has the same positions, and a GPU waits for this.
+        for &at in positions {
+            let row = *known.entry(at).or_insert(cos.len());
+            if row < cos.len() {
+                sin.extend_from_within(row..row + half);
+                cos.extend_from_within(row..row + half);
+                continue;
+            }
+            // The angle is rounded to f32, as transformers does it.
+            for (sine, cosine) in frequencies.iter().map(|f| (at as f32 * f).sin_cos()) {
+                sin.push(sine);
+                cos.push(cosine);
+            }
+        }
+        Self { cos, sin, half }
+    }
+}
+
+/// Rotary position embedding, on the first `num_heads` heads of each row.
+pub(crate) struct Rope {
+    pub angles: Angles,
+    pub num_heads: usize,
+}
+
+/// Lays each token's neighbours side by side, so that a convolution becomes a linear layer. With a
+/// window of `k`, column `c · k + t` is column `c` of the row `t - k / 2` further on, or zero where
+/// that lies outside the sequence.
+pub(crate) struct Unfold {
+    /// An odd number.
+    pub kernel_size: usize,
+    pub sequences: Arc<[Range<usize>]>,
+}
+
+impl Unfold {
+    pub(super) fn neighbour(&self, row: usize, offset: usize) -> Option<usize> {
+        let sequence = &self.sequences[self.sequences.partition_point(|rows| rows.end <= row)];
+        (row + offset).checked_sub(self.kernel_size / 2).filter(|other| sequence.contains(other))
+    }
+}
+
+/// One layer's rows `[keys | values]` for the tokens so far of one sequence.
+#[derive(Clone, Default)]
+pub(crate) struct KvCache {
+    pub(super) floats: Arc<Mutex<Vec<f32>>>,
+    pub(super) tensor: Arc<Mutex<Option<Tensor>>>,
+}
+
+pub(crate) struct AttentionCall {
+    pub heads: Heads,
+    pub sequences: Arc<[Range<usize>]>,
+    pub dropout: Option<Mask>,
+    pub cache: Option<KvCache>,
+    /// DeBERTa's table of relative positions, and which of its rows serves which distance.
+    pub relative: Option<(Array, Arc<Distances>)>,
+    pub needs_dtable: bool,
+}
+
+/// The targets of a whole loss, and the range of them that some logits are for.
+pub(crate) type Targets<'a> = (&'a Arc<[u32]>, Range<usize>);

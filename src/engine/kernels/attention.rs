@@ -1,0 +1,356 @@
+//! Attention over packed sequences.
+//!
+//! One task takes one head of one sequence, a few query rows at a time, and if it is causal only as
+//! far as the diagonal. The scores of those rows are all that ever exists; the backward pass makes
+//! them again. A long sequence's queries are cut into shares that other threads can take.
+
+use std::ops::Range;
+
+use super::packed::Packed;
+use super::parallel::{self, Idle, with_idle};
+use super::relative::{Relative, TableGradient, Terms};
+use super::simd::dispatched;
+use super::tile::{TILE_ROWS, Write};
+use super::view::{Tile, spans};
+use super::{Buffer, View, ViewMut, vector};
+
+const QUERY_ROWS: usize = 8 * TILE_ROWS;
+/// A head has one share of queries for so many tokens, up to [`MAX_SHARES`].
+const SHARE_TOKENS: usize = 512;
+const MAX_SHARES: usize = 8;
+
+/// The shape of an attention layer. Its input has rows `[queries | keys | values]`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Heads {
+    pub num_heads: usize,
+    /// Key and value heads. Each serves `num_heads / num_kv_heads` query heads in a row.
+    pub num_kv_heads: usize,
+    pub head_dim: usize,
+    /// The factor on the scores.
+    pub scale: f32,
+    pub attn_mask: AttnMask,
+}
+
+/// The tokens of its sequence that a token sees.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum AttnMask {
+    Full,
+    /// Itself and those before it.
+    Causal,
+    /// The last so many of those.
+    Sliding(usize),
+}
+
+impl AttnMask {
+    /// What the token at `position` sees of `len` tokens.
+    pub fn seen(self, position: usize, len: usize) -> Range<usize> {
+        match self {
+            Self::Full => 0..len,
+            Self::Causal => 0..position + 1,
+            Self::Sliding(size) => (position + 1).saturating_sub(size)..position + 1,
+        }
+    }
+}
+
+/// Applies dropout to the weights of one token (a row of the input) and head.
+pub(crate) type Dropout<'a> = &'a (dyn Fn(usize, usize, &mut [f32]) + Sync);
+
+/// The inputs of one task. The queries are those of the last of the keys' tokens.
+struct Head<'a> {
+    q: View<'a>,
+    k: View<'a>,
+    v: View<'a>,
+    heads: Heads,
+    first_token: usize,
+    index: usize,
+    dropout: Dropout<'a>,
+    relative: Option<Relative<'a>>,
+}
+
+/// A head's keys and values, as its products need them.
+#[derive(Default)]
+struct Scratch {
+    keys_t: Packed,
+    keys: Packed,
+    values: Packed,
+}
+
+thread_local! {
+    static SCRATCH: Idle<Scratch> = Idle::default();
+}
+
+impl Heads {
+    /// The width of the queries, and of the output.
+    pub fn width(self) -> usize {
+        self.num_heads * self.head_dim
+    }
+
+    /// The width of the keys, and of the values.
+    pub fn kv_width(self) -> usize {
+        self.num_kv_heads * self.head_dim
+    }
+
+    /// The columns of the input that hold the keys and values.
+    pub fn key_values(self) -> Range<usize> {
+        self.width()..self.width() + 2 * self.kv_width()
+    }
+
+    /// The task that writes `tile`. `past` holds `[keys | values]` of all tokens so far, where
+    /// the input has only the newest.
+    fn head<'a>(
+        self,
+        x: &'a Buffer,
+        past: Option<View<'a>>,
+        tile: &Tile<'_>,
+        dropout: Dropout<'a>,
+        relative: Option<Relative<'a>>,
+    ) -> Head<'a> {
+        let index = tile.cols.start / tile.cols.len();
+        let kv = past.unwrap_or_else(|| x.view().block(tile.rows.clone(), self.key_values()));
+        let columns = |head: usize| head * self.head_dim..(head + 1) * self.head_dim;
+        let kv_head = index / (self.num_heads / self.num_kv_heads);
+        Head {
+            q: x.view().block(tile.rows.clone(), columns(index)),
+            k: kv.columns(columns(kv_head)),
+            v: kv.columns(columns(self.num_kv_heads + kv_head)),
+            heads: self,
+            relative,
+            first_token: tile.rows.start,
+            index,
+            dropout,
+        }
+    }
+
+    pub fn forward(
+        self,
+        x: &Buffer,
+        sequences: &[Range<usize>],
+        past: Option<View<'_>>,
+        dropout: Dropout<'_>,
+        relative: Option<Relative<'_>>,
+    ) -> Buffer {
+        let mut y = x.with_cols(self.width());
+        let tiles = y.view_mut().tiles(sequences.iter().cloned(), self.head_dim);
+        parallel::for_each(tiles, |tile| {
+            let head = self.head(x, past, &tile, dropout, relative);
+            with_idle(&SCRATCH, |scratch| head.forward(tile.view, scratch));
+        });
+        y
+    }
+
+    /// Replaces the input `x` of [`forward`](Self::forward) by its gradient, and adds to that of
+    /// the relative table if there is one to add to.
+    pub fn backward(
+        self,
+        x: &mut Buffer,
+        sequences: &[Range<usize>],
+        dy: &Buffer,
+        dropout: Dropout<'_>,
+        relative: Option<Relative<'_>>,
+        table_gradient: Option<&mut Buffer>,
+    ) {
+        // Each query head writes its own `[dq | dk | dv]`; those that share keys are added below.
+        let size = self.head_dim;
+        let mut parts = x.with_cols(3 * self.width());
+        let tiles = parts.view_mut().tiles(sequences.iter().cloned(), 3 * size);
+        let wanted = table_gradient.is_some();
+        let blocks = parallel::map(tiles, |tile| {
+            let head = self.head(x, None, &tile, dropout, relative);
+            let dy = dy.view().block(tile.rows, head.index * size..(head.index + 1) * size);
+            with_idle(&SCRATCH, |scratch| head.backward(dy, tile.view, wanted, scratch))
+        });
+        if let Some(table) = table_gradient {
+            let mut table = table.view_mut();
+            for TableGradient { rows, cols, values } in blocks.into_iter().flatten() {
+                for (row, values) in rows.zip(values.chunks(size)) {
+                    vector::add_scaled(&mut table.row(row)[cols.clone()], 1.0, values);
+                }
+            }
+        }
+        x.for_each_row(|i, dx| {
+            let group = self.num_heads / self.num_kv_heads;
+            for (head, part) in parts.row(i).chunks_exact(3 * size).enumerate() {
+                let key = self.num_heads + head / group;
+                let slots = [head, key, key + self.num_kv_heads].into_iter();
+                for (slot, part) in slots.zip(part.chunks_exact(size)) {
+                    if slot == head || head.is_multiple_of(group) {
+                        dx[slot * size..][..size].copy_from_slice(part);
+                    } else {
+                        vector::add_scaled(&mut dx[slot * size..][..size], 1.0, part);
+                    }
+                }
+            }
+        });
+    }
+}
+
+impl<'a> Head<'a> {
+    fn terms(&self, packed: &mut Packed) -> Option<Terms<'a>> {
+        let relative = self.relative?;
+        let columns =
+            relative.distances.columns(self.index, self.heads.head_dim, self.heads.width());
+        Some(Terms::new(relative, columns, [self.q, self.k], packed))
+    }
+
+    /// The keys that a query sees.
+    fn seen(&self, row: usize) -> Range<usize> {
+        self.heads.attn_mask.seen(self.k.rows() - self.q.rows() + row, self.k.rows())
+    }
+
+    /// Fills `weights` for the given queries, before dropout. Returns how many keys they span.
+    fn weigh(
+        &self,
+        rows: Range<usize>,
+        keys_t: &Packed,
+        terms: Option<&Terms<'_>>,
+        weights: &mut Vec<f32>,
+    ) -> usize {
+        let span = self.seen(rows.end - 1).end;
+        weights.resize(rows.len() * span, 0.0);
+        let queries = self.q.block(rows.clone(), 0..self.q.cols());
+        keys_t.multiply(ViewMut::new(weights, rows.len(), span), Write::Replace, queries);
+        for (row, weights) in rows.zip(weights.chunks_exact_mut(span)) {
+            let Range { start, end } = self.seen(row);
+            if let Some(terms) = terms {
+                terms.add_to(row, &mut weights[..end]);
+            }
+            vector::softmax(&mut weights[start..end], self.heads.scale);
+            weights[..start].fill(0.0);
+            weights[end..].fill(0.0);
+        }
+        span
+    }
+
+    fn apply_dropout(&self, rows: Range<usize>, values: &mut [f32]) {
+        let span = values.len() / rows.len();
+        for (row, values) in rows.zip(values.chunks_exact_mut(span)) {
+            (self.dropout)(self.first_token + row, self.index, values);
+        }
+    }
+
+    /// Cuts the rows of `out` into shares of about equal work. The backward pass sums over them,
+    /// so they depend on the length alone, and not on the number of threads.
+    fn shares<'o>(&self, out: ViewMut<'o>) -> Vec<Tile<'o>> {
+        let (len, cols) = (self.q.rows(), out.cols());
+        let count =
+            if self.relative.is_some() { 1 } else { (len / SHARE_TOKENS).clamp(1, MAX_SHARES) };
+        let end = |share: usize| {
+            let part = share as f64 / count as f64;
+            let part = if self.heads.attn_mask == AttnMask::Full { part } else { part.sqrt() };
+            len.min(((part * len as f64) as usize).next_multiple_of(QUERY_ROWS))
+        };
+        out.tiles((0..count).map(|share| end(share)..end(share + 1)), cols)
+    }
+
+    fn forward(&self, mut out: ViewMut<'_>, scratch: &mut Scratch) {
+        if self.q.rows() == 1 && self.relative.is_none() {
+            return attend_once(self, out.row(0));
+        }
+        let Scratch { keys_t, values, .. } = scratch;
+        let terms = self.terms(values);
+        keys_t.pack_all(self.k.t());
+        values.pack_all(self.v);
+        parallel::for_each(self.shares(out), |mut share| {
+            let mut weights = Vec::new();
+            for (rows, own) in steps(&share) {
+                let span = self.weigh(rows.clone(), keys_t, terms.as_ref(), &mut weights);
+                self.apply_dropout(rows.clone(), &mut weights);
+                let weights = View::new(&weights, rows.len(), span);
+                values.multiply(share.view.block(own, 0..self.q.cols()), Write::Replace, weights);
+            }
+        });
+    }
+
+    /// Writes `[dq | dk | dv]` to `out`, and returns the relative table's gradients if `wanted`.
+    fn backward(
+        &self,
+        dy: View<'_>,
+        mut out: ViewMut<'_>,
+        wanted: bool,
+        scratch: &mut Scratch,
+    ) -> Vec<TableGradient> {
+        let size = self.q.cols();
+        let mut terms = self.terms(&mut scratch.keys);
+        scratch.keys_t.pack_all(self.k.t());
+        scratch.keys.pack_all(self.k);
+        scratch.values.pack_all(self.v.t());
+        let mut shares = self.shares(out.columns(0..size));
+        let sums: Vec<_> = if shares.len() == 1 {
+            vec![self.backward_share(dy, shares.remove(0), terms.as_mut(), scratch)]
+        } else {
+            parallel::map(shares, |dq| self.backward_share(dy, dq, None, scratch))
+        };
+        // The last share's queries have seen every key.
+        let (last, earlier) = sums.split_last().expect("a head has a share");
+        for (i, last) in last.chunks_exact(2 * size).enumerate() {
+            let row = &mut out.row(i)[size..];
+            row.copy_from_slice(last);
+            for part in earlier.iter().filter_map(|sum| sum.get(i * 2 * size..(i + 1) * 2 * size)) {
+                vector::add_scaled(row, 1.0, part);
+            }
+        }
+        terms.map_or_else(Vec::new, |terms| terms.backward(&mut out, wanted, &mut scratch.keys))
+    }
+
+    /// Writes the gradient of some queries. Returns what they add to `[dk | dv]` of the keys they see.
+    fn backward_share(
+        &self,
+        dy: View<'_>,
+        mut dq: Tile<'_>,
+        mut terms: Option<&mut Terms<'a>>,
+        Scratch { keys_t, keys, values: values_t }: &Scratch,
+    ) -> Vec<f32> {
+        let (size, seen) = (self.q.cols(), self.seen(dq.rows.end - 1).end);
+        let (mut weights, mut gradients, mut packed) = (Vec::new(), Vec::new(), Packed::default());
+        let mut sums = vec![0.0; seen * 2 * size];
+        let mut out = ViewMut::new(&mut sums, seen, 2 * size);
+        for (rows, own) in steps(&dq) {
+            let span = self.weigh(rows.clone(), keys_t, terms.as_deref(), &mut weights);
+            let dy = dy.block(rows.clone(), 0..size);
+
+            gradients.resize(weights.len(), 0.0);
+            values_t.multiply(ViewMut::new(&mut gradients, rows.len(), span), Write::Replace, dy);
+            self.apply_dropout(rows.clone(), &mut gradients);
+            for (gradients, weights) in
+                gradients.chunks_exact_mut(span).zip(weights.chunks_exact(span))
+            {
+                vector::softmax_backward(gradients, weights, self.heads.scale);
+            }
+            let scores = View::new(&gradients, rows.len(), span);
+            if let Some(terms) = &mut terms {
+                rows.clone().for_each(|row| terms.collect(row, scores.row(row - rows.start)));
+            }
+            keys.multiply(dq.view.block(own, 0..size), Write::Replace, scores);
+            packed.pack_all(self.q.block(rows.clone(), 0..size));
+            packed.multiply(out.block(0..span, 0..size), Write::Add, scores.t());
+
+            self.apply_dropout(rows.clone(), &mut weights);
+            packed.pack_all(dy);
+            let weights = View::new(&weights, rows.len(), span);
+            packed.multiply(out.block(0..span, size..2 * size), Write::Add, weights.t());
+        }
+        sums
+    }
+}
+
+/// A share's queries, a few at a time: as rows of the sequence, and of the share.
+fn steps(share: &Tile<'_>) -> impl Iterator<Item = (Range<usize>, Range<usize>)> + use<> {
+    let first = share.rows.start;
+    spans(share.rows.len(), QUERY_ROWS).map(move |own| (first + own.start..first + own.end, own))
+}
+
+dispatched! {
+    /// For a single query, as in generation, the keys and values are read where they lie.
+    fn attend_once<'a, S>(simd, head: &'a Head<'a>, out: &'a mut [f32]) {
+        let (mut weights, seen) = (vec![0.0; head.k.rows()], head.seen(0));
+        for i in seen.clone() {
+            weights[i] = vector::dot_on(simd, head.q.row(0), head.k.row(i));
+        }
+        vector::softmax(&mut weights[seen.clone()], head.heads.scale);
+        head.apply_dropout(0..1, &mut weights);
+        out.fill(0.0);
+        for i in seen {
+            vector::add_scaled_on(simd, out, weights[i], head.v.row(i));
+        }
+    }
+}

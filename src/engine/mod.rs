@@ -1,0 +1,28 @@
+//! The arithmetic of the ops. An [`Engine`] does it on the CPU's kernels, on CUDA's, or in candle's
+//! own tensor operations, and a [`Backend`] chooses among these.
+
+mod api;
+mod args;
+mod array;
+mod backend;
+mod cpu;
+#[cfg(any(feature = "cuda", all(test, target_os = "linux")))]
+mod cuda;
+mod device_matrix;
+mod floats;
+mod gradients;
+pub(crate) mod kernels;
+mod operand;
+mod primitives;
+mod reference;
+
+pub(crate) use api::Engine;
+pub(crate) use args::*;
+pub(crate) use array::{Array, Kept, storage_of};
+pub use backend::Backend;
+pub(crate) use backend::device_name;
+pub(crate) use floats::Floats;
+pub(crate) use gradients::Gradients;
+pub(crate) use operand::Operand;
+pub(crate) use primitives::{Sum, Term};
+pub(crate) use reference::row_losses;
