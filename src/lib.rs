@@ -100,3 +100,7 @@ struct Library;
 #[cfg(doctest)]
 #[doc = include_str!("../tests/fixtures/stored/0.1/programs.md")]
 struct Released;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/own-model.md")]
+struct OwnModel;

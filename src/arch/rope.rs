@@ -6,6 +6,12 @@ use std::sync::Arc;
 use super::reader::{Reader, positive};
 use crate::error::Result;
 
+/// Before any scaling. They are in `f32` like those of transformers: at position 8,000, one bit of
+/// a frequency shows in the logits.
+pub(crate) fn rope_frequencies(theta: f32, head_dim: usize) -> impl Iterator<Item = f32> {
+    (0..head_dim).step_by(2).map(move |i| theta.powf(i as f32 / head_dim as f32).recip())
+}
+
 pub(super) fn frequencies(config: &mut Reader<'_>, head_dim: usize) -> Result<Arc<[f32]>> {
     const THETA: &str = "rope_theta";
     const PARTIAL: &str = "partial_rotary_factor";
@@ -25,9 +31,7 @@ pub(super) fn frequencies(config: &mut Reader<'_>, head_dim: usize) -> Result<Ar
     } else if nested.iter().flat_map(|rope| rope.fields.values()).any(|value| value.is_object()) {
         config.refuse(rope.error("RoPE settings per layer type are not supported"))?;
     }
-    // In f32 like transformers: at position 8,000, one bit of a frequency shows in the logits.
-    let plain = (0..head_dim).step_by(2).map(|i| theta.powf(i as f32 / head_dim as f32).recip());
-
+    let plain = rope_frequencies(theta, head_dim);
     let kind = rope.get::<String>("rope_type")?.or(rope.get("type")?);
     let (scaling, frequencies) = match kind.as_deref() {
         None | Some("default") => ("none".into(), plain.collect()),

@@ -19,7 +19,8 @@ use crate::error::{Result, ensure};
 use crate::module_tree;
 use crate::nn::{Linear, ModelInfo, Pass};
 use crate::ops::{
-    AnyOp, CrossEntropy, KvCache, Precise, Projection, Rows, Scale, Show, Total, chain, projections,
+    AnyOp, CrossEntropy, KvCache, LogProbs, Precise, Projection, Rows, Scale, Show, Total, chain,
+    projections,
 };
 
 /// A decoder, such as GPT-2, Llama or Qwen, that predicts the next token. Weights stay in the
@@ -114,6 +115,19 @@ impl CausalLm {
         run(self.body.stages(&Tokens::new([ids], pass), &all, chain([])), pass, self.backend())
     }
 
+    /// The log-probability of each supervised token, `[tokens]`, one example after another. In a
+    /// training pass it has gradients. No tensor of logits is built, so it suits a loss of your own
+    /// on a large vocabulary.
+    pub fn log_probs(&self, batch: &[&Example], pass: &Pass) -> Result<Tensor> {
+        ensure!(
+            batch.iter().any(|example| example.is_supervised()),
+            Data,
+            "the batch has no supervised token"
+        );
+        let stages = self.scored(batch, pass, |scores| Arc::new(LogProbs(scores)))?;
+        Ok(run(stages, pass, self.backend())?.flatten_all()?)
+    }
+
     /// The logits after each example. A probe sees every token at every layer, the head included.
     pub(crate) fn last_logits(&self, batch: &[&Example], pass: &Pass) -> Result<Tensor> {
         for example in batch {
@@ -203,6 +217,16 @@ impl CausalLm {
 
     /// The stages that end in the scores of [`CrossEntropy`].
     pub(super) fn loss_stages(&self, batch: &[&Example], pass: &Pass) -> Result<Vec<AnyOp>> {
+        self.scored(batch, pass, |scores| Arc::new(scores))
+    }
+
+    /// The stages that end in what `last` makes of the head and the supervised tokens.
+    fn scored(
+        &self,
+        batch: &[&Example],
+        pass: &Pass,
+        last: fn(CrossEntropy) -> AnyOp,
+    ) -> Result<Vec<AnyOp>> {
         let (mut sequences, mut rows, mut targets) = (Vec::new(), Vec::new(), Vec::new());
         let mut start = 0;
         for example in batch {
@@ -217,7 +241,7 @@ impl CausalLm {
         }
         let score = |pass: &Pass| -> AnyOp {
             let head = self.lm_head.projection(pass, targets.len());
-            Arc::new(CrossEntropy { head, targets, low_memory: pass.checkpointing() })
+            last(CrossEntropy { head, targets, low_memory: pass.checkpointing() })
         };
         Ok(self.stages(&Tokens::new(sequences, pass), &rows, score))
     }

@@ -6,6 +6,8 @@
 //! A clone of a layer shares its tensors, as in candle: training one trains both.
 
 mod adapter;
+mod attention;
+mod checkpointing;
 mod embedding;
 mod forward;
 mod kind;
@@ -20,6 +22,8 @@ mod vector;
 mod weight;
 
 pub(crate) use adapter::{Adapter, Lora, Origin, Settings, Trained, Vocabulary};
+pub use attention::Attention;
+pub use checkpointing::checkpointed;
 pub use embedding::Embedding;
 pub(crate) use kind::Kind;
 pub use linear::Linear;

@@ -16,6 +16,7 @@ mod op;
 mod pass;
 mod pointwise;
 mod probe;
+mod rerun;
 mod rows;
 #[cfg(test)]
 mod tests;
@@ -31,6 +32,7 @@ pub(crate) use op::AnyOp;
 pub use pass::Pass;
 pub(crate) use pointwise::Scale;
 pub(crate) use probe::{Owners, Probe};
+pub(crate) use rerun::rerun_in_backward;
 pub(crate) use rows::{PerHead, Rows};
 
 pub(crate) use crate::engine::{

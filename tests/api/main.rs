@@ -36,6 +36,7 @@ mod machine_cli;
 mod memory;
 mod merging;
 mod other_base;
+mod own_llama;
 mod own_model;
 mod peft;
 mod pickled;

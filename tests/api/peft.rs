@@ -42,6 +42,30 @@ fn hidden_states_give_the_logits_through_the_head() {
 }
 
 #[test]
+fn log_probs_give_the_loss_and_the_gradients_of_peft() {
+    for case in CASES {
+        let (model, examples) = (adapted(case), examples(case));
+        let batch = Vec::from_iter(&examples[..4]);
+        let first = values(&model.log_probs(&batch, &Pass::eval()).unwrap());
+        let logits = reference(case, "logits").remove("").unwrap();
+        let wanted = Vec::from_iter(examples[0].targets().map(|(at, target)| {
+            let row = &logits[at * model.vocab_size()..][..model.vocab_size()];
+            row[target as usize] - row.iter().map(|logit| logit.exp()).sum::<f32>().ln()
+        }));
+        assert_close(case, &first[..wanted.len()], &wanted, 1e-4);
+
+        let loss =
+            model.log_probs(&batch, &Pass::train(0, 0)).unwrap().mean_all().unwrap().neg().unwrap();
+        assert_near(loss.to_scalar::<f32>().unwrap().into(), &expected(case)["loss"], 1e-5);
+        let store = loss.backward().unwrap();
+        let gradient =
+            |(name, var): (String, candle_core::Var)| (name, values(store.get(&var).unwrap()));
+        let found = lora::parameters(&model).unwrap().into_iter().map(gradient).collect();
+        assert_all_close(&found, &reference(case, "gradient."), 1e-4);
+    }
+}
+
+#[test]
 fn loss_and_every_gradient_agree() {
     for case in CASES {
         let (loss, gradients) = gradients(&adapted(case), &examples(case)[..4], &Pass::train(0, 0));
