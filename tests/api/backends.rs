@@ -41,6 +41,17 @@ fn smooth() -> TrainConfig {
 }
 
 #[test]
+fn loading_onto_a_backend_is_loading_and_moving() {
+    for backend in backends() {
+        let model =
+            candle_tune::CausalLm::load_on(&checkpoint("llama"), Default::default(), &backend)
+                .unwrap();
+        assert_eq!(model.backend().to_string(), backend.to_string());
+        assert_eq!(logits(&model), logits(&on(&backend, base("llama"))));
+    }
+}
+
+#[test]
 fn logits_gradients_and_greedy_text_are_those_of_peft() {
     for (backend, case) in backends().iter().flat_map(|backend| CASES.map(|case| (backend, case))) {
         let (model, data) = (on(backend, adapted(case)), examples(case));
