@@ -5,15 +5,12 @@ use std::fs;
 
 use serde_json::{Map, Value, json};
 
+use super::tokenizer::{ADDED, DECODER, SETTINGS, SPECIAL, TOKENIZER};
 use super::{Checkpoint, GENERATION, TEMPLATE, TokenizerFiles};
 use crate::error::{Error, ErrorKind, Result};
 
 /// The folder of the chat templates that have a name.
 pub(crate) const NAMED_TEMPLATES: &str = "additional_chat_templates";
-
-const TOKENIZER: &str = "tokenizer.json";
-const SETTINGS: &str = "tokenizer_config.json";
-const SPECIAL: &str = "special_tokens_map.json";
 
 /// The files that are copied, where a checkpoint has them.
 const COPIED: [&str; 15] = [
@@ -21,7 +18,7 @@ const COPIED: [&str; 15] = [
     TOKENIZER,
     SETTINGS,
     SPECIAL,
-    "added_tokens.json",
+    ADDED,
     "tokenizer.model",
     "spm.model",
     "spiece.model",
@@ -68,11 +65,12 @@ impl Companions {
             })?;
             files.0.extend(bytes.map(|bytes| (path.into(), bytes)));
         }
-        let own = || tokenizer.into_iter().flat_map(TokenizerFiles::iter);
-        own().for_each(|(path, text)| files.set(path, text.clone()));
+        for (path, text) in tokenizer.into_iter().flat_map(TokenizerFiles::iter) {
+            files.set(path, text.clone());
+        }
         texts.into_iter().for_each(|(path, text)| files.set(&path, text));
 
-        let has_own = |path| own().any(|file| file.0 == path);
+        let has_own = |path| tokenizer.is_some_and(|own| own.get(path).is_some());
         let before = files.object(SETTINGS);
         let mut settings = before.clone();
         if has_own(TOKENIZER) {
@@ -112,7 +110,6 @@ impl Companions {
     /// For a SentencePiece model, llama.cpp's converter reads `tokenizer.model` and this list in the
     /// settings. A token that only `tokenizer.json` has would become padding.
     fn list_added_tokens(&self, settings: &mut Map<String, Value>, are_own: bool) {
-        const DECODER: &str = "added_tokens_decoder";
         let Some(Value::Array(tokens)) = self.object(TOKENIZER).shift_remove("added_tokens") else {
             return;
         };

@@ -45,7 +45,11 @@ impl Weights {
         [rows, cols]: [usize; 2],
         transposed: bool,
     ) -> Result<Matrix> {
-        if let Some(codes) = read(self, path, [rows, cols])? {
+        if let Some(method) = method(self, path)? {
+            let codes = match method {
+                Quantization::Int8 => Quantized::Int8(read_int8(self, path, [rows, cols])?),
+                _ => Quantized::FourBit(read_four_bit(self, path, [rows, cols], method)?),
+            };
             return Ok(Matrix::from_codes(codes, rows, cols));
         }
         let name = format!("{path}.weight");
@@ -90,15 +94,6 @@ fn state(weights: &mut Weights, path: &str, method: Quantization) -> Result<Json
     let (file, name) = weights.claim(&format!("{path}{}", mark(method)))?;
     let place = format!("{}: tensor `{name}`", file.path().display());
     Json::parse(&file.read_bytes(&name)?, place, ErrorKind::Model)
-}
-
-/// The weight of the layer at `path`, if it is stored quantized.
-fn read(weights: &mut Weights, path: &str, shape: [usize; 2]) -> Result<Option<Quantized>> {
-    Ok(match method(weights, path)? {
-        Some(Quantization::Int8) => Some(Quantized::Int8(read_int8(weights, path, shape)?)),
-        Some(method) => Some(Quantized::FourBit(read_four_bit(weights, path, shape, method)?)),
-        None => None,
-    })
 }
 
 fn read_int8(weights: &mut Weights, path: &str, shape: [usize; 2]) -> Result<Int8> {

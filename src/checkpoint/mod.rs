@@ -144,12 +144,9 @@ impl Checkpoint {
 
     /// Whether it was saved from a sequence classifier, if its config says.
     pub(crate) fn has_classifier(&self) -> Option<bool> {
-        let classes = self
-            .config
-            .list::<String>("architectures")
-            .ok()
-            .filter(|classes| !classes.is_empty())?;
-        Some(classes.iter().any(|class| class.ends_with("SequenceClassification")))
+        let classes = self.config.list::<String>("architectures").ok()?;
+        let is_classifier = classes.iter().any(|class| class.ends_with("SequenceClassification"));
+        (!classes.is_empty()).then_some(is_classifier)
     }
 
     pub(crate) fn name(&self) -> &str {

@@ -49,11 +49,9 @@ impl Checkpoint {
         // candle and transformers 4 know only the older spelling, and take defaults without it.
         let rope = self.config.object("rope_parameters")?;
         if let Some(rope) = rope.filter(|_| !self.config.is_set("rope_scaling")) {
-            config.extend(
-                rope.fields
-                    .get_key_value("rope_theta")
-                    .map(|(key, theta)| (key.clone(), theta.clone())),
-            );
+            if let Some(theta) = rope.fields.get("rope_theta") {
+                config.insert("rope_theta".into(), theta.clone());
+            }
             if rope.get::<String>("rope_type")?.is_some_and(|kind| kind != "default") {
                 config.insert("rope_scaling".into(), rope.fields.into());
             }

@@ -7,10 +7,9 @@ use candle_core::{Device, Tensor};
 use safetensors::Dtype;
 
 use super::{Checkpoint, TensorFile, WEIGHTS, bitsandbytes};
+use crate::engine::kernels::{Checksum, Values};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::wording::some_of;
-
-use crate::engine::kernels::{Checksum, Values};
 
 /// The names of a single file, in order of preference. With `.index.json` each lists shards.
 const FILES: [&str; 2] = [WEIGHTS, "pytorch_model.bin"];
@@ -32,11 +31,10 @@ pub(crate) struct Weights {
 impl Weights {
     pub fn open(checkpoint: &Checkpoint, prefix: &str) -> Result<Self> {
         bitsandbytes::check_config(&checkpoint.config)?;
-        let shards = FILES.iter().find_map(|name| open_files(checkpoint, name).transpose());
-        let shards = shards.ok_or_else(|| {
+        let shards = open_any(checkpoint)?.ok_or_else(|| {
             let advice = "one of them, or its shards with an index, must hold the weights";
             error!(Model, "{}", checkpoint.lacks(&FILES.join(" or "), advice))
-        })??;
+        })?;
         let (mut files, mut names) = (Vec::new(), BTreeMap::new());
         for (file, elsewhere) in shards {
             file.stamp(bitsandbytes::VERSION)?;
@@ -180,6 +178,10 @@ impl Weights {
     }
 }
 
+fn open_any(checkpoint: &Checkpoint) -> Result<Option<Vec<Shard>>> {
+    FILES.iter().find_map(|name| open_files(checkpoint, name).transpose()).transpose()
+}
+
 /// The file `name`, or else the shards that its index lists.
 fn open_files(checkpoint: &Checkpoint, name: &str) -> Result<Option<Vec<Shard>>> {
     let open =
@@ -214,13 +216,12 @@ impl Checkpoint {
 
     /// Whether it has files of weights, which are downloaded if need be.
     pub(crate) fn has_weights(&self) -> Result<bool> {
-        let files = FILES.iter().find_map(|name| open_files(self, name).transpose());
-        Ok(files.transpose()?.is_some())
+        Ok(open_any(self)?.is_some())
     }
 }
 
 /// Whether `folder` has a model's weights, in one file or in shards.
-pub(crate) fn holds_model(folder: &std::path::Path) -> bool {
+pub(crate) fn holds_model(folder: &Path) -> bool {
     let has = |name: &str| folder.join(name).exists();
     FILES.iter().any(|name| has(name) || has(&format!("{name}.index.json")))
 }

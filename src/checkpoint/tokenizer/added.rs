@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tokenizers::{AddedToken, AddedVocabulary, Tokenizer};
 
 use super::class::Class;
-use super::files::{ADDED, DECODER, Origin, guarded};
+use super::files::{ADDED, DECODER, Origin, content, guarded};
 use crate::error::{Result, ensure};
 use crate::json::Json;
 
@@ -136,8 +136,7 @@ fn extra(settings: &Json) -> Result<Vec<AddedToken>> {
 
 /// A token that is written as text or as an object.
 fn token(value: &Value, is_special: bool, place: &Json) -> Result<AddedToken> {
-    let text = value.get("content").unwrap_or(value).as_str();
-    let text = text.ok_or_else(|| place.error(format!("{value} is not a token")))?;
+    let text = content(value).ok_or_else(|| place.error(format!("{value} is not a token")))?;
     let flag = |key: &str, default| value[key].as_bool().unwrap_or(default);
     let is_special = is_special || flag("special", false);
     Ok(AddedToken::from(text, is_special)

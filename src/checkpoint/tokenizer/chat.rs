@@ -20,10 +20,8 @@ impl Tokenizer {
         }
         let file = |name: &str| self.origin.read(name, |_, text| Ok(text.to_owned()));
         if let Some(usual) = file(TEMPLATE)? {
-            return Ok(Some((
-                usual,
-                file(&format!("additional_chat_templates/{FOR_TOOLS}.jinja"))?,
-            )));
+            let for_tools = file(&format!("additional_chat_templates/{FOR_TOOLS}.jinja"))?;
+            return Ok(Some((usual, for_tools)));
         }
         let settings = self.origin.settings()?;
         if !settings.fields.get("chat_template").is_some_and(|value| value.is_array()) {

@@ -1,7 +1,7 @@
 //! Reads a tokenizer's files, from an adapter's folder before the model's.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
@@ -9,14 +9,14 @@ use crate::checkpoint::Checkpoint;
 use crate::error::{ErrorKind, Result, unless_it_panics};
 use crate::json::Json;
 
-pub(super) const TOKENIZER: &str = "tokenizer.json";
-pub(super) const SETTINGS: &str = "tokenizer_config.json";
-pub(super) const SPECIAL: &str = "special_tokens_map.json";
-pub(super) const ADDED: &str = "added_tokens.json";
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const SETTINGS: &str = "tokenizer_config.json";
+pub(crate) const SPECIAL: &str = "special_tokens_map.json";
+pub(crate) const ADDED: &str = "added_tokens.json";
 pub(crate) const TEMPLATE: &str = "chat_template.jinja";
 
 /// The setting that lists added tokens by their ids.
-pub(super) const DECODER: &str = "added_tokens_decoder";
+pub(crate) const DECODER: &str = "added_tokens_decoder";
 
 /// The files of a tokenizer that travel with an adapter.
 pub(crate) const TOKENIZER_FILES: [&str; 5] = [TOKENIZER, SETTINGS, SPECIAL, ADDED, TEMPLATE];
@@ -35,15 +35,18 @@ impl TokenizerFiles {
         self.0.iter()
     }
 
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.iter().find(|file| file.0 == name).map(|file| file.1.as_str())
+    }
+
     /// Whether the model's file of this name would override what these say.
     pub fn hides(&self, name: &str) -> bool {
-        let own = |name: &str| self.iter().find(|file| file.0 == name).map(|file| &file.1);
-        let Some(settings) = own(SETTINGS) else { return false };
+        let Some(settings) = self.get(SETTINGS) else { return false };
         if name.ends_with(".jinja") {
             return serde_json::from_str::<Value>(settings)
                 .is_ok_and(|settings| !settings["chat_template"].is_null());
         }
-        own(TOKENIZER).is_some() && [SPECIAL, ADDED].contains(&name)
+        self.get(TOKENIZER).is_some() && [SPECIAL, ADDED].contains(&name)
     }
 }
 
@@ -58,14 +61,17 @@ impl fmt::Debug for TokenizerFiles {
 pub(super) struct Origin {
     pub checkpoint: Checkpoint,
     /// An adapter's folder, with its files.
-    pub own: Option<(std::path::PathBuf, TokenizerFiles)>,
+    pub own: Option<(PathBuf, TokenizerFiles)>,
 }
 
-/// A special token, which settings give as text or as an object.
+/// The text of a token, which settings give as text or as an object.
+pub(super) fn content(token: &Value) -> Option<&str> {
+    token.get("content").unwrap_or(token).as_str()
+}
+
+/// That of the special token under `key`.
 pub(super) fn token_text(settings: &Json, key: &str) -> Result<Option<String>> {
-    let token = settings.get::<Value>(key)?;
-    Ok(token
-        .map(|token| token.get("content").unwrap_or(&token).as_str().unwrap_or_default().into()))
+    Ok(settings.get(key)?.map(|token| content(&token).unwrap_or_default().into()))
 }
 
 /// For work on a tokenizer whose files have not been tried yet.
@@ -79,9 +85,9 @@ impl Origin {
         Self { checkpoint: checkpoint.clone(), own }
     }
 
-    fn own(&self, name: &str) -> Option<(std::path::PathBuf, &str)> {
+    fn own(&self, name: &str) -> Option<(PathBuf, &str)> {
         let (folder, files) = self.own.as_ref()?;
-        files.iter().find(|file| file.0 == name).map(|(_, text)| (folder.join(name), text.as_str()))
+        Some((folder.join(name), files.get(name)?))
     }
 
     pub fn read<T>(

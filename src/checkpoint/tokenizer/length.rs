@@ -75,10 +75,9 @@ impl Tokenizer {
                 first.len() + second.as_ref().map_or(0, |second| second.len()) > limit.max_length;
             let (mut first, mut second) = tokenizers::truncate_encodings(first, second, &limit)?;
             // What was cut off would be framed too, in every combination.
-            [&mut first]
-                .into_iter()
-                .chain(&mut second)
-                .for_each(|text| drop(text.take_overflowing()));
+            for text in [&mut first].into_iter().chain(&mut second) {
+                text.take_overflowing();
+            }
             let framed = inner.post_process(first, second, true)?;
             Ok((framed.get_ids().into(), framed.get_type_ids().into(), cut || is_shortened))
         })

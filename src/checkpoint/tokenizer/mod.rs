@@ -21,7 +21,9 @@ use tokenizers::{AddedToken, TruncationDirection};
 use build::Built;
 use class::Class;
 use files::Origin;
-pub(crate) use files::{TEMPLATE, TOKENIZER_FILES, TokenizerFiles};
+pub(crate) use files::{
+    ADDED, DECODER, SETTINGS, SPECIAL, TEMPLATE, TOKENIZER, TOKENIZER_FILES, TokenizerFiles,
+};
 pub(crate) use stream::TextStream;
 
 use super::{Checkpoint, token_ids};

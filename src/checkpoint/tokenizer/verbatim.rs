@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 use tokenizers::{Encoding, ModelWrapper, Token, TruncationDirection};
 
 use super::class::Class;
-use super::files::{DECODER, Origin, SETTINGS, SPECIAL, TokenizerFiles, guarded, token_text};
+use super::files::{
+    DECODER, Origin, SETTINGS, SPECIAL, TokenizerFiles, content, guarded, token_text,
+};
 use super::{Tokenizer, added, rules, vocabulary};
 use crate::checkpoint::{Checkpoint, token_ids};
 use crate::error::Result;
@@ -53,11 +55,7 @@ fn disarm(settings: &mut Json, inner: &tokenizers::Tokenizer, names_end: bool) {
     let added = inner.get_added_vocabulary().get_vocab();
     // To name any other token is to add it.
     let is_harmless = |token: &Value| {
-        token
-            .get("content")
-            .unwrap_or(token)
-            .as_str()
-            .is_none_or(|text| text.is_empty() || added.contains_key(text))
+        content(token).is_none_or(|text| text.is_empty() || added.contains_key(text))
     };
     settings.fields.retain(|key, value| match (key.as_str(), value) {
         (DECODER | "split_special_tokens" | "truncation_side" | "fix_mistral_regex", _) => false,
