@@ -101,9 +101,8 @@ impl Sums {
 
     /// Moves what a device has summed into `covariances`.
     pub fn fetch(&self) -> Result<()> {
-        for (index, sum) in
-            self.placed.lock().unwrap_or_else(PoisonError::into_inner).iter_mut().enumerate()
-        {
+        let mut placed = self.placed.lock().unwrap_or_else(PoisonError::into_inner);
+        for (index, sum) in placed.iter_mut().enumerate() {
             if let Some(sum) = sum.take() {
                 self.covariances.add_sum(index, &sum.flatten_all()?.to_vec1()?);
             }
@@ -116,10 +115,8 @@ impl Probe for Sums {
     fn input(&self, weights: &[&Arc<Matrix>], x: &Buffer, rows: &Owners) {
         for index in self.read_by(weights, rows, x.rows()) {
             let divisors = rows.examples(x.rows()).into_iter().flat_map(|rows| {
-                std::iter::repeat_n(
-                    divisor(&x[rows.start * x.cols()..rows.end * x.cols()]),
-                    rows.len(),
-                )
+                let values = &x[rows.start * x.cols()..rows.end * x.cols()];
+                std::iter::repeat_n(divisor(values), rows.len())
             });
             self.covariances.add(index, x, &divisors.collect::<Vec<_>>());
         }

@@ -24,7 +24,7 @@ mod inputs;
 mod report;
 mod run;
 
-use candle_core::DType;
+use candle_core::{DType, Device};
 
 pub use calibration::{Calibration, Progress};
 pub use report::{LayerReport, Report};
@@ -80,14 +80,9 @@ fn start<M: Model>(
     let examples = calibration.choose(data, widest, config.seed, |example| model.tokens(example));
     let sample = &examples[..calibration.batch_size.min(examples.len())];
     let outputs = |model: &M| -> Result<Vec<f64>> {
-        let outputs = model
-            .outputs(sample, &Pass::eval())
-            .map_err(|fault| fault.at("the calibration data"))?;
-        Ok(outputs
-            .flatten_all()?
-            .to_device(&candle_core::Device::Cpu)?
-            .to_dtype(DType::F64)?
-            .to_vec1()?)
+        let outputs = model.outputs(sample, &Pass::eval());
+        let outputs = outputs.map_err(|fault| fault.at("the calibration data"))?;
+        Ok(outputs.flatten_all()?.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.to_vec1()?)
     };
     let before = outputs(model)?;
     ensure!(
@@ -96,8 +91,7 @@ fn start<M: Model>(
         "the model's outputs on the calibration data are not finite"
     );
 
-    let found =
-        run::Run { model: &*model, examples: &examples, config, calibration }.all(&targets)?;
+    let found = run::all(model, &examples, &targets, config, calibration)?;
     lora::restart(model, found.starts)?;
 
     let largest = before.iter().fold(f64::MIN_POSITIVE, |largest, value| value.abs().max(largest));

@@ -18,66 +18,61 @@ use crate::train::Model;
 /// that makes it positive definite. The first is PEFT's.
 const DAMPINGS: [f64; 5] = [0.01, 0.02, 0.04, 0.08, 0.16];
 
-pub(super) struct Run<'a, M: Model> {
-    pub model: &'a M,
-    pub examples: &'a [&'a M::Example],
-    pub config: &'a LoraConfig,
-    pub calibration: &'a Calibration,
-}
-
 pub(super) struct Found {
     pub starts: Vec<Started>,
     pub layers: Vec<LayerReport>,
     pub passes: usize,
 }
 
-impl<M: Model> Run<'_, M> {
-    pub fn all(&self, targets: &[Target]) -> Result<Found> {
-        let Self { model, examples, config, calibration } = *self;
-        let calls = Arc::new(Calls::default());
-        model.outputs(&examples[..1], &Pass::eval().with_probe(calls.clone()))?;
-        let (groups, workers) = schedule(calls.inputs(targets), calibration.memory);
+pub(super) fn all<M: Model>(
+    model: &M,
+    examples: &[&M::Example],
+    targets: &[Target],
+    config: &LoraConfig,
+    calibration: &Calibration,
+) -> Result<Found> {
+    let calls = Arc::new(Calls::default());
+    model.outputs(&examples[..1], &Pass::eval().with_probe(calls.clone()))?;
+    let (groups, workers) = schedule(calls.inputs(targets), calibration.memory);
 
-        let (passes, mut read, decomposed) = (groups.len(), 0, AtomicUsize::new(0));
-        let on_layer = || {
-            let done = decomposed.fetch_add(1, Relaxed) + 1;
-            calibration.report(Progress::Decomposing { done, total: targets.len() });
-        };
-        let mut found = Vec::new();
-        for group in groups {
-            let sums = Arc::new(Sums::new(group));
-            let pass = Pass::eval().with_probe(sums.clone());
-            for batch in examples.chunks(calibration.batch_size) {
-                sums.calls.store(0, Relaxed);
-                model.outputs(batch, &pass).map_err(|fault| fault.at("the calibration data"))?;
-                read += batch.len();
-                calibration
-                    .report(Progress::Reading { done: read, total: passes * examples.len() });
-            }
-            drop(pass);
-            sums.fetch()?;
-            heap::release();
-            let next = AtomicUsize::new(0);
-            let work = |_| {
-                let indices = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
-                let indices = indices.take_while(|&index| index < sums.inputs.len());
-                indices
-                    .map(|index| (index, decompose(&sums, index, config, &on_layer)))
-                    .inspect(|_| heap::release())
-                    .collect::<Vec<_>>()
-            };
-            let mut results: Vec<_> = (0..workers).into_par_iter().flat_map_iter(work).collect();
-            results.sort_by_key(|(index, _)| *index);
-            for (_, layers) in results {
-                found.extend(layers?);
-            }
+    let (passes, mut read, decomposed) = (groups.len(), 0, AtomicUsize::new(0));
+    let on_layer = || {
+        let done = decomposed.fetch_add(1, Relaxed) + 1;
+        calibration.report(Progress::Decomposing { done, total: targets.len() });
+    };
+    let mut found = Vec::new();
+    for group in groups {
+        let sums = Arc::new(Sums::new(group));
+        let pass = Pass::eval().with_probe(sums.clone());
+        for batch in examples.chunks(calibration.batch_size) {
+            sums.calls.store(0, Relaxed);
+            model.outputs(batch, &pass).map_err(|fault| fault.at("the calibration data"))?;
+            read += batch.len();
+            calibration.report(Progress::Reading { done: read, total: passes * examples.len() });
         }
-        found.sort_by_cached_key(|((path, _), _)| {
-            targets.iter().position(|target| target.layer.path == *path)
-        });
-        let (starts, layers) = found.into_iter().unzip();
-        Ok(Found { starts, layers, passes })
+        drop(pass);
+        sums.fetch()?;
+        heap::release();
+        let next = AtomicUsize::new(0);
+        let work = |_| {
+            let indices = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
+            let indices = indices.take_while(|&index| index < sums.inputs.len());
+            indices
+                .map(|index| (index, decompose(&sums, index, config, &on_layer)))
+                .inspect(|_| heap::release())
+                .collect::<Vec<_>>()
+        };
+        let mut results: Vec<_> = (0..workers).into_par_iter().flat_map_iter(work).collect();
+        results.sort_by_key(|(index, _)| *index);
+        for (_, layers) in results {
+            found.extend(layers?);
+        }
     }
+    found.sort_by_cached_key(|((path, _), _)| {
+        targets.iter().position(|target| target.layer.path == *path)
+    });
+    let (starts, layers) = found.into_iter().unzip();
+    Ok(Found { starts, layers, passes })
 }
 
 /// The inputs of each pass, and how many are decomposed at once. That gets up to half the memory.

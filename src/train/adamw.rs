@@ -70,30 +70,23 @@ impl AdamW {
         (self.updates, self.can_undo) = (self.updates + 1, true);
         let (beta1, beta2) = config.betas;
         let correction = |beta: f64| 1.0 - beta.powf(self.updates as f64);
-        let [factor, root, epsilon, one_minus_beta1, one_minus_beta2] =
-            [factor, correction(beta2).sqrt(), config.epsilon, 1.0 - beta1, 1.0 - beta2]
-                .map(|value| value as f32);
-        let first = correction(beta1);
+        let (first, second) = (correction(beta1), correction(beta2));
 
         let update = |(Slot { var, decays, is_b, state, .. }, gradient): (&Slot, Tensor)| {
             let rate = if *is_b { rate * config.lr_ratio } else { rate };
             let keep = if *decays { (1.0 - rate * config.weight_decay) as f32 } else { 1.0 };
             let rule = AdamWStep {
-                grad_scale: factor,
-                one_minus_beta1,
-                one_minus_beta2,
-                bias_correction2_sqrt: root,
-                epsilon,
+                grad_scale: factor as f32,
+                one_minus_beta1: (1.0 - beta1) as f32,
+                one_minus_beta2: (1.0 - beta2) as f32,
+                bias_correction2_sqrt: second.sqrt() as f32,
+                epsilon: config.epsilon as f32,
                 decay: keep,
                 step_size: (rate / first) as f32,
             };
             if !backend.is_fused() {
-                return backend.primitives().adamw(
-                    rule,
-                    &var.as_detached_tensor(),
-                    state,
-                    &gradient,
-                );
+                let values = var.as_detached_tensor();
+                return backend.primitives().adamw(rule, &values, state, &gradient);
             }
             Floats::edit(var, |values| {
                 Floats::edit(state, |state| {
@@ -151,12 +144,8 @@ impl AdamW {
             for (part, tensor) in PARTS.into_iter().zip(tensors) {
                 let values =
                     move || Ok(Values::F32(tensor.flatten_all()?.force_contiguous()?.to_vec1()?));
-                entries.push(Entry::later(
-                    format!("{name}.{part}"),
-                    var.dims(),
-                    Precision::F32,
-                    values,
-                ));
+                let key = format!("{name}.{part}");
+                entries.push(Entry::later(key, var.dims(), Precision::F32, values));
             }
         }
         Ok(entries)

@@ -174,10 +174,8 @@ impl<M: Model> Run<'_, M> {
 
     fn evaluate(&mut self, data: &[M::Example]) -> Result<()> {
         let step = self.progress.step;
-        let evaluation = match self
-            .trainer
-            .evaluate_with(self.model, data, |event| (self.on_event)(event, self.model))
-        {
+        let on_event = |event| (self.on_event)(event, self.model);
+        let evaluation = match self.trainer.evaluate_with(self.model, data, on_event) {
             Err(fault) if fault.kind() == ErrorKind::NonFinite => {
                 return Err(self.trainer.diverged(&format!("{fault} after step {step}")));
             }

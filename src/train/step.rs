@@ -82,18 +82,15 @@ impl Trainer {
             Config,
             "this trainer stopped on a number that was not finite; make a new one"
         );
-        let total = self
-            .config
-            .steps
-            .or((self.config.schedule == Schedule::Constant).then_some(usize::MAX));
-        let total = total.ok_or_else(|| {
+        let is_constant = self.config.schedule == Schedule::Constant;
+        let total = self.config.steps.or(is_constant.then_some(usize::MAX)).ok_or_else(|| {
             error!(
                 Config,
                 "the schedule needs the length of the run: set `steps`, or use a constant schedule"
             )
         })?;
         ensure!(
-            self.optimizer.updates() < total || self.config.schedule == Schedule::Constant,
+            self.optimizer.updates() < total || is_constant,
             Config,
             "the schedule ended after {total} steps, so another would learn nothing"
         );
@@ -112,16 +109,14 @@ impl Trainer {
         let Totals { loss, count, metrics, gradients, squares } =
             self.totals(model, examples, &parameters, &backend)?;
 
-        let loss = loss / count as f64;
+        let (step, loss) = (done + 1, loss / count as f64);
         if !loss.is_finite() {
-            return Err(self.diverged(&format!("the loss is {loss} at step {}", done + 1)));
+            return Err(self.diverged(&format!("the loss is {loss} at step {step}")));
         }
         if let Some(at) = squares.iter().position(|square| !square.is_finite()) {
-            return Err(self.diverged(&format!(
-                "the gradient of `{}` is not finite at step {}",
-                parameters[at].0,
-                done + 1
-            )));
+            let what =
+                format!("the gradient of `{}` is not finite at step {step}", parameters[at].0);
+            return Err(self.diverged(&what));
         }
         let grad_norm = squares.iter().sum::<f64>().sqrt() / count as f64;
         let TrainConfig { max_grad_norm, schedule, lr, warmup, .. } = self.config;
@@ -135,21 +130,11 @@ impl Trainer {
             !var.device().is_cpu()
                 || Floats::of(var).iter().fold(true, |all, value| all & value.is_finite())
         });
-        if let Some(((name, _), _)) = parameters.iter().zip(are_finite).find(|(_, finite)| !finite)
-        {
-            return Err(
-                self.diverged(&format!("the update of step {} made `{name}` not finite", done + 1))
-            );
+        if let Some(at) = are_finite.iter().position(|is_finite| !is_finite) {
+            let what = format!("the update of step {step} made `{}` not finite", parameters[at].0);
+            return Err(self.diverged(&what));
         }
-        Ok(Step {
-            step: done + 1,
-            loss,
-            grad_norm,
-            lr,
-            tokens: count,
-            duration: started.elapsed(),
-            metrics,
-        })
+        Ok(Step { step, loss, grad_norm, lr, tokens: count, duration: started.elapsed(), metrics })
     }
 
     /// Goes back to the best adapter or the last good one, and says so.

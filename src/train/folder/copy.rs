@@ -22,14 +22,13 @@ impl Cluster {
     }
 
     fn send(&self, folder: RunFolder) -> Result<RunFolder> {
-        let mut files =
-            folder.saved().iter().flat_map(|saved| adapter::files(saved)).collect::<Vec<_>>();
-        files.extend(
-            folder
-                .saved()
-                .filter(|_| folder.stage == Stage::Saved)
-                .map(|saved| (OPTIMIZER, saved.join(OPTIMIZER))),
-        );
+        let mut files = Vec::new();
+        if let Some(saved) = folder.saved() {
+            files = adapter::files(&saved);
+            if folder.stage == Stage::Saved {
+                files.push((OPTIMIZER, saved.join(OPTIMIZER)));
+            }
+        }
         let names = files.iter().map(|(name, _)| (*name).into()).collect();
         self.exchange::<Option<Found>>(DOING, Some((folder.stage, folder.state.clone(), names)))?;
         for (_, path) in &files {
@@ -44,9 +43,8 @@ impl Cluster {
         let copy = tempfile::tempdir().map_err(Error::io("write to", &std::env::temp_dir()))?;
         let folder = RunFolder::overwrite(copy.path())?;
         let folder = RunFolder { stage, state, copy: Some(copy), ..folder };
-        for (saved, name) in
-            folder.saved().iter().flat_map(|saved| names.iter().map(move |name| (saved, name)))
-        {
+        let Some(saved) = &folder.saved() else { return Ok(folder) };
+        for name in names {
             let (path, bytes) = (saved.join(name), self.broadcast(Vec::new())?);
             fs::create_dir_all(saved)
                 .and_then(|()| fs::write(&path, bytes))

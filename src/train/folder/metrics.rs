@@ -30,21 +30,16 @@ impl Metrics {
                 || (*step == progress.step && (line["loss"].is_number() || progress.is_evaluated()))
         };
         let open = || {
-            let (mut board, partial) = (
-                Board::create(&folder.join("tensorboard"), now())?,
-                folder.join(format!(".{FILE}.partial")),
-            );
+            let mut board = Board::create(&folder.join("tensorboard"), now())?;
+            let partial = folder.join(format!(".{FILE}.partial"));
             write_synced(&partial, |out| {
                 lines(folder)
                     .filter(is_past)
                     .try_for_each(|(_, line)| write(out, &mut board, &line))
             })?;
             fs::rename(partial, folder.join(FILE))?;
-            Ok(Self {
-                folder: folder.into(),
-                file: File::options().append(true).open(folder.join(FILE))?,
-                board,
-            })
+            let file = File::options().append(true).open(folder.join(FILE))?;
+            Ok(Self { folder: folder.into(), file, board })
         };
         open().map_err(Error::io("write the metrics to", folder))
     }

@@ -289,10 +289,8 @@ impl RunFolder {
     /// What all ranks must agree in.
     pub(super) fn for_ranks(&self) -> Pins {
         let mut pins = self.given.clone();
-        pins.0.insert(
-            "the step to resume from".into(),
-            self.step().map_or("none".into(), |step| step.to_string()),
-        );
+        let step = self.step().map_or("none".into(), |step| step.to_string());
+        pins.0.insert("the step to resume from".into(), step);
         pins
     }
 
@@ -332,11 +330,8 @@ impl RunFolder {
     pub(super) fn begin(&mut self, optimizer: &mut AdamW) -> Result<()> {
         let Progress { step, best, .. } = self.state.progress;
         if self.stage == Stage::Saved {
-            optimizer.restore(
-                &self.checkpoints.optimizer(step)?,
-                step,
-                best.map(|(step, _)| step),
-            )?;
+            let file = self.checkpoints.optimizer(step)?;
+            optimizer.restore(&file, step, best.map(|(step, _)| step))?;
         }
         if self.is_copy() {
             return Ok(());
@@ -382,12 +377,8 @@ impl RunFolder {
         self.metrics.as_ref().map_or(Ok(()), Metrics::sync)?;
         let mut state = self.state.clone();
         state.progress = progress.clone();
-        self.checkpoints.write(
-            model,
-            self.saving.clone().embeddings(EmbeddingPolicy::Auto),
-            optimizer,
-            state.clone(),
-        )?;
+        let saving = self.saving.clone().embeddings(EmbeddingPolicy::Auto);
+        self.checkpoints.write(model, saving, optimizer, state.clone())?;
         (self.stage, self.state) = (Stage::Saved, state);
         self.prune(self.keep)?;
         if progress.step > 0 {
