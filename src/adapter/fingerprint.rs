@@ -37,20 +37,14 @@ struct Sums {
     adapted: Option<String>,
 }
 
-/// Those of some tensors, if known. Neither their order nor a tied copy changes the sum.
-#[derive(Default)]
-pub(crate) struct Checksums(Vec<Option<Checksum>>);
+/// Those of some tensors, if known.
+pub(crate) type Checksums = Vec<Option<Checksum>>;
 
-impl Checksums {
-    pub fn add(&mut self, checksum: Option<Checksum>) {
-        self.0.push(checksum);
-    }
-
-    fn sum(&self, part: fn(Checksum) -> u64) -> Option<String> {
-        let distinct: Option<HashSet<_>> = self.0.iter().map(|one| one.map(part)).collect();
-        let sum = distinct?.into_iter().fold(0_u64, |sum, one| sum.wrapping_add(derive(0, one)));
-        Some(format!("{sum:016x}"))
-    }
+/// Neither the tensors' order nor a tied copy changes it.
+fn sum(checksums: &Checksums, part: fn(Checksum) -> u64) -> Option<String> {
+    let distinct: Option<HashSet<_>> = checksums.iter().map(|one| one.map(part)).collect();
+    let sum = distinct?.into_iter().fold(0_u64, |sum, one| sum.wrapping_add(derive(0, one)));
+    Some(format!("{sum:016x}"))
 }
 
 /// Those of all of a model's matrices.
@@ -64,14 +58,14 @@ struct Matrices {
 
 impl Matrices {
     fn add_dense(&mut self, checksum: Checksum) {
-        self.dense.add(Some(checksum));
-        self.decoded.add(Some(checksum));
+        self.dense.push(Some(checksum));
+        self.decoded.push(Some(checksum));
     }
 
     /// One that is stored quantized. `origin` is that of the dense one that it was made from.
     fn add_quantized(&mut self, matrix: &Matrix, origin: Option<Checksum>) {
-        self.dense.add(origin);
-        self.decoded.add(Some(matrix.decoded_checksum()));
+        self.dense.push(origin);
+        self.decoded.push(Some(matrix.decoded_checksum()));
         if let Some(Format { method, block, double }) = matrix.format() {
             *self.formats.entry(format!("{method}/{block}/{double}")).or_default() += 1;
         }
@@ -85,7 +79,7 @@ impl Fingerprint {
         let (dense, decoded) = (matrices.map(|all| &all.dense), quantized.map(|all| &all.decoded));
         let sums = |part: fn(Checksum) -> u64| {
             let [vectors, matrices, decoded, adapted] =
-                [vectors, dense, decoded, adapted].map(|checksums| checksums?.sum(part));
+                [vectors, dense, decoded, adapted].map(|checksums| sum(checksums?, part));
             Sums { vectors, matrices, decoded, adapted }
         };
         let words = |(format, count)| format!("{count} in {format}");
@@ -120,11 +114,11 @@ impl Fingerprint {
                         }
                     }
                     if weight.lora().is_some() {
-                        adapted.add(checksum);
+                        adapted.push(checksum);
                     }
                 }
                 Part::Vector(vector) => {
-                    vectors.add(Some(Values::F32(Floats::of(&vector.base).to_vec()).checksum()))
+                    vectors.push(Some(Values::F32(Floats::of(&vector.base).to_vec()).checksum()))
                 }
             }
             Ok(())
@@ -136,7 +130,7 @@ impl Fingerprint {
     pub fn of_checkpoint(checkpoint: &Checkpoint, is_classifier: bool) -> Result<Option<Self>> {
         let (mut vectors, mut matrices) = <(Checksums, Matrices)>::default();
         let is_built_in = for_each_pretrained(checkpoint, is_classifier, |tensor| match tensor {
-            Pretrained::Vector(values) => vectors.add(Some(values.checksum())),
+            Pretrained::Vector(values) => vectors.push(Some(values.checksum())),
             Pretrained::Matrix(values) => matrices.add_dense(values.checksum()),
             Pretrained::Quantized(matrix, origin) => matrices.add_quantized(&matrix, origin),
         })?;

@@ -103,13 +103,8 @@ impl<'a> Fit<'a> {
                 is_plain
                     || (keeps_tied && values(other).is_some_and(|own| Some(own) == values(index)))
             };
-            let followers: Vec<_> = self
-                .tied_to(index)
-                .into_iter()
-                .filter(|&other| other > index)
-                .filter(follows)
-                .collect();
-            for member in followers.into_iter().chain([index]) {
+            let later = self.tied_to(index).into_iter().filter(|&other| other > index);
+            for member in Vec::from_iter(later.filter(follows).chain([index])) {
                 self.plan.parameters[member].training = Training::whole(index);
             }
         }
@@ -167,10 +162,8 @@ impl<'a> Fit<'a> {
         // Loading into one of two tied layers changes both.
         for index in 0..self.keys.len() {
             let is_frozen = |index: usize| !self.plan.parameters[index].is_whole();
-            let mut others = self
-                .tied_to(index)
-                .into_iter()
-                .filter(|&other| is_frozen(index) && is_frozen(other));
+            let others = self.tied_to(index).into_iter();
+            let mut others = others.filter(|&other| is_frozen(index) && is_frozen(other));
             let shared = others.find_map(|other| self.keys[other].whole.clone());
             self.keys[index].whole = self.keys[index].whole.take().or(shared);
         }
@@ -181,10 +174,7 @@ impl<'a> Fit<'a> {
         let ends = self.plan.ends();
         let rows_of = |&index: &usize| {
             let parameter = &self.plan.parameters[index];
-            let highest = parameter
-                .indices()
-                .and_then(|rows| rows.iter().max())
-                .map_or(0, |&row| row as usize + 1);
+            let highest = parameter.trained_rows().iter().max().map_or(0, |&row| row as usize + 1);
             let least = if may_shrink { 1 } else { parameter.base_rows };
             stored_rows(index).unwrap_or(parameter.base_rows).max(highest).max(least)
         };
@@ -197,12 +187,8 @@ impl<'a> Fit<'a> {
         };
         let head: Vec<_> =
             (0..self.keys.len()).filter(|&index| is_head(&self.plan.parameters[index])).collect();
-        let labels = self
-            .record
-            .labels
-            .as_ref()
-            .map(|labels| labels.len())
-            .or(head.first().and_then(|&index| stored_rows(index)));
+        let recorded = self.record.labels.as_ref().map(|labels| labels.len());
+        let labels = recorded.or(head.first().and_then(|&index| stored_rows(index)));
 
         ends.into_iter().for_each(|index| self.plan.parameters[index].shape[0] = tokens);
         if let Some(labels) = labels {
@@ -215,12 +201,7 @@ impl<'a> Fit<'a> {
     /// The labels of a classifier with this adapter.
     pub fn labels(&self) -> Result<Option<Labels>> {
         let Some((_, own)) = &self.plan.info.classifier else { return Ok(None) };
-        let head = self
-            .plan
-            .parameters
-            .iter()
-            .find(|parameter| Some(&parameter.path) == self.plan.info.head.as_ref());
-        let count = head.map_or(own.len(), |head| head.shape[0]);
+        let count = self.plan.head().map_or(own.len(), |head| self.plan.parameters[head].shape[0]);
         let named = self.record.labels.iter().chain([own]).find(|labels| labels.len() == count);
         let numbered = || {
             Labels::new(0..count).map_err(|fault| {
@@ -242,20 +223,15 @@ impl<'a> Fit<'a> {
     }
 
     fn claim_all(&mut self) {
-        let ends = self.plan.ends();
-        for (name, shape) in self
-            .plan
-            .layers()
-            .iter()
-            .flat_map(|layer| self.plan.tensors_of(layer))
-            .collect::<Vec<_>>()
-        {
+        let (plan, keys) = (self.plan.clone(), self.keys.clone());
+        let ends = plan.ends();
+        for (name, shape) in plan.layers.iter().flat_map(|layer| plan.tensors_of(layer)) {
             self.claim(&format!("{PREFIX}{name}"), &shape);
         }
         for (index, (parameter, Keys { whole, rows })) in
-            self.plan.parameters.clone().into_iter().zip(self.keys.clone()).enumerate()
+            plan.parameters.iter().zip(keys).enumerate()
         {
-            let indices = parameter.indices().map_or(&[][..], |rows| rows);
+            let indices = parameter.trained_rows();
             if let Some(key) = &rows {
                 self.claim(key, &parameter.trained().1);
             }
@@ -279,7 +255,7 @@ impl<'a> Fit<'a> {
             } else if parameter.is_new {
                 " (the base checkpoint lacks it too, so PEFT draws it at random on each load)"
                     .into()
-            } else if self.plan.owns(index) && rows.is_none() {
+            } else if plan.owns(index) && rows.is_none() {
                 String::new()
             } else if !parameter.is_whole() && parameter.base_rows + added < parameter.shape[0] {
                 format!(
@@ -300,13 +276,8 @@ impl<'a> Fit<'a> {
             }
         }
         // With `bias: all` or a resized vocabulary, PEFT stores a trained module up to three times.
-        let modules: HashSet<_> = self
-            .plan
-            .parameters
-            .iter()
-            .filter(|parameter| parameter.is_whole())
-            .map(|parameter| format!("{PREFIX}{}", parameter.name()))
-            .collect();
+        let whole = plan.parameters.iter().filter(|parameter| parameter.is_whole());
+        let modules: HashSet<_> = whole.map(|one| format!("{PREFIX}{}", one.name())).collect();
         self.surplus.retain(|key| {
             let mut parts = [".modules_to_save.", ".original_module."].into_iter();
             let Some((outer, inner)) = parts.find_map(|part| key.split_once(part)) else {

@@ -64,12 +64,12 @@ pub(super) fn find(folder: &Path, name: &str) -> Option<PathBuf> {
     }
 }
 
+fn find_weights(folder: &Path) -> Option<PathBuf> {
+    [WEIGHTS, PICKLED_WEIGHTS].into_iter().map(|name| folder.join(name)).find(|path| path.exists())
+}
+
 pub(super) fn open_weights(folder: &Path) -> Result<TensorFile> {
-    let path = [WEIGHTS, PICKLED_WEIGHTS]
-        .map(|name| folder.join(name))
-        .into_iter()
-        .find(|path| path.exists());
-    let path = path.ok_or_else(|| {
+    let path = find_weights(folder).ok_or_else(|| {
         error!(Adapter, "{} has no {WEIGHTS} or {PICKLED_WEIGHTS}", folder.display())
     })?;
     TensorFile::open(&path, ErrorKind::Adapter)
@@ -93,8 +93,7 @@ pub(super) fn tokenizer_files(folder: &Path, record: &Record) -> Result<Option<T
 }
 
 pub(super) fn open_config(folder: &Path) -> Result<Json> {
-    let path = find(folder, CONFIG);
-    let path = path.ok_or_else(|| {
+    let path = find(folder, CONFIG).ok_or_else(|| {
         let entries = folder.read_dir().into_iter().flatten().flatten();
         let within = entries.map(|entry| entry.path()).filter(|path| exists(path)).max();
         let hint = within.map_or(String::new(), |path| format!("; {} is one", path.display()));
@@ -120,7 +119,7 @@ pub(super) fn tokenizer_from_training(
 /// does not say which were saved with it, so there it is all of them, and likewise if the record
 /// is damaged or newer.
 pub(super) fn attached(folder: &Path) -> Vec<&'static str> {
-    if ![WEIGHTS, PICKLED_WEIGHTS].iter().any(|name| folder.join(name).exists()) {
+    if find_weights(folder).is_none() {
         return Vec::new();
     }
     let record = open_weights(folder).and_then(|file| Record::read(&file)).unwrap_or_default();

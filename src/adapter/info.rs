@@ -3,9 +3,9 @@
 use std::fmt;
 use std::path::Path;
 
-use super::read_config::{self, Declared};
+use super::read_config;
 use super::record::Record;
-use super::{PREFIX, Report, StoredTensor, folder};
+use super::{Report, folder};
 use crate::data::Labels;
 use crate::error::{Error, Result};
 use crate::prompt::PromptFormat;
@@ -65,12 +65,8 @@ impl fmt::Display for Info {
 pub fn inspect(id_or_folder: impl AsRef<Path>) -> Result<Info> {
     let folder = &super::locate(id_or_folder.as_ref())?;
     let (json, file) = (folder::open_config(folder)?, folder::open_weights(folder)?);
-    let (record, declared) = (Record::read(&file)?, Declared::read(&json)?);
-    let tensors = file.names().into_iter().filter_map(|key| {
-        let (name, shape) = (key.strip_prefix(PREFIX).unwrap_or(&key), file.shape(&key)?);
-        let reason = record.reason(&declared, name, shape);
-        Some(StoredTensor::new(name, shape, file.dtype(&key)?, reason))
-    });
+    let record = Record::read(&file)?;
+    let tensors = record.tensors(&json, &file)?;
     let size = std::fs::metadata(file.path()).map_err(Error::io("read", file.path()))?.len();
     let methods = &record.quantization;
     Ok(Info {
@@ -79,7 +75,7 @@ pub fn inspect(id_or_folder: impl AsRef<Path>) -> Result<Info> {
         quantization: methods.first().filter(|_| methods.len() == 1).cloned(),
         is_classifier: record.is_classifier(&json)?,
         has_fingerprint: record.fingerprint.is_some(),
-        contents: Report::new(tensors.collect(), Some(size), record.origin),
+        contents: Report::new(tensors, Some(size), record.origin),
         labels: record.labels,
         prompt_format: record.prompt_format,
     })

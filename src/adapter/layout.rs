@@ -43,9 +43,8 @@ pub(super) enum Source {
 /// Whether a parameter's trained rows are a tensor of their own. PEFT has no such form for a
 /// matrix that has factors too, so there they lie within the whole matrix.
 pub(super) fn has_own_rows(plan: &Plan, parameter: &Parameter) -> bool {
-    let owner = |parameter: &Parameter| parameter.training.as_ref().map(|training| training.owner);
-    let mut sharers = plan.parameters.iter().filter(|other| owner(other) == owner(parameter));
-    parameter.indices().is_some() && sharers.all(|other| plan.layer_of(other).is_none())
+    let mut sharers = plan.parameters.iter().filter(|other| other.owner() == parameter.owner());
+    parameter.indices().is_some() && sharers.all(|other| plan.layer_at(&other.path).is_none())
 }
 
 /// `plan` is in its [stored](Plan::stored) form.
@@ -53,7 +52,7 @@ pub(super) fn items(plan: &Plan, policy: EmbeddingPolicy) -> Result<Vec<Item>> {
     let (ends, copies) = (plan.ends(), copies(plan, policy));
     let mut items = Vec::new();
     for (index, parameter) in plan.parameters.iter().enumerate() {
-        let (layer, own_rows) = (plan.layer_of(parameter), has_own_rows(plan, parameter));
+        let (layer, own_rows) = (plan.layer_at(&parameter.path), has_own_rows(plan, parameter));
         let rows_within = parameter.indices().is_some() && !own_rows;
         ensure!(
             policy != EmbeddingPolicy::Never
@@ -75,13 +74,8 @@ pub(super) fn items(plan: &Plan, policy: EmbeddingPolicy) -> Result<Vec<Item>> {
 
         let (trained, shape) = parameter.trained();
         if plan.owns(index) && own_rows {
-            add(
-                trained.clone(),
-                shape,
-                Precision::F32,
-                Reason::TokenRows,
-                Source::Trained(trained),
-            );
+            let source = Source::Trained(trained.clone());
+            add(trained, shape, Precision::F32, Reason::TokenRows, source);
         } else if plan.owns(index) && parameter.is_whole() {
             let reason = if parameter.is_new { Reason::NotInBase } else { Reason::Trained };
             add(whole, shape, Precision::F32, reason, Source::Trained(trained));
@@ -95,19 +89,11 @@ pub(super) fn items(plan: &Plan, policy: EmbeddingPolicy) -> Result<Vec<Item>> {
                 parameter.precision
             };
             let reason = if changed { Reason::Changed } else { Reason::Policy };
-            add(
-                whole,
-                parameter.shape.clone(),
-                precision,
-                reason,
-                Source::Matrix(parameter.path.clone()),
-            );
+            let source = Source::Matrix(parameter.path.clone());
+            add(whole, parameter.shape.clone(), precision, reason, source);
         }
-        for (name, shape) in layer
-            .filter(|_| parameter.part == WEIGHT)
-            .into_iter()
-            .flat_map(|layer| plan.tensors_of(layer))
-        {
+        let Some(layer) = layer.filter(|_| parameter.part == WEIGHT) else { continue };
+        for (name, shape) in plan.tensors_of(layer) {
             let reason = if shape.len() == 1 { Reason::Magnitudes } else { Reason::Factors };
             add(name.clone(), shape, Precision::F32, reason, Source::Trained(name));
         }
@@ -129,7 +115,7 @@ fn copies(plan: &Plan, policy: EmbeddingPolicy) -> Vec<usize> {
         EmbeddingPolicy::Targeted
             if targeted && (grown || !any(&|end| has_own_rows(plan, end))) =>
         {
-            ends.retain(|&index| plan.layer_of(&plan.parameters[index]).is_some())
+            ends.retain(|&index| plan.layer_at(&plan.parameters[index].path).is_some())
         }
         EmbeddingPolicy::Targeted if grown => {}
         _ => ends.clear(),

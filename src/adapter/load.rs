@@ -5,7 +5,7 @@ use std::path::Path;
 use super::{Fingerprint, Stored};
 use crate::error::Result;
 use crate::lora::{self, Plan};
-use crate::nn::{ModuleTree, Part, for_each_part};
+use crate::nn::{ModuleTree, weights_by_index};
 use crate::quant;
 
 /// Puts an adapter from a folder or [the hub](super::fetch) on the model, ready to use or to train
@@ -37,16 +37,10 @@ fn load_checked(model: &mut impl ModuleTree, id_or_folder: &Path, same_base: boo
     let fitted = stored.fit(lora::bare(model)?)?;
     if same_base {
         stored.check_base(model.info().checkpoint.as_ref(), || Fingerprint::of(model).map(Some))?;
-        let matrices = quant::matrices(model, |weight| &weight.base)?;
-        stored.check_quantization(&quant::describe(&matrices))?;
+        stored.check_quantization(&quant::of_base(model)?)?;
     }
-    let mut bases = Vec::new();
-    for_each_part(model, |_, _, part| {
-        bases.push(if let Part::Matrix(weight) = part { Some(weight.base.clone()) } else { None });
-        Ok(())
-    })?;
-    let (plan, starts) =
-        stored.read(fitted, &|index| Ok(bases[index].clone().expect("a matrix")))?;
+    let weights = weights_by_index(model)?;
+    let (plan, starts) = stored.read(fitted, &|index| Ok(weights[&index].base.clone()))?;
     lora::attach(model, &plan, starts)?;
     lora::current(model)
 }

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::fingerprint::Fingerprint;
 use super::read_config::{self, Declared};
-use super::{CLASSIFY, Reason};
+use super::{CLASSIFY, PREFIX, Reason, StoredTensor};
 use crate::arch::Maths;
 use crate::checkpoint::{TensorFile, stamp};
 use crate::data::Labels;
@@ -30,6 +30,14 @@ struct Quantized {
     double_quant: bool,
     skip: Vec<String>,
     include: Vec<String>,
+}
+
+impl Quantized {
+    fn of(config: &QuantConfig) -> Self {
+        let QuantConfig { format: Format { method, block, double }, skip, include } =
+            config.clone();
+        Self { method: method.to_string(), block_size: block, double_quant: double, skip, include }
+    }
 }
 
 /// It is empty for PEFT's adapters.
@@ -68,27 +76,23 @@ impl Record {
             || class.is_some_and(|class| class.ends_with("SequenceClassification")))
     }
 
-    /// Why a tensor is stored.
-    pub(super) fn reason(&self, declared: &Declared, name: &str, shape: &[usize]) -> Reason {
-        self.reasons.get(name).copied().unwrap_or_else(|| declared.reason(name, shape))
+    /// The tensors of the file that it is from, and why each is stored.
+    pub fn tensors(&self, config: &Json, file: &TensorFile) -> Result<Vec<StoredTensor>> {
+        let declared = Declared::read(config)?;
+        let describe = |key: String| {
+            let (name, shape) = (key.strip_prefix(PREFIX).unwrap_or(&key), file.shape(&key)?);
+            let reason = self.reasons.get(name).copied();
+            let reason = reason.unwrap_or_else(|| declared.reason(name, shape));
+            Some(StoredTensor::new(name, shape, file.dtype(&key)?, reason))
+        };
+        Ok(file.names().into_iter().filter_map(describe).collect())
     }
 
     /// Its key and its text in the metadata.
     pub fn entry(&self) -> (&'static str, String) {
-        let stored = |config: &QuantConfig| {
-            let QuantConfig { format: Format { method, block, double }, skip, include } =
-                config.clone();
-            Quantized {
-                method: method.to_string(),
-                block_size: block,
-                double_quant: double,
-                skip,
-                include,
-            }
-        };
         let record = json!({
             "version": VERSION,
-            "quantization": self.quantization.iter().map(stored).collect::<Vec<_>>(),
+            "quantization": self.quantization.iter().map(Quantized::of).collect::<Vec<_>>(),
             "fingerprint": self.fingerprint,
             "maths": self.maths,
             "commit": self.commit,
@@ -109,19 +113,13 @@ impl Record {
             let method = known.filter(|_| Format::allows_block(block)).ok_or_else(|| {
                 record.error(format!("there is no quantization `{method}` in blocks of {block}"))
             })?;
-            Ok(QuantConfig {
-                format: Format { method, block, double: double_quant },
-                skip,
-                include,
-            })
+            let format = Format { method, block, double: double_quant };
+            Ok(QuantConfig { format, skip, include })
         };
         let labels = record.get::<Vec<String>>("labels")?.map(Labels::new).transpose();
+        let quantization = record.list("quantization")?.into_iter().map(config);
         Ok(Self {
-            quantization: record
-                .list("quantization")?
-                .into_iter()
-                .map(config)
-                .collect::<Result<_>>()?,
+            quantization: quantization.collect::<Result<_>>()?,
             fingerprint: record.get("fingerprint")?,
             maths: record.get("maths")?,
             commit: record.get("commit")?,

@@ -71,20 +71,13 @@ pub struct StoredTensor {
 
 impl StoredTensor {
     pub(super) fn new(name: &str, shape: &[usize], dtype: Dtype, reason: Reason) -> Self {
-        let mut tensor = Self {
-            name: name.into(),
-            shape: shape.into(),
-            dtype: dtype.to_string(),
-            bytes: 0,
-            reason,
-        };
-        tensor.bytes = tensor.values() * dtype.bitsize() / 8;
-        tensor
+        let bytes = values_in(shape) * dtype.bitsize() / 8;
+        Self { name: name.into(), shape: shape.into(), dtype: dtype.to_string(), bytes, reason }
     }
+}
 
-    fn values(&self) -> usize {
-        if self.shape.contains(&0) { 0 } else { self.shape.iter().product() }
-    }
+fn values_in(shape: &[usize]) -> usize {
+    if shape.contains(&0) { 0 } else { shape.iter().product() }
 }
 
 /// The tensors of an adapter. It prints as a table by reason, and with `{:#}` tensor by tensor too.
@@ -110,7 +103,7 @@ impl Report {
 
     /// The number of values in all tensors.
     pub fn values(&self) -> usize {
-        self.tensors.iter().map(StoredTensor::values).sum()
+        self.tensors.iter().map(|tensor| values_in(&tensor.shape)).sum()
     }
 
     /// The size of all tensors.
@@ -138,18 +131,13 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        self.tensors
-            .iter()
-            .for_each(|tensor| groups.entry(tensor.reason).or_default().push(tensor.clone()));
+        for tensor in &self.tensors {
+            groups.entry(tensor.reason).or_default().push(tensor.clone());
+        }
         write!(f, "{:>10}  {:>13}  {:>7}  reason", "size", "values", "tensors")?;
         let row = |f: &mut fmt::Formatter<'_>, part: &Report| {
-            write!(
-                f,
-                "\n{:>10}  {:>13}  {:>7}  ",
-                size_text(part.bytes()),
-                grouped(part.values()),
-                part.tensors.len()
-            )
+            let (size, values) = (size_text(part.bytes()), grouped(part.values()));
+            write!(f, "\n{size:>10}  {values:>13}  {:>7}  ", part.tensors.len())
         };
         for (reason, tensors) in groups {
             let part = Report { tensors, ..*self };
@@ -157,28 +145,20 @@ impl fmt::Display for Report {
             write!(f, "{reason}")?;
             if f.alternate() {
                 for StoredTensor { name, shape, dtype, bytes, .. } in &part.tensors {
-                    write!(
-                        f,
-                        "\n{:>10}  {:24}  {} {shape:?} {dtype}",
-                        size_text(*bytes),
-                        "",
-                        name.escape_debug()
-                    )?;
+                    let (size, name) = (size_text(*bytes), name.escape_debug());
+                    write!(f, "\n{size:>10}  {:24}  {name} {shape:?} {dtype}", "")?;
                 }
             } else if reason > Reason::Magnitudes {
                 let line = format!("\n{:38}", "");
-                write!(
-                    f,
-                    "{line}{}",
-                    some_of(part.tensors.iter().map(|tensor| tensor.name.escape_debug()), &line)
-                )?;
+                let names = part.tensors.iter().map(|tensor| tensor.name.escape_debug());
+                write!(f, "{line}{}", some_of(names, &line))?;
             }
         }
         row(f, self)?;
         write!(f, "in all")?;
-        self.file_bytes
-            .iter()
-            .try_for_each(|&bytes| write!(f, ", in a file of {} bytes", grouped(bytes as usize)))?;
+        if let Some(bytes) = self.file_bytes {
+            write!(f, ", in a file of {} bytes", grouped(bytes as usize))?;
+        }
         f.write_str(match self.origin {
             Origin::Plain => "",
             Origin::Decomposition => {

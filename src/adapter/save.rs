@@ -14,7 +14,7 @@ use crate::engine::Floats;
 use crate::engine::kernels::Values;
 use crate::error::{Result, ensure};
 use crate::lora::{self, Plan};
-use crate::nn::{Kind, Lora, ModuleTree, Origin, Pass, Settings, Weight, for_each_weight};
+use crate::nn::{Kind, Lora, ModuleTree, Origin, Settings, Weight, for_each_weight};
 use crate::prompt::PromptFormat;
 use crate::quant;
 
@@ -120,14 +120,11 @@ pub fn save(
     }
     let unexplained =
         items.iter().filter(|item| declared.reason(&item.name, &item.shape) != item.reason);
-    let rows_within =
-        (0..plan.parameters.len()).filter(|&index| plan.owns(index)).filter_map(|index| {
-            let parameter = &plan.parameters[index];
-            let indices =
-                parameter.indices().filter(|_| !layout::has_own_rows(&plan, parameter))?;
-            Some((parameter.path.clone(), indices.to_vec()))
-        });
-    let quantization = quant::describe(&quant::matrices(model, |weight| &weight.base)?);
+    let rows_within = plan
+        .owners()
+        .filter(|owner| owner.indices().is_some() && !layout::has_own_rows(&plan, owner))
+        .map(|owner| (owner.path.clone(), owner.trained_rows().to_vec()));
+    let quantization = quant::of_base(model)?;
     // LoftQ's factors that went on to a dense base have no quantization to belong to.
     let origin = match plan.settings.origin {
         Origin::Quantization if quantization.is_empty() => Origin::Plain,
@@ -160,7 +157,7 @@ pub fn save(
 fn tensors(model: &impl ModuleTree, plan: &Plan) -> Result<Vec<(String, Tensor)>> {
     let mut joined = HashMap::new();
     for_each_weight(model, |path, weight| {
-        let layer = plan.layers().iter().find(|layer| layer.path == path);
+        let layer = plan.layer_at(path);
         let Some((Lora { a, b, initial, strength, .. }, layer)) = weight.lora().zip(layer) else {
             return Ok(());
         };
@@ -182,8 +179,7 @@ fn tensors(model: &impl ModuleTree, plan: &Plan) -> Result<Vec<(String, Tensor)>
 }
 
 fn whole(weight: &Weight, Item { name, shape, precision, .. }: &Item) -> Result<Entry<'static>> {
-    let weight = weight.on_cpu()?;
-    let matrix = weight.operand(weight.adapter.as_ref(), &Pass::eval());
+    let matrix = weight.on_cpu()?.without_factors();
     let values = Values::rounded(&matrix.rows(0..matrix.shape().0), *precision);
     let values = if weight.kind == Kind::Conv1D { values.transposed(shape[0]) } else { values };
     Ok(Entry::owned(format!("{PREFIX}{name}"), shape, values))

@@ -5,10 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::fit::{Fit, Keys};
-use super::read_config::Declared;
 use super::record::Record;
 use super::values::{self, Bases};
-use super::{CLASSIFY, PREFIX, Reason, folder, read_config};
+use super::{CLASSIFY, StoredTensor, folder, read_config};
 use crate::checkpoint::{
     Checkpoint, NAMED_TEMPLATES, TEMPLATE, TensorFile, Tokenizer, TokenizerFiles,
 };
@@ -48,16 +47,8 @@ impl Stored {
         let config = read_config::lora_config(&json)?;
         let tokenizer = folder::tokenizer_files(&folder, &record)?;
         let base_model = read_config::base_model(&json)?;
-        Ok(Self {
-            place: id_or_folder.into(),
-            folder,
-            base_model,
-            config,
-            file,
-            json,
-            record,
-            tokenizer,
-        })
+        let place = id_or_folder.into();
+        Ok(Self { place, folder, base_model, config, file, json, record, tokenizer })
     }
 
     /// With the tokenizer from its training as its own, if `base` would now give other tokens.
@@ -70,14 +61,8 @@ impl Stored {
         Ok(self)
     }
 
-    /// Each tensor's name without PEFT's prefix, its shape, and why it is stored.
-    pub fn tensors(&self) -> Result<Vec<(String, &[usize], Reason)>> {
-        let declared = Declared::read(&self.json)?;
-        let describe = |key: String| {
-            let (name, shape) = (key.strip_prefix(PREFIX).unwrap_or(&key), self.file.shape(&key)?);
-            Some((name.into(), shape, self.record.reason(&declared, name, shape)))
-        };
-        Ok(self.file.names().into_iter().filter_map(describe).collect())
+    pub fn tensors(&self) -> Result<Vec<StoredTensor>> {
+        self.record.tensors(&self.json, &self.file)
     }
 
     /// transformers' names for the adapter's model.

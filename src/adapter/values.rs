@@ -9,7 +9,7 @@ use super::fit::Keys;
 use crate::checkpoint::TensorFile;
 use crate::engine::kernels::{Matrix, Values};
 use crate::error::Result;
-use crate::lora::{Parameter, Plan, Start};
+use crate::lora::{Parameter, Plan, PlannedLayer, Start};
 use crate::nn::Kind;
 
 /// Gives the base of the matrix with this index. It is asked only where the file has a copy.
@@ -22,100 +22,84 @@ pub(super) fn read(
     file: &TensorFile,
     bases: Bases<'_>,
 ) -> Result<Vec<Start>> {
-    let mut reader = Reader { plan, keys, file, bases, starts: Vec::new() };
-    keys.iter().try_for_each(|_| reader.read())?;
-    Ok(reader.starts)
-}
-
-struct Reader<'a> {
-    plan: &'a Plan,
-    keys: &'a [Keys],
-    file: &'a TensorFile,
-    bases: Bases<'a>,
-    starts: Vec<Start>,
-}
-
-impl Reader<'_> {
-    fn tensor(&self, key: &str, shape: &[usize]) -> Result<Tensor> {
-        Ok(Tensor::from_vec(self.file.read(key)?.to_f32(), shape, &Device::Cpu)?)
-    }
-
-    fn read(&mut self) -> Result<()> {
-        let index = self.starts.len();
-        let (parameter, Keys { whole, rows }) = (&self.plan.parameters[index], &self.keys[index]);
+    let mut starts = Vec::<Start>::new();
+    for (index, (parameter, Keys { whole, rows })) in plan.parameters.iter().zip(keys).enumerate() {
         let frozen = whole.as_ref().filter(|_| parameter.kind.is_some() && !parameter.is_whole());
-        let frozen = frozen.map(|key| self.matrix(key, parameter)).transpose()?;
-
-        let (indices, shape) =
-            (parameter.indices().map_or(&[][..], |rows| rows), parameter.trained().1);
+        let frozen = frozen.map(|key| matrix(file, key, parameter)).transpose()?;
+        let (indices, shape) = (parameter.trained_rows(), parameter.trained().1);
         let key = if parameter.is_whole() { whole } else { rows };
-        let mut trained = key.as_ref().map(|key| self.tensor(key, &shape)).transpose()?;
-        if let Some((training, own)) =
-            parameter.training.as_ref().filter(|_| !self.plan.owns(index)).zip(key.as_ref())
-        {
-            let values = |tensor: &Option<Tensor>| {
-                tensor.as_ref().map(|tensor| tensor.flatten_all()?.to_vec1::<f32>()).transpose()
-            };
-            if values(&trained.take())? != values(&self.starts[training.owner].trained)? {
-                return Err(self.file.fault(own, "differs from the tensor that it is tied to"));
+
+        let mut start = Start::default();
+        if let Some(key) = key {
+            let own = tensor(file, key, &shape)?;
+            match parameter.owner().filter(|&owner| owner != index) {
+                Some(owner) => check_tied(file, key, &own, &starts[owner])?,
+                None => start.trained = Some(own),
             }
-        } else if let Some(matrix) =
-            frozen.as_ref().filter(|_| self.plan.owns(index) && trained.is_none())
-        {
+        } else if let Some(matrix) = frozen.as_ref().filter(|_| plan.owns(index)) {
             let mut values = vec![0.0; indices.len() * matrix.cols()];
-            values
-                .chunks_mut(matrix.cols())
-                .zip(indices)
-                .for_each(|(out, &row)| matrix.copy_row(row as usize, out));
-            trained = Some(Tensor::from_vec(values, shape, &Device::Cpu)?);
-        }
-
-        let base = frozen.as_ref().map(|_| (self.bases)(index)).transpose()?;
-        let replacement = frozen
-            .zip(base)
-            .filter(|(copy, base)| !adds_nothing(copy, base, indices))
-            .map(|(copy, _)| {
-                let earlier = self.starts[parameter.tie..]
-                    .iter()
-                    .take(1)
-                    .flat_map(|start| &start.replacement);
-                earlier
-                    .into_iter()
-                    .find(|earlier| ***earlier == copy)
-                    .cloned()
-                    .unwrap_or_else(|| Arc::new(copy))
-            });
-        let mut start = Start { replacement, trained, ..Start::default() };
-        if let Some(layer) = parameter.kind.and(self.plan.layer_of(parameter)) {
-            let tensors = self.plan.tensors_of(layer).into_iter();
-            let tensors =
-                tensors.map(|(name, shape)| self.tensor(&format!("{PREFIX}{name}"), &shape));
-            let tensors = tensors.collect::<Result<Vec<_>>>()?;
-            let (a, b, rank) = (&tensors[0], &tensors[1], layer.rank / 2);
-            let half = |first| -> Result<_> {
-                Ok([
-                    a.narrow(0, first, rank)?.force_contiguous()?,
-                    b.narrow(1, first, rank)?.force_contiguous()?,
-                ])
-            };
-            (start.factors, start.magnitude) =
-                (Some([a.clone(), b.clone()]), tensors.get(2).cloned());
-            if self.plan.keeps_initial(layer) {
-                let [a0, negated] = half(rank)?;
-                (start.factors, start.initial) = (Some(half(0)?), Some([a0, negated.neg()?]));
+            for (out, &row) in values.chunks_mut(matrix.cols()).zip(indices) {
+                matrix.copy_row(row as usize, out);
             }
+            start.trained = Some(Tensor::from_vec(values, shape, &Device::Cpu)?);
         }
-        self.starts.push(start);
-        Ok(())
+        if let Some(copy) = frozen
+            && !adds_nothing(&copy, &*bases(index)?, indices)
+        {
+            let tied = starts.get(parameter.tie).and_then(|first| first.replacement.clone());
+            start.replacement = tied.filter(|tied| **tied == copy).or(Some(Arc::new(copy)));
+        }
+        if let Some(layer) = parameter.kind.and(plan.layer_at(&parameter.path)) {
+            read_factors(file, plan, layer, &mut start)?;
+        }
+        starts.push(start);
     }
+    Ok(starts)
+}
 
-    fn matrix(&self, key: &str, Parameter { kind, shape, .. }: &Parameter) -> Result<Matrix> {
-        let (values, first, rest) = (self.file.read(key)?, shape[0], shape[1..].iter().product());
-        Ok(match kind {
-            Some(Kind::Conv1D) => Matrix::new(values.transposed(rest), rest, first),
-            _ => Matrix::new(values, first, rest),
-        })
+fn check_tied(file: &TensorFile, key: &str, own: &Tensor, owner: &Start) -> Result<()> {
+    let values = |tensor: &Tensor| tensor.flatten_all()?.to_vec1::<f32>();
+    if Some(values(own)?) != owner.trained.as_ref().map(values).transpose()? {
+        return Err(file.fault(key, "differs from the tensor that it is tied to"));
     }
+    Ok(())
+}
+
+fn read_factors(
+    file: &TensorFile,
+    plan: &Plan,
+    layer: &PlannedLayer,
+    start: &mut Start,
+) -> Result<()> {
+    let read = |(name, shape): (String, Vec<_>)| tensor(file, &format!("{PREFIX}{name}"), &shape);
+    let tensors = plan.tensors_of(layer).into_iter().map(read).collect::<Result<Vec<_>>>()?;
+    let (a, b, rank) = (&tensors[0], &tensors[1], layer.rank / 2);
+    let half = |first| -> Result<_> {
+        let (a, b) = (a.narrow(0, first, rank)?, b.narrow(1, first, rank)?);
+        Ok([a.force_contiguous()?, b.force_contiguous()?])
+    };
+    (start.factors, start.magnitude) = (Some([a.clone(), b.clone()]), tensors.get(2).cloned());
+    if plan.keeps_initial(layer) {
+        let [a0, negated] = half(rank)?;
+        (start.factors, start.initial) = (Some(half(0)?), Some([a0, negated.neg()?]));
+    }
+    Ok(())
+}
+
+fn tensor(file: &TensorFile, key: &str, shape: &[usize]) -> Result<Tensor> {
+    Ok(Tensor::from_vec(file.read(key)?.to_f32(), shape, &Device::Cpu)?)
+}
+
+fn matrix(
+    file: &TensorFile,
+    key: &str,
+    Parameter { kind, shape, .. }: &Parameter,
+) -> Result<Matrix> {
+    let (values, first, rest) = (file.read(key)?, shape[0], shape[1..].iter().product());
+    Ok(match kind {
+        Some(Kind::Conv1D) => Matrix::new(values.transposed(rest), rest, first),
+        _ => Matrix::new(values, first, rest),
+    })
 }
 
 /// Whether `copy` equals `base` in all rows but the `trained` ones, as it is or once it is quantized

@@ -59,12 +59,7 @@ pub(super) fn describe(plan: &Plan) -> (Value, Declared) {
 /// tied layers share, so that is left out here; under its plain name it reaches both.
 fn modules_to_save(plan: &Plan) -> Vec<String> {
     let all = &plan.parameters;
-    let sharers = |index| {
-        all.iter()
-            .flat_map(|other| &other.training)
-            .filter(|training| training.owner == index)
-            .count()
-    };
+    let sharers = |index| all.iter().filter(|other| other.owner() == Some(index)).count();
     let partial = (0..all.len()).filter(|&index| !all[index].is_whole() || sharers(index) != 1);
     let partial: BTreeSet<_> = partial.map(|index| all[index].path.as_str()).collect();
     // Older versions of PEFT match a name in the middle of a part too.
@@ -99,7 +94,7 @@ fn bias(plan: &Plan, modules: &[String]) -> Bias {
         Bias::None
     } else if biases.iter().all(|bias| bias.is_whole()) {
         Bias::All
-    } else if biases.iter().all(|bias| bias.is_whole() == plan.layer_of(bias).is_some()) {
+    } else if biases.iter().all(|bias| bias.is_whole() == plan.layer_at(&bias.path).is_some()) {
         Bias::LoraOnly
     } else {
         Bias::None
@@ -108,15 +103,11 @@ fn bias(plan: &Plan, modules: &[String]) -> Bias {
 
 /// A list for the embedding alone, which a tied head follows; otherwise a list per layer.
 fn token_rows(plan: &Plan) -> Option<Value> {
-    let owners = (0..plan.parameters.len())
-        .filter(|&index| plan.owns(index) && has_own_rows(plan, &plan.parameters[index]));
-    let rows = |index: usize| json!(plan.parameters[index].indices().map(|rows| &**rows));
-    match owners.collect::<Vec<_>>()[..] {
+    let owners = Vec::from_iter(plan.owners().filter(|owner| has_own_rows(plan, owner)));
+    match owners[..] {
         [] => None,
-        [only] if plan.ends().first() == Some(&only) => Some(rows(only)),
-        ref all => Some(
-            all.iter().map(|&index| (plan.parameters[index].path.clone(), rows(index))).collect(),
-        ),
+        [only] if only.owner() == plan.ends().first().copied() => Some(json!(only.trained_rows())),
+        _ => Some(owners.iter().map(|one| (&one.path, one.trained_rows())).collect()),
     }
 }
 
@@ -140,18 +131,11 @@ fn targets(plan: &Plan) -> Value {
         .iter()
         .map(|layer| [leaf(&layer.path), &layer.path].into_iter().find(is_exact))
         .collect();
-    names.map_or_else(
-        || {
-            json!(
-                adapted
-                    .iter()
-                    .map(|layer| fancy_regex::escape(&layer.path))
-                    .collect::<Vec<_>>()
-                    .join("|")
-            )
-        },
-        |names| json!(names),
-    )
+    if let Some(names) = names {
+        return json!(names);
+    }
+    let paths = Vec::from_iter(adapted.iter().map(|layer| fancy_regex::escape(&layer.path)));
+    json!(paths.join("|"))
 }
 
 /// An entry for each layer whose value is not the usual one; one for all of a name, if they agree.

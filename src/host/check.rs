@@ -15,7 +15,7 @@ use rand_distr::StandardNormal;
 use crate::engine::kernels::random::{derive, key_of};
 use crate::error::{Result, ensure, error};
 use crate::lora;
-use crate::nn::{ModuleTree, Part, Pass, for_each_part};
+use crate::nn::{ModuleTree, Pass, for_each_part};
 use crate::train::Loss;
 use crate::wording::some_of;
 
@@ -141,10 +141,7 @@ fn scalar(tensor: candle_core::Result<Tensor>) -> Result<f64> {
 fn steps(model: &impl ModuleTree) -> Result<HashMap<TensorId, f64>> {
     let mut steps = HashMap::new();
     for_each_part(model, |path, _, part| {
-        let served = || match part {
-            Part::Matrix(weight) => weight.in_graph(&Pass::eval()),
-            Part::Vector(vector) => Ok(vector.resolve(&Pass::eval())),
-        };
+        let served = || part.in_graph(&Pass::eval());
         let step_of = |var: &Var| -> Result<f64> {
             const PROBE: f64 = 0.01;
             let (values, before) =
@@ -153,12 +150,10 @@ fn steps(model: &impl ModuleTree) -> Result<HashMap<TensorId, f64>> {
             let change = scalar((served()? - &before)?.sqr());
             var.set(&values)?;
             // Weights that are all zeros count as if they were 0.1.
-            let size = Some(scalar(before.sqr())?)
-                .filter(|size| *size > 0.0)
-                .unwrap_or(0.01 * before.elem_count() as f64);
-            Ok(Some(STEP * PROBE * (size / change?).sqrt())
-                .filter(|step| step.is_finite())
-                .unwrap_or(STEP))
+            let size = scalar(before.sqr())?;
+            let size = if size > 0.0 { size } else { 0.01 * before.elem_count() as f64 };
+            let step = STEP * PROBE * (size / change?).sqrt();
+            Ok(if step.is_finite() { step } else { STEP })
         };
         let lora = part.adapter().and_then(|adapter| adapter.lora.as_ref());
         let factors = Vec::from_iter(lora.iter().flat_map(|lora| [&lora.b, &lora.a]));
@@ -167,11 +162,8 @@ fn steps(model: &impl ModuleTree) -> Result<HashMap<TensorId, f64>> {
                 var.set(&(normal(var, key_of(path))? * (4.0 * step_of(var)?))?)?;
             }
         }
-        for var in factors
-            .into_iter()
-            .chain(lora.and_then(|lora| lora.magnitude.as_ref()))
-            .chain(part.trained())
-        {
+        let magnitude = lora.and_then(|lora| lora.magnitude.as_ref());
+        for var in factors.into_iter().chain(magnitude).chain(part.trained()) {
             steps.insert(var.id(), step_of(var)?);
         }
         Ok(())

@@ -7,8 +7,11 @@ use candle_nn::VarBuilder;
 
 use super::check;
 use super::shadow::Shadow;
+use crate::arch::HEAD;
 use crate::error::{Result, ensure, error};
-use crate::nn::{Layer, LayerMut, ModelInfo, ModuleTree, Pass, for_each_weight};
+use crate::nn::{
+    Layer, LayerMut, ModelInfo, ModuleTree, Pass, for_each_part, for_each_weight, join_path,
+};
 use crate::train::{Loss, Model};
 
 type Constructor<M> = dyn Fn(VarBuilder<'static>) -> candle_core::Result<M> + Send + Sync;
@@ -47,8 +50,10 @@ impl<M, E> Hosted<M, E> {
     ) -> Result<Self> {
         let (dtype, device) = (base.dtype(), base.device().clone());
         let shadow = Shadow::of(base, &constructor)?;
+        let has_head = shadow.layers.iter().any(|(path, _)| path == HEAD);
+        let info = if has_head { ModelInfo::new().head(HEAD) } else { ModelInfo::new() };
         let (constructor, loss) = (Box::new(constructor), Box::new(loss));
-        Ok(Self { info: shadow.info(), shadow, constructor, loss, dtype, device, is_checked: true })
+        Ok(Self { shadow, constructor, loss, dtype, device, info, is_checked: true })
     }
 
     /// Names the model's head and its default targets. Without this, only `lm_head` is a head.
@@ -70,7 +75,11 @@ impl<M, E> Hosted<M, E> {
     }
 
     fn build_for(&self, pass: &Pass) -> Result<M> {
-        let tensors = self.shadow.tensors(pass)?;
+        let mut tensors = self.shadow.others.clone();
+        for_each_part(self, |path, name, part| {
+            tensors.insert(join_path(path, name), part.in_graph(pass)?);
+            Ok(())
+        })?;
         Ok((self.constructor)(VarBuilder::from_tensors(tensors, self.dtype, &self.device))?)
     }
 }
@@ -81,7 +90,8 @@ impl<M, E> ModuleTree for Hosted<M, E> {
         path: &str,
         visitor: &mut dyn FnMut(&str, Layer<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.shadow.visit(path, visitor)
+        let mut layers = self.shadow.layers.iter();
+        layers.try_for_each(|(name, layer)| layer.visit(&join_path(path, name), visitor))
     }
 
     fn visit_mut(
@@ -89,7 +99,8 @@ impl<M, E> ModuleTree for Hosted<M, E> {
         path: &str,
         visitor: &mut dyn FnMut(&str, LayerMut<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.shadow.visit_mut(path, visitor)
+        let mut layers = self.shadow.layers.iter_mut();
+        layers.try_for_each(|(name, layer)| layer.visit_mut(&join_path(path, name), visitor))
     }
 
     fn info(&self) -> ModelInfo {

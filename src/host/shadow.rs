@@ -7,19 +7,15 @@ use candle_core::{DType, Device, Shape, Tensor};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 
-use crate::arch::HEAD;
 use crate::error::{Result, ensure};
 use crate::nn::matching::is_table;
-use crate::nn::{
-    BIAS, Embedding, Layer, LayerMut, Linear, ModelInfo, ModuleTree, Norm, Part, Pass, WEIGHT,
-    for_each_part, join_path,
-};
+use crate::nn::{BIAS, Embedding, Linear, ModuleTree, Norm, WEIGHT, join_path};
 
 pub(super) struct Shadow {
     /// In the order that the model asks for them.
-    layers: Vec<(String, Box<dyn ModuleTree + Send + Sync>)>,
+    pub layers: Vec<(String, Box<dyn ModuleTree + Send + Sync>)>,
     /// The tensors that no adapter can change.
-    others: HashMap<String, Tensor>,
+    pub others: HashMap<String, Tensor>,
 }
 
 struct Request {
@@ -69,21 +65,17 @@ impl Shadow {
         constructor: impl Fn(VarBuilder<'static>) -> candle_core::Result<M>,
     ) -> Result<Self> {
         let (dtype, device, requests) = (base.dtype(), base.device().clone(), Arc::default());
-        constructor(VarBuilder::from_backend(
-            Box::new(Recorder(base, Arc::clone(&requests))),
-            dtype,
-            device,
-        ))?;
+        let recorder = Box::new(Recorder(base, Arc::clone(&requests)));
+        constructor(VarBuilder::from_backend(recorder, dtype, device))?;
         let requests: Vec<Request> =
             std::mem::take(&mut *requests.lock().unwrap_or_else(PoisonError::into_inner));
 
         let (mut order, mut others) = (Vec::new(), HashMap::new());
         for Request { name, tensor, hint } in requests {
             let path = if name == WEIGHT { Some("") } else { name.strip_suffix(".weight") };
-            order.extend(
-                path.filter(|_| tensor.dtype().is_float() && tensor.rank() <= 2)
-                    .map(|path| (path.to_owned(), hint)),
-            );
+            if let Some(path) = path.filter(|_| tensor.dtype().is_float() && tensor.rank() <= 2) {
+                order.push((path.to_owned(), hint));
+            }
             others.insert(name, tensor);
         }
         let mut layers = Vec::<(_, Box<dyn ModuleTree + Send + Sync>)>::new();
@@ -110,46 +102,5 @@ impl Shadow {
             "the constructor asked its VarBuilder for no matrix named `weight`, so there is no layer to adapt"
         );
         Ok(Self { layers, others })
-    }
-
-    pub fn info(&self) -> ModelInfo {
-        let head = self.layers.iter().map(|(path, _)| path).find(|path| *path == HEAD);
-        ModelInfo { head: head.cloned(), ..ModelInfo::new() }
-    }
-
-    /// All tensors by name, with the adapter in them.
-    pub fn tensors(&self, pass: &Pass) -> Result<HashMap<String, Tensor>> {
-        let mut tensors = self.others.clone();
-        for_each_part(self, |path, name, part| {
-            let tensor = match part {
-                Part::Matrix(weight) => weight.in_graph(pass)?,
-                Part::Vector(vector) => vector.resolve(pass),
-            };
-            tensors.insert(join_path(path, name), tensor);
-            Ok(())
-        })?;
-        Ok(tensors)
-    }
-}
-
-impl ModuleTree for Shadow {
-    fn visit(
-        &self,
-        path: &str,
-        visitor: &mut dyn FnMut(&str, Layer<'_>) -> Result<()>,
-    ) -> Result<()> {
-        self.layers
-            .iter()
-            .try_for_each(|(name, layer)| layer.visit(&join_path(path, name), visitor))
-    }
-
-    fn visit_mut(
-        &mut self,
-        path: &str,
-        visitor: &mut dyn FnMut(&str, LayerMut<'_>) -> Result<()>,
-    ) -> Result<()> {
-        self.layers
-            .iter_mut()
-            .try_for_each(|(name, layer)| layer.visit_mut(&join_path(path, name), visitor))
     }
 }

@@ -47,41 +47,28 @@ pub(crate) fn attach(model: &mut impl ModuleTree, plan: &Plan, starts: Vec<Start
 /// What the plan does to each of its parameters, if anything.
 pub(crate) fn adapters(plan: &Plan, starts: Vec<Start>) -> Result<Vec<Option<Adapter>>> {
     let mut adapters = Vec::<Adapter>::new();
-    for (parameter, Start { replacement, trained, factors, initial, magnitude }) in
-        plan.parameters.iter().zip(starts)
-    {
-        let trained = match (trained, &parameter.training) {
-            (Some(values), _) => Some(Trained {
-                values: Var::from_tensor(&values)?,
-                indices: parameter.indices().cloned(),
-            }),
-            (None, training) => {
-                training.as_ref().and_then(|training| adapters[training.owner].trained.clone())
-            }
-        };
-        let lora = factors.zip(plan.layer_of(parameter)).map(|([a, b], layer)| -> Result<_> {
-            let (a, b) = (Var::from_tensor(&a)?, Var::from_tensor(&b)?);
-            let magnitude = magnitude.as_ref().map(Var::from_tensor).transpose()?;
-            Ok(Lora {
+    for (parameter, start) in plan.parameters.iter().zip(starts) {
+        let mut adapter = Adapter::new(&plan.vocabulary);
+        adapter.replacement = start.replacement;
+        if let Some(values) = &start.trained {
+            let indices = parameter.indices().cloned();
+            adapter.trained = Some(Trained { values: Var::from_tensor(values)?, indices });
+        } else if let Some(owner) = parameter.owner() {
+            adapter.trained = adapters[owner].trained.clone();
+        }
+        if let Some(([a, b], layer)) = start.factors.zip(plan.layer_at(&parameter.path)) {
+            adapter.lora = Some(Lora {
                 path: layer.path.clone(),
                 settings: plan.settings,
                 alpha: layer.alpha,
                 strength: 1.0,
-                a,
-                b,
-                initial,
-                magnitude,
-            })
-        });
-        let (lora, vocabulary) = (lora.transpose()?, plan.vocabulary.clone());
-        adapters.push(Adapter {
-            replacement,
-            trained,
-            lora,
-            vocabulary,
-            enabled: true,
-            merged: None,
-        });
+                a: Var::from_tensor(&a)?,
+                b: Var::from_tensor(&b)?,
+                initial: start.initial,
+                magnitude: start.magnitude.as_ref().map(Var::from_tensor).transpose()?,
+            });
+        }
+        adapters.push(adapter);
     }
     let has_effect = |adapter: &Adapter| {
         adapter.replacement.is_some() || adapter.trained.is_some() || adapter.lora.is_some()

@@ -1,5 +1,7 @@
 //! Makes one adapter of the weighted updates of several.
 
+use std::collections::BTreeMap;
+
 use candle_core::{Device, Tensor};
 use faer::{Mat, MatRef};
 
@@ -7,7 +9,7 @@ use super::config::check_rank;
 use super::{Plan, Start, attach, current};
 use crate::engine::kernels::{parallel, spectrum};
 use crate::error::{Result, ensure, error};
-use crate::nn::{ModuleTree, Part, Settings, Update, Weight, for_each_part, for_each_weight};
+use crate::nn::{ModuleTree, Settings, Update, Weight, for_each_part, weights_by_index};
 
 /// How [`Adapters::combine`](crate::adapter::Adapters::combine) makes one adapter of several.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,7 +28,7 @@ struct Source<'a> {
     plan: Plan,
     /// One per parameter, with all that it holds but factors.
     rest: Vec<Start>,
-    matrices: Vec<Option<Weight>>,
+    matrices: BTreeMap<usize, Weight>,
 }
 
 impl<'a> Source<'a> {
@@ -39,30 +41,23 @@ impl<'a> Source<'a> {
             Config,
             "`{name}` uses DoRA, whose update is not of low rank, so it cannot be combined"
         );
-        for_each_weight(model, |_, weight| {
-            ensure!(
-                weight.adapter.is_some() == weight.active().is_some(),
-                Config,
-                "`{name}` is switched off; switch it on, or leave it out"
-            );
-            Ok(())
-        })?;
-        let (mut rest, mut matrices) = (Vec::new(), Vec::new());
+        let mut matrices = weights_by_index(model)?;
+        ensure!(
+            matrices.values().all(|matrix| matrix.adapter.is_some() == matrix.active().is_some()),
+            Config,
+            "`{name}` is switched off; switch it on, or leave it out"
+        );
+        for matrix in matrices.values_mut() {
+            *matrix = matrix.on_cpu()?;
+        }
+        let mut rest = Vec::new();
         for_each_part(model, |_, _, part| {
-            let trained = part.trained().filter(|_| plan.owns(rest.len()));
-            rest.push(Start {
-                replacement: part.adapter().and_then(|adapter| adapter.replacement.clone()),
-                trained: trained
-                    .map(|var| var.as_tensor().force_contiguous())
-                    .transpose()?
-                    .map(|own| own.detach()),
-                ..Start::default()
-            });
-            matrices.push(if let Part::Matrix(weight) = part {
-                Some(weight.on_cpu()?)
-            } else {
-                None
-            });
+            let replacement = part.adapter().and_then(|adapter| adapter.replacement.clone());
+            let mut start = Start { replacement, ..Start::default() };
+            if let Some(var) = part.trained().filter(|_| plan.owns(rest.len())) {
+                start.trained = Some(var.as_tensor().force_contiguous()?.detach());
+            }
+            rest.push(start);
             Ok(())
         })?;
         Ok(Self { name, weight, plan, rest, matrices })
@@ -75,7 +70,7 @@ impl<'a> Source<'a> {
     }
 
     fn update(&self, index: usize) -> Option<Update> {
-        let weight = self.matrices[index].as_ref()?;
+        let weight = self.matrices.get(&index)?;
         Some(Update::new(weight.lora()?, weight.kind))
     }
 }

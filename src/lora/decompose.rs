@@ -18,6 +18,7 @@ use crate::engine::kernels::random::{derive, key_of};
 use crate::engine::kernels::spectrum::{self, End};
 use crate::engine::kernels::{Matrix, even_spans, heap};
 use crate::error::{Result, ensure, error};
+use crate::nn::matching::root;
 use crate::nn::{Kind, ModuleTree, for_each_weight};
 
 /// Rows that are widened to `f64` at once.
@@ -39,10 +40,9 @@ pub(crate) type Started = (String, [Tensor; 2]);
 pub(crate) fn targets(model: &impl ModuleTree, plan: &Plan) -> Result<Vec<Target>> {
     let mut targets = Vec::new();
     for_each_weight(model, |path, weight| {
-        let layer =
-            plan.layers.iter().find(|layer| layer.path == path && layer.kind != Kind::Embedding);
-        targets
-            .extend(layer.map(|layer| Target { layer: layer.clone(), base: weight.base.clone() }));
+        if let Some(layer) = plan.layer_at(path).filter(|layer| layer.kind != Kind::Embedding) {
+            targets.push(Target { layer: layer.clone(), base: weight.base.clone() });
+        }
         Ok(())
     })?;
     Ok(targets)
@@ -77,12 +77,8 @@ pub(super) fn starts(
                 Init::PissaRandomized(iterations) => {
                     let key =
                         derive(derive(config.seed, key_of("sketch")), key_of(&target.layer.path));
-                    spectrum::sketched_left_vectors(
-                        source.block(0..rows, 0..cols).as_ref(),
-                        rank,
-                        iterations,
-                        key,
-                    )
+                    let whole = source.block(0..rows, 0..cols);
+                    spectrum::sketched_left_vectors(whole.as_ref(), rank, iterations, key)
                 }
                 _ => source.directions(None, rank, End::Largest),
             };
@@ -106,8 +102,7 @@ fn open_originals(quantized: &[Target], plan: &Plan) -> Result<Weights> {
             "LoftQ needs the dense weights; quantize a dense checkpoint while loading it"
         )
     })?;
-    let root = plan.parameters[0].path.split('.').next().unwrap_or_default();
-    Weights::open(checkpoint, &format!("{root}."))
+    Weights::open(checkpoint, &format!("{}.", root(&plan.parameters[0].path)))
 }
 
 impl Target {
@@ -159,14 +154,8 @@ impl Target {
         let (mut parts, mut size) = (Mat::zeros(layer.rank, cols), 0.0_f64);
         for span in even_spans(rows, BLOCK) {
             let block = source.block(span.clone(), 0..cols);
-            matmul(
-                &mut parts,
-                Accum::Add,
-                directions.subrows(span.start, span.len()).transpose(),
-                &block,
-                1.0,
-                Par::Seq,
-            );
+            let part = directions.subrows(span.start, span.len());
+            matmul(&mut parts, Accum::Add, part.transpose(), &block, 1.0, Par::Seq);
             size = size.hypot(block.norm_l2());
         }
 
@@ -230,10 +219,8 @@ impl Source<'_> {
         let mut tall = heap::zeros(rows.max(cols), rows.min(cols));
         let mut product = if cols > rows { tall.as_mut().transpose_mut() } else { tall.as_mut() };
         for span in even_spans(rows, BLOCK) {
-            let (block, mut out) = (
-                self.block(span.clone(), 0..cols),
-                product.as_mut().subrows_mut(span.start, span.len()),
-            );
+            let block = self.block(span.clone(), 0..cols);
+            let mut out = product.as_mut().subrows_mut(span.start, span.len());
             match covariance {
                 Some(covariance) => matmul(out, Accum::Replace, &block, covariance, 1.0, Par::Seq),
                 None => out.copy_from(&block),

@@ -17,11 +17,8 @@ pub(super) fn factors(layer: &PlannedLayer, config: &LoraConfig) -> Result<[Tens
     let [a, b] = layer.factors().map(|(_, shape)| shape);
     let zeros = |shape: [usize; 2]| Tensor::zeros(&shape, DType::F32, &Device::Cpu);
     let mut draw = |shape: [usize; 2], sample: &dyn Fn(&mut ChaCha8Rng) -> f32| {
-        Tensor::from_vec(
-            (0..shape[0] * shape[1]).map(|_| sample(&mut rng)).collect(),
-            &shape,
-            &Device::Cpu,
-        )
+        let values = (0..shape[0] * shape[1]).map(|_| sample(&mut rng)).collect();
+        Tensor::from_vec(values, &shape, &Device::Cpu)
     };
     let normal = |rng: &mut ChaCha8Rng| rng.sample::<f32, _>(StandardNormal);
     let bound = (layer.inputs as f32).sqrt().recip();

@@ -47,8 +47,8 @@ pub(crate) use untrained::provenances;
 use crate::engine::kernels::heap;
 use crate::error::{Result, ensure};
 use crate::nn::{
-    Lora, ModuleTree, Origin, Part, Weight, for_each_part, for_each_part_mut, for_each_weight,
-    for_each_weight_mut, settle,
+    Lora, ModuleTree, Origin, Part, Weight, for_each_adapter_mut, for_each_part, for_each_part_mut,
+    for_each_weight, for_each_weight_mut, settle,
 };
 
 /// Puts a fresh adapter on the layers that `config` selects, and returns the [`plan`] it followed.
@@ -69,27 +69,23 @@ pub fn inject(model: &mut impl ModuleTree, config: &LoraConfig) -> Result<Plan> 
 /// Gives layers other factors to start from, and DoRA's magnitudes the values that change nothing.
 pub(crate) fn restart(model: &mut impl ModuleTree, starts: Vec<Started>) -> Result<()> {
     let starts = HashMap::<_, _>::from_iter(starts);
-    for_each_weight_mut(model, |weight| {
-        for lora in weight.adapter.iter_mut().flat_map(|adapter| &mut adapter.lora) {
-            lora.initial = starts
-                .get(&lora.path)
-                .filter(|_| lora.settings.origin == Origin::Decomposition)
-                .cloned();
+    for_each_adapter_mut(model, |adapter| {
+        if let Some(lora) = &mut adapter.lora {
+            let is_kept = lora.settings.origin == Origin::Decomposition;
+            lora.initial = starts.get(&lora.path).filter(|_| is_kept).cloned();
         }
     })?;
     settle(model)?;
     for_each_weight(model, |path, weight| {
-        let Some(lora) = weight.lora() else {
-            return Ok(());
-        };
+        let Some(lora) = weight.lora() else { return Ok(()) };
         if let Some([a, b]) = starts.get(path) {
             lora.a.set(&a.to_device(lora.a.device())?)?;
             lora.b.set(&b.to_device(lora.b.device())?)?;
         }
-        Ok(lora
-            .magnitude
-            .as_ref()
-            .map_or(Ok(()), |magnitude| magnitude.set(&weight.lengths(lora)?))?)
+        if let Some(magnitude) = &lora.magnitude {
+            magnitude.set(&weight.lengths(lora)?)?;
+        }
+        Ok(())
     })
 }
 
@@ -99,22 +95,19 @@ pub(crate) fn attach_unstarted(model: &mut impl ModuleTree, config: &LoraConfig)
     let (ends, mut starts) = (plan.ends(), Vec::new());
     for_each_part(model, |_, _, part| {
         let (index, parameter) = (starts.len(), &plan.parameters[starts.len()]);
-        let tokenizer = config.tokenizer.as_ref().filter(|_| ends.contains(&index));
-        let new_tokens = tokenizer.map_or(&[][..], |tokenizer| tokenizer.new_tokens());
-        let layer = parameter.kind.and(plan.layer_of(parameter));
-        starts.push(Start {
-            replacement: None,
-            trained: plan
-                .owns(index)
-                .then(|| init::trained(parameter, part, new_tokens, config.seed))
-                .transpose()?,
-            factors: layer.map(|layer| init::factors(layer, config)).transpose()?,
-            initial: None,
-            magnitude: layer
-                .filter(|_| plan.settings.dora)
-                .map(|layer| Tensor::ones(layer.outputs, DType::F32, &Device::Cpu))
-                .transpose()?,
-        });
+        let mut start = Start::default();
+        if plan.owns(index) {
+            let tokenizer = config.tokenizer.as_ref().filter(|_| ends.contains(&index));
+            let new_tokens = tokenizer.map_or(&[][..], |tokenizer| tokenizer.new_tokens());
+            start.trained = Some(init::trained(parameter, part, new_tokens, config.seed)?);
+        }
+        if let Some(layer) = parameter.kind.and(plan.layer_at(&parameter.path)) {
+            start.factors = Some(init::factors(layer, config)?);
+            if plan.settings.dora {
+                start.magnitude = Some(Tensor::ones(layer.outputs, DType::F32, &Device::Cpu)?);
+            }
+        }
+        starts.push(start);
         Ok(())
     })?;
     attach(model, &plan, starts)?;
@@ -146,9 +139,10 @@ pub fn set_scale(model: &mut impl ModuleTree, scale: f64) -> Result<()> {
         ensure!(!is_merged, Config, "the adapter is merged; unmerge it before scaling it");
         Ok(())
     })?;
-    for_each_weight_mut(model, |weight| {
-        let factors = weight.adapter.iter_mut().flat_map(|adapter| &mut adapter.lora);
-        factors.for_each(|lora| lora.strength = scale);
+    for_each_adapter_mut(model, |adapter| {
+        if let Some(lora) = &mut adapter.lora {
+            lora.strength = scale;
+        }
     })
 }
 
@@ -172,7 +166,7 @@ pub fn merge(model: &mut impl ModuleTree) -> Result<()> {
     for_each_weight_mut(model, |weight| {
         let own = sources(weight).map(|sources| merged[&sources].clone());
         if let Some(adapter) = &mut weight.adapter {
-            adapter.merged = own.clone();
+            adapter.merged = own;
         }
     })
 }
@@ -180,11 +174,7 @@ pub fn merge(model: &mut impl ModuleTree) -> Result<()> {
 /// Undoes [`merge`], bit for bit.
 pub fn unmerge(model: &mut impl ModuleTree) -> Result<()> {
     require_adapter(model)?;
-    for_each_weight_mut(model, |weight| {
-        if let Some(adapter) = &mut weight.adapter {
-            adapter.merged = None;
-        }
-    })
+    for_each_adapter_mut(model, |adapter| adapter.merged = None)
 }
 
 fn require_adapter(model: &impl ModuleTree) -> Result<()> {
@@ -207,15 +197,12 @@ pub fn parameters(model: &impl ModuleTree) -> Result<Vec<(String, Var)>> {
     let plan = current(model)?;
     let (mut found, mut index) = (Vec::new(), 0);
     for_each_part(model, |_, _, part| {
-        let (parameter, lora) =
-            (&plan.parameters[index], part.adapter().and_then(|adapter| adapter.lora.as_ref()));
-        found.extend(
-            part.trained()
-                .filter(|_| plan.owns(index))
-                .map(|var| (parameter.trained().0, var.clone())),
-        );
-        if let Some((Lora { a, b, magnitude, .. }, layer)) =
-            lora.and_then(|lora| Some((lora, plan.layer_of(parameter)?)))
+        let parameter = &plan.parameters[index];
+        if let Some(var) = part.trained().filter(|_| plan.owns(index)) {
+            found.push((parameter.trained().0, var.clone()));
+        }
+        if let Some(Lora { a, b, magnitude, .. }) = part.adapter().and_then(|own| own.lora.as_ref())
+            && let Some(layer) = plan.layer_at(&parameter.path)
         {
             let names = plan.tensors_of(layer).into_iter().map(|(name, _)| name);
             found.extend(names.zip([a, b].into_iter().chain(magnitude).cloned()));

@@ -93,6 +93,16 @@ impl Parameter {
         self.training.as_ref()?.indices.as_ref()
     }
 
+    /// Its [`indices`](Self::indices), or no rows.
+    pub fn trained_rows(&self) -> &[u32] {
+        self.indices().map_or(&[], |rows| rows)
+    }
+
+    /// The first parameter with its trained values, if it has any.
+    pub fn owner(&self) -> Option<usize> {
+        Some(self.training.as_ref()?.owner)
+    }
+
     /// PEFT's name for the trained values, and their shape.
     pub fn trained(&self) -> (String, Vec<usize>) {
         match self.indices() {
@@ -169,11 +179,7 @@ impl Plan {
             self.owners().map(|parameter| parameter.trained().1.iter().product::<usize>()).sum();
         let mut seen = HashSet::new();
         let distinct = self.parameters.iter().filter(|parameter| {
-            let owner = parameter
-                .training
-                .as_ref()
-                .filter(|_| parameter.is_whole())
-                .map(|training| training.owner);
+            let owner = parameter.owner().filter(|_| parameter.is_whole());
             seen.insert((parameter.tie, parameter.replaced, owner))
         });
         let own: usize = distinct.map(|parameter| parameter.shape.iter().product::<usize>()).sum();
@@ -182,16 +188,11 @@ impl Plan {
 
     /// PEFT's names and the shapes for a layer's A and B, and with DoRA for its magnitudes.
     pub(crate) fn tensors_of(&self, layer: &PlannedLayer) -> Vec<(String, Vec<usize>)> {
-        let magnitudes = self
-            .settings
-            .dora
-            .then(|| (format!("{}.lora_magnitude_vector", layer.path), vec![layer.outputs]));
-        layer
-            .factors()
-            .map(|(name, shape)| (name, shape.into()))
-            .into_iter()
-            .chain(magnitudes)
-            .collect()
+        let mut tensors = Vec::from(layer.factors().map(|(name, shape)| (name, shape.into())));
+        if self.settings.dora {
+            tensors.push((format!("{}.lora_magnitude_vector", layer.path), vec![layer.outputs]));
+        }
+        tensors
     }
 
     /// Whether the layer keeps its initial factors.
@@ -235,33 +236,34 @@ impl Plan {
         plan
     }
 
-    /// The factors on a parameter's layer.
-    pub(crate) fn layer_of(&self, parameter: &Parameter) -> Option<&PlannedLayer> {
-        self.layers.iter().find(|layer| layer.path == parameter.path)
+    /// The factors on the layer at `path`.
+    pub(crate) fn layer_at(&self, path: &str) -> Option<&PlannedLayer> {
+        self.layers.iter().find(|layer| layer.path == path)
     }
 
     /// Whether the parameter has trained values, and is the first to have these.
     pub(crate) fn owns(&self, index: usize) -> bool {
-        self.parameters[index].training.as_ref().is_some_and(|training| training.owner == index)
+        self.parameters[index].owner() == Some(index)
     }
 
-    fn owners(&self) -> impl Iterator<Item = &Parameter> {
+    pub(crate) fn owners(&self) -> impl Iterator<Item = &Parameter> {
         (0..self.parameters.len())
             .filter(|&index| self.owns(index))
             .map(|index| &self.parameters[index])
     }
 
+    /// The first parameter of the model's head.
+    pub(crate) fn head(&self) -> Option<usize> {
+        let head = self.info.head.as_ref()?;
+        self.parameters.iter().position(|parameter| parameter.path == *head)
+    }
+
     /// The parameters with a row per token: the first embedding, and the head of a language model.
     pub(crate) fn ends(&self) -> Vec<usize> {
         let all = &self.parameters;
-        let Some(embedding) =
-            all.iter().position(|parameter| parameter.kind == Some(Kind::Embedding))
-        else {
-            return Vec::new();
-        };
-        let head =
-            all.iter().position(|parameter| Some(&parameter.path) == self.info.head.as_ref());
-        let head = head.filter(|&head| {
+        let embedding = all.iter().position(|parameter| parameter.kind == Some(Kind::Embedding));
+        let Some(embedding) = embedding else { return Vec::new() };
+        let head = self.head().filter(|&head| {
             self.info.classifier.is_none() && all[head].base_rows == all[embedding].base_rows
         });
         [embedding].into_iter().chain(head).collect()
@@ -280,14 +282,10 @@ impl fmt::Display for Plan {
             writeln!(f, "{path:width$}  {inputs:>7}  {outputs:>7}  {rank:>5}  {alpha:>6}")?;
         }
         for parameter in &self.parameters {
-            match parameter.indices() {
-                Some(rows) => {
-                    writeln!(f, "{}: {} of its rows are trained", parameter.name(), rows.len())?
-                }
-                None if parameter.is_whole() => {
-                    writeln!(f, "{}: {:?} is trained fully", parameter.name(), parameter.shape)?
-                }
-                None => {}
+            if let Some(rows) = parameter.indices() {
+                writeln!(f, "{}: {} of its rows are trained", parameter.name(), rows.len())?;
+            } else if parameter.is_whole() {
+                writeln!(f, "{}: {:?} is trained fully", parameter.name(), parameter.shape)?;
             }
         }
         self.count().fmt(f)
@@ -307,11 +305,7 @@ pub struct ParameterCount {
 impl fmt::Display for ParameterCount {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let share = 100.0 * self.trainable as f64 / self.total.max(1) as f64;
-        write!(
-            f,
-            "{} trainable parameters of {} ({share:.2}%)",
-            grouped(self.trainable),
-            grouped(self.total)
-        )
+        let [trainable, total] = [self.trainable, self.total].map(grouped);
+        write!(f, "{trainable} trainable parameters of {total} ({share:.2}%)")
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::config::check_rank;
+use super::config::{Chooser, check_rank};
 use super::{Bias, Choice, LoraConfig, Plan, Training, Unmatched, bare, select};
 use crate::Tokenizer;
 use crate::error::{Result, ensure};
@@ -23,13 +23,10 @@ pub fn plan(model: &impl ModuleTree, config: &LoraConfig) -> Result<Plan> {
             advice(name, paths)
         );
     }
-    let choices: Vec<_> = config
-        .chooser
-        .iter()
-        .flat_map(|choose| {
-            plan.parameters.iter().map(|parameter| choose.0(&parameter.name(), &parameter.shape))
-        })
-        .collect();
+    let mut choices = Vec::new();
+    if let Some(Chooser(choose)) = &config.chooser {
+        choices.extend(plan.parameters.iter().map(|one| choose(&one.name(), &one.shape)));
+    }
     let whole = plan.parameters.iter().enumerate().filter(|&(index, parameter)| {
         parameter.is_new
             || plan.info.is_classifier(&parameter.path)
@@ -97,7 +94,8 @@ pub(crate) fn train_biases(plan: &mut Plan, rule: Bias) -> usize {
     for index in 0..plan.parameters.len() {
         let parameter = &plan.parameters[index];
         if parameter.part == BIAS
-            && (rule == Bias::All || (rule == Bias::LoraOnly && plan.layer_of(parameter).is_some()))
+            && (rule == Bias::All
+                || (rule == Bias::LoraOnly && plan.layer_at(&parameter.path).is_some()))
         {
             plan.parameters[index].training = Training::whole(index);
             count += 1;

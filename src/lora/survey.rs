@@ -4,37 +4,29 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::{Parameter, Plan, Training};
-use crate::engine::kernels::Precision;
 use crate::error::{Result, ensure};
-use crate::nn::{ModuleTree, Part, Pass, for_each_part};
+use crate::nn::{ModuleTree, Part, for_each_part};
 
 /// The plan that leaves the base model as it is.
 pub(crate) fn bare(model: &impl ModuleTree) -> Result<Plan> {
     let (mut parameters, mut ties) = (Vec::<Parameter>::new(), HashMap::new());
     for_each_part(model, |path, name, part| {
         let index = parameters.len();
-        let (kind, shape, precision, is_new, tie) = match part {
+        let parameter = match part {
             Part::Matrix(weight) => {
                 let tie = *ties.entry(Arc::as_ptr(&weight.base)).or_insert(index);
-                (
-                    Some(weight.kind),
-                    weight.stored_shape(),
-                    weight.base.precision(),
-                    weight.is_new,
-                    tie,
-                )
+                let frozen =
+                    Parameter::frozen(path, name, Some(weight.kind), weight.stored_shape(), tie);
+                Parameter { precision: weight.base.precision(), is_new: weight.is_new, ..frozen }
             }
             Part::Vector(vector) => {
                 let is_new =
                     parameters.last().is_some_and(|weight| weight.path == path && weight.is_new);
-                (None, vector.base.dims().into(), Precision::F32, is_new, index)
+                let frozen = Parameter::frozen(path, name, None, vector.base.dims().into(), index);
+                Parameter { is_new, ..frozen }
             }
         };
-        parameters.push(Parameter {
-            precision,
-            is_new,
-            ..Parameter::frozen(path, name, kind, shape, tie)
-        });
+        parameters.push(parameter);
         Ok(())
     })?;
     let mut seen = HashSet::new();
@@ -69,7 +61,7 @@ pub(crate) fn current(model: &impl ModuleTree) -> Result<Plan> {
                     Some(*replacements.entry(Arc::as_ptr(matrix)).or_insert(index));
                 parameter.precision = matrix.precision();
             }
-            let rows = weight.operand(Some(adapter), &Pass::eval()).shape().0;
+            let rows = weight.without_factors().shape().0;
             if rows != weight.base.rows() {
                 parameter.shape[0] = rows;
             }

@@ -1,12 +1,12 @@
 //! Finds the layers that get factors, with their ranks and alphas.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use super::config::check_rank;
 use super::{Choice, LoraConfig, Plan, PlannedLayer, Targets};
 use crate::error::{Result, ensure};
 use crate::nn::matching::{Pattern, advice, block_index, ends_in};
-use crate::nn::{Kind, ModelInfo};
+use crate::nn::{Kind, ModelInfo, Settings};
 
 /// What to do about a part of a config that matches nothing.
 #[derive(Clone, Copy, PartialEq)]
@@ -24,10 +24,8 @@ pub(crate) fn select(
     choices: &[Choice],
     unmatched: Unmatched,
 ) -> Result<Vec<PlannedLayer>> {
-    let all = plan
-        .parameters
-        .iter()
-        .filter_map(|parameter| parameter.layer(config.settings.rank, config.settings.alpha));
+    let Settings { rank, alpha, .. } = config.settings;
+    let all = plan.parameters.iter().filter_map(|parameter| parameter.layer(rank, alpha));
     let resolver =
         Resolver { all: all.collect(), info: &plan.info, lenient: unmatched == Unmatched::Ignore };
     if let Some(head) = &plan.info.head {
@@ -48,7 +46,7 @@ pub(crate) fn select(
             "`{}` is a vector, so it can be frozen or trained fully but has no rank",
             parameter.name()
         );
-        layers.extend(parameter.layer(rank, config.settings.alpha));
+        layers.extend(parameter.layer(rank, alpha));
     }
     if choices.is_empty() {
         layers = resolver.select(&config.targets, "target")?;
@@ -140,11 +138,12 @@ impl Resolver<'_> {
             }
             Targets::Regex(text) => {
                 let pattern = Pattern::whole(text)?;
-                let mut matches = paths(&layers)
-                    .map(|path| pattern.matches(path))
-                    .collect::<Result<Vec<_>>>()?
-                    .into_iter();
-                layers.retain(|_| matches.next() == Some(true));
+                layers.clear();
+                for layer in &self.all {
+                    if pattern.matches(&layer.path)? {
+                        layers.push(layer.clone());
+                    }
+                }
                 must_match(!layers.is_empty(), text)
                     .map_err(|fault| fault.at("a regular expression must cover a whole path"))?;
             }
@@ -159,12 +158,9 @@ impl Resolver<'_> {
         blocks: &[usize],
         config: &LoraConfig,
     ) -> Result<Vec<PlannedLayer>> {
-        let lists = config
-            .layer_lists
-            .iter()
-            .map(|list| Pattern::ending(list))
-            .collect::<Result<Vec<_>>>()?;
-        let (mut kept, mut seen) = (Vec::new(), HashSet::new());
+        let lists = config.layer_lists.iter().map(|list| Pattern::ending(list));
+        let lists = lists.collect::<Result<Vec<_>>>()?;
+        let (mut kept, mut seen) = (Vec::new(), BTreeSet::new());
         for layer in layers {
             let index = block_index(&layer.path, &lists)?;
             seen.extend(index);
@@ -174,18 +170,15 @@ impl Resolver<'_> {
                 kept.push(layer);
             }
         }
+        let range = match seen.first().zip(seen.last()) {
+            Some((first, last)) => format!("blocks {first} to {last}"),
+            None => "no block".into(),
+        };
         for block in blocks {
-            let range = || {
-                seen.iter()
-                    .min()
-                    .zip(seen.iter().max())
-                    .map_or("no block".into(), |(first, last)| format!("blocks {first} to {last}"))
-            };
             ensure!(
                 self.lenient || seen.contains(block),
                 Config,
-                "there is no target in block {block}; the targets lie in {}",
-                range()
+                "there is no target in block {block}; the targets lie in {range}"
             );
         }
         Ok(kept)

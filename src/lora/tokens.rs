@@ -8,8 +8,8 @@ use candle_core::{Device, Tensor, Var};
 use super::{Plan, current, require_adapter};
 use crate::error::{Result, ensure};
 use crate::nn::{
-    Adapter, ModuleTree, Part, Pass, Trained, Vocabulary, for_each_part, for_each_part_mut,
-    for_each_weight_mut, settle,
+    Adapter, ModuleTree, Part, Trained, Vocabulary, for_each_adapter_mut, for_each_part_mut,
+    settle, weights_by_index,
 };
 use crate::prompt::PromptFormat;
 
@@ -18,7 +18,7 @@ use crate::prompt::PromptFormat;
 pub fn train_tokens(model: &mut impl ModuleTree, ids: &[u32]) -> Result<Plan> {
     require_adapter(model)?;
     let plan = current(model)?;
-    let (ends, mut index) = (plan.ends(), 0);
+    let ends = plan.ends();
     ensure!(
         !ends.is_empty() || ids.is_empty(),
         Config,
@@ -26,54 +26,34 @@ pub fn train_tokens(model: &mut impl ModuleTree, ids: &[u32]) -> Result<Plan> {
     );
     // Tied layers share their values.
     let (mut shared, mut changes) = (HashMap::new(), HashMap::new());
-    for_each_part(model, |path, _, part| {
+    for (index, weight) in weights_by_index(model)? {
         let parameter = &plan.parameters[index];
-        let known = parameter.indices().map_or(&[][..], |rows| rows);
-        let is_needed = ends.contains(&index)
-            && !parameter.is_whole()
-            && ids.iter().any(|id| !known.contains(id));
-        if let (Part::Matrix(weight), true) = (part, is_needed) {
-            let rows = BTreeSet::from_iter(known.iter().chain(ids).copied());
-            let weight = weight.on_cpu()?;
-            let matrix = weight.operand(weight.adapter.as_ref(), &Pass::eval());
-            let (count, width) = matrix.shape();
-            ensure!(
-                rows.last().is_some_and(|&id| (id as usize) < count),
-                Config,
-                "`{path}` has rows for only {count} tokens"
-            );
-            let values =
-                rows.iter().flat_map(|&id| matrix.rows(id as usize..id as usize + 1).to_vec());
-            let values = Tensor::from_vec(values.collect(), (rows.len(), width), &Device::Cpu)?;
-            let own = Trained {
-                values: Var::from_tensor(&values)?,
-                indices: Some(rows.into_iter().collect()),
-            };
-            let owner = parameter.training.as_ref().map(|training| training.owner);
-            changes.insert(
-                index,
-                shared.entry((parameter.tie, parameter.replaced, owner)).or_insert(own).clone(),
-            );
+        let (path, known) = (&parameter.path, parameter.trained_rows());
+        let has_all = parameter.is_whole() || ids.iter().all(|id| known.contains(id));
+        if has_all || !ends.contains(&index) {
+            continue;
+        }
+        let rows = BTreeSet::from_iter(known.iter().chain(ids).copied());
+        let matrix = weight.on_cpu()?.without_factors();
+        let (count, width) = matrix.shape();
+        ensure!(
+            rows.last().is_some_and(|&id| (id as usize) < count),
+            Config,
+            "`{path}` has rows for only {count} tokens"
+        );
+        let values = rows.iter().flat_map(|&id| matrix.rows(id as usize..id as usize + 1));
+        let values = Tensor::from_vec(values.collect(), (rows.len(), width), &Device::Cpu)?;
+        let indices = Some(rows.into_iter().collect());
+        let own = Trained { values: Var::from_tensor(&values)?, indices };
+        let source = (parameter.tie, parameter.replaced, parameter.owner());
+        changes.insert(index, shared.entry(source).or_insert(own).clone());
+    }
+    let mut index = 0;
+    for_each_part_mut(model, |part| {
+        if let (Part::Matrix(weight), Some(trained)) = (part, changes.remove(&index)) {
+            weight.adapter.get_or_insert(Adapter::new(&plan.vocabulary)).trained = Some(trained);
         }
         index += 1;
-        Ok(())
-    })?;
-    let mut indices = 0..;
-    for_each_part_mut(model, |part| {
-        if let (Part::Matrix(weight), Some(trained)) =
-            (part, indices.next().and_then(|index| changes.remove(&index)))
-        {
-            let vocabulary = plan.vocabulary.clone();
-            let unchanged = Adapter {
-                replacement: None,
-                trained: None,
-                lora: None,
-                vocabulary,
-                enabled: true,
-                merged: None,
-            };
-            weight.adapter.get_or_insert(unchanged).trained = Some(trained);
-        }
     })?;
     settle(model)?;
     current(model)
@@ -84,9 +64,5 @@ pub(crate) fn set_prompt_format(model: &mut impl ModuleTree, format: &PromptForm
     let earlier = current(model)?.vocabulary;
     let vocabulary =
         Arc::new(Vocabulary { prompt_format: Some(format.clone()), ..(*earlier).clone() });
-    for_each_weight_mut(model, |weight| {
-        if let Some(adapter) = &mut weight.adapter {
-            adapter.vocabulary = vocabulary.clone();
-        }
-    })
+    for_each_adapter_mut(model, |adapter| adapter.vocabulary = vocabulary.clone())
 }

@@ -11,7 +11,7 @@ use crate::CausalLm;
 use crate::data::{Example, Provenance};
 use crate::engine::kernels::Matrix;
 use crate::error::Result;
-use crate::nn::{Part, for_each_part};
+use crate::nn::weights_by_index;
 
 /// A row is untrained if another lies within this share of its length. In SmolLM2-135M that share is
 /// 0.02 for the tokens of turns, 0.12 once it is tuned for chats, and 0.2 or more for words.
@@ -47,24 +47,17 @@ impl CausalLm {
         if all.is_empty() {
             return Ok(Vec::new());
         }
-        let (plan, mut index) = (bare(self)?, 0);
+        let plan = bare(self)?;
         let ends = plan.ends();
-        for_each_part(self, |_, _, part| {
-            if let (Part::Matrix(weight), true) =
-                (part, ends.contains(&index) && plan.parameters[index].tie == index)
-            {
+        for (index, weight) in weights_by_index(self)? {
+            if ends.contains(&index) && plan.parameters[index].tie == index {
                 // An added token's row is the adapter's own.
-                untrained.retain(|&id| (id as usize) < weight.base.rows());
-                let open = all
-                    .difference(&untrained)
-                    .copied()
-                    .filter(|&id| (id as usize) < weight.base.rows());
-                let found = indistinct(&weight.base, open.collect());
-                untrained.extend(found);
+                let is_in_base = |&id: &u32| (id as usize) < weight.base.rows();
+                untrained.retain(is_in_base);
+                let open = all.difference(&untrained).copied().filter(is_in_base).collect();
+                untrained.extend(indistinct(&weight.base, open));
             }
-            index += 1;
-            Ok(())
-        })?;
+        }
         Ok(untrained.into_iter().collect())
     }
 }

@@ -39,7 +39,7 @@ fn check_sharing(
         task.is_none() && !is_headless && base.config().get_or("tie_word_embeddings", true)?;
     let has_hidden_head = is_tied && has_head && head.is_none();
     let is_known = arch::can_untie(base.config())
-        || stored.tensors()?.iter().any(|(name, ..)| root(name) == HEAD);
+        || stored.tensors()?.iter().any(|one| root(&one.name) == HEAD);
     ensure!(
         !(changes_embedding && (has_decoder || has_hidden_head)
             || tensors.unties() && (has_decoder || !is_known)),
@@ -84,13 +84,8 @@ pub(super) fn merged(
         ["classifier", "score", "classification_head"].contains(&root(name))
             && !name.contains(".dense.")
     };
-    let Some(count) = slots
-        .iter()
-        .find(|slot| is_last(&slot.name) && slot.kind.is_some())
-        .map(|slot| slot.shape[0])
-    else {
-        return Ok(config);
-    };
+    let last = slots.iter().find(|slot| is_last(&slot.name) && slot.kind.is_some());
+    let Some(count) = last.map(|slot| slot.shape[0]) else { return Ok(config) };
     let has_labels =
         base.config().object("id2label")?.is_some_and(|names| names.fields.len() == count);
     let labels = match &stored.record.labels {

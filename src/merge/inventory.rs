@@ -5,9 +5,10 @@ use std::collections::{BTreeSet, HashMap};
 
 use safetensors::Dtype;
 
-use crate::adapter::{Reason, Stored};
+use crate::adapter::{Reason, Stored, StoredTensor};
 use crate::arch::{self, Architecture, HEAD};
-use crate::checkpoint::{Checkpoint, Listed, Weights};
+use crate::checkpoint::{Checkpoint, Listed, Weights, precision_of};
+use crate::engine::kernels::Precision;
 use crate::error::{Result, ensure};
 use crate::lora::{Parameter, Plan};
 use crate::nn::matching::{has_part, is_table, is_token_table, leaf, root};
@@ -53,6 +54,11 @@ impl Slot {
     pub fn path(&self) -> &str {
         self.place.as_ref().map_or("", |(path, _)| path)
     }
+
+    /// Its type in the checkpoint, if that is a float type that can be computed with.
+    pub fn precision(&self) -> Option<Precision> {
+        self.dtype.and_then(precision_of)
+    }
 }
 
 pub(super) struct Inventory {
@@ -82,25 +88,17 @@ struct Naming {
 impl Naming {
     /// The one under which the most factors find their layer.
     fn find(listed: &[Listed], factors: &HashMap<&str, bool>) -> Self {
-        let prefixes = |names: &mut dyn Iterator<Item = &str>| {
-            BTreeSet::from_iter(names.map(|name| format!("{}.", root(name))))
-        };
-        let added = prefixes(&mut factors.keys().copied())
-            .into_iter()
-            .map(|added| Self { added, ..Self::default() });
-        let removed = prefixes(&mut listed.iter().map(|one| &*one.name))
-            .into_iter()
-            .map(|removed| Self { removed, ..Self::default() });
+        let prefix = |name: &str| format!("{}.", root(name));
+        let added = BTreeSet::from_iter(factors.keys().map(|path| prefix(path)));
+        let removed = BTreeSet::from_iter(listed.iter().map(|one| prefix(&one.name)));
         let hits = |naming: &Self| {
             let places = listed.iter().filter_map(|one| naming.place(&naming.name(&one.name)));
             places.filter(|(path, _)| factors.contains_key(&**path)).count()
         };
-        [Self::default()]
-            .into_iter()
-            .chain(added)
-            .chain(removed)
-            .min_by_key(|naming| Reverse(hits(naming)))
-            .unwrap_or_default()
+        let mut all = vec![Self::default()];
+        all.extend(added.into_iter().map(|added| Self { added, ..Self::default() }));
+        all.extend(removed.into_iter().map(|removed| Self { removed, ..Self::default() }));
+        all.into_iter().min_by_key(|naming| Reverse(hits(naming))).unwrap_or_default()
     }
 
     fn name(&self, stored: &str) -> String {
@@ -122,7 +120,7 @@ impl Inventory {
     pub fn take(checkpoint: &Checkpoint, weights: &mut Weights, stored: &Stored) -> Result<Self> {
         let (listed, own) = (weights.list()?, stored.tensors()?);
         // The layers that have factors, and whether each is an embedding.
-        let factors = own.iter().filter_map(|(name, ..)| {
+        let factors = own.iter().filter_map(|StoredTensor { name, .. }| {
             let table = name.strip_suffix(".lora_embedding_A").map(|path| (path, true));
             table.or(name.strip_suffix(".lora_A.weight").map(|path| (path, false)))
         });
@@ -170,7 +168,7 @@ impl Inventory {
         };
         let is_in_head =
             |name: &str| TASK_HEADS.iter().chain(&[POOLER]).any(|part| has_part(name, part));
-        let holds = |part: &str| own.iter().any(|(name, ..)| has_part(name, part));
+        let holds = |part: &str| own.iter().any(|one| has_part(&one.name, part));
         if let Some(task) = task {
             let bodies = BTreeSet::from_iter(
                 factors.keys().filter(|path| !is_in_head(path)).map(|path| root(path)),
@@ -180,14 +178,14 @@ impl Inventory {
                     || bodies.contains(root(&slot.name))
                     || !OLD_HEADS.contains(&root(&slot.name))
             });
-            for (name, shape, reason) in
-                own.iter().filter(|(name, ..)| is_in_head(name) && !has_part(name, "base_layer"))
-            {
-                if [Reason::Trained, Reason::NotInBase].contains(reason)
+            for StoredTensor { name, shape, reason, .. } in &own {
+                if is_in_head(name)
+                    && !has_part(name, "base_layer")
+                    && [Reason::Trained, Reason::NotInBase].contains(reason)
                     && !slots.iter().any(|slot| slot.name == *name && slot.shape == *shape)
                 {
                     slots.retain(|slot| slot.name != *name);
-                    slots.push(slot(name.clone(), None, shape.to_vec(), None));
+                    slots.push(slot(name.clone(), None, shape.clone(), None));
                 }
             }
             check_head(checkpoint, stored, task, &slots)?;
@@ -276,10 +274,8 @@ fn tie_ends(
     is_language_model: bool,
 ) -> Result<()> {
     let decoder = Architecture::describe(checkpoint.config())?.filter(|one| !one.family.is_encoder);
-    if !checkpoint
-        .config()
-        .get_or("tie_word_embeddings", decoder.as_ref().is_none_or(|one| one.spec.is_tied()))?
-    {
+    let by_default = decoder.as_ref().is_none_or(|one| one.spec.is_tied());
+    if !checkpoint.config().get_or("tie_word_embeddings", by_default)? {
         return Ok(());
     }
     let twin = |slot: &Slot, path: &str, kind| Slot {

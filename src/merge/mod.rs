@@ -33,7 +33,6 @@ mod report;
 mod save;
 mod serve;
 mod tensors;
-mod texts;
 
 use std::fmt;
 use std::path::Path;
@@ -53,7 +52,7 @@ use crate::checkpoint::{Checkpoint, TokenizerFiles, Weights};
 use crate::engine::kernels::Precision;
 use crate::error::{Result, error};
 use crate::lora;
-use crate::models::record_format;
+use crate::models::{generation_file, record_format, template_files};
 
 /// A checkpoint and an adapter that fits it. Only the adapter is in memory: each merged tensor is
 /// made when it is asked for.
@@ -63,6 +62,7 @@ pub struct Merged {
     config: Map<String, Value>,
     /// The adapter's.
     tokenizer: Option<TokenizerFiles>,
+    /// Chat templates and settings for generation, which take the place of the base's files.
     texts: Vec<(String, String)>,
     /// The one that was asked for.
     precision: Option<Precision>,
@@ -89,7 +89,8 @@ impl Merged {
         tensors.adapt(&plan, lora::adapters(&plan, starts)?);
 
         let mut config = config::merged(base, &stored, &tensors, precision)?;
-        record_format(&mut config, stored.record.prompt_format.as_ref());
+        let format = stored.record.prompt_format.as_ref();
+        record_format(&mut config, format);
         if !options.other_base {
             stored.check_base(Some(base), || {
                 let whole = stored.is_from_built_in().then(|| stored.whole_fingerprint(base));
@@ -100,14 +101,17 @@ impl Merged {
             })?;
             stored.check_quantization(quantization.as_slice())?;
         }
-        let (texts, tokenizer) =
-            (texts::of(base, &stored, tensors.inventory.task.is_none())?, stored.tokenizer);
-        let (checkpoint, tensors) = (base.clone(), Arc::new(tensors));
+        let mut texts = stored.template_files()?;
+        texts.extend(template_files(format));
+        let generates = tensors.inventory.task.is_none();
+        if generates && (format.is_some() || stored.tokenizer.is_some()) {
+            texts.extend(generation_file(base, format, &stored.load_tokenizer(base)?)?);
+        }
         Ok(Self {
-            checkpoint,
-            tensors,
+            checkpoint: base.clone(),
+            tensors: Arc::new(tensors),
             config,
-            tokenizer,
+            tokenizer: stored.tokenizer,
             texts,
             precision,
             shard_bytes: options.shard_bytes,

@@ -5,7 +5,7 @@ use std::fmt;
 use candle_core::DType;
 
 use crate::engine::kernels::{Precision, Values, parallel};
-use crate::wording::size_text;
+use crate::wording::{counted, size_text};
 
 /// What [`Merged::save`](super::Merged::save) wrote. It prints as a few lines.
 #[derive(Clone, Debug, PartialEq)]
@@ -71,8 +71,8 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (dtype, files) = (self.dtype.as_str(), if self.shards == 1 { "file" } else { "files" });
-        write!(f, "{} of weights in {dtype}, in {} {files}", size_text(self.bytes), self.shards)?;
+        let (dtype, files) = (self.dtype.as_str(), counted(self.shards, "file"));
+        write!(f, "{} of weights in {dtype}, in {files}", size_text(self.bytes))?;
         if let Some(avoided) = &self.avoided {
             write!(f, "\nf32 keeps the adapter: {avoided}")?;
         }

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::options::dtype_of;
 use super::report::Rounding;
 use super::{Avoided, Merged, Report};
-use crate::checkpoint::{Contents, Entry, check_empty, precision_of, set_dtype};
+use crate::checkpoint::{Contents, Entry, check_empty, set_dtype};
 use crate::engine::kernels::Precision;
 use crate::error::{ErrorKind, Result};
 
@@ -20,16 +20,11 @@ pub fn check_folder(folder: impl AsRef<Path>) -> Result<()> {
 }
 
 impl Merged {
-    /// The type that a tensor has in the base.
-    fn own_precision(&self, index: usize) -> Option<Precision> {
-        self.tensors.inventory.slots[index].dtype.and_then(precision_of)
-    }
-
     /// Tries each adapted tensor in the base's type, until one loses too much.
     fn too_coarse(&self) -> Result<Option<Avoided>> {
         let (tensors, usual) = (&*self.tensors, self.tensors.usual_precision());
         for (index, slot) in tensors.inventory.slots.iter().enumerate() {
-            let precision = self.own_precision(index).unwrap_or(usual);
+            let precision = slot.precision().unwrap_or(usual);
             if precision == Precision::F32 || tensors.adapters[index].is_none() {
                 continue;
             }
@@ -59,13 +54,10 @@ impl Merged {
         let (usual, tied_head) =
             (chosen.unwrap_or_else(|| tensors.usual_precision()), tensors.tied_head());
         let mut entries = Vec::new();
-        for (index, slot) in tensors
-            .inventory
-            .slots
-            .iter()
-            .enumerate()
-            .filter(|(index, _)| Some(*index) != tied_head)
-        {
+        for (index, slot) in tensors.inventory.slots.iter().enumerate() {
+            if Some(index) == tied_head {
+                continue;
+            }
             let (name, shape) = (&slot.name, &tensors.shapes[index]);
             if let Some((dtype, bytes)) = tensors.foreign(index)? {
                 entries.push(Entry::new(name.clone(), dtype, shape, bytes));
@@ -73,7 +65,7 @@ impl Merged {
             }
             // RoPE's frequencies are no weights, and need all their bits.
             let chosen = chosen.filter(|_| !name.ends_with("inv_freq"));
-            let precision = chosen.or(self.own_precision(index)).unwrap_or(usual);
+            let precision = chosen.or(slot.precision()).unwrap_or(usual);
             entries.push(Entry::later(name.clone(), shape, precision, move || {
                 let mut rounding = Rounding::default();
                 let values = tensors.values(index, precision, Some(&mut rounding))?;

@@ -78,13 +78,10 @@ impl Backend {
 
     fn tensor(&self, index: usize, dtype: DType, device: &Device) -> Result<Tensor> {
         let shape = &*self.tensors.shapes[index];
+        let precision = precision_of(dtype).unwrap_or(Precision::F32);
         let tensor = match self.tensors.foreign(index)? {
             Some((own, bytes)) => Tensor::from_raw_buffer(&bytes, own.try_into()?, shape, device),
-            None => match self.tensors.values(
-                index,
-                precision_of(dtype).unwrap_or(Precision::F32),
-                None,
-            )? {
+            None => match self.tensors.values(index, precision, None)? {
                 Values::F32(values) => Tensor::from_vec(values, shape, device),
                 Values::Bf16(values) => Tensor::from_vec(values, shape, device),
                 Values::F16(values) => Tensor::from_vec(values, shape, device),

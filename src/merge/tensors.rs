@@ -70,7 +70,7 @@ impl Tensors {
     pub fn usual_precision(&self) -> Precision {
         let count = |precision| {
             let slots = self.inventory.slots.iter().filter(|slot| slot.place.is_some());
-            let slots = slots.filter(|slot| slot.dtype.and_then(precision_of) == Some(precision));
+            let slots = slots.filter(|slot| slot.precision() == Some(precision));
             slots.map(|slot| slot.shape.iter().product::<usize>()).sum::<usize>()
         };
         let all = [Precision::F16, Precision::Bf16, Precision::F32];
@@ -94,28 +94,19 @@ impl Tensors {
     /// The matrix that the adapter is added to.
     pub fn base(&self, index: usize) -> Result<Arc<Matrix>> {
         let tied = self.inventory.tied_ends().filter(|ends| ends.contains(&index));
-        let slots: Vec<_> = tied
-            .map_or(vec![index], Vec::from)
-            .into_iter()
-            .map(|at| &self.inventory.slots[at])
-            .collect();
-        let paths: Vec<_> = slots.iter().map(|slot| slot.path()).collect();
-        let kind = slots[0].kind.unwrap_or(Kind::Linear);
-        as_loaded(
-            self.stored(index)?,
-            kind,
-            &paths,
-            self.quantization.as_ref(),
-            self.came_quantized,
-        )
+        let (slots, sharers) = (&self.inventory.slots, tied.map_or(vec![index], Vec::from));
+        let paths: Vec<_> = sharers.iter().map(|&at| slots[at].path()).collect();
+        let kind = slots[sharers[0]].kind.unwrap_or(Kind::Linear);
+        let config = self.quantization.as_ref();
+        as_loaded(self.stored(index)?, kind, &paths, config, self.came_quantized)
     }
 
     /// Those of the matrices that have factors.
     pub fn checksums(&self, plan: &Plan) -> Result<Checksums> {
         let mut checksums = Checksums::default();
         for (index, parameter) in plan.parameters.iter().enumerate() {
-            if parameter.kind.and(plan.layer_of(parameter)).is_some() {
-                checksums.add(self.stored(index)?.checksum());
+            if parameter.kind.and(plan.layer_at(&parameter.path)).is_some() {
+                checksums.push(self.stored(index)?.checksum());
             }
         }
         Ok(checksums)

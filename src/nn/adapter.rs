@@ -90,13 +90,24 @@ pub(crate) struct Lora {
 }
 
 impl Adapter {
+    /// One that is on, and changes nothing yet.
+    pub fn new(vocabulary: &Arc<Vocabulary>) -> Self {
+        let vocabulary = vocabulary.clone();
+        Self {
+            replacement: None,
+            trained: None,
+            lora: None,
+            vocabulary,
+            enabled: true,
+            merged: None,
+        }
+    }
+
     /// Tied layers stay one matrix under adapters that agree in this.
     pub fn sources(&self) -> (Option<*const Matrix>, [Option<TensorId>; 2]) {
         let trained = self.trained.as_ref().map(|trained| trained.values.id());
-        (
-            self.replacement.as_ref().map(Arc::as_ptr),
-            [trained, self.lora.as_ref().map(|lora| lora.a.id())],
-        )
+        let factors = self.lora.as_ref().map(|lora| lora.a.id());
+        (self.replacement.as_ref().map(Arc::as_ptr), [trained, factors])
     }
 
     /// Whether its parts are used as they are, in a forward pass.

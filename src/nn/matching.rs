@@ -58,12 +58,10 @@ impl Pattern {
 
     fn new(text: &str, before: &str) -> Result<Self> {
         // Alone first, so that an error's position refers to the user's text.
-        let regex = Regex::new(text).and_then(|_| Regex::new(&format!("^{before}(?:{text})$")));
-        Ok(Self {
-            regex: regex
-                .map_err(|cause| error!(Config, "`{text}` is not a regular expression: {cause}"))?,
-            text: text.into(),
-        })
+        let regex = Regex::new(text)
+            .and_then(|_| Regex::new(&format!("^{before}(?:{text})$")))
+            .map_err(|cause| error!(Config, "`{text}` is not a regular expression: {cause}"))?;
+        Ok(Self { regex, text: text.into() })
     }
 
     pub fn matches(&self, path: &str) -> Result<bool> {
@@ -96,9 +94,7 @@ pub(crate) fn advice<'a>(name: &str, paths: impl Iterator<Item = &'a str> + Clon
         let mut seen = std::collections::HashSet::new();
         names.filter(|name| seen.insert(*name)).collect::<Vec<_>>()
     };
-    let quoted = |names: &[&str], separator| {
-        some_of(names.iter().map(|name| format!("`{name}`")), separator)
-    };
+    let quoted = |name: &&str| format!("`{name}`");
     // Compare with as many parts of each path as the name has.
     let dots = name.matches('.').count();
     let mut nearest =
@@ -111,13 +107,12 @@ pub(crate) fn advice<'a>(name: &str, paths: impl Iterator<Item = &'a str> + Clon
     nearest.retain(|other| distance(other) <= least);
     nearest.truncate(3);
 
-    let all: Vec<_> =
-        distinct(&mut paths.clone().map(leaf)).iter().map(|name| format!("`{name}`")).collect();
+    let all: Vec<_> = distinct(&mut paths.clone().map(leaf)).iter().map(quoted).collect();
     let example = paths.max_by_key(|path| path.len()).unwrap_or_default();
     let choices = format!("The choices are {}, in paths like `{example}`", all.join(", "));
     if nearest.is_empty() {
         choices
     } else {
-        format!("Did you mean {}? {choices}", quoted(&nearest, " or "))
+        format!("Did you mean {}? {choices}", some_of(nearest.iter().map(quoted), " or "))
     }
 }

@@ -1,8 +1,10 @@
 //! The walk over layers, as a walk over their tensors.
 
-use candle_core::Var;
+use std::collections::BTreeMap;
 
-use super::{Adapter, Embedding, Layer, LayerMut, Linear, ModuleTree, Norm, Vector, Weight};
+use candle_core::{Tensor, Var};
+
+use super::{Adapter, Embedding, Layer, LayerMut, Linear, ModuleTree, Norm, Pass, Vector, Weight};
 use crate::error::Result;
 
 pub(crate) const WEIGHT: &str = "weight";
@@ -29,6 +31,14 @@ impl<'a> PartRef<'a> {
         match self {
             Self::Matrix(_) => Some(&self.adapter()?.trained.as_ref()?.values),
             Self::Vector(vector) => vector.trained.as_ref(),
+        }
+    }
+
+    /// The values that a forward pass amounts to, formed within candle's graph.
+    pub fn in_graph(self, pass: &Pass) -> Result<Tensor> {
+        match self {
+            Self::Matrix(weight) => weight.in_graph(pass),
+            Self::Vector(vector) => Ok(vector.resolve(pass)),
         }
     }
 }
@@ -74,6 +84,26 @@ pub(crate) fn for_each_weight(
         Part::Matrix(weight) => visitor(path, weight),
         Part::Vector(_) => Ok(()),
     })
+}
+
+/// Clones of the matrices, by their index among all tensors, which is also that in a plan.
+pub(crate) fn weights_by_index(model: &impl ModuleTree) -> Result<BTreeMap<usize, Weight>> {
+    let (mut weights, mut index) = (BTreeMap::new(), 0);
+    for_each_part(model, |_, _, part| {
+        if let Part::Matrix(weight) = part {
+            weights.insert(index, weight.clone());
+        }
+        index += 1;
+        Ok(())
+    })?;
+    Ok(weights)
+}
+
+pub(crate) fn for_each_adapter_mut(
+    model: &mut impl ModuleTree,
+    mut visitor: impl FnMut(&mut Adapter),
+) -> Result<()> {
+    for_each_weight_mut(model, |weight| weight.adapter.iter_mut().for_each(&mut visitor))
 }
 
 pub(crate) fn for_each_weight_mut(

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use candle_core::{Device, Tensor, TensorId, Var};
+use candle_core::{Device, TensorId, Var};
 
 use super::{ModuleTree, Part, Vector, Weight, for_each_part, for_each_part_mut};
 use crate::engine::Backend;
@@ -86,7 +86,7 @@ impl Mover {
                 Vec::from_iter(adapter.trained.as_mut().map(|trained| &mut trained.values));
             if let Some(lora) = &mut adapter.lora {
                 for factor in lora.initial.iter_mut().flatten() {
-                    moved(factor, backend.device())?;
+                    *factor = factor.to_device(backend.device())?;
                 }
                 vars.extend([&mut lora.a, &mut lora.b].into_iter().chain(&mut lora.magnitude));
             }
@@ -98,16 +98,11 @@ impl Mover {
 
     fn vector(&mut self, vector: &mut Vector, backend: Option<&Backend>) -> Result<()> {
         let backend = backend.unwrap_or(&vector.backend).clone();
-        moved(&mut vector.placed, backend.device())?;
+        vector.placed = vector.placed.to_device(backend.device())?;
         if let Some(var) = &mut vector.trained {
             self.var(var, backend.device())?;
         }
         vector.backend = backend;
         Ok(())
     }
-}
-
-fn moved(tensor: &mut Tensor, device: &Device) -> Result<()> {
-    *tensor = tensor.to_device(device)?;
-    Ok(())
 }

@@ -85,6 +85,11 @@ impl Weight {
         }
     }
 
+    /// The matrix under its own adapter, whether that is on, off or merged.
+    pub fn without_factors(&self) -> Operand {
+        self.operand(self.adapter.as_ref(), &Pass::eval())
+    }
+
     /// The base, unless an adapter is merged and on.
     pub fn matrix(&self) -> &Arc<Matrix> {
         match &self.adapter {
@@ -108,19 +113,16 @@ impl Weight {
     pub(super) fn resolve(&self, pass: &Pass, rows: usize) -> (Operand, Option<Factors>) {
         if pass.probe().is_some() {
             // The base has no rows for new tokens, so these come from the adapter even here.
-            return (
-                self.operand(self.active().filter(|_| self.rows() > self.base.rows()), pass),
-                None,
-            );
+            let adapter = self.active().filter(|_| self.rows() > self.base.rows());
+            return (self.operand(adapter, pass), None);
         } else if self.is_merged() {
             return (Operand::Frozen(self.matrix().clone()), None);
         }
         let factors = self.active().and_then(|adapter| adapter.lora.as_ref()).map(|lora| {
             let probability =
                 if self.kind == Kind::Embedding { 0.0 } else { lora.settings.dropout };
-            let (dropout, magnitude) =
-                (pass.mask(&lora.path, probability, rows), self.magnitude(lora, pass));
-            Factors { dropout, magnitude, ..lora.factors(pass) }
+            let dropout = pass.mask(&lora.path, probability, rows);
+            Factors { dropout, magnitude: self.magnitude(lora, pass), ..lora.factors(pass) }
         });
         (self.operand(self.active(), pass), factors)
     }
@@ -132,7 +134,7 @@ impl Weight {
 
     /// The length of each output's weights, with `lora`, its own factors, added.
     pub fn lengths(&self, lora: &Lora) -> candle_core::Result<Tensor> {
-        let operand = self.operand(self.adapter.as_ref(), &Pass::eval());
+        let operand = self.without_factors();
         if self.backend.is_fused() {
             return Ok(Update::new(lora, self.kind).lengths(&operand));
         }
@@ -159,7 +161,7 @@ impl Weight {
 
     /// The matrix with all of its adapter, in `f32` because fewer bits would round much of that away.
     pub fn merged(&self) -> Result<Matrix> {
-        let (rows, cols) = self.operand(self.adapter.as_ref(), &Pass::eval()).shape();
+        let (rows, cols) = self.without_factors().shape();
         let mut values = Vec::with_capacity(rows * cols);
         self.on_cpu()?.merged_rows(|_, block| values.extend_from_slice(block));
         Ok(Matrix::new(Values::F32(values), rows, cols))
@@ -169,7 +171,7 @@ impl Weight {
     /// It must be [on the CPU](Self::on_cpu).
     pub fn merged_rows(&self, mut take: impl FnMut(usize, &[f32])) {
         const VALUES: usize = 1 << 20;
-        let operand = self.operand(self.adapter.as_ref(), &Pass::eval());
+        let operand = self.without_factors();
         let (rows, cols) = operand.shape();
         let update = self.lora().map(|lora| Update::new(lora, self.kind));
         let magnitude = self.lora().and_then(|lora| self.magnitude(lora, &Pass::eval()));

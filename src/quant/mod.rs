@@ -69,6 +69,11 @@ pub fn quantize(model: &mut impl ModuleTree, config: impl Into<QuantConfig>) -> 
     Ok(report)
 }
 
+/// How the base is quantized under any adapter: one config per method in use.
+pub(crate) fn of_base(model: &impl ModuleTree) -> Result<Vec<QuantConfig>> {
+    Ok(describe(&matrices(model, |weight| &weight.base)?))
+}
+
 /// How the weights that the model computes with are quantized, if any are, whether here or in its
 /// checkpoint. Of several methods it is the first layer's.
 pub fn config_of(model: &impl ModuleTree) -> Option<QuantConfig> {

@@ -102,7 +102,7 @@ impl Report {
         };
         Some(format!(
             "quantization multiplies the perplexity by {}; the worst layers are {}, and the median error is {}. {advice}",
-            Figure(ratio),
+            figure(ratio),
             self.worst(5),
             share(median)
         ))
@@ -110,11 +110,8 @@ impl Report {
 
     /// The largest first, after any NaN.
     fn errors(&self) -> Vec<(f64, &str)> {
-        let mut errors: Vec<_> = self
-            .layers
-            .iter()
-            .filter_map(|layer| Some((layer.error()?.abs(), &*layer.path)))
-            .collect();
+        let errors = self.layers.iter().filter_map(|one| Some((one.error()?.abs(), &*one.path)));
+        let mut errors = Vec::from_iter(errors);
         errors.sort_by(|a, b| b.0.total_cmp(&a.0));
         errors
     }
@@ -126,36 +123,25 @@ impl Report {
 
     fn table(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let width = self.layers.iter().map(|layer| layer.path.len()).max().unwrap_or(0).max(5);
-        let mut line = |path: &str, cells: [Option<String>; 4]| {
-            write!(f, "{path:width$}")?;
-            cells
-                .iter()
-                .try_for_each(|cell| write!(f, "  {:>12}", cell.as_deref().unwrap_or("-")))?;
-            writeln!(f)
+        let mut line = |path: &str, [before, after, weight, output]: [&str; 4]| {
+            writeln!(f, "{path:width$}  {before:>12}  {after:>12}  {weight:>12}  {output:>12}")
         };
-        line(
-            "layer",
-            ["before", "after", "weight error", "output error"].map(|title| Some(title.into())),
-        )?;
-        self.layers.iter().try_for_each(|layer| {
-            let [before, after] =
-                [layer.bytes_before, Some(layer.bytes_after)].map(|bytes| bytes.map(size_text));
-            line(
-                &layer.path,
-                [before, after, layer.weight_error.map(share), layer.output_error.map(share)],
-            )
-        })
+        line("layer", ["before", "after", "weight error", "output error"])?;
+        for layer in &self.layers {
+            let before = layer.bytes_before.map_or("-".into(), size_text);
+            let [weight, output] = [layer.weight_error, layer.output_error]
+                .map(|error| error.map_or("-".into(), share));
+            line(&layer.path, [&before, &size_text(layer.bytes_after), &weight, &output])?;
+        }
+        Ok(())
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let size = size_text(self.bytes_after);
         let Some(first) = self.layers.first() else {
-            return write!(
-                f,
-                "no layer is quantized; the weights take {}",
-                size_text(self.bytes_after)
-            );
+            return write!(f, "no layer is quantized; the weights take {size}");
         };
         if f.alternate() {
             self.table(f)?;
@@ -167,15 +153,15 @@ impl fmt::Display for Report {
             }
             count => write!(f, "{count} layers are quantized")?,
         }
-        write!(f, "; the weights take {}", size_text(self.bytes_after))?;
-        self.bytes_before
-            .iter()
-            .try_for_each(|&bytes| write!(f, " instead of {}", size_text(bytes)))?;
+        write!(f, "; the weights take {size}")?;
+        if let Some(bytes) = self.bytes_before {
+            write!(f, " instead of {}", size_text(bytes))?;
+        }
         if let Some(loss) = self.loss_after {
             write!(f, "\nthe loss on {} tokens is {loss:.4}", self.tokens)?;
         }
         if let Some((loss, ratio)) = self.loss_before.zip(self.perplexity_ratio()) {
-            write!(f, " instead of {loss:.4}, which is {} times the perplexity", Figure(ratio))?;
+            write!(f, " instead of {loss:.4}, which is {} times the perplexity", figure(ratio))?;
         }
         if f.alternate() && self.layers.iter().any(|layer| layer.error().is_some()) {
             write!(f, "\nthe largest errors are in {}", self.worst(3))?;
@@ -185,12 +171,8 @@ impl fmt::Display for Report {
 }
 
 /// A ratio that may be huge.
-struct Figure(f64);
-
-impl fmt::Display for Figure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0 < 1e5 { write!(f, "{:.3}", self.0) } else { write!(f, "{:.1e}", self.0) }
-    }
+fn figure(ratio: f64) -> String {
+    if ratio < 1e5 { format!("{ratio:.3}") } else { format!("{ratio:.1e}") }
 }
 
 fn share(error: f64) -> String {

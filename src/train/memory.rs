@@ -63,9 +63,9 @@ impl TrainConfig {
             return batch.saturating_mul(per_token);
         }
         let tokens = batch.min(lengths.first().map_or(0, |&longest| longest.max(PART_TOKENS)));
-        let head = plan.parameters.iter().find(|part| Some(&part.path) == plan.info.head.as_ref());
-        let logits = head.map_or(0, |head| {
-            let is_adapted = plan.layers.iter().any(|layer| layer.path == head.path);
+        let logits = plan.head().map_or(0, |head| {
+            let head = &plan.parameters[head];
+            let is_adapted = plan.layer_at(&head.path).is_some();
             let (vocabulary, is_frozen) = (head.shape[0], !is_adapted && head.training.is_none());
             vocabulary * CrossEntropy::chunk_rows(vocabulary, low_memory && is_frozen).min(tokens)
         });
@@ -77,7 +77,7 @@ impl TrainConfig {
         let mut blocks = BTreeMap::<_, Block>::new();
         let mut has_trained_input = false;
         for parameter in &plan.parameters {
-            let adapter = plan.layers.iter().find(|layer| layer.path == parameter.path);
+            let adapter = plan.layer_at(&parameter.path);
             let is_trained = adapter.is_some() || parameter.training.is_some();
             let Ok(Some(index)) = block_index(&parameter.path, &[]) else {
                 has_trained_input |= is_trained && parameter.kind == Some(Kind::Embedding);

@@ -112,7 +112,7 @@ pub(super) fn of<M: Model>(
         Schedule::Cosine => "cosine".into(),
         Schedule::Polynomial(power) => format!("polynomial {power}"),
     };
-    let methods = quant::describe(&quant::matrices(model, |weight| &weight.base)?);
+    let methods = quant::of_base(model)?.into_iter().map(|config| config.method().to_string());
     let mut pins = vec![
         ("the learning rate", lr.to_string()),
         ("the ratio of B's learning rate", lr_ratio.to_string()),
@@ -133,15 +133,7 @@ pub(super) fn of<M: Model>(
         ("the seed", seed.to_string()),
         (TRAINING_DATA, examples(data)),
         (EVALUATION_DATA, or_none(eval_data.map(examples))),
-        (
-            "the quantization",
-            or_none(
-                methods
-                    .iter()
-                    .map(|config| config.method().to_string())
-                    .reduce(|a, b| a + ", " + &b),
-            ),
-        ),
+        ("the quantization", or_none(methods.reduce(|a, b| a + ", " + &b))),
     ];
 
     let (plan, parameters) = (lora::current(model)?, lora::parameters(model)?);
@@ -160,10 +152,8 @@ pub(super) fn of<M: Model>(
     if !parameters.is_empty() {
         let names = parameters.iter().fold(0, |sum, (name, _)| derive(sum, key_of(name)));
         let distinct = |value: fn(&lora::PlannedLayer) -> f32| {
-            some_of(
-                plan.layers().iter().map(|layer| value(layer).to_string()).collect::<BTreeSet<_>>(),
-                ", ",
-            )
+            let values = plan.layers().iter().map(|layer| value(layer).to_string());
+            some_of(BTreeSet::from_iter(values), ", ")
         };
         pins.extend([
             (

@@ -49,12 +49,8 @@ impl Layout {
         };
         let end = |path, name: &str, kind| {
             let why = "which is one tensor with its tied twin in llama.cpp";
-            outside(
-                path,
-                if tied { Err(why) } else { Ok(name.into()) },
-                kind,
-                spec.embeddings.vocab_size,
-            )
+            let name = if tied { Err(why) } else { Ok(name.into()) };
+            outside(path, name, kind, spec.embeddings.vocab_size)
         };
         let mut layers = vec![end(names.path(names.tokens), "token_embd", Kind::Embedding)];
         if let Some(rows) = spec.embeddings.positions {
@@ -83,30 +79,22 @@ impl Layout {
         Ok(Self { architecture, prefix: names.prefix, layers, tied })
     }
 
-    fn is_tied_head(&self, index: usize) -> bool {
-        self.tied && index + 1 == self.layers.len()
+    /// The first layer with the matrix of this one.
+    fn tie(&self, index: usize) -> usize {
+        if self.tied && index + 1 == self.layers.len() { 0 } else { index }
     }
 
     pub fn bare(&self) -> Plan {
-        let parameters =
-            self.layers.iter().enumerate().map(|(index, Layer { path, kind, shape, .. })| {
-                Parameter::frozen(
-                    path,
-                    WEIGHT,
-                    Some(*kind),
-                    shape.into(),
-                    if self.is_tied_head(index) { 0 } else { index },
-                )
-            });
-        Plan::bare(
-            parameters.collect(),
-            ModelInfo { task: Some("CAUSAL_LM"), ..ModelInfo::new().head(HEAD) },
-        )
+        let parameters = self.layers.iter().enumerate().map(|(index, layer)| {
+            let Layer { path, kind, shape, .. } = layer;
+            Parameter::frozen(path, WEIGHT, Some(*kind), shape.into(), self.tie(index))
+        });
+        let info = ModelInfo { task: Some("CAUSAL_LM"), ..ModelInfo::new().head(HEAD) };
+        Plan::bare(parameters.collect(), info)
     }
 
     pub fn matrix(&self, base: &Checkpoint, index: usize) -> Result<Arc<Matrix>> {
-        let Layer { path, kind, shape: [first, second], .. } =
-            &self.layers[if self.is_tied_head(index) { 0 } else { index }];
+        let Layer { path, kind, shape: [first, second], .. } = &self.layers[self.tie(index)];
         let shape = if *kind == Kind::Conv1D { [*second, *first] } else { [*first, *second] };
         Weights::open(base, self.prefix)?.matrix(path, shape, *kind == Kind::Conv1D).map(Arc::new)
     }

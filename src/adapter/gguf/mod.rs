@@ -12,7 +12,7 @@ use candle_core::{Device, Tensor};
 
 use layout::{Layer, Layout};
 
-use super::{Checksums, Fingerprint, Reason, Stored};
+use super::{Fingerprint, Reason, Stored};
 use crate::checkpoint::{Checkpoint, Leftover, Stage, write_synced};
 use crate::engine::kernels::transpose;
 use crate::error::{Error, Result, ensure, error};
@@ -94,11 +94,8 @@ fn export(base: &Checkpoint, adapter: &Path, file: &Path, same_base: bool) -> Re
         ("adapter.lora.alpha", &Value::F32(0.0)),
     ];
     let mut bytes = Cursor::new(Vec::new());
-    gguf_file::write(
-        &mut bytes,
-        &metadata,
-        &Vec::from_iter(tensors.iter().map(|(name, tensor)| (&**name, tensor))),
-    )?;
+    let named = Vec::from_iter(tensors.iter().map(|(name, tensor)| (&**name, tensor)));
+    gguf_file::write(&mut bytes, &metadata, &named)?;
     // candle says version 2. Version 3 differs only in allowing big-endian files.
     let mut bytes = bytes.into_inner();
     bytes[4..8].copy_from_slice(&3_u32.to_le_bytes());
@@ -122,11 +119,8 @@ fn fingerprint(
     } else if stored.is_from_built_in() {
         return stored.whole_fingerprint(base);
     }
-    let mut checksums = Checksums::default();
-    for &index in adapted {
-        checksums.add(layout.matrix(base, index)?.checksum());
-    }
-    Ok(Some(Fingerprint::of_adapted(&checksums)))
+    let checksums = adapted.iter().map(|&index| Ok(layout.matrix(base, index)?.checksum()));
+    Ok(Some(Fingerprint::of_adapted(&checksums.collect::<Result<_>>()?)))
 }
 
 fn refusal(stored: &Stored, what: &str) -> Error {
@@ -139,24 +133,21 @@ fn refusal(stored: &Stored, what: &str) -> Error {
 fn check_expressible(stored: &Stored) -> Result<()> {
     let tensors = stored.tensors()?;
     let names = |reasons: &[Reason], biases: bool| {
-        let found = tensors.iter().filter(|(name, _, reason)| {
-            reasons.contains(reason) && name.ends_with(".bias") == biases
-        });
-        some_of(found.map(|(name, ..)| name.escape_debug()), ", ")
+        let found = tensors
+            .iter()
+            .filter(|one| reasons.contains(&one.reason) && one.name.ends_with(".bias") == biases);
+        some_of(found.map(|one| one.name.escape_debug()), ", ")
     };
-    let mut causes = Vec::from_iter(
-        [
-            (stored.json.is_set("use_dora"), "DoRA"),
-            (stored.record.is_classifier(&stored.json)?, "a classifier's head"),
-            (
-                stored.record.origin == Origin::Quantization,
-                "LoftQ's start, which belongs to one quantization",
-            ),
-        ]
-        .into_iter()
-        .filter(|(has, _)| *has)
-        .map(|(_, cause)| cause.to_owned()),
-    );
+    let mut causes = Vec::new();
+    if stored.json.is_set("use_dora") {
+        causes.push("DoRA".into());
+    }
+    if stored.record.is_classifier(&stored.json)? {
+        causes.push("a classifier's head".into());
+    }
+    if stored.record.origin == Origin::Quantization {
+        causes.push("LoftQ's start, which belongs to one quantization".into());
+    }
     for (cause, names) in [
         ("trained biases", names(&[Reason::Trained], true)),
         ("fully trained tensors", names(&[Reason::Trained, Reason::NotInBase], false)),
