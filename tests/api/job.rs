@@ -228,6 +228,15 @@ fn only_the_calls_of_options_become_flags() {
     run(&folder, line).assert_fails(&["(--ignore-columns \"sql context\")"]);
     let shown = run(&folder, &format!("{line} --prompt-column prompt"));
     assert_mentions(&shown.stderr(), &["unused columns: `.map(f)`"]);
+
+    fs::write(
+        folder.path().join("data.csv"),
+        "prompt,completion,.data(x),$HOME's context\na,b,c,d\n",
+    )
+    .unwrap();
+    run(&folder, line).assert_fails(&[r"(--ignore-columns '$HOME'\''s context')"]);
+    let shown = run(&folder, &format!("{line} --prompt-column prompt"));
+    assert_mentions(&shown.stderr(), &["unused columns: `.data(x)`"]);
 }
 
 #[test]

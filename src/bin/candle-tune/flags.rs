@@ -8,6 +8,7 @@ use candle_tune::{Error, ErrorKind};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgAction};
 use fancy_regex::{Captures, Regex};
+use heck::ToKebabCase;
 
 pub const SOURCES: &str = "model revision adapter allow-other-base";
 pub const QUANTIZE: &str = "quantize quantize-skip quantize-include no-double-quant";
@@ -80,33 +81,33 @@ fn flag(setting: &Setting, takes_an_adapter: bool) -> Arg {
 /// The library names an option by the call of its setter, in backticks. This spells each as its
 /// flag: `.max_length(512)` becomes `--max-length 512`, and `.chat(false)` becomes `--no-chat`.
 pub fn in_place_of_options(text: &str) -> String {
-    static CALL: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"`\.(\w+)\(\[?(.+?)\]?\)`").expect("a valid pattern"));
+    // Only the forms that messages use, so that code quoted from the user's data stays as it is.
+    const CALL: &str = r#"`\.(\w+)\(\[?(?:\w+::(\w+)|"(.*?)"|(\.\.|true|false|None|\d+))\]?\)`"#;
+    static CALLS: LazyLock<Regex> = LazyLock::new(|| Regex::new(CALL).expect("a valid pattern"));
     let flag = |call: &Captures<'_>| {
         let Some(key) = Setting::find(&call[1]).map(Setting::key) else {
             return call[0].to_owned();
         };
-        let bare = call[2].trim_matches('"');
-        match &call[2] {
-            ".." | "true" => format!("--{key}"),
-            "false" => format!("--no-{key}"),
-            variant if variant.starts_with(char::is_uppercase) => {
-                let name = variant.rsplit("::").next().unwrap_or(variant);
-                let letters = name
-                    .chars()
-                    .flat_map(|c| c.is_uppercase().then_some('-').into_iter().chain([c]));
-                format!("--{key} {}", letters.skip(1).collect::<String>().to_lowercase())
-            }
-            _ if is_one_word(bare) => format!("--{key} {bare}"),
-            quoted => format!("--{key} {quoted}"),
+        match [2, 3, 4].map(|group| call.get(group).map(|found| found.as_str())) {
+            [Some(variant), ..] => format!("--{key} {}", variant.to_kebab_case()),
+            [_, Some(text), _] => format!("--{key} {}", quoted(text)),
+            [.., Some("false")] => format!("--no-{key}"),
+            [.., Some(".." | "true") | None] => format!("--{key}"),
+            [.., Some(value)] => format!("--{key} {}", value.to_lowercase()),
         }
     };
-    if text.contains(")`") { CALL.replace_all(text, flag).into() } else { text.into() }
+    if text.contains(")`") { CALLS.replace_all(text, flag).into() } else { text.into() }
 }
 
-/// Whether a shell needs no quotes around it.
-pub fn is_one_word(text: &str) -> bool {
-    text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c))
+/// As one word that a shell passes on unchanged.
+pub fn quoted(text: &str) -> String {
+    if text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c)) {
+        text.into()
+    } else if text.contains(['"', '$', '`', '!']) || text.ends_with('\\') || text.contains(r"\\") {
+        format!("'{}'", text.replace('\'', r"'\''"))
+    } else {
+        format!("\"{text}\"")
+    }
 }
 
 pub fn usage(message: impl Into<String>) -> Error {

@@ -6,6 +6,7 @@ use candle_tune::Result;
 use candle_tune::candle_core::DType;
 use candle_tune::job::Job;
 use candle_tune::merge::MergeOptions;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use serde_json::json;
 
 use crate::console::{Console, Report, peak_rss_mib};
@@ -21,11 +22,17 @@ pub struct Args {
     #[arg(long, value_name = "DIR", help_heading = "Output")]
     out: PathBuf,
     /// The type of its weights [default: the base's if that keeps the adapter, or else f32]
-    #[arg(long, ignore_case = true, help_heading = "Output")]
-    dtype: Option<Type>,
+    #[arg(long, value_parser = dtypes(), ignore_case = true, help_heading = "Output")]
+    dtype: Option<DType>,
     /// The most weights in one file [default: 5000]
     #[arg(long, value_name = "MB", value_parser = megabytes, help_heading = "Output")]
     shard_size: Option<usize>,
+}
+
+fn dtypes() -> impl TypedValueParser<Value = DType> {
+    let names = [("f32", "float32"), ("bf16", "bfloat16"), ("f16", "float16")];
+    PossibleValuesParser::new(names.map(|(name, alias)| PossibleValue::new(name).alias(alias)))
+        .try_map(|name| name.to_lowercase().replace("float", "f").parse())
 }
 
 fn megabytes(text: &str) -> Result<usize, &'static str> {
@@ -33,23 +40,8 @@ fn megabytes(text: &str) -> Result<usize, &'static str> {
     bytes.filter(|&bytes| bytes > 0).ok_or("expected a number of megabytes above 0, such as 500")
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Type {
-    #[value(alias = "float32")]
-    F32,
-    #[value(alias = "bfloat16")]
-    Bf16,
-    #[value(alias = "float16")]
-    F16,
-}
-
 pub fn run(args: &Args, job: Job, console: &Console) -> Result<Report> {
-    let dtype = args.dtype.map(|dtype| match dtype {
-        Type::F32 => DType::F32,
-        Type::Bf16 => DType::BF16,
-        Type::F16 => DType::F16,
-    });
-    let options = with(MergeOptions::new(), dtype, MergeOptions::dtype);
+    let options = with(MergeOptions::new(), args.dtype, MergeOptions::dtype);
     let report = job.merge(&args.out, with(options, args.shard_size, MergeOptions::shard_size))?;
     if let Some(warning) = report.warning() {
         console.warn(format_args!("{warning}; --dtype f32 keeps them"));

@@ -21,9 +21,7 @@ pub fn run(job: Job, console: &Console) -> Result<Report> {
         if fault.kind() != ErrorKind::Interrupted {
             return fault;
         }
-        let quoted = format!("'{}'", out.replace('\'', "'\\''"));
-        let out = if flags::is_one_word(&out) { &out } else { &quoted };
-        let advice = format!("To go on: candle-tune train --resume --out {out}");
+        let advice = format!("To go on: candle-tune train --resume --out {}", flags::quoted(&out));
         Error::new(fault.kind(), format!("{fault}, and is saved. {advice}"))
     })?;
     Ok(report(outcome, &out))
