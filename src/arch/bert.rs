@@ -151,5 +151,6 @@ pub(super) fn read_encoder(
         dropout,
         ..EmbeddingSpec::new(config.size("vocab_size", defaults.vocab_size)?, hidden_size)
     };
-    Ok(Spec::new(hidden_size, embeddings, blocks, norm, head(config, dropout)?))
+    let head = head(config, dropout)?;
+    Ok(Spec { hidden_size, embeddings, blocks, norm, head, deberta: DebertaSpec::default() })
 }

@@ -55,7 +55,8 @@ fn read(config: &mut Reader<'_>) -> Result<Spec> {
         heads.scale = ((heads.head_dim * (1 + terms.len())) as f32).sqrt().recip();
     }
     let norm = json.get_or("norm_rel_ebd", String::new())?;
-    spec.has_relative_norm = norm.to_lowercase().contains("layer_norm");
+    let has_norm = norm.to_lowercase().contains("layer_norm");
+    spec.deberta.has_relative_norm = has_norm;
     if config.flag("relative_attention", false)? {
         let positions = config.size("max_position_embeddings", 512)?;
         let relative = RelativeSpec {
@@ -67,8 +68,8 @@ fn read(config: &mut Reader<'_>) -> Result<Spec> {
         };
         config.maths.set("max_relative_positions", relative.max_distance);
         config.maths.set_all("position_buckets", relative.buckets);
-        config.maths.set_all("norm_rel_ebd", spec.has_relative_norm.then_some("layer_norm"));
-        spec.relative = Some(relative);
+        config.maths.set_all("norm_rel_ebd", has_norm.then_some("layer_norm"));
+        spec.deberta.relative = Some(relative);
     }
 
     let kernel_size = optional_size(config, "conv_kernel_size")?;
@@ -77,7 +78,7 @@ fn read(config: &mut Reader<'_>) -> Result<Spec> {
         if size.is_multiple_of(2) || json.get_or("conv_groups", 1)? != 1 {
             config.refuse(json.error("`conv_kernel_size` must be odd, and `conv_groups` 1"))?;
         }
-        spec.convolution = Some((size, config.activation("conv_act", "tanh")?));
+        spec.deberta.convolution = Some((size, config.activation("conv_act", "tanh")?));
     }
     Ok(spec)
 }

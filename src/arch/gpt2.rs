@@ -81,5 +81,5 @@ fn read(config: &mut Reader<'_>) -> Result<Spec> {
     };
     let tied = json.get_or("tie_word_embeddings", true)?;
     let head = HeadSpec::LanguageModel { tied, logit_scale: 1.0 };
-    Ok(Spec::new(hidden_size, embeddings, blocks, norm, head))
+    Ok(Spec { hidden_size, embeddings, blocks, norm, head, deberta: DebertaSpec::default() })
 }

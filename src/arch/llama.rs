@@ -118,7 +118,7 @@ pub(super) fn read_variant(config: &mut Reader<'_>, variant: Variant) -> Result<
     };
     let tied = config.json.get_or("tie_word_embeddings", false)?;
     let head = HeadSpec::LanguageModel { tied, logit_scale: 1.0 };
-    Ok(Spec::new(hidden_size, embeddings, blocks, norm, head))
+    Ok(Spec { hidden_size, embeddings, blocks, norm, head, deberta: DebertaSpec::default() })
 }
 
 /// A config without the key has a window, and one with `null` has none.

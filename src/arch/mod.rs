@@ -27,4 +27,6 @@ pub(crate) use maths::Maths;
 pub(crate) use names::{HEAD, LinearSpec, Names};
 pub(crate) use reader::{positive, token_ids};
 pub(crate) use rope::rope_frequencies;
-pub(crate) use spec::{BlockSpec, BranchSpec, EmbeddingSpec, HeadSpec, NormSpec, RelativeSpec};
+pub(crate) use spec::{
+    AttentionSpec, BlockSpec, BranchSpec, EmbeddingSpec, HeadSpec, NormSpec, RelativeSpec,
+};

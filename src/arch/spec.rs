@@ -12,11 +12,17 @@ pub(crate) struct Spec {
     /// That of the norms outside the blocks.
     pub norm: NormSpec,
     pub head: HeadSpec,
-    /// DeBERTa's attention to the distance between two tokens.
+    pub deberta: DebertaSpec,
+}
+
+/// What only DeBERTa has.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct DebertaSpec {
+    /// Attention to the distance between two tokens.
     pub relative: Option<RelativeSpec>,
-    /// Whether there is a norm for DeBERTa's table of distances. It may exist without that table.
+    /// Whether there is a norm for the table of distances. It may exist without that table.
     pub has_relative_norm: bool,
-    /// The kernel size and the activation of DeBERTa v2's convolution beside the first block.
+    /// The kernel size and the activation of v2's convolution beside the first block.
     pub convolution: Option<(usize, Function)>,
 }
 
@@ -110,27 +116,6 @@ pub(crate) struct RelativeSpec {
 }
 
 impl Spec {
-    /// With nothing of DeBERTa's.
-    pub(super) fn new(
-        hidden_size: usize,
-        embeddings: EmbeddingSpec,
-        blocks: Vec<BlockSpec>,
-        norm: NormSpec,
-        head: HeadSpec,
-    ) -> Self {
-        let (relative, has_relative_norm, convolution) = (None, false, None);
-        Self {
-            hidden_size,
-            embeddings,
-            blocks,
-            norm,
-            head,
-            relative,
-            has_relative_norm,
-            convolution,
-        }
-    }
-
     /// Whether a language model's head is its token embedding.
     pub fn is_tied(&self) -> bool {
         matches!(self.head, HeadSpec::LanguageModel { tied: true, .. })

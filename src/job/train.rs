@@ -1,5 +1,6 @@
 //! A run from its settings to its files: data, model, memory check, adapter, training, report.
 
+use std::fmt::Display;
 use std::fs;
 use std::path::Path;
 use std::sync::atomic::Ordering::SeqCst;
@@ -212,11 +213,8 @@ impl<'a, T: Learner> Run<'a, T> {
             plan = self.train_tokens(&mut model)?.unwrap_or(plan);
             adapter::forecast(&plan, &saving)?;
         }
-        note!(
-            job,
-            "{}",
-            if settings.show_plan { plan.to_string() } else { plan.count().to_string() }
-        );
+        let shown = if settings.show_plan { plan.to_string() } else { plan.count().to_string() };
+        note!(job, "{shown}");
         if let Some(needs) = needs {
             note!(job, "{needs}");
         }
@@ -244,11 +242,8 @@ impl<'a, T: Learner> Run<'a, T> {
         calibration = with(calibration, settings.calibration_tokens, Calibration::tokens);
         let report =
             corda::inject(model, config, data, with(calibration, memory, Calibration::memory))?;
-        note!(
-            self.job,
-            "{}",
-            if settings.show_plan { format!("{report:#}") } else { report.to_string() }
-        );
+        let shown = if settings.show_plan { format!("{report:#}") } else { report.to_string() };
+        note!(self.job, "{shown}");
         Ok(Some((report, started.elapsed())))
     }
 
@@ -369,11 +364,9 @@ impl<'a, T: Learner> Run<'a, T> {
         let (job, adapter) = (&self.job, adapter::inspect(self.out)?);
         let (saved, is_hurried) = (adapter.contents.clone(), job.stop.load(SeqCst));
         job.send(Event::Trained);
-        note!(
-            job,
-            "{}",
-            if was_finished { "the run had finished already".into() } else { saved.to_string() }
-        );
+        let shown: &dyn Display =
+            if was_finished { &"the run had finished already" } else { &saved };
+        note!(job, "{shown}");
         let Outcome { summary, trainable, data: counts, .. } = outcome;
         let samples_are_held_out = self.data.held_out.is_some();
         if !self.out.join(PAGE).exists() {

@@ -59,13 +59,9 @@ impl Block {
         let mut attention = branch(names.attention_norm, attention)?;
         let mlp = branch(names.mlp_norm, mlp)?;
         if spec.attention.qk_norm {
+            let head_dim = spec.attention.heads.head_dim;
             for name in names.qk_norms {
-                attention.qk_norms.0.extend(weights.norm(
-                    &path,
-                    name,
-                    spec.attention.heads.head_dim,
-                    norm,
-                )?);
+                attention.qk_norms.0.extend(weights.norm(&path, name, head_dim, norm)?);
             }
         }
         Ok(Self { spec, index, attention, mlp })

@@ -9,7 +9,7 @@ use super::embeddings::Embeddings;
 use super::loader::Loader;
 use super::named::Named;
 use super::tokens::Tokens;
-use crate::arch::Architecture;
+use crate::arch::{Architecture, AttentionSpec};
 use crate::error::Result;
 use crate::module_tree;
 use crate::nn::{Embedding, Norm};
@@ -37,18 +37,12 @@ impl Body {
         let embeddings = Embeddings::load(weights, model, tokens)?;
         let blocks = (0..spec.blocks.len()).map(|index| Block::load(weights, model, index));
         let mut blocks = blocks.collect::<Result<Vec<_>>>()?;
-        let body = Self {
-            embeddings,
-            relative: Relative::load(weights, model, &mut blocks)?,
-            blocks: Named(names.blocks, blocks),
-            convolution: Convolution::load(weights, model)?,
-            final_norm: weights.norm(
-                names.prefix,
-                names.final_norm,
-                spec.hidden_size,
-                spec.norm,
-            )?,
-        };
+        let relative = Relative::load(weights, model, &mut blocks)?;
+        let convolution = Convolution::load(weights, model)?;
+        let final_norm =
+            weights.norm(names.prefix, names.final_norm, spec.hidden_size, spec.norm)?;
+        let blocks = Named(names.blocks, blocks);
+        let body = Self { embeddings, blocks, relative, convolution, final_norm };
         Ok(Named(names.prefix.trim_end_matches('.'), body))
     }
 
@@ -61,16 +55,12 @@ impl Body {
         let mut ropes = HashMap::new();
         let (mut stages, mut last) = (vec![self.embeddings.op(tokens)], Vec::new());
         for (index, block) in self.blocks.iter().enumerate() {
-            let heads =
-                block.spec.attention.heads.num_heads + block.spec.attention.heads.num_kv_heads;
-            let rope = block.spec.attention.rope.as_ref().map(|frequencies| {
-                let make = || -> AnyOp {
-                    Arc::new(Rope {
-                        angles: Angles::new(frequencies, &tokens.positions),
-                        num_heads: heads,
-                    })
-                };
-                ropes.entry((frequencies.as_ptr(), heads)).or_insert_with(make).clone()
+            let AttentionSpec { heads, rope, .. } = &block.spec.attention;
+            let num_heads = heads.num_heads + heads.num_kv_heads;
+            let rope = rope.as_ref().map(|frequencies| {
+                let angles = || Angles::new(frequencies, &tokens.positions);
+                let make = || Arc::new(Rope { angles: angles(), num_heads }) as AnyOp;
+                ropes.entry((frequencies.as_ptr(), num_heads)).or_insert_with(make).clone()
             });
             let convolution = self.convolution.as_ref().filter(|_| index == 0);
             let is_last = index + 1 == self.blocks.len();

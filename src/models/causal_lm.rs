@@ -98,21 +98,18 @@ impl CausalLm {
     /// The logits after each token of one sequence, `[tokens, vocabulary]` in `f32`. Training through
     /// [`Model::loss`](crate::train::Model::loss) never builds this tensor.
     pub fn logits(&self, ids: &[u32], pass: &Pass) -> Result<Tensor> {
-        self.body.embeddings.check_ids(ids, 0)?;
+        self.check_ids(ids)?;
         let head = |pass: &Pass| Linear::op(&[&self.lm_head], pass, ids.len());
-        run(
-            self.stages(&Tokens::new([ids], pass), &Vec::from_iter(0..ids.len() as u32), head),
-            pass,
-            self.backend(),
-        )
+        let tokens = Tokens::new([ids], pass);
+        run(self.stages(&tokens, &tokens.rows(), head), pass, self.backend())
     }
 
     /// The hidden state of each token of one sequence after the final norm, `[tokens, hidden size]`.
     /// It is transformers' `last_hidden_state`, and in a training pass it has gradients.
     pub fn hidden_states(&self, ids: &[u32], pass: &Pass) -> Result<Tensor> {
-        self.body.embeddings.check_ids(ids, 0)?;
-        let all = Vec::from_iter(0..ids.len() as u32);
-        run(self.body.stages(&Tokens::new([ids], pass), &all, chain([])), pass, self.backend())
+        self.check_ids(ids)?;
+        let tokens = Tokens::new([ids], pass);
+        run(self.body.stages(&tokens, &tokens.rows(), chain([])), pass, self.backend())
     }
 
     /// The log-probability of each supervised token, `[tokens]`, one example after another. In a
@@ -131,10 +128,7 @@ impl CausalLm {
     /// The logits after each example. A probe sees every token at every layer, the head included.
     pub(crate) fn last_logits(&self, batch: &[&Example], pass: &Pass) -> Result<Tensor> {
         for example in batch {
-            self.body
-                .embeddings
-                .check_ids(example.ids(), 0)
-                .map_err(|fault| example.locate(fault))?;
+            self.check_ids(example.ids()).map_err(|fault| example.locate(fault))?;
         }
         let tokens = Tokens::new(batch.iter().map(|example| example.ids()), pass);
         let last = tokens.sequences.iter().map(|rows| rows.end as u32 - 1).collect();
@@ -143,11 +137,7 @@ impl CausalLm {
             let unseen = projections(vec![Projection { probe: None, ..head.clone() }]);
             chain([Arc::new(Show(head)) as AnyOp, Arc::new(Rows(last)), unseen])
         };
-        run(
-            self.stages(&tokens, &Vec::from_iter(0..tokens.len() as u32), head),
-            pass,
-            self.backend(),
-        )
+        run(self.stages(&tokens, &tokens.rows(), head), pass, self.backend())
     }
 
     /// The body's stages, and last `head` on the hidden states of the `wanted` rows.
@@ -169,25 +159,25 @@ impl CausalLm {
         let has_own = weight.active().is_some_and(|adapter| adapter.vocabulary.tokenizer.is_some());
         let first_new = weight.base.rows() as u32;
         let rows = weight.active().and_then(|adapter| adapter.trained.as_ref()?.indices.as_ref());
+        let has_new =
+            rows.map_or(weight.rows() > weight.base.rows(), |rows| rows.contains(&first_new));
         ensure!(
-            !(has_own
-                && rows
-                    .map_or(weight.rows() > weight.base.rows(), |rows| rows.contains(&first_new)))
-                || tokenizer.knows(first_new),
+            !(has_own && has_new) || tokenizer.knows(first_new),
             Config,
             "this tokenizer lacks the adapter's new tokens; take the one from `adapter::tokenizer`"
         );
         Ok(())
     }
 
+    fn check_ids(&self, ids: &[u32]) -> Result<()> {
+        self.body.embeddings.check_ids(ids, 0)
+    }
+
     pub(crate) fn check_example(&self, example: &Example) -> Result<()> {
-        let embedding = &self.body.embeddings.tokens;
-        self.body
-            .embeddings
-            .check_ids(example.ids(), 0)
-            .and_then(|()| {
-                example.targets().try_for_each(|(_, label)| embedding.check(label.into()).map(drop))
-            })
+        let check =
+            |(_, label): (_, u32)| self.body.embeddings.tokens.check(label.into()).map(drop);
+        self.check_ids(example.ids())
+            .and_then(|()| example.targets().try_for_each(check))
             .map_err(|fault| example.locate(fault))
     }
 
@@ -281,11 +271,8 @@ impl<'a> Session<'a> {
         let positions = (self.len as u32..).take(ids.len()).collect();
         let tokens = Tokens { positions, caches: &self.caches, ..Tokens::new([ids], &self.pass) };
         let head = |pass: &Pass| Linear::op(&[&self.model.lm_head], pass, 1);
-        let logits = run(
-            self.model.stages(&tokens, &[ids.len() as u32 - 1], head),
-            &self.pass,
-            self.model.backend(),
-        )?;
+        let stages = self.model.stages(&tokens, &[ids.len() as u32 - 1], head);
+        let logits = run(stages, &self.pass, self.model.backend())?;
         self.len += ids.len();
         Ok(logits.flatten_all()?.to_vec1()?)
     }

@@ -156,8 +156,7 @@ impl Classifier {
             return self.body.stages(tokens, &rows, head);
         }
         // A probe sees every token in the last block too.
-        let all = Vec::from_iter(0..tokens.len() as u32);
-        self.body.stages(tokens, &all, chain([Arc::new(Rows(rows)), head]))
+        self.body.stages(tokens, &tokens.rows(), chain([Arc::new(Rows(rows)), head]))
     }
 
     /// Classifies the examples, a few at a time. Their own labels are ignored.

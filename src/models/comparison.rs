@@ -84,12 +84,8 @@ impl CausalLm {
             let originals = Arc::new(originals);
             let pass = pass.with_probe(originals.clone());
             for (x, batch) in activations.iter_mut().zip(&batches) {
-                *x = ops::apply(
-                    self.loss_stages(batch, &pass)?.swap_remove(stage),
-                    x,
-                    &pass,
-                    self.backend(),
-                )?;
+                let op = self.loss_stages(batch, &pass)?.swap_remove(stage);
+                *x = ops::apply(op, x, &pass, self.backend())?;
             }
             for Original { path, error, .. } in &originals.0 {
                 let error = error.lock().unwrap_or_else(PoisonError::into_inner).value();

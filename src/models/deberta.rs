@@ -49,8 +49,8 @@ impl Relative {
         blocks: &mut [Block],
     ) -> Result<Self> {
         let Architecture { family, spec, .. } = model;
-        let (names, hidden) = (family.names, spec.hidden_size);
-        if let Some(relative) = spec.relative.filter(|relative| !relative.shares_projections) {
+        let (names, hidden, relative) = (family.names, spec.hidden_size, spec.deberta.relative);
+        if let Some(relative) = relative.filter(|relative| !relative.shares_projections) {
             let used = [
                 ("attention.self.pos_key_proj", relative.c2p),
                 ("attention.self.pos_query_proj", relative.p2c),
@@ -64,11 +64,10 @@ impl Relative {
                 }
             }
         }
-        let table =
-            spec.relative.map(|relative| weights.embedding(TABLE, 2 * span(&relative), hidden));
-        let norm = if spec.has_relative_norm { "encoder.LayerNorm" } else { "" };
+        let table = relative.map(|relative| weights.embedding(TABLE, 2 * span(&relative), hidden));
+        let norm = if spec.deberta.has_relative_norm { "encoder.LayerNorm" } else { "" };
         Ok(Self {
-            spec: spec.relative,
+            spec: relative,
             table: table.transpose()?,
             norm: weights.norm(names.prefix, norm, hidden, spec.norm)?,
         })
@@ -124,7 +123,7 @@ fn row(spec: &RelativeSpec, distance: i64) -> u32 {
 impl Convolution {
     pub fn load(weights: &mut Loader<'_>, model: &Architecture) -> Result<Option<Self>> {
         let Architecture { family, spec, .. } = model;
-        let Some((kernel_size, activation)) = spec.convolution else { return Ok(None) };
+        let Some((kernel_size, activation)) = spec.deberta.convolution else { return Ok(None) };
         let (prefix, hidden) = (family.names.prefix, spec.hidden_size);
         Ok(Some(Self {
             conv: weights.convolution(CONVOLUTION, hidden, kernel_size)?,

@@ -107,10 +107,8 @@ impl<'a> Loader<'a> {
         let kind = if self.names.is_conv1d { Kind::Conv1D } else { Kind::Linear };
         let path = format!("{parent}{name}");
         let weight = self.weight(kind, &path, [outputs, inputs])?;
-        Ok(Named(
-            name,
-            Linear { weight, bias: bias.then(|| self.bias(&path, outputs)).transpose()? },
-        ))
+        let bias = bias.then(|| self.bias(&path, outputs)).transpose()?;
+        Ok(Named(name, Linear { weight, bias }))
     }
 
     /// A convolution over `kernel_size` tokens, as a layer for [unfolded](crate::ops::Unfold) inputs.
@@ -135,10 +133,8 @@ impl<'a> Loader<'a> {
     fn new_linear(&self, path: &str, inputs: usize, outputs: usize, bias: bool) -> Result<Linear> {
         let deviation =
             arch::positive(self.checkpoint.config(), "initializer_range", Some(0.02))? as f32;
-        let mut rng = ChaCha8Rng::seed_from_u64(derive(
-            derive(self.options.seed, key_of("new layer")),
-            key_of(path),
-        ));
+        let seed = derive(derive(self.options.seed, key_of("new layer")), key_of(path));
+        let mut rng = ChaCha8Rng::seed_from_u64(seed);
         let values =
             (0..inputs * outputs).map(|_| deviation * rng.sample::<f32, _>(StandardNormal));
         let matrix = Matrix::new(Values::F32(values.collect()), outputs, inputs);

@@ -58,17 +58,11 @@ pub(crate) fn generation_file(
         return Ok(None);
     }
     ends.extend(learned);
-    let mut settings = base.generation_config()?.map_or_else(
-        || {
-            let tokens = base
-                .config()
-                .fields
-                .iter()
-                .filter(|(key, _)| ["bos_token_id", "pad_token_id"].contains(&&***key));
-            Map::from_iter(tokens.map(|(key, id)| (key.clone(), id.clone())))
-        },
-        |json| json.fields,
-    );
+    let mut settings = base.generation_config()?.map(|json| json.fields).unwrap_or_else(|| {
+        let mut config = base.config().fields.clone();
+        config.retain(|key, _| key == "bos_token_id" || key == "pad_token_id");
+        config
+    });
     // With it, transformers would make the settings from the model's config again.
     settings.shift_remove("_from_model_config");
     settings.insert("eos_token_id".into(), ends.into_iter().collect());

@@ -45,11 +45,8 @@ impl CausalLm {
         let mut matrices = quant::matrices(self, Weight::matrix)?;
         for Shared { matrix, .. } in &mut matrices {
             if merged_dense && matrix.format().is_some() {
-                *matrix = Arc::new(Matrix::new(
-                    Values::F32(matrix.to_f32()),
-                    matrix.rows(),
-                    matrix.cols(),
-                ));
+                let values = Values::F32(matrix.to_f32());
+                *matrix = Arc::new(Matrix::new(values, matrix.rows(), matrix.cols()));
             }
         }
         let mut vectors = Vec::new();

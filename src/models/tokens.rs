@@ -40,6 +40,11 @@ impl Tokens<'_> {
         self.ids.len()
     }
 
+    /// The index of every token.
+    pub fn rows(&self) -> Vec<u32> {
+        Vec::from_iter(0..self.len() as u32)
+    }
+
     /// Attention from `[q | k | v]` in the given block.
     pub fn attend(
         &self,
