@@ -10,7 +10,7 @@ use super::{Array, Floats, Kept, Operand};
 use crate::engine::kernels::activation::Function;
 use crate::engine::kernels::attention::Heads;
 use crate::engine::kernels::norm::Normalizer;
-use crate::engine::kernels::random::dropout_at;
+use crate::engine::kernels::random::{derive, dropout};
 use crate::engine::kernels::relative::Distances;
 
 /// What a forward call wants its backward call to have. Only the engine knows what the arrays are.
@@ -27,7 +27,8 @@ pub(crate) struct Mask {
 impl Mask {
     /// Masks one row. Attention draws once for each `head`; elsewhere that is 0.
     pub(super) fn apply(&self, row: usize, head: usize, values: &mut [f32]) {
-        dropout_at(values, self.row_keys[row], self.layer_key, head, self.probability);
+        let key = derive(derive(self.row_keys[row], self.layer_key), head as u64);
+        dropout(values, key, self.probability);
     }
 }
 
@@ -143,32 +144,26 @@ pub(crate) struct Activation {
     pub gated: bool,
 }
 
-/// Cosines and sines, `[tokens, head_dim / 2]`.
+/// A row `[cos | sin]` for each token.
 pub(crate) struct Angles {
-    pub(super) cos: Vec<f32>,
-    pub(super) sin: Vec<f32>,
-    pub(super) half: usize,
+    pub(super) values: Vec<f32>,
+    pub(super) head_dim: usize,
 }
 
 impl Angles {
     pub fn new(frequencies: &[f32], positions: &[u32]) -> Self {
-        let (half, mut known) = (frequencies.len(), HashMap::new());
-        let (mut sin, mut cos) = (Vec::new(), Vec::new());
+        let (head_dim, mut known, mut values) = (2 * frequencies.len(), HashMap::new(), Vec::new());
         // Every sequence has the same positions, and a GPU waits for this.
         for &at in positions {
-            let row = *known.entry(at).or_insert(cos.len());
-            if row < cos.len() {
-                sin.extend_from_within(row..row + half);
-                cos.extend_from_within(row..row + half);
-                continue;
-            }
-            // The angle is rounded to f32, as transformers does it.
-            for (sine, cosine) in frequencies.iter().map(|f| (at as f32 * f).sin_cos()) {
-                sin.push(sine);
-                cos.push(cosine);
-            }
+            let row = known.entry(at).or_insert_with(|| {
+                // The angle is rounded to f32, as transformers does it.
+                let pairs = frequencies.iter().map(|f| (at as f32 * f).sin_cos());
+                let (sin, cos): (Vec<_>, Vec<_>) = pairs.unzip();
+                [cos, sin].concat()
+            });
+            values.extend_from_slice(row);
         }
-        Self { cos, sin, half }
+        Self { values, head_dim }
     }
 }
 

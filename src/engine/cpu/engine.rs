@@ -141,10 +141,10 @@ impl Engine for Cpu {
     }
 
     fn rope(&self, x: Array, rope: &Arc<Rope>, sign: f32) -> Result<Array> {
-        let Angles { cos, sin, half } = &rope.angles;
+        let Angles { values, head_dim } = &rope.angles;
         map_rows(x, |i, row| {
-            let (token, width) = (i * half..(i + 1) * half, rope.num_heads * 2 * half);
-            vector::rotate(&mut row[..width], &cos[token.clone()], &sin[token], sign);
+            let (cos, sin) = values[i * head_dim..][..*head_dim].split_at(head_dim / 2);
+            vector::rotate(&mut row[..rope.num_heads * head_dim], cos, sin, sign);
         })
     }
 

@@ -149,13 +149,11 @@ impl Operand {
             let apart = if count == 1 { len } else { apart };
             ((step == 1 || len == 1) && apart >= len).then_some(apart)
         };
-        let (is_transposed, leading) = match lines(rows, cols, down, across) {
-            Some(leading) => (0, leading),
-            None => match lines(cols, rows, across, down) {
-                Some(leading) => (1, leading),
-                None => bail!("cuBLAS cannot read the layout {:?}", tensor.layout()),
-            },
+        let by_rows = lines(rows, cols, down, across);
+        let Some(leading) = by_rows.or(lines(cols, rows, across, down)) else {
+            bail!("cuBLAS cannot read the layout {:?}", tensor.layout())
         };
+        let is_transposed = by_rows.is_none().into();
         let (data, kind) = (driver.start(tensor)?, type_of(tensor)?);
         Ok(Self { data, kind, is_transposed, leading: leading as i64, stride: stride as i64 })
     }

@@ -10,7 +10,6 @@ use crate::engine::args::{Activation, Normalize};
 use crate::engine::device_matrix::{Coded, DeviceMatrix, Form, as_range};
 use crate::engine::kernels::adamw::AdamWStep;
 use crate::engine::primitives::*;
-use crate::engine::reference::rows_of;
 
 fn shape(Sum { start, terms }: &Sum) -> Result<(usize, usize)> {
     match terms.first() {
@@ -105,7 +104,7 @@ impl<D: Driver> Primitives for Kernels<D> {
     fn rows(&self, matrix: &DeviceMatrix, ids: &[u32], dtype: DType) -> Result<Tensor> {
         match &matrix.form {
             Form::Coded(coded) => self.decode(matrix, coded, ids, dtype),
-            Form::Dense(_) => rows_of(matrix, ids, dtype),
+            Form::Dense(_) => matrix.select(ids)?.to_dtype(dtype),
         }
     }
 

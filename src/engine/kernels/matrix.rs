@@ -48,18 +48,15 @@ impl Matrix {
     }
 
     pub fn from_codes(codes: Quantized, rows: usize, cols: usize) -> Self {
-        Self {
-            is_uneven: codes.is_uneven(),
-            ..Self::holding(Storage::Quantized(codes), rows, cols)
-        }
+        Self::holding(Storage::Quantized(codes), rows, cols)
     }
 
     fn holding(storage: Storage, rows: usize, cols: usize) -> Self {
         Self {
+            is_uneven: matches!(&storage, Storage::Quantized(codes) if codes.is_uneven()),
             storage,
             rows,
             cols,
-            is_uneven: false,
             steps: Default::default(),
             origin: None,
             copies: Copies::default(),

@@ -18,11 +18,6 @@ pub(crate) fn key_of(name: &str) -> u64 {
     name.bytes().fold(0, |key, byte| derive(key, byte.into()))
 }
 
-/// [`dropout`] by the keys of one token and one layer. Outside attention, `head` is 0.
-pub(crate) fn dropout_at(row: &mut [f32], token: u64, layer: u64, head: usize, probability: f32) {
-    dropout(row, derive(derive(token, layer), head as u64), probability);
-}
-
 /// A value is dropped if its hash is below this.
 pub(crate) fn dropout_threshold(probability: f32) -> u32 {
     (f64::from(probability) * 2f64.powi(32)) as u32
@@ -30,7 +25,7 @@ pub(crate) fn dropout_threshold(probability: f32) -> u32 {
 
 /// Zeroes each value with the given probability and scales the others up to keep the mean.
 /// Which are zeroed depends on `key` and their index alone.
-fn dropout(row: &mut [f32], key: u64, probability: f32) {
+pub(crate) fn dropout(row: &mut [f32], key: u64, probability: f32) {
     /// MurmurHash3's finalizer.
     #[inline(always)]
     fn mix(mut h: u32) -> u32 {

@@ -107,11 +107,9 @@ impl Engine for Tensors {
     }
 
     fn rope(&self, x: Array, rope: &Arc<Rope>, sign: f32) -> Result<Array> {
-        let angles = self.once(rope, 0, || {
-            let Angles { cos, sin, half } = &rope.angles;
-            let rows = cos.chunks(*half).zip(sin.chunks(*half)).flat_map(|(cos, sin)| [cos, sin]);
-            Tensor::from_vec(Vec::from_iter(rows).concat(), ((), 2 * half), &self.device)
-        })?;
+        let Angles { values, head_dim } = &rope.angles;
+        let upload = || Tensor::new(&values[..], &self.device)?.reshape(((), *head_dim));
+        let angles = self.once(rope, 0, upload)?;
         Ok(self.primitives().rope(x.tensor(), &angles, rope.num_heads, sign)?.into())
     }
 

@@ -99,15 +99,31 @@ impl Coded {
     }
 }
 
-fn range_of(matrix: &DeviceMatrix, rows: Range<usize>) -> Result<Tensor> {
-    let coded = match &matrix.form {
-        Form::Dense(values) => return values.narrow(0, rows.start, rows.len()),
-        Form::Coded(coded) => coded,
-    };
-    let (start, len) = (rows.start * matrix.cols, rows.len() * matrix.cols);
-    let (first, skipped) = (start / coded.block, start % coded.block);
-    let values = coded.blocks(|all| all.narrow(0, first, (skipped + len).div_ceil(coded.block)))?;
-    values.flatten_all()?.narrow(0, skipped, len)?.reshape((rows.len(), matrix.cols))
+impl DeviceMatrix {
+    fn range(&self, rows: Range<usize>) -> Result<Tensor> {
+        let coded = match &self.form {
+            Form::Dense(values) => return values.narrow(0, rows.start, rows.len()),
+            Form::Coded(coded) => coded,
+        };
+        let (start, len) = (rows.start * self.cols, rows.len() * self.cols);
+        let (first, skipped) = (start / coded.block, start % coded.block);
+        let count = (skipped + len).div_ceil(coded.block);
+        let values = coded.blocks(|all| all.narrow(0, first, count))?;
+        values.flatten_all()?.narrow(0, skipped, len)?.reshape((rows.len(), self.cols))
+    }
+
+    /// The rows at `ids`, decoded if they have to be.
+    pub(in crate::engine) fn select(&self, ids: &[u32]) -> Result<Tensor> {
+        match (&self.form, as_range(ids)) {
+            (_, Some(rows)) => self.range(rows),
+            (Form::Coded(coded), _) if self.cols.is_multiple_of(coded.block) => {
+                let count = (self.cols / coded.block) as u32;
+                let blocks = Vec::from_iter(ids.iter().flat_map(|id| id * count..(id + 1) * count));
+                coded.blocks(|all| pick(all, &blocks))?.reshape((ids.len(), self.cols))
+            }
+            _ => pick(&self.range(0..self.rows)?, ids),
+        }
+    }
 }
 
 /// What dropout multiplies by, for rows of these tokens and heads. No tensor operation hashes.
@@ -154,7 +170,7 @@ impl Formulas {
             Rhs::Frozen { matrix, transposed } => {
                 let (mut parts, mut sum) = (Vec::new(), None);
                 for rows in even_spans(matrix.rows, self.chunk.div_ceil(matrix.cols)) {
-                    let block = range_of(matrix, rows.clone())?.to_dtype(matrix.dtype)?;
+                    let block = matrix.range(rows.clone())?.to_dtype(matrix.dtype)?;
                     if *transposed {
                         parts.push(product(lhs, &block.t()?, dtype)?);
                     } else {
@@ -172,24 +188,6 @@ impl Formulas {
 /// The rows of `all` at `ids`.
 pub(in crate::engine) fn pick(all: &Tensor, ids: &[u32]) -> Result<Tensor> {
     all.index_select(&Tensor::new(ids, all.device())?, 0)
-}
-
-/// The same of a matrix that may have to be decoded.
-pub(in crate::engine) fn rows_of(
-    matrix: &DeviceMatrix,
-    ids: &[u32],
-    dtype: DType,
-) -> Result<Tensor> {
-    let rows = match (&matrix.form, as_range(ids)) {
-        (_, Some(rows)) => range_of(matrix, rows),
-        (Form::Coded(coded), _) if matrix.cols.is_multiple_of(coded.block) => {
-            let count = (matrix.cols / coded.block) as u32;
-            let blocks = Vec::from_iter(ids.iter().flat_map(|id| id * count..(id + 1) * count));
-            coded.blocks(|all| pick(all, &blocks))?.reshape((ids.len(), matrix.cols))
-        }
-        _ => pick(&range_of(matrix, 0..matrix.rows)?, ids),
-    };
-    rows?.to_dtype(dtype)
 }
 
 impl Primitives for Formulas {
@@ -210,7 +208,7 @@ impl Primitives for Formulas {
     }
 
     fn rows(&self, matrix: &DeviceMatrix, ids: &[u32], dtype: DType) -> Result<Tensor> {
-        rows_of(matrix, ids, dtype)
+        matrix.select(ids)?.to_dtype(dtype)
     }
 
     fn norm(

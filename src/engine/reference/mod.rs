@@ -10,7 +10,5 @@ mod tensors;
 mod tiles;
 
 pub(crate) use formulas::row_losses;
-#[cfg(any(feature = "cuda", all(test, target_os = "linux")))]
-pub(super) use formulas::rows_of;
 pub(super) use formulas::{Formulas, pick};
 pub(crate) use tensors::Tensors;
