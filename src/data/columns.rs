@@ -1,10 +1,10 @@
-//! Refuses a row whose unread columns may change what it means.
+//! Refuses a row that lacks a column, or whose unread columns may change what it means.
 
 use serde_json::Value;
 
 use super::ReadOptions;
-use super::files::{Row, is_empty};
-use super::names::{HISTORY, SYSTEM, TOOLS, normalized, same};
+use super::files::{Row, is_empty, listed};
+use super::names::{HISTORY, SYSTEM, TOOLS, is_among, normalized};
 use crate::error::{Result, ensure, error};
 use crate::prompt::conversation::REASONING;
 
@@ -63,6 +63,13 @@ const OTHER_TASKS: [(&[&str], &[&str], &str); 5] = [
     ),
 ];
 
+/// The column `name`, which has to be among `names`.
+pub(super) fn needed(name: &str, names: &[&str], options: &ReadOptions) -> Result<String> {
+    let is_there = options.sees(name, names);
+    ensure!(is_there, Data, "there is no column `{name}`; the columns are {}", listed(names));
+    Ok(name.into())
+}
+
 /// What rows with these columns may be for instead of a language model.
 pub(super) fn other_tasks(has: impl Fn(&str) -> bool) -> Option<String> {
     let fitting = OTHER_TASKS.iter().filter_map(|(firsts, seconds, task)| {
@@ -77,7 +84,7 @@ pub(super) fn check_task(row: &Row<'_>, text: Option<&str>, is_tokens: bool) -> 
     let has = |name: &str| match name {
         "text" => text.is_some(),
         "input_ids" => is_tokens,
-        "messages" | "conversations" | "prompt" => row.names.iter().any(|own| same(own, name)),
+        "messages" | "conversations" | "prompt" => is_among(name, row.names),
         // Articles have tags too, but no tagger's row lacks its tokens.
         "tags" if text.is_some() => {
             row.unread_of(&["tokens", "words"]).and(row.unread_of(&[name])).is_some()

@@ -113,13 +113,13 @@ impl Dataset {
                 let is_paired = matches!(records.first(), Some(Record::Pair { .. }));
                 let encoder =
                     Encoder::new(tokenizer, &self.options, is_paired.then_some(Wording::AsGiven));
-                let mut tally =
-                    Tally::new(tokenizer, if is_paired { "prompt and completion" } else { "text" });
+                let mut tally = Tally::new(tokenizer);
                 for chunk in records.chunks(2048) {
                     let encoded = chunk.par_iter().map(|record| Ok((0, encoder.encode(record)?)));
                     tally.add(encoded.collect::<Result<_>>()?);
                 }
-                tally.finish(&encoder, Remarks::default(), false)
+                let form = if is_paired { "prompt and completion" } else { "text" };
+                tally.finish(form.into(), &encoder, Remarks::default(), false)
             }
         }
     }
@@ -130,18 +130,17 @@ impl Dataset {
         let prompt = table.peek(|row| table.form.prompt(row)).flatten();
         let encoder =
             Encoder::new(tokenizer, options, table.form.wording()).choose(prompt.as_deref())?;
-        let mut tally = Tally::new(tokenizer, &table.form.to_string());
+        let (form, mut tally) = (table.form.to_string(), Tally::new(tokenizer));
         let remarks = table.read(
-            |row, form| encoder.encode(&form.read(row, options, encoder.wraps())?),
+            |row, form| encoder.encode(&form.read(row, options, encoder.wraps)?),
             |chunk| tally.add(chunk),
         )?;
-        tally.finish(&encoder, remarks, options.skip_bad_rows)
+        tally.finish(form, &encoder, remarks, options.skip_bad_rows)
     }
 
     fn document(&self, file: &DataFile, tokenizer: &Tokenizer) -> Result<Examples> {
-        let ReadOptions { text, messages, .. } = &self.options;
         ensure!(
-            text.is_none() && messages.is_none() && !self.options.names_a_pair(),
+            !self.options.names_columns(),
             Data,
             "plain text has no columns to choose from; a table's name should end in .csv or .tsv"
         );

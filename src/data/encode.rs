@@ -14,7 +14,7 @@ pub(super) struct Encoder<'a> {
     options: &'a ReadOptions,
     wording: Option<Wording>,
     /// Whether prompts and completions become turns.
-    wraps: bool,
+    pub wraps: bool,
     /// Whether they do not only because the first prompt is in the chat template already.
     is_rendered: bool,
     /// Made when it is first needed, so that other data never needs a template.
@@ -91,10 +91,6 @@ impl<'a> Encoder<'a> {
             self.wraps = !self.is_rendered;
         }
         Ok(self)
-    }
-
-    pub fn wraps(&self) -> bool {
-        self.wraps
     }
 
     /// Some base models come with a template too, but they do not stop where it ends a turn.

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::files::{Row, brief, decode, is_empty};
 use super::names::normalized;
-use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 
 /// Under these names, false or 0 means "do not learn". They may end in `s`, or start with `is_`.
 const INCLUDES: [&str; 30] = [
@@ -62,7 +62,7 @@ const NO_MARKS: [&str; 2] = ["attention_mask", "special_tokens_mask"];
 
 /// What a key or a column means, by its name.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Mark {
+enum Mark {
     Includes,
     Excludes,
     /// KTO's verdict if it is true or false, and otherwise a class or the like.
@@ -74,7 +74,7 @@ pub(super) enum Mark {
 }
 
 impl Mark {
-    pub fn named(name: &str) -> Option<Self> {
+    fn named(name: &str) -> Option<Self> {
         let mut words = String::new();
         for c in name.chars() {
             let is_camel_case = c.is_uppercase() && words.ends_with(char::is_lowercase);
@@ -106,7 +106,7 @@ impl Mark {
     }
 
     /// Whether this value allows learning. It is `None` if the value shows that this is no mark.
-    pub fn allows(self, name: &str, value: &Value) -> Result<Option<bool>> {
+    fn allows(self, name: &str, value: &Value) -> Result<Option<bool>> {
         let text = value.as_str().map(|text| text.trim().to_lowercase());
         let boolean = value.as_bool().or_else(|| text.as_ref()?.parse().ok());
         let number = value.as_f64().or_else(|| text.as_ref()?.parse().ok());
@@ -143,12 +143,17 @@ impl Mark {
 }
 
 fn unclear(name: &str, value: &Value) -> Error {
-    let message = format!(
+    error!(
+        Config,
         "cannot tell whether `{name}`: {} means that this is not to be learned; write `train` with true or false instead, \
          or if it means something else, say so (`.ignore_columns([\"{name}\"])`)",
         brief(value)
-    );
-    Error::new(ErrorKind::Config, message)
+    )
+}
+
+/// Whether this is a mark that says not to learn.
+pub(super) fn excludes(name: &str, value: &Value) -> bool {
+    Mark::named(name).is_some_and(|mark| matches!(mark.allows(name, value), Ok(Some(false))))
 }
 
 /// Refuses a mark within an object such as `metadata`, which may be about something else.
@@ -156,10 +161,7 @@ fn check_within(name: &str, value: &Value) -> Result<()> {
     let is_about_it =
         ["meta", "metadata", "extra", "extra_info", "attributes"].contains(&&*normalized(name));
     let mut fields = value.as_object().filter(|_| is_about_it).into_iter().flatten();
-    let excludes = |(key, value): &(&String, &Value)| {
-        Mark::named(key).is_some_and(|mark| matches!(mark.allows(key, value), Ok(Some(false))))
-    };
-    match fields.find(excludes) {
+    match fields.find(|(key, value)| excludes(key, value)) {
         Some((key, value)) => Err(unclear(name, &serde_json::json!({ key: value }))),
         None => Ok(()),
     }

@@ -80,17 +80,9 @@ impl Schema for ReadOptions {
     type Form = Form;
 
     fn form(&self, names: &[&str]) -> Result<Form> {
-        let has = |wanted: &str| self.is_among(wanted, names);
+        let has = |wanted: &str| self.sees(wanted, names);
         let first = |usual: &[&'static str]| usual.iter().copied().find(|name| has(name));
-        let needed = |name: &str| {
-            ensure!(
-                has(name),
-                Data,
-                "there is no column `{name}`; the columns are {}",
-                listed(names)
-            );
-            Ok(name.to_owned())
-        };
+        let needed = |name: &str| columns::needed(name, names, self);
         let completion =
             || needed(self.completion.as_deref().or(first(&COMPLETIONS)).unwrap_or(COMPLETIONS[0]));
         let templated = |text: &str| {
@@ -138,9 +130,11 @@ impl Schema for ReadOptions {
 }
 
 impl Form {
-    /// Rows of JSON need not have the same keys, and `text` often lies beside a richer form.
-    fn check(&self, row: &Row<'_>, options: &ReadOptions) -> Result<()> {
-        if let Self::Text(_) = self
+    /// `wraps` says whether a prompt and its completion become turns.
+    pub fn read(&self, row: &Row<'_>, options: &ReadOptions, wraps: bool) -> Result<Record> {
+        let text = if let Self::Text(column) = self { Some(&**column) } else { None };
+        // Rows of JSON need not have the same keys, and `text` often lies beside a richer form.
+        if text.is_some()
             && let Ok(own) = options.form(row.names)
         {
             ensure!(
@@ -149,21 +143,14 @@ impl Form {
                 "this row holds {own}, but the first holds {self}; give each form a file of its own"
             );
         }
-        Ok(())
-    }
-
-    /// `wraps` says whether a prompt and its completion become turns.
-    pub fn read(&self, row: &Row<'_>, options: &ReadOptions, wraps: bool) -> Result<Record> {
-        self.check(row, options)?;
         let mut record = self.cells(row, options, wraps)?;
-        let text = if let Self::Text(column) = self { Some(&**column) } else { None };
         if options.refuses_other_tasks && !options.names_a_pair() && options.messages.is_none() {
             columns::check_task(row, text, matches!(self, Self::Tokens(_)))?;
         }
         let marks = RowMarks::read(row, self.wording().is_some())?;
         match &mut record {
             Record::Chat(chat) => messages::apply(&marks, chat)?,
-            Record::Tokens(example) => *example = token_ids::masked(row, example, &marks.lists)?,
+            Record::Tokens(example) => token_ids::apply(&marks, row, example)?,
             _ => marks.check_is_whole()?,
         }
         if let Some(column) = marks.excluded_by {
@@ -192,14 +179,11 @@ impl Form {
     }
 
     fn cells(&self, row: &Row<'_>, options: &ReadOptions, wraps: bool) -> Result<Record> {
-        let reply = |column| -> Result<_> {
-            let is_listed = messages::are_in(row, column);
-            Ok(if is_listed {
-                Source::Column(column)
-            } else {
-                Source::Text("assistant", row.text(column)?)
-            })
+        let reply = |column, is_listed| match is_listed {
+            true => Ok(Source::Column(column)),
+            false => row.text(column).map(|text| Source::Text("assistant", text)),
         };
+        let chat = |prompt, replies| messages::read(row, prompt, replies).map(Record::Chat);
         let pair = |prompt: String, column| -> Result<_> {
             ensure!(
                 !row.lacks_nulls || options.allows_empty_replies || row.peek(column)? != "",
@@ -208,24 +192,18 @@ impl Form {
                  or to teach an empty answer, save the table as JSON Lines"
             );
             // A completion of text is text, even if it spells messages.
-            Ok(if row.peek(column)?.is_array() {
-                Record::Chat(messages::read(
-                    row,
-                    Some(Source::Text("user", prompt)),
-                    Source::Column(column),
-                )?)
-            } else if wraps {
-                let reply = Source::Text("assistant", row.text(column)?);
-                Record::Chat(messages::read(row, Some(Source::Text("user", prompt)), reply)?)
+            let is_listed = row.peek(column)?.is_array();
+            if is_listed || wraps {
+                chat(Some(Source::Text("user", prompt)), reply(column, is_listed)?)
             } else {
-                Record::Pair { prompt, completion: row.text(column)? }
-            })
+                Ok(Record::Pair { prompt, completion: row.text(column)? })
+            }
         };
         match self {
             Self::Text(text) => Ok(Record::Text(row.text(text)?)),
             Self::Pair(prompt, completion) if messages::are_in(row, prompt) => {
-                messages::read(row, Some(Source::Column(prompt)), reply(completion)?)
-                    .map(Record::Chat)
+                let reply = reply(completion, messages::are_in(row, completion))?;
+                chat(Some(Source::Column(prompt)), reply)
             }
             Self::Pair(prompt, completion) => pair(row.text(prompt)?, completion),
             Self::Template(template, completion) => {
@@ -246,9 +224,7 @@ impl Form {
                     row.unread_of(&super::names::SYSTEM).map_or("system", |(name, _)| name);
                 pair(alpaca::prompt(&row.optional_text(system)?, &instruction, &given), output)
             }
-            Self::Messages(name) => {
-                messages::read(row, None, Source::Column(name)).map(Record::Chat)
-            }
+            Self::Messages(name) => chat(None, Source::Column(name)),
             Self::Tokens(present) => token_ids::read(row, *present).map(Record::Tokens),
         }
     }

@@ -5,13 +5,14 @@ use std::ops::Range;
 use serde_json::{Map, Value, json};
 
 use super::columns::is_media;
-use super::exclusion::{Mark, outside_details, take_marks};
+use super::exclusion::{excludes, outside_details, take_marks};
 use super::files::{Row, decode, decoded, is_empty};
-use super::names::same;
+use super::names::is_among;
 use super::tools;
 use crate::error::{Result, ensure, error};
 use crate::prompt::conversation::REASONING;
 
+#[derive(Default)]
 pub(super) struct Message {
     pub value: Value,
     pub is_learned: bool,
@@ -27,11 +28,8 @@ struct Fields(Map<String, Value>);
 impl Fields {
     fn new(mut fields: Map<String, Value>, row: &Row<'_>) -> Self {
         // Where the row has a column of that name, it is the column that the user means.
-        let is_a_mark_still = |key: &str, value: &Value| {
-            row.names.iter().any(|name| same(name, key))
-                && Mark::named(key)
-                    .is_some_and(|mark| matches!(mark.allows(key, value), Ok(Some(false))))
-        };
+        let is_a_mark_still =
+            |key: &str, value: &Value| is_among(key, row.names) && excludes(key, value);
         fields.retain(|key, value| {
             !value.is_null() && (!row.ignores(key) || is_a_mark_still(key, value))
         });
@@ -39,7 +37,7 @@ impl Fields {
     }
 
     fn take_entry(&mut self, names: &[&str]) -> Option<(String, Value)> {
-        let key = self.0.keys().find(|key| names.iter().any(|name| same(name, key)))?.clone();
+        let key = self.0.keys().find(|key| is_among(key, names))?.clone();
         self.0.shift_remove_entry(&key)
     }
 

@@ -5,10 +5,11 @@ use serde_json::{Value, json};
 use super::columns::is_switch;
 use super::exclusion::RowMarks;
 use super::files::{Row, decode, decoded, is_empty};
-use super::names::{HISTORY, SYSTEM, TOOLS, same};
-use super::{message, tools};
+use super::message::{self, Message};
+use super::names::{HISTORY, SYSTEM, TOOLS, is_among};
+use super::tools;
 use crate::error::{Result, ensure, error};
-use crate::prompt::conversation::{self, Conversation, REASONING};
+use crate::prompt::conversation::{self, Conversation, REASONING, content, is_instruction};
 
 /// Some of a conversation's messages.
 pub(super) enum Source<'a> {
@@ -44,10 +45,7 @@ pub(super) fn read(
             parts @ Value::Array(_) => {
                 let read =
                     message::read(json!({ "role": "system", "content": parts }), row, |_| None);
-                read.map_err(|fault| fault.at(format_args!("`{name}`")))?.value["content"]
-                    .as_str()
-                    .unwrap_or_default()
-                    .into()
+                content(&read.map_err(|fault| fault.at(format_args!("`{name}`")))?.value).into()
             }
             _ => row.text(name)?,
         };
@@ -65,7 +63,7 @@ pub(super) fn read(
     add_reasoning(row, &mut all)?;
 
     let mut conversation = Conversation::default();
-    for message::Message { value, is_learned, excluded, .. } in all {
+    for Message { value, is_learned, excluded, .. } in all {
         if is_learned && !excluded.is_empty() {
             conversation.excluded.insert(conversation.messages.len(), excluded);
         }
@@ -86,8 +84,8 @@ pub(super) fn read(
     }
     // These count as read in the rows where they are empty, too.
     for (name, cell) in row.unread() {
-        let mut known = SYSTEM.iter().chain(&HISTORY).chain(&TOOLS).chain(&REASONING);
-        if is_empty(cell) && known.any(|known| same(known, name)) {
+        let known: [&[&str]; 4] = [&SYSTEM, &HISTORY, &TOOLS, &REASONING];
+        if is_empty(cell) && known.iter().any(|names| is_among(name, names)) {
             row.cell(name)?;
         }
     }
@@ -95,10 +93,7 @@ pub(super) fn read(
 }
 
 /// A prompt's messages and a completion's. The completion may repeat the prompt, as in UltraFeedback.
-fn joined(
-    mut prompt: Vec<message::Message>,
-    mut completion: Vec<message::Message>,
-) -> Result<Vec<message::Message>> {
+fn joined(mut prompt: Vec<Message>, mut completion: Vec<Message>) -> Result<Vec<Message>> {
     let has_system = prompt.first().is_some_and(|first| is_instruction(&first.value));
     let start = completion
         .iter()
@@ -110,9 +105,8 @@ fn joined(
         prompt.append(&mut completion);
         return Ok(prompt);
     }
-    let said = |message: &message::Message| {
-        message.value["content"].as_str().map(|text| text.trim().to_owned())
-    };
+    let said =
+        |message: &Message| message.value["content"].as_str().map(|text| text.trim().to_owned());
     ensure!(
         prompt.iter().map(said).eq(completion[start..].iter().take(prompt.len()).map(said)),
         Data,
@@ -122,29 +116,25 @@ fn joined(
     Ok(completion)
 }
 
-fn is_instruction(message: &Value) -> bool {
-    message["role"] == "system" || message["role"] == "developer"
+fn unlearned(value: Value) -> Message {
+    Message { value, ..Message::default() }
 }
 
-fn unlearned(value: Value) -> message::Message {
-    message::Message { value, is_learned: false, excluded: Vec::new(), is_padded: false }
-}
-
-fn listed(row: &Row<'_>, source: Source<'_>) -> Result<Vec<message::Message>> {
+fn listed(row: &Row<'_>, source: Source<'_>) -> Result<Vec<Message>> {
     let name = match source {
         Source::Column(name) => name,
         Source::Text(role, text) => {
             let message = unlearned(conversation::message(role, &text));
-            return Ok(vec![message::Message { is_learned: true, ..message }]);
+            return Ok(vec![Message { is_learned: true, ..message }]);
         }
     };
     let list = match row.nested(name)?.into_owned() {
         Value::Null => return Err(error!(Data, "`{name}` is missing or null")),
-        Value::Array(list) => list,
-        Value::Object(columns) => transposed(&columns)
-            .ok_or_else(|| error!(Data, "`{name}` is not a list of messages"))?,
-        _ => return Err(error!(Data, "`{name}` is not a list of messages")),
+        Value::Array(list) => Some(list),
+        Value::Object(columns) => transposed(&columns),
+        _ => None,
     };
+    let list = list.ok_or_else(|| error!(Data, "`{name}` is not a list of messages"))?;
     ensure!(!list.is_empty(), Data, "`{name}` has no messages");
     let read = |(index, given)| {
         let typed = |key: &str| row.typed(name).ok()?.get(index)?.get(key)?.as_str();
@@ -164,7 +154,7 @@ fn transposed(columns: &serde_json::Map<String, Value>) -> Option<Vec<Value>> {
 }
 
 /// The earlier turns, as messages or as pairs of a request and its reply. They are not learned.
-fn history(row: &Row<'_>) -> Result<Vec<message::Message>> {
+fn history(row: &Row<'_>) -> Result<Vec<Message>> {
     let is_list =
         |cell: &Value| cell.is_array() || cell.as_str().is_some_and(|text| text.starts_with('['));
     let Some((name, _)) = row.unread_of(&HISTORY).filter(|(_, cell)| is_list(cell)) else {
@@ -195,7 +185,7 @@ fn history(row: &Row<'_>) -> Result<Vec<message::Message>> {
 }
 
 /// A column of reasoning belongs to the last reply, unless that has it already.
-fn add_reasoning(row: &Row<'_>, messages: &mut [message::Message]) -> Result<()> {
+fn add_reasoning(row: &Row<'_>, messages: &mut [Message]) -> Result<()> {
     let last =
         messages.last_mut().map(|last| &mut last.value).filter(|last| last["role"] == "assistant");
     if let Some(((name, _), reply)) =

@@ -15,6 +15,11 @@ pub(super) fn same(a: &str, b: &str) -> bool {
     a == b || letters(a).eq(letters(b))
 }
 
+/// Whether one of `names` means this column.
+pub(super) fn is_among(name: &str, names: &[impl AsRef<str>]) -> bool {
+    names.iter().any(|other| same(other.as_ref(), name))
+}
+
 /// A column's name in lower case, with `_` between its words.
 pub(super) fn normalized(name: &str) -> String {
     letters(name).map(|c| if c == '-' { '_' } else { c }).collect()

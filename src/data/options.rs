@@ -3,7 +3,7 @@
 use encoding_rs::{Encoding, UTF_8};
 
 use super::Labels;
-use super::names::same;
+use super::names::{is_among, same};
 use crate::HubOptions;
 use crate::error::{Result, ensure, error};
 use crate::prompt::{ChatTemplate, PromptFormat, Template};
@@ -161,9 +161,8 @@ impl ReadOptions {
     }
 
     /// Whether one of `names` is this column, and it is not to be ignored.
-    pub(super) fn is_among(&self, column: &str, names: &[&str]) -> bool {
-        names.iter().any(|name| same(name, column))
-            && !self.ignored.iter().any(|name| same(name, column))
+    pub(super) fn sees(&self, column: &str, names: &[&str]) -> bool {
+        is_among(column, names) && !is_among(column, &self.ignored)
     }
 
     pub(super) fn names_columns(&self) -> bool {

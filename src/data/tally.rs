@@ -35,14 +35,18 @@ impl Rows {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Tally {
-    result: Examples,
+    examples: Vec<Example>,
+    keys: Vec<u64>,
     provenance: Arc<OnceLock<Provenance>>,
     limit: usize,
     /// Whether the user has set the limit. Otherwise it is the model's context.
     cuts: bool,
     rows: usize,
-    all_are_mute: bool,
+    truncated: usize,
+    /// Whether some row learns more than where to stop.
+    any_speaks: bool,
     /// Those with nothing to learn, and those with nothing within the limit.
     empty: Rows,
     too_long: Rows,
@@ -54,22 +58,8 @@ pub(super) struct Tally {
 }
 
 impl Tally {
-    pub fn new(tokenizer: &Tokenizer, form: &str) -> Self {
-        let (empty, too_long, excluded, empty_replies, empty_prompts) = Default::default();
-        Self {
-            result: Examples::new(Vec::new(), Vec::new(), form.into()),
-            provenance: Arc::default(),
-            limit: tokenizer.limit(),
-            cuts: tokenizer.cuts(),
-            rows: 0,
-            all_are_mute: true,
-            empty,
-            too_long,
-            excluded,
-            mark: None,
-            empty_replies,
-            empty_prompts,
-        }
+    pub fn new(tokenizer: &Tokenizer) -> Self {
+        Self { limit: tokenizer.limit(), cuts: tokenizer.cuts(), ..Self::default() }
     }
 
     pub fn add(&mut self, chunk: Vec<(usize, Encoded)>) {
@@ -88,31 +78,32 @@ impl Tally {
                 self.empty.add(line, !is_excluded && !is_too_long);
                 continue;
             }
-            self.result.truncated += usize::from(is_too_long);
-            self.all_are_mute &= row.is_mute;
+            self.truncated += usize::from(is_too_long);
+            self.any_speaks |= !row.is_mute;
             self.empty_replies.add(line, row.has_empty_reply);
             self.empty_prompts.add(line, row.has_empty_prompt);
             let key = row_key(examples.iter().map(Example::ids));
             let key =
                 |example: &Example| if row.are_windows { row_key([example.ids()]) } else { key };
-            self.result.keys.extend(examples.iter().map(key));
+            self.keys.extend(examples.iter().map(key));
             kept.extend(examples);
         }
-        self.result.examples.extend(Example::packed(kept, Some(self.provenance.clone())));
+        self.examples.extend(Example::packed(kept, Some(self.provenance.clone())));
     }
 
     /// `skips` allows any number of rows that do not fit.
     pub fn finish(
         self,
+        mut form: String,
         encoder: &Encoder<'_>,
         mut remarks: Remarks,
         skips: bool,
     ) -> Result<Examples> {
-        let Self { mut result, limit, rows, too_long, .. } = self;
+        let Self { examples, keys, limit, rows, truncated, too_long, .. } = self;
         // One in a hundred, or in a small file up to three.
         let few = (rows / 100).max((rows / 4).min(3));
         ensure!(
-            self.cuts || too_long.count <= few || (skips && !result.is_empty()),
+            self.cuts || too_long.count <= few || (skips && !examples.is_empty()),
             Data,
             "{} of {rows} rows do not fit the model's context of {limit} tokens{}; shorten them, \
              cut them (`.max_length({limit})`), or leave them out (`.skip_bad_rows(true)`)",
@@ -131,15 +122,11 @@ impl Tally {
             "(the text is empty, the assistant never speaks, all is marked as not to be learned, or all labels after the first are -100)".into()
         };
         ensure!(
-            !result.is_empty(),
+            !examples.is_empty(),
             Data,
             "there is nothing to learn from: no example has a supervised token {reason}"
         );
-        ensure!(
-            !self.all_are_mute,
-            Data,
-            "there is nothing to learn from: every completion is empty"
-        );
+        ensure!(self.any_speaks, Data, "there is nothing to learn from: every completion is empty");
 
         let beyond = if self.cuts {
             "nothing to learn within the maximum length"
@@ -154,13 +141,13 @@ impl Tally {
             self.empty_prompts.warning("a prompt is empty"),
         ];
         remarks.warnings.extend(warnings.into_iter().flatten());
-        result.dropped = self.excluded.count + self.empty.count + too_long.count;
+        let dropped = self.excluded.count + self.empty.count + too_long.count;
         let provenance = encoder.provenance()?;
-        result.format = provenance.format.clone();
-        if result.format.as_ref().is_some_and(|format| format.chat.is_some()) {
-            result.form += ", through the chat template";
+        let format = provenance.format.clone();
+        if format.as_ref().is_some_and(|format| format.chat.is_some()) {
+            form += ", through the chat template";
         }
         self.provenance.get_or_init(|| provenance);
-        Ok(Examples { remarks, ..result })
+        Ok(Examples { examples, keys, form, format, truncated, dropped, remarks })
     }
 }

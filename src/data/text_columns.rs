@@ -7,7 +7,7 @@ use super::columns::{self, ReadAs};
 use super::exclusion::RowMarks;
 use super::files::{Row, Schema, listed};
 use super::labels::is_missing;
-use super::names::same;
+use super::names::{is_among, same};
 use crate::error::{Result, ensure, error};
 
 #[derive(Clone, Debug)]
@@ -62,11 +62,7 @@ impl<'a> TextColumns<'a> {
         let named: Vec<_> =
             [&columns.text, &columns.text_pair, &columns.label].into_iter().flatten().collect();
         for (at, name) in named.iter().enumerate() {
-            ensure!(
-                !named[..at].iter().any(|other| same(name, other)),
-                Config,
-                "the column `{name}` is named twice"
-            );
+            ensure!(!is_among(name, &named[..at]), Config, "the column `{name}` is named twice");
         }
         Ok(Self(columns))
     }
@@ -76,37 +72,22 @@ impl Schema for TextColumns<'_> {
     type Form = Form;
 
     fn form(&self, names: &[&str]) -> Result<Form> {
-        let ReadOptions { text, text_pair, label, .. } = self.0;
-        let has = |wanted: &&str| self.0.is_among(wanted, names);
+        let ReadOptions { text, text_pair, label, ignored, .. } = self.0;
+        let has = |wanted: &&str| self.0.sees(wanted, names);
         for name in [text, text_pair, label].into_iter().flatten() {
-            ensure!(
-                has(&name.as_str()),
-                Data,
-                "there is no column `{name}`; the columns are {}",
-                listed(names)
-            );
+            columns::needed(name, names, self.0)?;
         }
         let label = label.as_deref().or(LABELS.into_iter().find(has));
         let taken = |name: &&str| {
             label.into_iter().chain(text_pair.as_deref()).any(|other| same(name, other))
         };
-        let rest: Vec<_> = names
-            .iter()
-            .copied()
-            .filter(|name| {
-                !name.trim().is_empty()
-                    && !taken(name)
-                    && !self.0.ignored.iter().any(|ignored| same(ignored, name))
-            })
-            .collect();
+        let is_free =
+            |name: &&str| !name.trim().is_empty() && !taken(name) && !is_among(name, ignored);
+        let rest: Vec<_> = names.iter().copied().filter(is_free).collect();
         let single = SINGLES.into_iter().find(|name| has(name) && !taken(name));
-        let is_half = |name: &str| {
-            PAIRS.as_flattened().iter().any(|half| same(half, name) && *half != "question")
-        };
+        let is_half = |name| is_among(name, PAIRS.as_flattened()) && !same(name, "question");
         let only = rest.first().copied().filter(|name| {
-            rest.len() == 1
-                && !IDS.iter().any(|id| same(id, name))
-                && (text_pair.is_some() || !is_half(name))
+            rest.len() == 1 && !is_among(name, &IDS) && (text_pair.is_some() || !is_half(name))
         });
         let single = single.or(only.filter(|_| label.is_some()));
 
@@ -193,15 +174,13 @@ impl TextColumns<'_> {
 
 fn tokens(row: &Row<'_>) -> Result<Content> {
     let count = row.ids()?.len();
-    let mask = row.beside_ids("attention_mask", count)?;
+    let places = row.attended(count)?;
     let kept = |name: &str| {
-        let values = row.beside_ids(name, count)?.unwrap_or_default().into_iter().enumerate();
-        let values = values.filter(|&(at, _)| mask.as_ref().is_none_or(|mask| mask[at] != 0));
-        values
-            .map(|(_, value)| {
-                u32::try_from(value).map_err(|_| error!(Data, "{value} in `{name}` is not an id"))
-            })
-            .collect::<Result<_>>()
+        let Some(values) = row.beside_ids(name, count)? else { return Ok(Vec::new()) };
+        let id = |value: i64| {
+            u32::try_from(value).map_err(|_| error!(Data, "{value} in `{name}` is not an id"))
+        };
+        places.iter().map(|&at| id(values[at])).collect::<Result<_>>()
     };
     Ok(Content::Tokens(kept("input_ids")?, kept("token_type_ids")?))
 }

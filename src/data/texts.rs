@@ -100,10 +100,8 @@ impl Texts {
         };
         let (columns, remarks) = read().map_err(|fault| fault.at(&file.name))?;
         let (name, count) = (file.name, rows.len());
-        if let Some(Err(column)) = rows
-            .first()
-            .map(|(_, text)| text)
-            .filter(|_| rows.iter().all(|(_, text)| text.is_err()))
+        if let Some((_, Err(column))) = rows.first()
+            && rows.iter().all(|(_, text)| text.is_err())
         {
             return Err(error!(Data, "{name}: {}", exclusion::of_all_rows(column)));
         }
@@ -166,9 +164,8 @@ impl Texts {
                 Content::Tokens(ids, types) => (ids.clone(), types.clone(), false),
             };
             cut |= ids.len() > tokenizer.max_length();
-            [&mut ids, &mut types]
-                .into_iter()
-                .for_each(|values| values.truncate(tokenizer.max_length()));
+            ids.truncate(tokenizer.max_length());
+            types.truncate(tokenizer.max_length());
             if types.iter().all(|&kind| kind == 0) {
                 types.clear();
             }

@@ -1,6 +1,7 @@
 //! Rows that are tokenized already.
 
 use super::Example;
+use super::exclusion::RowMarks;
 use super::files::{Row, decode};
 use super::names::normalized;
 use crate::error::{Result, ensure, error};
@@ -45,19 +46,14 @@ pub(super) fn read(row: &Row<'_>, present: [bool; BESIDE_IDS.len()]) -> Result<E
     Example::with_labels(ids, &labels)
 }
 
-/// What [`read`] gave, without the labels that other masks leave out.
-pub(super) fn masked(
-    row: &Row<'_>,
-    example: &Example,
-    masks: &[(String, Vec<bool>)],
-) -> Result<Example> {
+/// Takes out of what [`read`] gave the labels that other masks leave out.
+pub(super) fn apply(marks: &RowMarks, row: &Row<'_>, example: &mut Example) -> Result<()> {
+    let masks = &marks.lists;
     if masks.is_empty() {
-        return Ok(example.clone());
+        return Ok(());
     }
     let count = row.ids()?.len();
-    let attention = row.beside_ids("attention_mask", count)?;
-    let places: Vec<_> =
-        (0..count).filter(|&at| attention.as_ref().is_none_or(|mask| mask[at] != 0)).collect();
+    let places = row.attended(count)?;
     for (name, mask) in masks {
         ensure!(
             mask.len() == count,
@@ -72,7 +68,8 @@ pub(super) fn masked(
             labels[at + 1] = label.into();
         }
     }
-    Example::with_labels(example.ids().into(), &labels)
+    *example = Example::with_labels(example.ids().into(), &labels)?;
+    Ok(())
 }
 
 /// Refuses a column that has a value for each id, or the length of a prompt, since it may say what to learn.

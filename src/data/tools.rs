@@ -4,7 +4,7 @@
 //! padding outlives the table, in any file that is written from it. A null can also be meant, so
 //! only those are dropped that the tool's schema shows to be padding.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::exclusion::take_marks;
 use super::files::{decode, decoded};
@@ -67,7 +67,9 @@ pub(super) fn unpad(
         decode(tool);
         is_padded |= unpad_schema(tool);
     }
-    let tools: Vec<_> = tools.iter_mut().map(|tool| &*unpad_defaults(tool, is_padded)).collect();
+    if is_padded {
+        tools.iter_mut().for_each(unpad_defaults);
+    }
     let by_name = tools.iter().map(|tool| tool.get("function").unwrap_or(tool));
     let by_name: std::collections::HashMap<_, _> = by_name
         .filter_map(|tool| {
@@ -81,7 +83,7 @@ pub(super) fn unpad(
         match is_known.copied().flatten() {
             Some(schema) => unpad_arguments(arguments, schema, is_padded),
             None if is_known.is_some() && is_padded => {
-                unpad_arguments(arguments, &no_parameters(), true)
+                unpad_arguments(arguments, &json!({ "properties": {} }), true)
             }
             None => {
                 let mut fields = arguments.as_object().into_iter().flatten();
@@ -96,10 +98,6 @@ pub(super) fn unpad(
         }
     }
     Ok(())
-}
-
-fn no_parameters() -> Value {
-    serde_json::json!({ "properties": {} })
 }
 
 /// A schema has no use for null, except as data. Returns whether it had any.
@@ -135,13 +133,12 @@ fn unpad_schema(schema: &mut Value) -> bool {
 }
 
 /// In a padded tool, drops each `default: null` that its type rules out.
-fn unpad_defaults(schema: &mut Value, is_padded: bool) -> &mut Value {
+fn unpad_defaults(schema: &mut Value) {
     let rules_out_null = !allows_null(schema);
-    if let Some(fields) = schema.as_object_mut().filter(|_| is_padded) {
+    if let Some(fields) = schema.as_object_mut() {
         fields.retain(|_, value| !(rules_out_null && value.is_null()));
-        fields.values_mut().for_each(|value| _ = unpad_defaults(value, true));
+        fields.values_mut().for_each(unpad_defaults);
     }
-    schema
 }
 
 fn allows_null(schema: &Value) -> bool {

@@ -25,8 +25,12 @@ pub(crate) fn message(role: &str, content: &str) -> Value {
     json!({ "role": role, "content": content })
 }
 
-pub(super) fn content(message: &Value) -> &str {
+pub(crate) fn content(message: &Value) -> &str {
     message["content"].as_str().unwrap_or_default()
+}
+
+pub(crate) fn is_instruction(message: &Value) -> bool {
+    message["role"] == "system" || message["role"] == "developer"
 }
 
 /// The reasoning that a message holds apart from its content.

@@ -139,7 +139,8 @@ impl PromptFormat {
         let text = self.word(request)?;
         if let Some(template) = &self.chat {
             let turns = Turns::new(template.clone(), tokenizer)?;
-            let text = turns.asking(&Conversation::exchange(request.system_text(), &text, None))?;
+            let conversation = Conversation::exchange(request.system_text(), &text, None);
+            let text = turns.renderer.render(&conversation, true)?;
             return Ok(Prompt {
                 ids: tokenizer.locate(&text)?.0,
                 lead: turns.lead,

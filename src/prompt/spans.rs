@@ -9,7 +9,7 @@ use std::ops::Range;
 use minijinja::Value;
 
 use super::Conversation;
-use super::conversation::called;
+use super::conversation::{called, is_instruction};
 use super::marks::{Mark, Marked, THINK_END, Traced};
 use super::render::Scope;
 use crate::error::Result;
@@ -35,9 +35,7 @@ impl Spans<'_> {
     /// with its results.
     fn context(&self, index: usize) -> Vec<Value> {
         let messages = &self.conversation.messages[..index];
-        let is_instruction =
-            |at: &usize| ["system", "developer"].iter().any(|role| messages[*at]["role"] == *role);
-        let opening = (0..index.min(2)).take_while(is_instruction).count();
+        let opening = messages.iter().take(2).take_while(|message| is_instruction(message)).count();
         let after = self.requests[index].map_or(opening, |request| request + 1);
         let last = (after..index).rfind(|&at| messages[at]["role"] == "assistant").unwrap_or(after);
         let kept = (0..opening).chain(self.requests[index]).chain(last..index);

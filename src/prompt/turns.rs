@@ -96,11 +96,6 @@ impl Turns {
         &self.renderer.template
     }
 
-    /// The text after which the model is to reply.
-    pub fn asking(&self, conversation: &Conversation) -> Result<String> {
-        self.renderer.render(conversation, true)
-    }
-
     /// The ids of the added tokens that it can put into a conversation.
     pub fn token_ids(&self) -> impl Iterator<Item = u32> {
         self.tokens.iter().map(|&(_, id)| id)

@@ -109,13 +109,9 @@ impl DataFile {
     ) -> Result<Table<'a, S::Form>> {
         let (header, entries) = match self.container.clone() {
             Container::Rows(rows) => {
-                let (lines, json) =
-                    (1..=rows.len(), move |line: usize| Raw::Json(rows[line - 1].clone()));
-                (
-                    Vec::new(),
-                    Box::new(lines.map(move |line| Ok(Entry { line, raw: Ok(json(line)) })))
-                        as Entries,
-                )
+                let lines = 1..=rows.len();
+                let entry = move |line| Entry { line, raw: Ok(Raw::Json(rows[line - 1].clone())) };
+                (Vec::new(), Box::new(lines.map(entry).map(Ok)) as Entries)
             }
             Container::Json => (Vec::new(), json::open(&self.text()?)?),
             Container::Separated(usual) => csv::open(&self.text()?, usual, schema)?,

@@ -6,7 +6,7 @@ use std::cell::{Cell, OnceCell};
 use serde_json::Value;
 
 use super::{json, python};
-use crate::data::names::same;
+use crate::data::names::{is_among, same};
 use crate::error::{Result, ensure, error};
 use crate::wording::some_of;
 
@@ -39,6 +39,7 @@ pub(in crate::data) fn is_empty(cell: &Value) -> bool {
 }
 
 /// One row's cells, under their column names. It notes which of them have been read.
+#[derive(Default)]
 pub(in crate::data) struct Row<'a> {
     pub names: &'a [&'a str],
     cells: &'a [Value],
@@ -61,21 +62,12 @@ impl<'a> Row<'a> {
         source: Option<&'a str>,
         ignored: &'a [String],
     ) -> Self {
-        let (typed, used) = (OnceCell::new(), vec![Cell::new(false); names.len()]);
-        Self {
-            names,
-            cells,
-            source,
-            typed,
-            ignored,
-            used,
-            has_padded_arguments: false,
-            lacks_nulls: false,
-        }
+        let used = vec![Cell::new(false); names.len()];
+        Self { names, cells, source, ignored, used, ..Self::default() }
     }
 
     pub fn ignores(&self, name: &str) -> bool {
-        self.ignored.iter().any(|ignored| same(ignored, name))
+        is_among(name, self.ignored)
     }
 
     fn position(&self, wanted: &str) -> Result<Option<usize>> {
@@ -114,8 +106,7 @@ impl<'a> Row<'a> {
 
     /// The first of these columns that has something in it and has not been read.
     pub fn unread_of(&self, names: &[&str]) -> Option<(&'a str, &'a Value)> {
-        self.unread()
-            .find(|(name, cell)| names.iter().any(|known| same(known, name)) && !is_empty(cell))
+        self.unread().find(|(name, cell)| is_among(name, names) && !is_empty(cell))
     }
 
     /// The names of the columns that have not been read.
@@ -205,6 +196,12 @@ impl<'a> Row<'a> {
         let len = values.as_ref().map_or(count, Vec::len);
         ensure!(len == count, Data, "there are {count} `input_ids` but {len} `{name}`");
         Ok(values)
+    }
+
+    /// The places among `count` ids that `attention_mask` does not leave out.
+    pub fn attended(&self, count: usize) -> Result<Vec<usize>> {
+        let mask = self.beside_ids("attention_mask", count)?;
+        Ok((0..count).filter(|&at| mask.as_ref().is_none_or(|mask| mask[at] != 0)).collect())
     }
 }
 

@@ -103,36 +103,25 @@ impl<'a, F: Sync> Table<'a, F> {
 
     /// Hands `keep` what `convert` makes of each row, with its line, in the file's order.
     pub fn read<T: Send>(
-        self,
+        mut self,
         convert: impl Fn(&Row<'_>, &F) -> Result<T> + Sync,
         mut keep: impl FnMut(Vec<(usize, T)>),
     ) -> Result<Remarks> {
-        let Self {
-            form,
-            header,
-            ignored,
-            first: (mut chunk, mut end),
-            mut entries,
-            mut faults,
-            mut remarks,
-        } = self;
-        let header: Vec<_> = header.iter().map(String::as_str).collect();
+        let ((mut chunk, mut end), mut remarks) = (self.first, self.remarks);
+        let header: Vec<_> = self.header.iter().map(String::as_str).collect();
         let convert = |row: &Row<'_>| {
-            Ok((convert(row, &form)?, row.unused().map(String::from).collect::<Vec<_>>()))
+            Ok((convert(row, &self.form)?, row.unused().map(String::from).collect::<Vec<_>>()))
         };
         let convert = |Entry { line, raw }| {
             let is_an_empty_line = matches!(raw, Ok(Raw::Blank { is_an_empty_line: true }));
-            (
-                line,
-                is_an_empty_line,
-                raw.and_then(|raw| with_row(&raw, &header, ignored, line, convert)),
-            )
+            let result = raw.and_then(|raw| with_row(&raw, &header, self.ignored, line, convert));
+            (line, is_an_empty_line, result)
         };
         let (mut listed, mut rows, mut empty_lines) = (HashSet::new(), 0, Vec::new());
         while !chunk.is_empty() {
             let goes_on = end.is_ok();
             let (next, results): (_, Vec<_>) = rayon::join(
-                || goes_on.then(|| next_chunk(&mut entries)),
+                || goes_on.then(|| next_chunk(&mut self.entries)),
                 || chunk.into_par_iter().map(&convert).collect(),
             );
             let mut passed = Vec::with_capacity(results.len());
@@ -143,7 +132,7 @@ impl<'a, F: Sync> Table<'a, F> {
                     continue;
                 }
                 remarks.left_out.append(&mut empty_lines);
-                let Some((value, unused)) = faults.pass(line, result)?.flatten() else {
+                let Some((value, unused)) = self.faults.pass(line, result)?.flatten() else {
                     remarks.left_out.push((rows, line));
                     continue;
                 };
@@ -156,13 +145,13 @@ impl<'a, F: Sync> Table<'a, F> {
             (chunk, end) = next.unwrap_or((Vec::new(), end));
         }
         end?;
-        match faults.first {
+        match self.faults.first {
             Some(fault) if rows == 0 => return Err(fault.at("every row is bad")),
             Some(fault) => remarks.warnings.push(format!("the first bad row is at {fault}")),
             None => {}
         }
         ensure!(rows > 0, Data, "there is nothing to learn from: it has no rows");
-        Ok(Remarks { skipped: faults.count, ..remarks })
+        Ok(Remarks { skipped: self.faults.count, ..remarks })
     }
 }
 
