@@ -22,7 +22,7 @@ pub use hub_options::{Download, HubOptions};
 pub(crate) use matrices::Listed;
 pub(crate) use save::{Contents, check_empty, set_dtype};
 pub(crate) use source::{Source, data_set_file, is_hub_id, repository};
-pub(crate) use stage::{Leftover, Stage, sync_folder, write_synced};
+pub(crate) use stage::{Leftover, Stage, replace_file, sync_folder, write_synced};
 pub(crate) use stamp::stamp;
 pub(crate) use tensor_file::TensorFile;
 pub(crate) use tensor_writer::{Entry, dtype_of, precision_of, write_tensors};

@@ -169,6 +169,17 @@ pub(crate) fn write_synced(
     out.into_inner()?.sync_all()
 }
 
+/// The same under a hidden name first, so that `path` is always a whole file, the old or the new.
+pub(crate) fn replace_file(
+    path: &Path,
+    write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
+) -> io::Result<()> {
+    let name = path.file_name().unwrap_or_default().display();
+    let partial = path.with_file_name(format!(".{name}.partial"));
+    write_synced(&partial, write)?;
+    fs::rename(partial, path)
+}
+
 /// Makes renames durable where a folder can be synced at all.
 pub(crate) fn sync_folder(folder: &Path) {
     let _ = File::open(folder).and_then(|folder| folder.sync_all());

@@ -1,9 +1,10 @@
 //! Finds out which layers read the same input, and sums each input's covariance.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{DType, Result, Tensor};
+use parking_lot::Mutex;
 
 use crate::engine::kernels::covariance::Covariances;
 use crate::engine::kernels::{Buffer, Matrix, vector};
@@ -34,14 +35,14 @@ pub(super) struct Calls(Mutex<Vec<(Vec<Arc<Matrix>>, bool)>>);
 impl Probe for Calls {
     fn input(&self, weights: &[&Arc<Matrix>], _: &Buffer, rows: &Owners) {
         let call = (weights.iter().copied().cloned().collect(), matches!(rows, Owners::Table));
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(call);
+        self.0.lock().push(call);
     }
 }
 
 impl Calls {
     /// In the order in which a pass is done with them.
     pub fn inputs(&self, targets: &[Target]) -> Vec<Input> {
-        let calls = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let calls = self.0.lock();
         let mut inputs = Vec::<(Vec<usize>, Input)>::new();
         for target in targets {
             let has_target = |&call: &usize| {
@@ -101,7 +102,7 @@ impl Sums {
 
     /// Moves what a device has summed into `covariances`.
     pub fn fetch(&self) -> Result<()> {
-        let mut placed = self.placed.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut placed = self.placed.lock();
         for (index, sum) in placed.iter_mut().enumerate() {
             if let Some(sum) = sum.take() {
                 self.covariances.add_sum(index, &sum.flatten_all()?.to_vec1()?);
@@ -135,7 +136,7 @@ impl Probe for Sums {
                 .into_iter()
                 .map(|rows| divided(&x.narrow(0, rows.start, rows.len())?));
             let x = Tensor::cat(&examples.collect::<Result<Vec<_>>>()?, 0)?;
-            let sum = &mut self.placed.lock().unwrap_or_else(PoisonError::into_inner)[index];
+            let sum = &mut self.placed.lock()[index];
             let more = Sum { start: sum.take(), terms: vec![Term::new(&x.t()?, x.clone())] };
             *sum = Some(backend.primitives().products(&[more], DType::F32)?);
         }

@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use candle_core::{Error, Result, Tensor};
+use parking_lot::Mutex;
 
 use super::{Array, Floats, Kept, Operand};
 use crate::engine::kernels::activation::Function;

@@ -10,7 +10,7 @@ use super::shadow::Shadow;
 use crate::arch::HEAD;
 use crate::error::{Result, ensure, error};
 use crate::nn::{
-    Layer, LayerMut, ModelInfo, ModuleTree, Pass, for_each_part, for_each_weight, join_path,
+    ModelInfo, ModuleTree, Pass, Visitor, VisitorMut, for_each_part, for_each_weight, join_path,
 };
 use crate::train::{Loss, Model};
 
@@ -85,20 +85,12 @@ impl<M, E> Hosted<M, E> {
 }
 
 impl<M, E> ModuleTree for Hosted<M, E> {
-    fn visit(
-        &self,
-        path: &str,
-        visitor: &mut dyn FnMut(&str, Layer<'_>) -> Result<()>,
-    ) -> Result<()> {
+    fn visit(&self, path: &str, visitor: Visitor<'_>) -> Result<()> {
         let mut layers = self.shadow.layers.iter();
         layers.try_for_each(|(name, layer)| layer.visit(&join_path(path, name), visitor))
     }
 
-    fn visit_mut(
-        &mut self,
-        path: &str,
-        visitor: &mut dyn FnMut(&str, LayerMut<'_>) -> Result<()>,
-    ) -> Result<()> {
+    fn visit_mut(&mut self, path: &str, visitor: VisitorMut<'_>) -> Result<()> {
         let mut layers = self.shadow.layers.iter_mut();
         layers.try_for_each(|(name, layer)| layer.visit_mut(&join_path(path, name), visitor))
     }

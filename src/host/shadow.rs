@@ -1,11 +1,12 @@
 //! A candle model's tensors as this crate's layers, which carry the adapter for it.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use candle_core::{DType, Device, Shape, Tensor};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
+use parking_lot::Mutex;
 
 use crate::error::{Result, ensure};
 use crate::nn::matching::is_table;
@@ -29,8 +30,7 @@ struct Recorder(VarBuilder<'static>, Arc<Mutex<Vec<Request>>>);
 
 impl Recorder {
     fn keep(&self, name: &str, hint: Option<Init>, tensor: Tensor) -> Tensor {
-        let (mut requests, tensor) =
-            (self.1.lock().unwrap_or_else(PoisonError::into_inner), tensor.detach());
+        let (mut requests, tensor) = (self.1.lock(), tensor.detach());
         if !requests.iter().any(|earlier| earlier.name == name) {
             requests.push(Request { name: name.into(), tensor: tensor.clone(), hint });
         }
@@ -67,8 +67,7 @@ impl Shadow {
         let (dtype, device, requests) = (base.dtype(), base.device().clone(), Arc::default());
         let recorder = Box::new(Recorder(base, Arc::clone(&requests)));
         constructor(VarBuilder::from_backend(recorder, dtype, device))?;
-        let requests: Vec<Request> =
-            std::mem::take(&mut *requests.lock().unwrap_or_else(PoisonError::into_inner));
+        let requests: Vec<Request> = std::mem::take(&mut *requests.lock());
 
         let (mut order, mut others) = (Vec::new(), HashMap::new());
         for Request { name, tensor, hint } in requests {

@@ -111,7 +111,7 @@ pub(crate) fn attach_unstarted(model: &mut impl ModuleTree, config: &LoraConfig)
         Ok(())
     })?;
     attach(model, &plan, starts)?;
-    restart(model, Vec::new())?;
+    or_remove(model, |model| restart(model, Vec::new()))?;
     Ok(plan)
 }
 

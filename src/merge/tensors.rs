@@ -1,6 +1,8 @@
 //! Makes the merged tensors, one at a time.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::inventory::{Inventory, Slot};
 use super::report::Rounding;
@@ -45,10 +47,6 @@ impl Tensors {
         }
     }
 
-    fn weights(&self) -> MutexGuard<'_, Weights> {
-        self.weights.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn source(&self, index: usize) -> &str {
         let Slot { name, source, .. } = &self.inventory.slots[index];
         source.as_ref().unwrap_or(name)
@@ -84,10 +82,10 @@ impl Tensors {
         let path = source.strip_suffix(".weight").unwrap_or(source);
         match kind {
             Some(Kind::Linear | Kind::Embedding) => {
-                self.weights().matrix(path, [first, rest], false)
+                self.weights.lock().matrix(path, [first, rest], false)
             }
-            Some(Kind::Conv1D) => self.weights().matrix(path, [rest, first], true),
-            _ => Ok(Matrix::new(self.weights().take(source, shape)?, first, rest)),
+            Some(Kind::Conv1D) => self.weights.lock().matrix(path, [rest, first], true),
+            _ => Ok(Matrix::new(self.weights.lock().take(source, shape)?, first, rest)),
         }
     }
 
@@ -117,7 +115,7 @@ impl Tensors {
         let dtype = self.inventory.slots[index].dtype;
         let dtype =
             dtype.filter(|&dtype| precision_of(dtype).is_none() && self.adapters[index].is_none());
-        dtype.map(|dtype| Ok((dtype, self.weights().bytes(self.source(index))?))).transpose()
+        dtype.map(|dtype| Ok((dtype, self.weights.lock().bytes(self.source(index))?))).transpose()
     }
 
     /// Any other tensor. What `precision` does to the adapter's part in it goes into `rounding`.
@@ -128,7 +126,7 @@ impl Tensors {
         mut rounding: Option<&mut Rounding>,
     ) -> Result<Values> {
         let (slot, adapter) = (&self.inventory.slots[index], self.adapters[index].as_ref());
-        let stored = || self.weights().take(self.source(index), &slot.shape);
+        let stored = || self.weights.lock().take(self.source(index), &slot.shape);
         let is_plain = adapter.is_none()
             && slot.dtype.is_some()
             && (self.quantization.is_none() || slot.kind.is_none());

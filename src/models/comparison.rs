@@ -1,8 +1,9 @@
 //! Compares a quantized model with its dense original, which is read one block at a time.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use candle_core::{IndexOp, Tensor};
+use parking_lot::Mutex;
 
 use super::CausalLm;
 use super::tokens::run;
@@ -88,7 +89,7 @@ impl CausalLm {
                 *x = ops::apply(op, x, &pass, self.backend())?;
             }
             for Original { path, error, .. } in &originals.0 {
-                let error = error.lock().unwrap_or_else(PoisonError::into_inner).value();
+                let error = error.lock().value();
                 let layer = report.layers.iter_mut().find(|layer| layer.path == *path);
                 if let Some(layer) = layer {
                     layer.output_error = error;
@@ -130,7 +131,7 @@ impl Probe for Originals {
             weights.iter().any(|weight| Arc::ptr_eq(&original.dense, weight))
         };
         for original in self.0.iter().filter(is_read) {
-            let mut error = original.error.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut error = original.error.lock();
             error.add(&original.dense, &original.quantized, x);
         }
     }

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use crate::error::Result;
-use crate::nn::{Layer, LayerMut, ModuleTree, join_path};
+use crate::nn::{ModuleTree, Visitor, VisitorMut, join_path};
 
 #[derive(Clone)]
 pub(super) struct Named<T>(pub &'static str, pub T);
@@ -26,25 +26,22 @@ impl<T> Group<T> {
     }
 }
 
-type Visitor<'a> = dyn FnMut(&str, Layer<'_>) -> Result<()> + 'a;
-type VisitorMut<'a> = dyn FnMut(&str, LayerMut<'_>) -> Result<()> + 'a;
-
 impl<T: ModuleTree> ModuleTree for Named<T> {
-    fn visit(&self, path: &str, visitor: &mut Visitor<'_>) -> Result<()> {
+    fn visit(&self, path: &str, visitor: Visitor<'_>) -> Result<()> {
         self.1.visit(&join_path(path, self.0), visitor)
     }
 
-    fn visit_mut(&mut self, path: &str, visitor: &mut VisitorMut<'_>) -> Result<()> {
+    fn visit_mut(&mut self, path: &str, visitor: VisitorMut<'_>) -> Result<()> {
         self.1.visit_mut(&join_path(path, self.0), visitor)
     }
 }
 
 impl<T: ModuleTree> ModuleTree for Group<T> {
-    fn visit(&self, path: &str, visitor: &mut Visitor<'_>) -> Result<()> {
+    fn visit(&self, path: &str, visitor: Visitor<'_>) -> Result<()> {
         self.0.iter().try_for_each(|layer| layer.visit(path, visitor))
     }
 
-    fn visit_mut(&mut self, path: &str, visitor: &mut VisitorMut<'_>) -> Result<()> {
+    fn visit_mut(&mut self, path: &str, visitor: VisitorMut<'_>) -> Result<()> {
         self.0.iter_mut().try_for_each(|layer| layer.visit_mut(path, visitor))
     }
 }

@@ -34,7 +34,7 @@ pub(crate) use parameters::{
 };
 pub use placing::move_to;
 pub(crate) use placing::{backend_of, settle};
-pub use tree::{Layer, LayerMut, ModelInfo, ModuleTree, join_path};
+pub use tree::{Layer, LayerMut, ModelInfo, ModuleTree, Visitor, VisitorMut, join_path};
 pub(crate) use update::Update;
 pub(crate) use vector::Vector;
 pub(crate) use weight::Weight;

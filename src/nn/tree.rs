@@ -29,6 +29,12 @@ pub enum LayerMut<'a> {
     Norm(&'a mut Norm),
 }
 
+/// Is handed each layer of a walk, with its path.
+pub type Visitor<'a> = &'a mut dyn FnMut(&str, Layer<'_>) -> Result<()>;
+
+/// The same for a walk that may change the layers.
+pub type VisitorMut<'a> = &'a mut dyn FnMut(&str, LayerMut<'_>) -> Result<()>;
+
 /// What the injector and the adapter files know of a model beyond its layers.
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -90,18 +96,10 @@ impl ModelInfo {
 pub trait ModuleTree {
     /// Hands `visitor` each layer with its path, such as `model.layers.0.mlp.up_proj`. `path` is
     /// that of `self`, and empty for a whole model.
-    fn visit(
-        &self,
-        path: &str,
-        visitor: &mut dyn FnMut(&str, Layer<'_>) -> Result<()>,
-    ) -> Result<()>;
+    fn visit(&self, path: &str, visitor: Visitor<'_>) -> Result<()>;
 
     /// The same layers in the same order, to change.
-    fn visit_mut(
-        &mut self,
-        path: &str,
-        visitor: &mut dyn FnMut(&str, LayerMut<'_>) -> Result<()>,
-    ) -> Result<()>;
+    fn visit_mut(&mut self, path: &str, visitor: VisitorMut<'_>) -> Result<()>;
 
     /// Facts about the model as a whole.
     fn info(&self) -> ModelInfo {
@@ -141,11 +139,7 @@ macro_rules! module_tree {
                 info(self)
             })?
 
-            fn visit(
-                &self,
-                path: &str,
-                visitor: &mut dyn FnMut(&str, $crate::nn::Layer<'_>) -> $crate::Result<()>,
-            ) -> $crate::Result<()> {
+            fn visit(&self, path: &str, visitor: $crate::nn::Visitor<'_>) -> $crate::Result<()> {
                 $($crate::nn::ModuleTree::visit(
                     &self.$field,
                     &$crate::nn::join_path(path, [$($name,)? stringify!($field)][0]),
@@ -157,7 +151,7 @@ macro_rules! module_tree {
             fn visit_mut(
                 &mut self,
                 path: &str,
-                visitor: &mut dyn FnMut(&str, $crate::nn::LayerMut<'_>) -> $crate::Result<()>,
+                visitor: $crate::nn::VisitorMut<'_>,
             ) -> $crate::Result<()> {
                 $($crate::nn::ModuleTree::visit_mut(
                     &mut self.$field,
@@ -184,15 +178,11 @@ pub fn join_path(path: &str, name: &str) -> String {
 macro_rules! leaves {
     ($($layer:ident),+) => {$(
         impl ModuleTree for $layer {
-            fn visit(&self, path: &str, visitor: &mut dyn FnMut(&str, Layer<'_>) -> Result<()>) -> Result<()> {
+            fn visit(&self, path: &str, visitor: Visitor<'_>) -> Result<()> {
                 visitor(path, Layer::$layer(self))
             }
 
-            fn visit_mut(
-                &mut self,
-                path: &str,
-                visitor: &mut dyn FnMut(&str, LayerMut<'_>) -> Result<()>,
-            ) -> Result<()> {
+            fn visit_mut(&mut self, path: &str, visitor: VisitorMut<'_>) -> Result<()> {
                 visitor(path, LayerMut::$layer(self))
             }
         }
@@ -201,21 +191,13 @@ macro_rules! leaves {
 leaves!(Linear, Embedding, Norm);
 
 impl<T: ModuleTree> ModuleTree for Vec<T> {
-    fn visit(
-        &self,
-        path: &str,
-        visitor: &mut dyn FnMut(&str, Layer<'_>) -> Result<()>,
-    ) -> Result<()> {
+    fn visit(&self, path: &str, visitor: Visitor<'_>) -> Result<()> {
         self.iter()
             .enumerate()
             .try_for_each(|(i, item)| item.visit(&join_path(path, &i.to_string()), visitor))
     }
 
-    fn visit_mut(
-        &mut self,
-        path: &str,
-        visitor: &mut dyn FnMut(&str, LayerMut<'_>) -> Result<()>,
-    ) -> Result<()> {
+    fn visit_mut(&mut self, path: &str, visitor: VisitorMut<'_>) -> Result<()> {
         self.iter_mut()
             .enumerate()
             .try_for_each(|(i, item)| item.visit_mut(&join_path(path, &i.to_string()), visitor))
@@ -223,37 +205,21 @@ impl<T: ModuleTree> ModuleTree for Vec<T> {
 }
 
 impl<T: ModuleTree> ModuleTree for Option<T> {
-    fn visit(
-        &self,
-        path: &str,
-        visitor: &mut dyn FnMut(&str, Layer<'_>) -> Result<()>,
-    ) -> Result<()> {
+    fn visit(&self, path: &str, visitor: Visitor<'_>) -> Result<()> {
         self.iter().try_for_each(|item| item.visit(path, visitor))
     }
 
-    fn visit_mut(
-        &mut self,
-        path: &str,
-        visitor: &mut dyn FnMut(&str, LayerMut<'_>) -> Result<()>,
-    ) -> Result<()> {
+    fn visit_mut(&mut self, path: &str, visitor: VisitorMut<'_>) -> Result<()> {
         self.iter_mut().try_for_each(|item| item.visit_mut(path, visitor))
     }
 }
 
 impl<T: ModuleTree + ?Sized> ModuleTree for Box<T> {
-    fn visit(
-        &self,
-        path: &str,
-        visitor: &mut dyn FnMut(&str, Layer<'_>) -> Result<()>,
-    ) -> Result<()> {
+    fn visit(&self, path: &str, visitor: Visitor<'_>) -> Result<()> {
         T::visit(self, path, visitor)
     }
 
-    fn visit_mut(
-        &mut self,
-        path: &str,
-        visitor: &mut dyn FnMut(&str, LayerMut<'_>) -> Result<()>,
-    ) -> Result<()> {
+    fn visit_mut(&mut self, path: &str, visitor: VisitorMut<'_>) -> Result<()> {
         T::visit_mut(self, path, visitor)
     }
 

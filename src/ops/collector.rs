@@ -1,15 +1,16 @@
 //! Where the trainer finds its gradients.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use candle_core::{Result, Tensor, Var};
+use parking_lot::Mutex;
 
 use crate::engine::Gradients;
 
 /// Takes the gradients of variables past candle, which would copy each one twice, and do so on a
 /// thread pool of its own that knows neither our thread count nor a container's quota.
 #[derive(Clone, Default)]
-pub(crate) struct Collector(Arc<Mutex<Gradients>>);
+pub(crate) struct Collector(pub(super) Arc<Mutex<Gradients>>);
 
 impl Collector {
     /// Adds the gradients of `loss`, whose pass had this collector, to the sums so far.
@@ -17,17 +18,13 @@ impl Collector {
         let mut store = loss.backward()?;
         for var in vars {
             if let Some(gradient) = store.remove(var) {
-                self.gradients().add_with(var, || Ok(gradient.detach()))?;
+                self.0.lock().add_with(var, || Ok(gradient.detach()))?;
             }
         }
         Ok(())
     }
 
     pub fn take(&self, var: &Var) -> Result<Option<Tensor>> {
-        self.gradients().remove(var)
-    }
-
-    pub(super) fn gradients(&self) -> MutexGuard<'_, Gradients> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock().remove(var)
     }
 }

@@ -6,13 +6,14 @@
 //! which candle visits after it, pick them up. No weight is copied on the way.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use candle_core::DType::F32;
 use candle_core::{
     CpuStorage, CudaStorage, CustomOp1, CustomOp2, Device, Layout, MetalStorage, Result, Shape,
     Storage, Tensor, TensorId, Var, bail,
 };
+use parking_lot::Mutex;
 
 use super::Pass;
 use super::op::{AnyOp, Backward, Context, run};
@@ -35,7 +36,7 @@ pub(crate) fn apply(op: AnyOp, x: &Tensor, pass: &Pass, backend: &Backend) -> Re
     let (needs_dx, backend, pass) = (x.track_op(), backend.clone(), pass.clone());
     let node = Node { op, needs_dx, tapped, backend, pass, state };
     let (y, backward) = node.run(&x)?;
-    *lock(&node.state) =
+    *node.state.lock() =
         State { output: Some(y.to_storage()?), backward, gradients: HashMap::new() };
     x.apply_op2(&Tensor::cat(&taps, 0)?, node)
 }
@@ -51,10 +52,6 @@ struct State {
     backward: Backward,
     /// For the taps.
     gradients: HashMap<TensorId, Tensor>,
-}
-
-fn lock<T>(state: &Mutex<T>) -> MutexGuard<'_, T> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The forward pass of a custom op on each device, from a method `output`.
@@ -93,7 +90,7 @@ impl Node {
     }
 
     fn output(&self) -> Result<(Storage, Shape)> {
-        Ok(lock(&self.state).output.take().expect("a node is applied once"))
+        Ok(self.state.lock().output.take().expect("a node is applied once"))
     }
 }
 
@@ -112,16 +109,16 @@ impl CustomOp2 for Node {
         dy: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>)> {
         // A backward pass frees its activations as it goes, so a second one has to make them again.
-        let backward = lock(&self.state).backward.take();
+        let backward = self.state.lock().backward.take();
         let backward =
             backward.map_or_else(|| self.run(x).map(|again| again.1), |kept| Ok(Some(kept)))?;
         let collector = self.pass.collector.clone().unwrap_or_default();
-        let gradients = &mut *collector.gradients();
+        let gradients = &mut *collector.0.lock();
         let dy = self.backend.new_engine(&self.pass.pool).import(&dy.detach().contiguous()?);
         let dx = self.backend.run(|| run(backward, dy, gradients))?;
         for tensor in &self.tapped {
             let gradient = gradients.remove(tensor)?;
-            lock(&self.state).gradients.extend(gradient.map(|gradient| (tensor.id(), gradient)));
+            self.state.lock().gradients.extend(gradient.map(|gradient| (tensor.id(), gradient)));
         }
         let dx = match dx {
             Some(dx) => Some(dx.into_tensor()?.to_dtype(x.dtype())?),
@@ -147,6 +144,6 @@ impl CustomOp1 for Tap {
     forward!(_tensor);
 
     fn bwd(&self, tensor: &Tensor, _: &Tensor, _: &Tensor) -> Result<Option<Tensor>> {
-        Ok(lock(&self.0).gradients.remove(&tensor.id()))
+        Ok(self.0.lock().gradients.remove(&tensor.id()))
     }
 }

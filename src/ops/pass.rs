@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use candle_core::{Tensor, TensorId, Var};
+use parking_lot::Mutex;
 
 use super::Collector;
 use super::probe::{Owners, Probe, Probing};
@@ -14,7 +15,7 @@ use crate::engine::{Lengths, Mask};
 
 /// The mode and the random stream of one forward call. Models keep neither, so they cannot be
 /// left in the wrong mode.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Pass {
     /// The key of the training step; none in evaluation.
     key: Option<u64>,
@@ -33,16 +34,7 @@ pub struct Pass {
 impl Pass {
     /// No dropout, and no graph for gradients.
     pub fn eval() -> Self {
-        Self {
-            key: None,
-            first_example: 0,
-            token_keys: None,
-            checkpointing: false,
-            pool: Pool::default(),
-            collector: None,
-            probe: None,
-            constants: None,
-        }
+        Self::default()
     }
 
     /// Dropout and gradients. The same `seed` and `step` draw the same dropout masks.
@@ -80,14 +72,11 @@ impl Pass {
 
     /// The pass for some of the tokens given to [`with_lengths`](Self::with_lengths).
     pub(crate) fn with_rows(&self, rows: &[u32]) -> Self {
-        let token_keys = self
-            .token_keys
-            .as_ref()
-            .map(|keys| rows.iter().map(|&row| keys[row as usize]).collect());
-        self.over(token_keys, |owners| match owners {
-            Owners::Tokens(all) => {
-                Owners::Tokens(rows.iter().map(|&row| all[row as usize]).collect())
-            }
+        fn pick<T: Copy, C: FromIterator<T>>(all: &[T], rows: &[u32]) -> C {
+            rows.iter().map(|&row| all[row as usize]).collect()
+        }
+        self.over(self.token_keys.as_ref().map(|keys| pick(keys, rows)), |owners| match owners {
+            Owners::Tokens(all) => Owners::Tokens(pick(&all, rows)),
             other => other,
         })
     }
@@ -138,8 +127,7 @@ impl Pass {
     /// What `compute` derives for `owner`: once if the pass is [frozen](Self::frozen).
     pub(crate) fn derived(&self, owner: &Var, compute: impl FnOnce() -> Lengths) -> Lengths {
         let Some(constants) = &self.constants else { return compute() };
-        let mut constants = constants.lock().unwrap_or_else(PoisonError::into_inner);
-        constants.entry(owner.id()).or_insert_with(compute).clone()
+        constants.lock().entry(owner.id()).or_insert_with(compute).clone()
     }
 
     pub(crate) fn checkpointing(&self) -> bool {

@@ -1,8 +1,9 @@
 //! Gradient checkpointing for a function of candle's tensors.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor, Var};
+use parking_lot::Mutex;
 
 use super::Pass;
 use super::graph::apply;
@@ -41,7 +42,7 @@ struct Rerun {
 
 impl Op for Rerun {
     fn forward(self: Arc<Self>, _: Value, needs_dx: bool, cx: &Context) -> Output {
-        let known = self.output.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let known = self.output.lock().take();
         let y = known.map_or_else(|| (self.f)(&self.x, &self.pass), Ok)?;
         let y = cx.engine.import(&as_row(&y.detach())?);
         let is_needed = needs_dx || !self.variables.is_empty();

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::error::{Result, ensure};
@@ -71,7 +71,7 @@ impl Metrics {
 /// The process keeps one copy of each name, whether it came from a model, a rank or a checkpoint.
 fn interned(name: String) -> &'static str {
     static NAMES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
-    let mut names = NAMES.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut names = NAMES.lock();
     let name = names.get(&*name).copied().unwrap_or_else(|| name.leak());
     names.insert(name);
     name

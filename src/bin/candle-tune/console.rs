@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use candle_tune::corda::Progress;
@@ -11,6 +11,7 @@ use candle_tune::job::{Event, Sample};
 use candle_tune::train::{self, Step};
 use candle_tune::{Download, Error, ErrorKind, Result};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use parking_lot::Mutex;
 
 use crate::flags::in_place_of_options;
 
@@ -48,12 +49,8 @@ impl Console {
         self.is_silent.load(Relaxed)
     }
 
-    fn task(&self) -> MutexGuard<'_, Option<Task>> {
-        self.task.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn clear(&self) {
-        if let Some(task) = self.task().take() {
+        if let Some(task) = self.task.lock().take() {
             task.bar.finish_and_clear();
         }
     }
@@ -104,10 +101,10 @@ impl Console {
     pub fn progress(&self, name: &str, done: usize, total: usize, detail: String) {
         if self.is_silent() {
             return;
-        } else if self.task().as_ref().is_some_and(|task| task.name != name) {
+        } else if self.task.lock().as_ref().is_some_and(|task| task.name != name) {
             self.clear();
         }
-        let mut task = self.task();
+        let mut task = self.task.lock();
         let task = task.get_or_insert_with(|| {
             let style = ProgressStyle::with_template("{prefix} [{bar:24}] {msg}, {eta} left")
                 .expect("a valid template");

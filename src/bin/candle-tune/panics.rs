@@ -3,7 +3,8 @@
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Mutex, PoisonError};
+
+use parking_lot::Mutex;
 
 use crate::console::Console;
 
@@ -11,14 +12,14 @@ static LATEST: Mutex<String> = Mutex::new(String::new());
 
 /// What `work` returns. A panic in it is reported before it goes on.
 pub fn reported<T>(console: &Console, work: impl FnOnce() -> T) -> T {
-    let latest = || LATEST.lock().unwrap_or_else(PoisonError::into_inner);
     panic::set_hook(Box::new(move |panic| {
         let trace =
             Some(Backtrace::capture()).filter(|trace| trace.status() == BacktraceStatus::Captured);
-        *latest() = format!("{panic}{}", trace.map_or(String::new(), |trace| format!("\n{trace}")));
+        *LATEST.lock() =
+            format!("{panic}{}", trace.map_or(String::new(), |trace| format!("\n{trace}")));
     }));
     panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|cause| {
-        console.bug(&latest());
+        console.bug(&LATEST.lock());
         panic::resume_unwind(cause)
     })
 }

@@ -1,7 +1,7 @@
 //! The CPU's [`Engine`].
 
 use std::ops::Range;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
@@ -228,7 +228,7 @@ impl Engine for Cpu {
             Ok((y.into(), Saved::new()))
         };
         let Some(cache) = &call.cache else { return attend(None) };
-        let mut rows = cache.floats.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut rows = cache.floats.lock();
         let new = x.view().columns(call.heads.key_values());
         (0..new.rows()).for_each(|i| rows.extend_from_slice(new.row(i)));
         attend(Some(View::new(&rows, rows.len() / new.cols(), new.cols())))

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use candle_core::cuda::cudarc::cublas::sys::{
     cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t, cublasOperation_t, cublasSetMathMode,
@@ -17,6 +17,7 @@ use candle_core::cuda::cudarc::driver::{
 };
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{CudaDevice, DType, Device, Result, Shape, Storage, Tensor, bail};
+use parking_lot::Mutex;
 
 use super::launch::{Argument, Driver, Gemm, Grid, Operand, View};
 use crate::error::error;
@@ -95,7 +96,7 @@ impl Gpu {
     }
 
     fn function(&self, name: &str) -> Result<CudaFunction> {
-        let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut functions = self.functions.lock();
         if !functions.contains_key(name) {
             self.stream.context().bind_to_thread().w()?;
             let ptx = if has_bf16(&self.device) { AMPERE_PTX } else { OLDEST_PTX };

@@ -8,7 +8,9 @@
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 /// In values of four bytes.
 pub(super) const CACHE_LINE: usize = 16;
@@ -92,15 +94,11 @@ fn reserved(len: usize) -> usize {
 impl Arena {
     /// `len` arbitrary values that start on a cache line.
     pub fn take(&self, len: usize) -> Piece {
-        let mut slabs = self.slabs();
+        let mut slabs = self.0.lock();
         let place = slabs.take(reserved(len));
         // SAFETY: a free range lies within its slab.
         let start = unsafe { slabs.slabs[place.0].cast::<f32>().add(place.1) };
         Piece { values: NonNull::slice_from_raw_parts(start, len), place, arena: self.clone() }
-    }
-
-    fn slabs(&self) -> MutexGuard<'_, Slabs> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -136,7 +134,7 @@ impl DerefMut for Piece {
 
 impl Drop for Piece {
     fn drop(&mut self) {
-        self.arena.slabs().give_back(self.place, reserved(self.values.len()));
+        self.arena.0.lock().give_back(self.place, reserved(self.values.len()));
     }
 }
 
@@ -161,7 +159,7 @@ mod tests {
             }
         }
         drop(live);
-        let Slabs { slabs, free } = &*arena.slabs();
+        let Slabs { slabs, free } = &*arena.0.lock();
         assert!(slabs.iter().map(|slab| slab.len() - CACHE_LINE).eq(free.values().copied()));
     }
 

@@ -1,7 +1,9 @@
 //! What others have made of a value, kept for as long as that value.
 
 use std::any::Any;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 #[derive(Default)]
 pub(crate) struct Copies(Mutex<Vec<Arc<dyn Any + Send + Sync>>>);
@@ -13,15 +15,18 @@ impl Copies {
         fits: impl Fn(&T) -> bool,
         make: impl FnOnce() -> Result<T, E>,
     ) -> Result<Arc<T>, E> {
-        let all = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let known =
-            all().iter().filter_map(|copy| copy.clone().downcast().ok()).find(|copy| fits(copy));
+        let known = self
+            .0
+            .lock()
+            .iter()
+            .filter_map(|copy| copy.clone().downcast().ok())
+            .find(|copy| fits(copy));
         if let Some(known) = known {
             return Ok(known);
         }
         // The lock is not held meanwhile, since a thread of the pool that waits may come back here.
         let made = Arc::new(make()?);
-        all().push(made.clone());
+        self.0.lock().push(made.clone());
         Ok(made)
     }
 }

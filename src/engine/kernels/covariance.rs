@@ -1,8 +1,7 @@
 //! Running sums of `XᵀX`, in memory that does not depend on the number of rows.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use faer::Mat;
+use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use super::gemm::{Write, product};
@@ -45,10 +44,6 @@ impl Covariances {
         Self { values: Mutex::new(vec![0.0; len]), places }
     }
 
-    fn values(&self) -> MutexGuard<'_, Vec<f64>> {
-        self.values.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Adds the rows of `x` to one sum, each divided by its divisor.
     pub fn add(&self, index: usize, x: &Buffer, divisors: &[f32]) {
         const BAND: usize = 16;
@@ -70,7 +65,7 @@ impl Covariances {
                 let [below, own] = [cols.start..width, cols.clone()]
                     .map(|rows| turned.view().block(rows, 0..depth));
                 product(part.view_mut(), Write::Replace, below, own.t());
-                let sums = &mut self.values()[*start..];
+                let sums = &mut self.values.lock()[*start..];
                 sums.iter_mut().zip(part.iter()).for_each(|(sum, &part)| *sum += f64::from(part));
             });
         }
@@ -78,7 +73,7 @@ impl Covariances {
 
     /// Adds a whole `XᵀX` to one sum.
     pub fn add_sum(&self, index: usize, whole: &[f32]) {
-        let ((start, width), mut values) = (self.places[index], self.values());
+        let ((start, width), mut values) = (self.places[index], self.values.lock());
         for (cols, start) in slabs(start, width) {
             let parts = whole.chunks(width).skip(cols.start).flat_map(|row| &row[cols.clone()]);
             values[start..].iter_mut().zip(parts).for_each(|(sum, &part)| *sum += f64::from(part));
@@ -90,7 +85,8 @@ impl Covariances {
         let (start, width) = self.places[index];
         let mut matrix = heap::zeros(width, width);
         for (cols, start) in slabs(start, width) {
-            for (i, row) in (cols.start..width).zip(self.values()[start..].chunks(cols.len())) {
+            for (i, row) in (cols.start..width).zip(self.values.lock()[start..].chunks(cols.len()))
+            {
                 for (j, &value) in cols.clone().zip(row) {
                     (matrix[(i, j)], matrix[(j, i)]) = (value, value);
                 }

@@ -5,10 +5,10 @@
 
 use std::cell::{Cell, RefCell};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, PoisonError};
 use std::thread::LocalKey;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rayon::Yield;
 
 /// A thread that has helped looks for more work until it has found none for this long.
@@ -76,7 +76,7 @@ pub(crate) fn for_each<T>(
         return tasks.for_each(work);
     }
     let (tasks, helpers) = (Mutex::new(tasks), AtomicUsize::new(threads - 1));
-    let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let next = || tasks.lock().next();
     let drain = || std::iter::from_fn(next).for_each(&work);
     rayon::scope(|scope| {
         for _ in 1..threads {

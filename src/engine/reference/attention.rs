@@ -2,7 +2,7 @@
 //! at a time.
 
 use std::ops::Range;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use candle_core::DType::F32;
 use candle_core::{Result, Tensor};
@@ -165,7 +165,7 @@ enum Route<'a> {
 fn route<'a>(on: &'a Tensors, x: Tensor, call: &'a AttentionCall) -> Result<Route<'a>> {
     let (heads, sequences, mut cached) = (call.heads, &call.sequences, None);
     if let Some(cache) = &call.cache {
-        let mut rows = cache.tensor.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut rows = cache.tensor.lock();
         let new = x.narrow(1, heads.key_values().start, heads.key_values().len())?.contiguous()?;
         *rows = Some(Tensor::cat(&Vec::from_iter(rows.iter().chain([&new])), 0)?);
         cached = rows.clone();

@@ -1,10 +1,12 @@
 //! Writes the model card and the page.
 
 use std::fs;
+use std::io::Write;
 use std::path::Path;
 
 use super::facts::Report;
 use super::{card, page};
+use crate::checkpoint::replace_file;
 use crate::error::{Error, Result};
 use crate::job::builder::note;
 use crate::train::RunFolder;
@@ -30,7 +32,5 @@ impl Report<'_> {
 
 /// Whole or not at all.
 pub fn write(path: &Path, text: &str) -> Result<()> {
-    let partial = path.with_added_extension("partial");
-    let written = fs::write(&partial, text).and_then(|()| fs::rename(&partial, path));
-    written.map_err(Error::io("write", path))
+    replace_file(path, |out| out.write_all(text.as_bytes())).map_err(Error::io("write", path))
 }

@@ -64,25 +64,8 @@ struct Member {
 enum Message<T> {
     /// With what the rank is doing.
     Ready(String, T),
-    Failed(#[serde(with = "Kind")] ErrorKind, String),
+    Failed(ErrorKind, String),
     Leaving,
-}
-
-/// It does not compile unless it has every kind.
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "ErrorKind")]
-enum Kind {
-    Config,
-    Data,
-    Model,
-    Adapter,
-    OtherBase,
-    Hub,
-    NonFinite,
-    Interrupted,
-    Io,
-    Tensor,
-    Other,
 }
 
 impl Cluster {

@@ -1,6 +1,5 @@
 //! The wire on MPI.
 
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use mpi::Threading;
@@ -10,6 +9,7 @@ use mpi::environment::Universe;
 use mpi::request::{LocalScope, Request, scope};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Root};
+use parking_lot::Mutex;
 
 use super::Wire;
 use crate::error::{Result, error};
@@ -37,7 +37,7 @@ impl Mpi {
     }
 
     fn with_world<T>(&self, work: impl FnOnce(&SimpleCommunicator) -> T) -> T {
-        work(&self.universe.lock().unwrap_or_else(PoisonError::into_inner).world())
+        work(&self.universe.lock().world())
     }
 
     /// Data moves only while the request is tested, so `may_doze` is for a wait for other ranks.

@@ -1,6 +1,8 @@
 //! Ranks as threads. `tests/interop/test_ranks.py` runs real ones.
 
-use std::sync::{Barrier, Mutex};
+use std::sync::Barrier;
+
+use parking_lot::Mutex;
 
 use super::*;
 use crate::data::Example;
@@ -20,9 +22,9 @@ struct Seat(Arc<Table>, usize);
 
 impl Wire for Seat {
     fn gather(&self, own: &[u8]) -> Vec<Vec<u8>> {
-        self.0.slots.lock().unwrap()[self.1] = own.into();
+        self.0.slots.lock()[self.1] = own.into();
         self.0.barrier.wait();
-        let all = self.0.slots.lock().unwrap().clone();
+        let all = self.0.slots.lock().clone();
         self.0.barrier.wait();
         all
     }
@@ -32,7 +34,7 @@ impl Wire for Seat {
     }
 
     fn sum(&self, values: &mut [f32]) {
-        self.0.sums.lock().unwrap().extend((self.1 == 0).then_some(values.len()));
+        self.0.sums.lock().extend((self.1 == 0).then_some(values.len()));
         let all = self.gather(bytemuck::cast_slice(values));
         values.fill(0.0);
         for part in all.iter().map(|bytes| bytemuck::pod_collect_to_vec::<_, f32>(bytes)) {
@@ -53,7 +55,7 @@ fn on_ranks<T: Send>(size: usize, work: impl Fn(Cluster) -> T + Sync) -> (Vec<T>
         );
         ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
     });
-    (results, table.sums.lock().unwrap().clone())
+    (results, table.sums.lock().clone())
 }
 
 fn model(config: LoraConfig) -> CausalLm {

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::adapter::{self, SaveOptions};
-use crate::checkpoint::{TensorFile, sync_folder, write_synced, write_tensors};
+use crate::checkpoint::{TensorFile, replace_file, sync_folder, write_synced, write_tensors};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::json::Json;
 use crate::nn::ModuleTree;
@@ -78,11 +78,9 @@ impl Checkpoints {
     }
 
     pub fn write_run(&self, finished: Option<&State>) -> Result<()> {
-        let (partial, path) = (self.0.join(format!(".{RUN}{PARTIAL}")), self.0.join(RUN));
+        let path = self.0.join(RUN);
         let finished = finished.map(|state| State { files: BTreeMap::new(), ..state.clone() });
-        write(&partial, finished.as_ref())
-            .and_then(|()| fs::rename(partial, &path))
-            .map_err(Error::io("write", &path))?;
+        write(&path, finished.as_ref()).map_err(Error::io("write", &path))?;
         sync_folder(&self.0);
         Ok(())
     }
@@ -149,7 +147,7 @@ impl Checkpoints {
 }
 
 fn write(path: &Path, state: Option<&State>) -> io::Result<()> {
-    write_synced(path, |out| {
+    replace_file(path, |out| {
         writeln!(out, "{:#}", serde_json::json!({ "version": VERSION, "state": state }))
     })
 }

@@ -1,6 +1,6 @@
 //! `metrics.jsonl`: a line for each step and each evaluation.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -8,7 +8,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde_json::{Value, json};
 
 use super::tensorboard::Board;
-use crate::checkpoint::write_synced;
+use crate::checkpoint::replace_file;
 use crate::error::{Error, Result};
 use crate::train::Event;
 use crate::train::progress::Progress;
@@ -31,13 +31,9 @@ impl Metrics {
         };
         let open = || {
             let mut board = Board::create(&folder.join("tensorboard"), now())?;
-            let partial = folder.join(format!(".{FILE}.partial"));
-            write_synced(&partial, |out| {
-                lines(folder)
-                    .filter(is_past)
-                    .try_for_each(|(_, line)| write(out, &mut board, &line))
-            })?;
-            fs::rename(partial, folder.join(FILE))?;
+            let mut past = lines(folder).filter(is_past);
+            let copy = |out: &mut _| past.try_for_each(|(_, line)| write(out, &mut board, &line));
+            replace_file(&folder.join(FILE), copy)?;
             let file = File::options().append(true).open(folder.join(FILE))?;
             Ok(Self { folder: folder.into(), file, board })
         };
@@ -97,12 +93,11 @@ pub(super) fn figures(line: &Value) -> impl Iterator<Item = (&str, f64)> {
 /// The lines that are whole, each with its step.
 pub(super) fn lines(folder: &Path) -> impl Iterator<Item = (usize, Value)> + use<> {
     let file = File::open(folder.join(FILE)).into_iter();
-    file.flat_map(|file| BufReader::new(file).split(b'\n').map_while(Result::ok)).filter_map(
-        |line| {
-            let line: Value = serde_json::from_slice(&line).ok()?;
-            Some((line["step"].as_u64()? as usize, line))
-        },
-    )
+    let lines = file.flat_map(|file| BufReader::new(file).split(b'\n').map_while(Result::ok));
+    lines.filter_map(|line| {
+        let line: Value = serde_json::from_slice(&line).ok()?;
+        Some((line["step"].as_u64()? as usize, line))
+    })
 }
 
 fn now() -> f64 {
