@@ -60,33 +60,20 @@ impl Checkpoint {
     /// Like [`open`](Self::open), at a chosen revision or with download progress.
     pub fn open_with(id_or_folder: impl AsRef<Path>, options: HubOptions) -> Result<Self> {
         let path = id_or_folder.as_ref();
-        let revision = options.revision.clone();
+        let (revision, shown) = (options.revision.clone(), path.display());
         let (name, source) = if path.is_dir() {
-            ensure!(
-                revision.is_none(),
-                Config,
-                "{} is a folder, so it has no revisions",
-                path.display()
-            );
+            ensure!(revision.is_none(), Config, "{shown} is a folder, so it has no revisions");
             // An adapter records this name, and may be used from another working folder.
             let folder = std::path::absolute(path).map_err(Error::io("find", path))?;
             (folder.display().to_string(), Source::Folder(folder))
-        } else {
-            ensure!(
-                !path.exists(),
-                Model,
-                "{} is a file; give the folder that holds the model's {CONFIG}",
-                path.display()
-            );
-            let id = path.to_str().filter(|id| is_hub_id(id));
-            let id = id.ok_or_else(|| {
-                error!(
-                    Model,
-                    "`{}` is neither a folder nor a hub id such as `owner/name`",
-                    path.display()
-                )
-            })?;
+        } else if path.exists() {
+            let advice = format!("give the folder that holds the model's {CONFIG}");
+            return Err(error!(Model, "{shown} is a file; {advice}"));
+        } else if let Some(id) = path.to_str().filter(|id| is_hub_id(id)) {
             (id.to_owned(), Source::hub(id, "model", CONFIG, options)?)
+        } else {
+            let neither = "neither a folder nor a hub id such as `owner/name`";
+            return Err(error!(Model, "`{shown}` is {neither}"));
         };
         let config = source
             .json(CONFIG)?

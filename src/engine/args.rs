@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::{Array, Floats, Kept, Operand};
 use crate::engine::kernels::activation::Function;
 use crate::engine::kernels::attention::Heads;
+use crate::engine::kernels::end_to_end;
 use crate::engine::kernels::norm::Normalizer;
 use crate::engine::kernels::random::{derive, dropout};
 use crate::engine::kernels::relative::Distances;
@@ -98,11 +99,7 @@ pub(crate) struct LinearLayer {
 pub(super) fn with_columns(
     layers: &[LinearLayer],
 ) -> impl Iterator<Item = (&LinearLayer, Range<usize>)> {
-    layers.iter().scan(0, |end, layer| {
-        let start = *end;
-        *end += layer.weight.shape().0;
-        Some((layer, start..*end))
-    })
+    layers.iter().zip(end_to_end(layers.iter().map(|layer| layer.weight.shape().0)))
 }
 
 pub(crate) struct LinearBackward<'a> {

@@ -144,10 +144,9 @@ pub(super) fn sample(model: &CausalLm, data: &[Example]) -> Result<Vec<Example>>
         if tokens < SAMPLE_TOKENS {
             model.check(example)?;
             let mut labels = vec![Example::UNSUPERVISED; len(example)];
-            example
-                .targets()
-                .take(PER_EXAMPLE)
-                .for_each(|(at, label)| labels[at + 1] = label.into());
+            for (at, label) in example.targets().take(PER_EXAMPLE) {
+                labels[at + 1] = label.into();
+            }
             sample.push(Example::with_labels(example.ids()[..labels.len()].into(), &labels)?);
             tokens += labels.len();
         }

@@ -156,7 +156,6 @@ impl<'a, T: Learner> Run<'a, T> {
         let date = format.as_ref().and_then(|format| format.chat_template()?.date());
         settle(&mut job, "template_date", date.map(|date| date.to_string()));
         settle(&mut job, "alpha", sources.adapter.is_none().then_some(2.0 * settings.rank as f64));
-        let (estimated_peak, calibration) = (None, None);
         Ok(Self {
             sources,
             settings,
@@ -166,8 +165,8 @@ impl<'a, T: Learner> Run<'a, T> {
             reader,
             data,
             format,
-            estimated_peak,
-            calibration,
+            estimated_peak: None,
+            calibration: None,
         })
     }
 
@@ -304,16 +303,13 @@ impl<'a, T: Learner> Run<'a, T> {
             _ => fault,
         })?;
 
-        let (trainable, data) =
-            (lora::count(&model)?.trainable, Counts::of::<T>(&self.data.examples));
-        let (estimated_peak, calibration) = (self.estimated_peak, self.calibration.take());
         let mut outcome = Outcome {
             summary,
-            trainable,
-            data,
+            trainable: lora::count(&model)?.trainable,
+            data: Counts::of::<T>(&self.data.examples),
             saved: None,
-            estimated_peak,
-            calibration,
+            estimated_peak: self.estimated_peak,
+            calibration: self.calibration.take(),
             quantization,
         };
         if is_first {
@@ -376,14 +372,13 @@ impl<'a, T: Learner> Run<'a, T> {
                 job.send(Event::Sample(before.as_ref(), &after));
                 samples.extend(before.filter(|_| job.has("samples")).map(|before| (before, after)));
             }
-            let (task, form, trainable) = (T::TASK, self.data.examples.form(), *trainable);
             let report = Report {
                 job,
-                task,
+                task: T::TASK,
                 adapter,
-                form,
+                form: self.data.examples.form(),
                 counts,
-                trainable,
+                trainable: *trainable,
                 summary,
                 samples,
                 samples_are_held_out,

@@ -179,11 +179,7 @@ impl Tuned {
 impl fmt::Display for Scores {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let examples = counted(self.evaluation.examples, "example");
-        write!(
-            f,
-            "{} over {} in {examples}",
-            describe(&self.evaluation),
-            counted(self.tokens, "token")
-        )
+        let tokens = counted(self.tokens, "token");
+        write!(f, "{} over {tokens} in {examples}", describe(&self.evaluation))
     }
 }

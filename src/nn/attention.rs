@@ -1,6 +1,5 @@
 //! Attention for a model of your own.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::Tensor;
@@ -9,6 +8,7 @@ use super::forward::forward_rows;
 use crate::arch::rope_frequencies;
 use crate::engine::Backend;
 use crate::engine::kernels::attention::{AttnMask, Heads};
+use crate::engine::kernels::end_to_end;
 use crate::error::{Result, ensure};
 use crate::ops::{self, Angles, AnyOp, Pass, Rope, chain};
 
@@ -92,18 +92,8 @@ impl Attention {
             let angles = Angles::new(&frequencies, &positions);
             Arc::new(Rope { angles, num_heads: num_heads + num_kv_heads }) as AnyOp
         }));
-        let next = |end: &mut usize, &len: &usize| -> Option<Range<usize>> {
-            *end += len;
-            Some(*end - len..*end)
-        };
-        let sequences = lengths.iter().filter(|&&len| len > 0).scan(0, next).collect();
-        ops.push(Arc::new(ops::Attention {
-            heads,
-            sequences,
-            dropout: None,
-            cache: None,
-            positions: None,
-        }));
+        let sequences = end_to_end(lengths.iter().copied().filter(|&len| len > 0)).collect();
+        ops.push(Arc::new(ops::Attention::new(heads, sequences)));
         let (x, backend) = (Tensor::cat(&[q, k, v], 1)?, Backend::of(q.device(), q.dtype())?);
         forward_rows(&x, x.dim(1)?, pass, &backend, |_| chain(ops))
     }

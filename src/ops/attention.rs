@@ -28,6 +28,12 @@ pub(crate) struct Positions {
     pub distances: Arc<Distances>,
 }
 
+impl Attention {
+    pub fn new(heads: Heads, sequences: Arc<[Range<usize>]>) -> Self {
+        Self { heads, sequences, dropout: None, cache: None, positions: None }
+    }
+}
+
 impl Op for Attention {
     fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
         assert!(self.cache.is_none() || (!needs_dx && self.sequences.len() == 1));

@@ -116,7 +116,7 @@ pub(super) fn cross_entropy(head: LinearLayer, rows: usize) -> CrossEntropy {
 
 pub(super) fn attention(heads: Heads, sequences: &[Range<usize>], has_dropout: bool) -> Attention {
     let dropout = mask("attention", sequences[sequences.len() - 1].end).filter(|_| has_dropout);
-    Attention { heads, sequences: sequences.into(), dropout, cache: None, positions: None }
+    Attention { dropout, ..Attention::new(heads, sequences.into()) }
 }
 
 /// Makes the cases on a device.

@@ -7,6 +7,7 @@ use candle_core::{Result, Tensor};
 use super::compose::chain;
 use super::op::{AnyOp, Backward, Context, Op, Output, Value, run};
 use crate::engine::Array;
+use crate::engine::kernels::end_to_end;
 
 /// An op of several inputs, which [`join`] supplies. Its weights belong in the ops that make these.
 pub(super) trait MultiOp: Send + Sync {
@@ -102,15 +103,12 @@ pub(super) struct Concat;
 
 impl MultiOp for Concat {
     fn forward(&self, inputs: Vec<Value>, needs_dx: Vec<bool>, cx: &Context) -> MultiOutput {
-        let widths = Vec::from_iter(inputs.iter().map(|x| x.data.shape()[1]));
+        let columns = Vec::from_iter(end_to_end(inputs.iter().map(|x| x.data.shape()[1])));
         let y = cx.engine.cat(inputs.into_iter().map(|x| x.data).collect(), 1)?;
         let backward = cx.backward(true, |engine, dy, _| {
-            let mut end = 0;
-            let part = |(width, is_needed): (usize, bool)| {
-                end += width;
-                is_needed.then(|| engine.narrow(&dy, 1, end - width..end)).transpose()
-            };
-            widths.into_iter().zip(needs_dx).map(part).collect()
+            let part =
+                |(cols, is_needed): (_, bool)| is_needed.then(|| engine.narrow(&dy, 1, cols));
+            columns.into_iter().zip(needs_dx).map(part).map(Option::transpose).collect()
         });
         Ok((y.into(), backward))
     }

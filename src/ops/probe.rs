@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::engine::kernels::{Buffer, Matrix, Pool, View};
+use crate::engine::kernels::{Buffer, Matrix, Pool, View, end_to_end};
 use crate::engine::{Array, Backend, LinearLayer, Operand};
 
 /// No adapter takes part in a pass with a probe.
@@ -51,15 +51,13 @@ pub(crate) enum Owners {
 impl Owners {
     /// The rows of each example.
     pub fn examples(&self, rows: usize) -> Vec<Range<usize>> {
-        let lengths = match self {
+        match self {
             Self::Tokens(owners) if owners.len() == rows => {
-                owners.chunk_by(|a, b| a == b).map(<[_]>::len).collect()
+                end_to_end(owners.chunk_by(|a, b| a == b).map(<[_]>::len)).collect()
             }
-            Self::Table => vec![rows],
-            _ => vec![1; rows],
-        };
-        let range = |end: &mut usize, len| Some(std::mem::replace(end, *end + len)..*end);
-        lengths.into_iter().scan(0, range).collect()
+            Self::Table => end_to_end([rows].into_iter()).collect(),
+            _ => (0..rows).map(|row| row..row + 1).collect(),
+        }
     }
 }
 

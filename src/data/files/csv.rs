@@ -23,10 +23,10 @@ struct Dialect {
 
 struct Cells {
     line: usize,
+    /// An empty line has none.
     cells: Result<Vec<String>>,
     /// Whether every separator had a space after it.
     spaced: bool,
-    is_an_empty_line: bool,
 }
 
 impl Cells {
@@ -54,11 +54,9 @@ pub(super) fn open(
     let entry = move |row: Cells| {
         if row.is_blank() {
             // An empty line is a row only where a row needs no separator.
-            let is_row = header.len() == 1 || !row.is_an_empty_line;
-            return is_row.then_some(Entry {
-                line: row.line,
-                raw: Ok(Raw::Blank { is_an_empty_line: row.is_an_empty_line }),
-            });
+            let is_an_empty_line = row.cells.is_ok_and(|cells| cells.is_empty());
+            let blank = Entry { line: row.line, raw: Ok(Raw::Blank { is_an_empty_line }) };
+            return (header.len() == 1 || !is_an_empty_line).then_some(blank);
         }
         let Cells { line, cells, .. } = row;
         // Joined exports repeat the header.
@@ -92,11 +90,8 @@ fn rows(
     let mut parser =
         ReaderBuilder::new().delimiter(dialect.separator).quoting(!dialect.bare_quotes).build();
     Ok(std::iter::from_fn(move || {
-        Some(
-            lines
-                .next()?
-                .and_then(|(number, line)| split(number, line, &mut lines, dialect, &mut parser)),
-        )
+        let first = lines.next()?;
+        Some(first.and_then(|(number, line)| split(number, line, &mut lines, dialect, &mut parser)))
     }))
 }
 
@@ -108,9 +103,8 @@ fn split(
     dialect: Dialect,
     parser: &mut Reader,
 ) -> Result<Cells> {
-    let is_an_empty_line = text.trim_ascii().is_empty() && !text.contains(&dialect.separator);
-    if is_an_empty_line {
-        return Ok(Cells { line, cells: Ok(Vec::new()), spaced: true, is_an_empty_line });
+    if text.trim_ascii().is_empty() && !text.contains(&dialect.separator) {
+        return Ok(Cells { line, cells: Ok(Vec::new()), spaced: true });
     }
     text.push(b'\n');
     parser.reset();
@@ -136,18 +130,12 @@ fn split(
             cell.truncate(cell.len() - (raw.len() - quoted.len()));
             let doubled = cell.iter().filter(|&&byte| byte == b'"').count();
             if !quoted.ends_with(b"\"") || quoted.len() != cell.len() + doubled + 2 {
-                let cells = Err(broken_quote(line, last)?);
-                return Ok(Cells { line, cells, spaced, is_an_empty_line });
+                return Ok(Cells { line, cells: Err(broken_quote(line, last)?), spaced });
             }
         }
         cells.push(decode::text(std::mem::take(&mut cell)));
         if record_end {
-            return Ok(Cells {
-                line,
-                cells: cells.into_iter().collect(),
-                spaced,
-                is_an_empty_line,
-            });
+            return Ok(Cells { line, cells: cells.into_iter().collect(), spaced });
         }
         let has_space = text[at] == b' ';
         spaced &= has_space;

@@ -15,13 +15,10 @@ impl Copies {
         fits: impl Fn(&T) -> bool,
         make: impl FnOnce() -> Result<T, E>,
     ) -> Result<Arc<T>, E> {
-        let known = self
-            .0
-            .lock()
-            .iter()
-            .filter_map(|copy| copy.clone().downcast().ok())
-            .find(|copy| fits(copy));
-        if let Some(known) = known {
+        let fitting = |copy: &Arc<dyn Any + Send + Sync>| {
+            copy.clone().downcast().ok().filter(|copy| fits(copy))
+        };
+        if let Some(known) = self.0.lock().iter().find_map(fitting) {
             return Ok(known);
         }
         // The lock is not held meanwhile, since a thread of the pool that waits may come back here.

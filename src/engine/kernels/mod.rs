@@ -33,4 +33,4 @@ pub(crate) use buffer::{Buffer, Pool};
 pub(crate) use copies::Copies;
 pub(crate) use matrix::{Matrix, Storage};
 pub(crate) use values::{Checksum, Precision, Values, transpose};
-pub(crate) use view::{View, ViewMut, even_spans};
+pub(crate) use view::{View, ViewMut, end_to_end, even_spans};

@@ -180,6 +180,13 @@ pub(super) fn aligned_spans(
     spans(len, len.div_ceil(len.div_ceil(most).max(1)).next_multiple_of(unit).max(1))
 }
 
+/// Spans of these lengths, end to end from 0.
+pub(crate) fn end_to_end(
+    lengths: impl Iterator<Item = usize>,
+) -> impl Iterator<Item = Range<usize>> {
+    lengths.scan(0, |end, len| Some(std::mem::replace(end, *end + len)..*end))
+}
+
 /// `0..len` in the fewest ranges of at most `most`, all of about one size.
 pub(crate) fn even_spans(len: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
     aligned_spans(len, most, 1)

@@ -9,11 +9,8 @@ const MARK: &str = "<!-- Written by candle-tune, which replaces it only while it
 
 pub(super) fn render(report: &Report<'_>) -> String {
     // The hub refuses a card whose base model is no hub id.
-    let hub_id = report
-        .adapter
-        .base_model
-        .as_ref()
-        .filter(|name| public_name(name) == **name && !Path::new(name).exists());
+    let is_public = |name: &&String| public_name(name) == **name && !Path::new(name).exists();
+    let hub_id = report.adapter.base_model.as_ref().filter(is_public);
     let quoted = |text: &str| serde_json::Value::from(text).to_string();
     let (base, tag) = hub_id.map_or_else(Default::default, |id| {
         (

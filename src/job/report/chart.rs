@@ -47,10 +47,8 @@ fn number(value: f64) -> String {
 pub(super) fn render(title: &str, curve: &[(usize, f64)], steps: usize) -> String {
     let group = curve.len().div_ceil(MAX_POINTS);
     let mean = |part: &[(usize, f64)]| {
-        (
-            part[part.len() - 1].0 as f64,
-            part.iter().map(|point| point.1).sum::<f64>() / part.len() as f64,
-        )
+        let sum: f64 = part.iter().map(|point| point.1).sum();
+        (part[part.len() - 1].0 as f64, sum / part.len() as f64)
     };
     let points: Vec<_> = curve.chunks(group).map(mean).collect();
     let (low, high) = points
@@ -72,12 +70,9 @@ pub(super) fn render(title: &str, curve: &[(usize, f64)], steps: usize) -> Strin
     let centred = |at: f64, below: f64, text: &str| {
         format!("<text x=\"{at:.1}\" y=\"{}\" text-anchor=\"middle\">{text}</text>", BOTTOM + below)
     };
-    shapes.extend(
-        across
-            .iter()
-            .filter(|&&step| step <= steps as f64)
-            .map(|&step| centred(x(step), 17.0, &number(step))),
-    );
+    for &step in across.iter().filter(|&&step| step <= steps as f64) {
+        shapes += &centred(x(step), 17.0, &number(step));
+    }
     shapes += &centred((LEFT + RIGHT) / 2.0, 34.0, "step");
     let line: Vec<_> =
         points.iter().map(|&(step, value)| format!("{:.1},{:.1}", x(step), y(value))).collect();

@@ -157,16 +157,13 @@ impl RunFolder {
             }
             folder.damaged.push(step);
         }
+        let damage = folder.warnings.join("; ");
         ensure!(
             !adapter::exists(&folder.path),
             Config,
             "{} holds an adapter, but no run to resume{}; train that adapter further in another folder (`.adapter(..)`), or replace it with a new run: give the model and the data, with `.overwrite(..)` in place of `.resume(..)`",
             folder.path.display(),
-            if folder.warnings.is_empty() {
-                String::new()
-            } else {
-                format!(" ({})", folder.warnings.join("; "))
-            }
+            if damage.is_empty() { damage } else { format!(" ({damage})") }
         );
         folder.without_foreign_files()
     }
@@ -249,11 +246,8 @@ impl RunFolder {
     /// The operating system lets go of the lock when the process ends, however it ends.
     fn lock(&mut self) -> Result<()> {
         let path = self.checkpoints.0.join(".lock");
-        let file = File::options()
-            .create(true)
-            .append(true)
-            .open(&path)
-            .map_err(Error::io("write", &path))?;
+        let file = File::options().create(true).append(true).open(&path);
+        let file = file.map_err(Error::io("write", &path))?;
         match file.try_lock() {
             Err(TryLockError::WouldBlock) => return Err(self.taken()),
             Err(TryLockError::Error(cause)) if cause.kind() != std::io::ErrorKind::Unsupported => {
@@ -265,11 +259,8 @@ impl RunFolder {
     }
 
     fn taken(&self) -> Error {
-        error!(
-            Config,
-            "{} is in use by another run; give each run a folder of its own",
-            self.path.display()
-        )
+        let path = self.path.display();
+        error!(Config, "{path} is in use by another run; give each run a folder of its own")
     }
 
     pub(super) fn validate(&self) -> Result<()> {
