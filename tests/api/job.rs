@@ -222,21 +222,15 @@ fn errors_name_options_in_the_library_and_flags_in_the_command() {
 #[test]
 fn only_the_calls_of_options_become_flags() {
     let folder = workspace();
-    fs::write(folder.path().join("data.csv"), "prompt,completion,.map(f),sql context\na,b,c,d\n")
-        .unwrap();
+    fs::write(
+        folder.path().join("data.csv"),
+        "prompt,completion,.map(f),.data(x),sql context\na,b,c,d,e\n",
+    )
+    .unwrap();
     let line = "preview --model @llama/model --data data.csv";
     run(&folder, line).assert_fails(&["(--ignore-columns \"sql context\")"]);
     let shown = run(&folder, &format!("{line} --prompt-column prompt"));
-    assert_mentions(&shown.stderr(), &["unused columns: `.map(f)`"]);
-
-    fs::write(
-        folder.path().join("data.csv"),
-        "prompt,completion,.data(x),$HOME's context\na,b,c,d\n",
-    )
-    .unwrap();
-    run(&folder, line).assert_fails(&[r"(--ignore-columns '$HOME'\''s context')"]);
-    let shown = run(&folder, &format!("{line} --prompt-column prompt"));
-    assert_mentions(&shown.stderr(), &["unused columns: `.data(x)`"]);
+    assert_mentions(&shown.stderr(), &["unused columns: `.map(f)`, `.data(x)`"]);
 }
 
 #[test]

@@ -35,3 +35,9 @@ fn the_flags_are_those_listed() {
     });
     listing::assert_is_listed(concat!(env!("CARGO_MANIFEST_DIR"), "/api/command-line.txt"), lines);
 }
+
+#[test]
+fn a_shell_expands_nothing_in_a_flag_that_is_advised() {
+    let advice = crate::flags::in_place_of_options(r#"`.adapter("$HOME's run")`"#);
+    assert_eq!(advice, r"--adapter '$HOME'\''s run'");
+}
