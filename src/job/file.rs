@@ -121,7 +121,8 @@ impl Job {
             }
             let expected = |wanted| format!("`{written}` must be {wanted}");
             if let Some(name) = OF_THE_COMMAND.into_iter().find(|name| *name == key) {
-                job.given.insert(name, words(Form::One, value).map_err(expected)?);
+                let form = if name == "json" { Form::Switch } else { Form::One };
+                job.given.insert(name, words(form, value).map_err(expected)?);
                 continue;
             }
             let setting = Setting::find(&key).filter(|setting| setting.name != "config");

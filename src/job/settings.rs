@@ -19,7 +19,7 @@ const START: &str = "Start (not with `.adapter(..)`)";
 
 settings! {
     "Options" => {
-        /// A TOML file with settings for keys, such as `rank = 16`; those given here take precedence.
+        /// A TOML file of settings, such as `rank = 16`; those given here take precedence.
         Local #[expect(dead_code, reason = "it is read before the others are parsed")] config: Option<PathBuf>, "FILE";
     }
     "Model" => {
@@ -29,7 +29,7 @@ settings! {
         Stored revision: Option<String>;
         /// An adapter to load: a folder, or OWNER/NAME or OWNER/NAME@REVISION on the hub.
         Stored adapter: Option<PathBuf>, "ID|DIR";
-        /// Use the adapter on other weights, or a config that computes something else, than those of its training.
+        /// Use the adapter even if the base's weights or config differ from those in training.
         Stored allow_other_base: bool;
         /// Quantize the model's linear layers while loading. Default: as for the adapter, or none.
         Pinned quantize: Option<Method>, "METHOD";
@@ -187,7 +187,7 @@ settings! {
         Pinned freeze_tokens: bool;
         /// Seed of the adapter's start, the split and order of the data, and the dropout.
         Pinned seed: u64 = "0", "N";
-        /// Refuse a run that is estimated to need more GiB. Default: the machine's memory, or its container's.
+        /// Refuse a run whose estimated memory is above this many GiB. Default: the machine's memory, or its container's.
         Local max_memory: Option<f64>, "GIB" by gibibytes;
     }
     "Several ranks" => {

@@ -92,6 +92,8 @@ impl Tuned {
         let wants_a_chat = settings.chat || (request.system.is_some() && trained.is_none());
         if let Some(template) = settings.chat_template()? {
             format = format.chat(template);
+        } else if settings.no_chat {
+            format.chat = None;
         } else if format.chat_template().is_none() && wants_a_chat {
             let missing = error!(
                 Config,

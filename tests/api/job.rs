@@ -293,6 +293,34 @@ fn a_flag_or_a_setter_turns_off_a_switch_of_the_file() {
 }
 
 #[test]
+fn a_switch_in_another_spelling_gets_the_right_one_named() {
+    let folder = workspace();
+    let refused = run(&folder, &format!("{TRAIN} --out a --no-gradient-checkpointing"));
+    refused.assert_fails(&["--gradient-checkpointing=false"]);
+    fs::write(folder.path().join("run.toml"), "json = \"yes\"\n").unwrap();
+    run(&folder, &format!("{TRAIN} --out a --config run.toml"))
+        .assert_fails(&["run.toml: `json` must be true or false"]);
+}
+
+#[test]
+fn an_adapter_of_chats_can_be_asked_without_its_template() {
+    let folder = workspace();
+    job(&folder, "a").chat_template("plain").train().unwrap();
+    let request = candle_tune::prompt::Request::new().text("the cat");
+    let open = |job: Job| job.adapter(folder.path().join("a")).open().unwrap();
+    let (usual, without) = (open(Job::new()), open(Job::new().chat(false)));
+    let raw = usual.raw_prompt("the cat").unwrap();
+    assert_ne!(usual.prompt(&request).unwrap(), raw);
+    assert_eq!(without.prompt(&request).unwrap(), raw);
+
+    let answer = |flag| {
+        let line = format!("generate --json --adapter a --prompt cat --max-tokens 4 {flag}");
+        run(&folder, &line).json()["text"].clone()
+    };
+    assert_eq!([answer("--no-chat"), answer("--chat=false")], [answer("--raw"), answer("--raw")]);
+}
+
+#[test]
 fn a_line_that_contradicts_itself_is_a_usage_error() {
     let folder = workspace();
     for line in [

@@ -43,6 +43,7 @@ fn flag(setting: &Setting, takes_an_adapter: bool) -> Arg {
         Arg::new(key).long(key).help_heading(group).help(match text.split_once(". Default: ") {
             Some((help, default)) => format!("{help} [default: {default}]"),
             None if setting.form == Form::Pairs => format!("{text}; may be repeated"),
+            None if key == "config" => format!("{text}, and --SWITCH=false turns a switch off"),
             None => text,
         });
     arg = match setting.form {

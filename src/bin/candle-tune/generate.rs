@@ -13,9 +13,10 @@ use crate::flags::{self, DEVICE, QUANTIZE, SOURCES, usage, with};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
-#[command(args = flags::of(&["chat chat-template"]).map(|arg| arg.help_heading(None)))]
+#[command(args = flags::of(&["chat no-chat chat-template"]).map(|arg| arg.help_heading(None)))]
 #[command(args = flags::of(&[SOURCES, QUANTIZE, DEVICE]))]
 #[command(mut_arg("chat", |arg| arg.help("Make the prompt a user's message in the model's chat template")))]
+#[command(mut_arg("no-chat", |arg| arg.help("Use no chat template, even if the adapter was trained with one")))]
 pub struct Args {
     /// What to answer or continue. It is worded as the adapter's training data was
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use candle_tune::Result;
-use candle_tune::job::{Job, Setting};
+use candle_tune::job::{Form, Job, Setting};
 use clap::builder::Resettable::Reset;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::parser::ValueSource::CommandLine;
@@ -102,16 +102,19 @@ fn unescaped(key: &str, word: &OsString) -> OsString {
     Vec::from_iter(parts).join("\\").into()
 }
 
-/// For a flag of PEFT, transformers or TRL, it replaces clap's guess and the usage line that repeats it.
+/// For a flag of PEFT, transformers or TRL, and for `--no-SWITCH`, it replaces clap's guess and the
+/// usage line that repeats it.
 fn hint(command: &Command, fault: &mut clap::Error) {
     let Some(ContextValue::String(flag)) = fault.get(ContextKind::InvalidArg) else { return };
-    let ours = match &*flag.trim_start_matches('-').replace('_', "-") {
-        "max-new-tokens" => Some("max-tokens".into()),
-        name => Setting::known_elsewhere_as(name).map(Setting::key),
+    let name = flag.trim_start_matches('-').replace('_', "-");
+    let (key, value) = match (name.strip_prefix("no-").and_then(Setting::find), &*name) {
+        (Some(off), _) if off.form == Form::Switch => (Some(off.key()), "=false"),
+        (_, "max-new-tokens") => (Some("max-tokens".into()), ""),
+        _ => (Setting::known_elsewhere_as(&name).map(Setting::key), ""),
     };
-    let ours = ours.filter(|key| command.get_arguments().any(|arg| arg.get_long() == Some(key)));
-    if let Some(key) = ours.filter(|_| fault.kind() == ErrorKind::UnknownArgument) {
-        fault.insert(ContextKind::SuggestedArg, ContextValue::String(format!("--{key}")));
+    let key = key.filter(|key| command.get_arguments().any(|arg| arg.get_long() == Some(key)));
+    if let Some(key) = key.filter(|_| fault.kind() == ErrorKind::UnknownArgument) {
+        fault.insert(ContextKind::SuggestedArg, ContextValue::String(format!("--{key}{value}")));
         fault.remove(ContextKind::Usage);
     }
 }
