@@ -2,6 +2,7 @@
 
 use super::family::{Family, Gguf, TokenizerClass};
 use super::llama::{self, LLAMA};
+use super::names::Names;
 use super::reader::Reader;
 use super::spec::{HeadSpec, Spec};
 use crate::error::Result;
@@ -9,6 +10,7 @@ use crate::error::Result;
 pub(super) const GRANITE: Family = Family {
     model_type: "granite",
     computes_as: "granite",
+    names: &Names { classifier: "", ..llama::NAMES },
     tokenizer: TokenizerClass::Always(TokenizerClass::GENERIC),
     gguf: Some(Gguf { architecture: "granite", interleaves_heads: true }),
     read,

@@ -93,6 +93,8 @@ impl Classifier {
         options.validate()?;
         let model = Architecture::to_run(checkpoint.config(), options.dropout)?;
         let (names, embeddings) = (model.family.names, model.spec.embeddings);
+        let (kind, has_class) = (model.family.model_type, !names.classifier.is_empty());
+        ensure!(has_class, Model, "`{kind}` cannot classify, since transformers has no such class");
         let mut weights = Loader::open(checkpoint, names, &options)?;
         let embedding =
             weights.embedding(&names.path(names.tokens), embeddings.vocab_size, embeddings.size)?;

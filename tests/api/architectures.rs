@@ -106,3 +106,9 @@ fn an_unsupported_architecture_is_the_first_error() {
     run("train --model @classifiers/bert/model --task causal-lm --data a.jsonl --out o")
         .assert_fails(&["`bert` is not supported as a language model"]);
 }
+
+#[test]
+fn a_family_without_a_classifier_in_transformers_is_refused_as_one() {
+    let loaded = Classifier::load(&checkpoint("granite"), LoadOptions::new());
+    assert_fails(loaded, &["`granite` cannot classify", "transformers"]);
+}
