@@ -102,11 +102,12 @@ def test_each_reply_follows_the_prompt_that_transformers_gives(name, style, thin
         reply = thought(number) if thinks else {"role": "assistant", "content": f"Answer {number}"}
         messages += [{"role": "user", "content": f"Question {number}"}, reply]
     found = shown(CHATS / style, [{"messages": messages}], tmp_path, "--chat-template", template)
-    learned = [(ours["text"], text) for ours in found for text in ours["supervised"]]
+    learned = [(ours["input_ids"], text) for ours in found for text in ours["supervised"]]
     for number, (whole, text) in zip((1, 2), learned, strict=True):
         asking = {"add_generation_prompt": True, "tokenize": False}
         prompt = tokenizer.apply_chat_template(messages[: 2 * number], **asking)
-        assert whole.startswith(prompt + text)
+        ids = tokenizer(prompt + text, add_special_tokens=False)["input_ids"]
+        assert whole[: len(ids)] == ids
         assert f"Answer {number}" in text and (f"Thought {number}" in text) == thinks
 
 
