@@ -35,23 +35,20 @@ impl SaveOptions {
     }
 
     /// Records another name for the base model, such as the hub id of a local copy.
-    pub fn base_model(mut self, name: impl Into<String>) -> Self {
-        self.base_model = Some(name.into());
-        self
+    pub fn base_model(self, name: impl Into<String>) -> Self {
+        Self { base_model: Some(name.into()), ..self }
     }
 
     /// Records this format in place of the one that the adapter was
     /// [trained on](crate::data::Examples::prompt_format) or loaded with. A chat template is also
     /// written as `chat_template.jinja`.
-    pub fn prompt_format(mut self, format: PromptFormat) -> Self {
-        self.prompt_format = Some(format);
-        self
+    pub fn prompt_format(self, format: PromptFormat) -> Self {
+        Self { prompt_format: Some(format), ..self }
     }
 
     /// When to store the token embedding and the head.
-    pub fn embeddings(mut self, policy: EmbeddingPolicy) -> Self {
-        self.embeddings = policy;
-        self
+    pub fn embeddings(self, policy: EmbeddingPolicy) -> Self {
+        Self { embeddings: policy, ..self }
     }
 }
 

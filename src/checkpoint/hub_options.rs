@@ -22,15 +22,13 @@ impl HubOptions {
     }
 
     /// A branch, tag or commit.
-    pub fn revision(mut self, revision: impl Into<String>) -> Self {
-        self.revision = Some(revision.into());
-        self
+    pub fn revision(self, revision: impl Into<String>) -> Self {
+        Self { revision: Some(revision.into()), ..self }
     }
 
     /// Is called as files arrive, and before each pause after a failed request.
-    pub fn on_progress(mut self, report: impl Fn(Download<'_>) + Send + Sync + 'static) -> Self {
-        self.on_progress = Some(Arc::new(report));
-        self
+    pub fn on_progress(self, report: impl Fn(Download<'_>) + Send + Sync + 'static) -> Self {
+        Self { on_progress: Some(Arc::new(report)), ..self }
     }
 }
 

@@ -56,28 +56,24 @@ impl Calibration {
 
     /// Takes examples in a seeded order until they hold this many tokens; `usize::MAX` takes all.
     /// By default it is four for each input of the widest target.
-    pub fn tokens(mut self, tokens: usize) -> Self {
-        self.tokens = Some(tokens);
-        self
+    pub fn tokens(self, tokens: usize) -> Self {
+        Self { tokens: Some(tokens), ..self }
     }
 
     /// The examples that go through the model at once; 8. It changes the result only by rounding.
-    pub fn batch_size(mut self, examples: usize) -> Self {
-        self.batch_size = examples;
-        self
+    pub fn batch_size(self, examples: usize) -> Self {
+        Self { batch_size: examples, ..self }
     }
 
     /// The bytes for covariances and for decomposing; 1 GiB. Layers that do not fit together take
     /// another pass over the data, with the same result. One layer gets what it needs regardless.
-    pub fn memory(mut self, bytes: usize) -> Self {
-        self.memory = bytes;
-        self
+    pub fn memory(self, bytes: usize) -> Self {
+        Self { memory: bytes, ..self }
     }
 
     /// Is called as the work goes on, from any thread.
-    pub fn on_progress(mut self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
-        self.on_progress = Arc::new(report);
-        self
+    pub fn on_progress(self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { on_progress: Arc::new(report), ..self }
     }
 
     pub(super) fn report(&self, progress: Progress) {

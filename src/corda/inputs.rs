@@ -10,7 +10,7 @@ use crate::engine::kernels::covariance::Covariances;
 use crate::engine::kernels::{Buffer, Matrix, vector};
 use crate::engine::{Backend, Sum, Term};
 use crate::lora::Target;
-use crate::ops::{Owners, Probe};
+use crate::ops::{Probe, RowOwners};
 
 /// Layers that are always called together, on one input.
 #[derive(Clone)]
@@ -33,8 +33,8 @@ impl Input {
 pub(super) struct Calls(Mutex<Vec<(Vec<Arc<Matrix>>, bool)>>);
 
 impl Probe for Calls {
-    fn input(&self, weights: &[&Arc<Matrix>], _: &Buffer, rows: &Owners) {
-        let call = (weights.iter().copied().cloned().collect(), matches!(rows, Owners::Table));
+    fn input(&self, weights: &[&Arc<Matrix>], _: &Buffer, rows: &RowOwners) {
+        let call = (weights.iter().copied().cloned().collect(), matches!(rows, RowOwners::Table));
         self.0.lock().push(call);
     }
 }
@@ -88,12 +88,12 @@ impl Sums {
     }
 
     /// Counts a call, and gives the inputs that it is for.
-    fn read_by(&self, weights: &[&Arc<Matrix>], rows: &Owners, count: usize) -> Vec<usize> {
+    fn read_by(&self, weights: &[&Arc<Matrix>], rows: &RowOwners, count: usize) -> Vec<usize> {
         self.calls.fetch_add(1, Relaxed);
         let is_read = |&index: &usize| {
             let Input { layers, is_table, .. } = &self.inputs[index];
             weights.iter().any(|weight| Arc::ptr_eq(weight, &layers[0].base))
-                && *is_table == matches!(rows, Owners::Table)
+                && *is_table == matches!(rows, RowOwners::Table)
         };
         let read = Vec::from_iter((0..self.inputs.len()).filter(is_read));
         read.iter().for_each(|&index| _ = self.tokens[index].fetch_add(count, Relaxed));
@@ -113,7 +113,7 @@ impl Sums {
 }
 
 impl Probe for Sums {
-    fn input(&self, weights: &[&Arc<Matrix>], x: &Buffer, rows: &Owners) {
+    fn input(&self, weights: &[&Arc<Matrix>], x: &Buffer, rows: &RowOwners) {
         for index in self.read_by(weights, rows, x.rows()) {
             let divisors = rows.examples(x.rows()).into_iter().flat_map(|rows| {
                 let values = &x[rows.start * x.cols()..rows.end * x.cols()];
@@ -127,7 +127,7 @@ impl Probe for Sums {
         &self,
         weights: &[&Arc<Matrix>],
         x: &Tensor,
-        rows: &Owners,
+        rows: &RowOwners,
         backend: &Backend,
     ) -> Result<()> {
         for index in self.read_by(weights, rows, x.dim(0)?) {

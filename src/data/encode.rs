@@ -7,7 +7,9 @@ use super::forms::Record;
 use super::{Example, Provenance, ReadOptions, document};
 use crate::Tokenizer;
 use crate::error::{Error, Result, ensure, error};
-use crate::prompt::{ChatTemplate, Conversation, Lesson, PromptFormat, Template, Turns, Wording};
+use crate::prompt::{
+    ChatTemplate, Conversation, PromptFormat, Template, TrainingText, Turns, Wording,
+};
 
 pub(super) struct Encoder<'a> {
     tokenizer: &'a Tokenizer,
@@ -226,22 +228,26 @@ impl<'a> Encoder<'a> {
         let is_hopeless = |text: &str| {
             Ok(!self.tokenizer.cuts() && self.tokenizer.locate_start(text)?.0.len() > limit)
         };
-        turns.lessons(conversation, is_hopeless, |Lesson { text, replies, excluded }| {
-            let (ids, offsets) = self.tokenizer.locate_start(&text)?;
-            let touches = |ranges: &[Range<usize>], (start, end): (usize, usize)| {
-                let next = ranges.partition_point(|range| range.end <= start);
-                ranges.get(next).is_some_and(|range| range.start < end)
-            };
-            let example = Example::learning(ids, |at| {
-                touches(&replies, offsets[at]) && !touches(&excluded, offsets[at])
-            });
-            // The later ones have longer prompts still.
-            let is_beyond = example.ids().len() > limit
-                && (!self.tokenizer.cuts()
-                    || example.targets().next().is_none_or(|(at, _)| at + 1 >= limit));
-            examples.push(example);
-            Ok(if is_beyond { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
-        })?;
+        turns.training_texts(
+            conversation,
+            is_hopeless,
+            |TrainingText { text, replies, excluded }| {
+                let (ids, offsets) = self.tokenizer.locate_start(&text)?;
+                let touches = |ranges: &[Range<usize>], (start, end): (usize, usize)| {
+                    let next = ranges.partition_point(|range| range.end <= start);
+                    ranges.get(next).is_some_and(|range| range.start < end)
+                };
+                let example = Example::learning(ids, |at| {
+                    touches(&replies, offsets[at]) && !touches(&excluded, offsets[at])
+                });
+                // The later ones have longer prompts still.
+                let is_beyond = example.ids().len() > limit
+                    && (!self.tokenizer.cuts()
+                        || example.targets().next().is_none_or(|(at, _)| at + 1 >= limit));
+                examples.push(example);
+                Ok(if is_beyond { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+            },
+        )?;
         Ok(Encoded {
             examples,
             is_mute: conversation.empty_replies().all(|is_empty| is_empty),

@@ -73,81 +73,69 @@ impl ReadOptions {
     /// Whether a prompt and its completion become a user's message and the reply. By default they do
     /// for a chat model, unless the prompts are in its template already or come from a
     /// [prompt template](Self::prompt_template). Alpaca's rows do wherever there is a chat template.
-    pub fn chat(mut self, chat: bool) -> Self {
-        self.chat = Some(chat);
-        self
+    pub fn chat(self, chat: bool) -> Self {
+        Self { chat: Some(chat), ..self }
     }
 
     /// A template in place of the model's own.
-    pub fn chat_template(mut self, template: ChatTemplate) -> Self {
-        self.chat_template = Some(template);
-        self
+    pub fn chat_template(self, template: ChatTemplate) -> Self {
+        Self { chat_template: Some(template), ..self }
     }
 
     /// Follows the format that an adapter was trained with, as far as the file's columns allow and
     /// no other option says otherwise.
-    pub fn prompt_format(mut self, format: PromptFormat) -> Self {
-        self.earlier = Some(format);
-        self
+    pub fn prompt_format(self, format: PromptFormat) -> Self {
+        Self { earlier: Some(format), ..self }
     }
 
     /// Leaves out and [counts](super::Examples::skipped) the rows that would be errors.
-    pub fn skip_bad_rows(mut self, skip: bool) -> Self {
-        self.skip_bad_rows = skip;
-        self
+    pub fn skip_bad_rows(self, skip: bool) -> Self {
+        Self { skip_bad_rows: skip, ..self }
     }
 
     /// Columns, and keys of messages, to read as if they were not there.
-    pub fn ignore_columns(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.ignored = names.into_iter().map(Into::into).collect();
-        self
+    pub fn ignore_columns(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { ignored: names.into_iter().map(Into::into).collect(), ..self }
     }
 
     /// Only [lists](super::Examples::unused_columns) a column such as `context` or `images` that
     /// the model would not see. By default that is an error, unless the columns to read are named.
-    pub fn allow_unused_columns(mut self, allow: bool) -> Self {
-        self.allows_unused_columns = allow;
-        self
+    pub fn allow_unused_columns(self, allow: bool) -> Self {
+        Self { allows_unused_columns: allow, ..self }
     }
 
     /// Takes an empty cell of CSV for an empty completion. By default it is a missing one, as pandas
     /// writes those, and so a bad row.
-    pub fn allow_empty_replies(mut self, allow: bool) -> Self {
-        self.allows_empty_replies = allow;
-        self
+    pub fn allow_empty_replies(self, allow: bool) -> Self {
+        Self { allows_empty_replies: allow, ..self }
     }
 
     /// Refuses a language model's rows that look like another task's, such as `chosen` with
     /// `rejected`, or `text` with `label`. Use it where the task is a guess.
-    pub fn refuse_other_tasks(mut self, refuse: bool) -> Self {
-        self.refuses_other_tasks = refuse;
-        self
+    pub fn refuse_other_tasks(self, refuse: bool) -> Self {
+        Self { refuses_other_tasks: refuse, ..self }
     }
 
     /// Joins a prompt and its completion as given, even for a chat model. Unlike
     /// [`chat(false)`](Self::chat), it leaves conversations and Alpaca's rows their template.
-    pub fn join_pairs(mut self, join: bool) -> Self {
-        self.joins_pairs = join;
-        self
+    pub fn join_pairs(self, join: bool) -> Self {
+        Self { joins_pairs: join, ..self }
     }
 
     /// A classifier's labels. One of them that usually marks a missing label, such as -1, then
     /// does not make a [bad row](Self::skip_bad_rows).
-    pub fn labels(mut self, labels: Labels) -> Self {
-        self.labels = Some(labels);
-        self
+    pub fn labels(self, labels: Labels) -> Self {
+        Self { labels: Some(labels), ..self }
     }
 
     /// Reads texts to predict on: every row, without its label.
-    pub fn unlabelled(mut self, unlabelled: bool) -> Self {
-        self.is_unlabelled = unlabelled;
-        self
+    pub fn unlabelled(self, unlabelled: bool) -> Self {
+        Self { is_unlabelled: unlabelled, ..self }
     }
 
     /// For a file on the hub.
-    pub fn hub(mut self, options: HubOptions) -> Self {
-        self.hub = options;
-        self
+    pub fn hub(self, options: HubOptions) -> Self {
+        Self { hub: options, ..self }
     }
 
     pub(super) fn text_encoding(&self) -> Result<&'static Encoding> {

@@ -21,12 +21,12 @@ pub(crate) struct DeviceMatrix {
 
 pub(super) enum Form {
     Dense(Tensor),
-    Coded(Coded),
+    DeviceCodes(DeviceCodes),
 }
 
 /// Each byte stands for a row of `table`, and each `block` of these values has a scale. Blocks
 /// run through the flattened matrix, and the last is filled up.
-pub(super) struct Coded {
+pub(super) struct DeviceCodes {
     /// `[blocks, bytes]`
     pub codes: Tensor,
     /// `[256, 1]` for int8, whose blocks are the rows, and `[256, 2]` for four bits.
@@ -49,7 +49,7 @@ impl DeviceMatrix {
     pub(super) fn new(matrix: &Matrix, device: &Device, dtype: DType) -> Result<Self> {
         let (rows, cols) = (matrix.rows(), matrix.cols());
         let form = match matrix.storage() {
-            Storage::Quantized(codes) => Form::Coded(Coded::new(codes, cols, device)?),
+            Storage::Quantized(codes) => Form::DeviceCodes(DeviceCodes::new(codes, cols, device)?),
             Storage::Dense(_) => Form::Dense(dense(matrix, device, dtype)?),
         };
         Ok(Self { rows, cols, device: device.clone(), dtype, form })
@@ -74,7 +74,7 @@ fn dense(matrix: &Matrix, device: &Device, dtype: DType) -> Result<Tensor> {
     }
 }
 
-impl Coded {
+impl DeviceCodes {
     fn new(codes: &Quantized, cols: usize, device: &Device) -> Result<Self> {
         let floats = |values: &[f32]| Tensor::new(values, device);
         let (bytes, table, block, scales, nested): (&[u8], Vec<f32>, _, _, _) = match codes {

@@ -26,33 +26,28 @@ impl GenerateConfig {
     }
 
     /// The most tokens to add.
-    pub fn max_tokens(mut self, tokens: usize) -> Self {
-        self.max_tokens = tokens;
-        self
+    pub fn max_tokens(self, tokens: usize) -> Self {
+        Self { max_tokens: tokens, ..self }
     }
 
     /// Above 0, samples from the logits divided by this. 0 takes the most likely token.
-    pub fn temperature(mut self, temperature: f64) -> Self {
-        self.temperature = temperature;
-        self
+    pub fn temperature(self, temperature: f64) -> Self {
+        Self { temperature, ..self }
     }
 
     /// Samples only among this many most likely tokens. 0, the default, means all.
-    pub fn top_k(mut self, tokens: usize) -> Self {
-        self.top_k = tokens;
-        self
+    pub fn top_k(self, tokens: usize) -> Self {
+        Self { top_k: tokens, ..self }
     }
 
     /// Samples only among the fewest tokens that together have this probability, by default 1.
-    pub fn top_p(mut self, probability: f64) -> Self {
-        self.top_p = probability;
-        self
+    pub fn top_p(self, probability: f64) -> Self {
+        Self { top_p: probability, ..self }
     }
 
     /// Seeds the sampling, by default with 0.
-    pub fn seed(mut self, seed: u64) -> Self {
-        self.seed = seed;
-        self
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
     }
 
     pub(super) fn validate(&self) -> Result<()> {

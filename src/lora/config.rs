@@ -179,22 +179,19 @@ impl LoraConfig {
     }
 
     /// The layers to adapt.
-    pub fn targets(mut self, targets: Targets) -> Self {
-        self.targets = targets;
-        self
+    pub fn targets(self, targets: Targets) -> Self {
+        Self { targets, ..self }
     }
 
     /// Layers to leave out although they are targets. A later call replaces them.
-    pub fn exclude(mut self, layers: Targets) -> Self {
-        self.exclude = Some(layers);
-        self
+    pub fn exclude(self, layers: Targets) -> Self {
+        Self { exclude: Some(layers), ..self }
     }
 
     /// Adapts only the blocks with these indices, counted from 0. A target that is given by its
     /// whole path, such as `lm_head`, is adapted regardless. A later call replaces them.
-    pub fn layers(mut self, indices: impl IntoIterator<Item = usize>) -> Self {
-        self.layers = Some(indices.into_iter().collect());
-        self
+    pub fn layers(self, indices: impl IntoIterator<Item = usize>) -> Self {
+        Self { layers: Some(indices.into_iter().collect()), ..self }
     }
 
     /// Another rank for the targets that `pattern` matches: a regular expression that covers the
@@ -219,15 +216,13 @@ impl LoraConfig {
     }
 
     /// Which biases to train.
-    pub fn bias(mut self, bias: Bias) -> Self {
-        self.bias = bias;
-        self
+    pub fn bias(self, bias: Bias) -> Self {
+        Self { bias, ..self }
     }
 
     /// Trains all norms and biases.
-    pub fn train_vectors(mut self, on: bool) -> Self {
-        self.vectors = on;
-        self
+    pub fn train_vectors(self, on: bool) -> Self {
+        Self { vectors: on, ..self }
     }
 
     /// Decides for each tensor by its name and shape in the checkpoint, in place of the other
@@ -255,9 +250,8 @@ impl LoraConfig {
     /// [added](Tokenizer::add_tokens) to `tokenizer`, and saves the tokenizer with the adapter.
     /// The rows start near the mean of the others. They are trained alone, unless their matrix is
     /// [trained fully](Self::train_fully).
-    pub fn added_tokens(mut self, tokenizer: &Tokenizer) -> Self {
-        self.tokenizer = Some(Arc::new(tokenizer.clone()));
-        self
+    pub fn added_tokens(self, tokenizer: &Tokenizer) -> Self {
+        Self { tokenizer: Some(Arc::new(tokenizer.clone())), ..self }
     }
 
     /// How the factors start.
@@ -268,9 +262,8 @@ impl LoraConfig {
     }
 
     /// Seeds the start, by default with 0. A layer's start depends only on this and its path.
-    pub fn seed(mut self, seed: u64) -> Self {
-        self.seed = seed;
-        self
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
     }
 
     /// Checks now what needs no model, as before loading a large one. Injecting checks it in any case.

@@ -46,30 +46,26 @@ impl MergeOptions {
 
     /// The type of the saved weights: `F32`, `BF16` or `F16`. It is used whatever rounding loses,
     /// and the [report](super::Report) says how much that is.
-    pub fn dtype(mut self, dtype: DType) -> Self {
-        self.dtype = Some(dtype);
-        self
+    pub fn dtype(self, dtype: DType) -> Self {
+        Self { dtype: Some(dtype), ..self }
     }
 
     /// The most bytes of weights in one file, unless a single tensor has more.
-    pub fn shard_size(mut self, bytes: usize) -> Self {
-        self.shard_bytes = bytes;
-        self
+    pub fn shard_size(self, bytes: usize) -> Self {
+        Self { shard_bytes: bytes, ..self }
     }
 
     /// The quantization that the base goes through, and is decoded from, before the adapter is
     /// added. By default it is the one from training, so that the result is the model that was
     /// trained; `None` takes the checkpoint's weights as they are. The result is always dense.
-    pub fn quantize(mut self, config: Option<QuantConfig>) -> Self {
-        self.quantization = Some(config);
-        self
+    pub fn quantize(self, config: Option<QuantConfig>) -> Self {
+        Self { quantization: Some(config), ..self }
     }
 
     /// Allows other weights or a config with other maths than in training, which otherwise are an
     /// [`OtherBase`](crate::ErrorKind::OtherBase) error.
-    pub fn on_other_base(mut self, allowed: bool) -> Self {
-        self.other_base = allowed;
-        self
+    pub fn on_other_base(self, allowed: bool) -> Self {
+        Self { other_base: allowed, ..self }
     }
 
     pub(super) fn precision(&self) -> Result<Option<Precision>> {

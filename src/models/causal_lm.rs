@@ -19,8 +19,8 @@ use crate::error::{Result, ensure};
 use crate::module_tree;
 use crate::nn::{Linear, ModelInfo, Pass};
 use crate::ops::{
-    AnyOp, CrossEntropy, KvCache, LogProbs, Precise, Projection, Rows, Scale, Show, Total, chain,
-    projections,
+    AnyOp, CrossEntropy, F32Output, ForwardHook, KvCache, LogProbs, Projection, Rows, Scale, Total,
+    chain, projections,
 };
 
 /// A decoder, such as GPT-2, Llama or Qwen, that predicts the next token. Weights stay in the
@@ -135,7 +135,7 @@ impl CausalLm {
         let head = |pass: &Pass| {
             let head = self.lm_head.projection(pass, batch.len());
             let unseen = projections(vec![Projection { probe: None, ..head.clone() }]);
-            chain([Arc::new(Show(head)) as AnyOp, Arc::new(Rows(last)), unseen])
+            chain([Arc::new(ForwardHook(head)) as AnyOp, Arc::new(Rows(last)), unseen])
         };
         run(self.stages(&tokens, &tokens.rows(), head), pass, self.backend())
     }
@@ -149,7 +149,7 @@ impl CausalLm {
     ) -> Vec<AnyOp> {
         // The head is linear, so scaling its input scales the logits, and needs no tensor of them.
         let scale = Scale::after(chain([]), self.logit_scale);
-        let head = Arc::new(Precise(head(&tokens.pass.with_rows(wanted))));
+        let head = Arc::new(F32Output(head(&tokens.pass.with_rows(wanted))));
         self.body.stages(tokens, wanted, chain([scale, head]))
     }
 

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::json::Json;
 use crate::module_tree;
 use crate::nn::{Linear, Pass};
-use crate::ops::{Activation, AnyOp, Mask, Precise, chain};
+use crate::ops::{Activation, AnyOp, F32Output, Mask, chain};
 
 #[derive(Clone)]
 pub(super) struct ClassifierHead {
@@ -57,7 +57,7 @@ impl ClassifierHead {
         let output = Linear::op(&[&self.output], pass, rows);
         let (HeadSpec::Pooler { activation, dropouts }, Some(pooler)) = (self.spec, &self.pooler)
         else {
-            return Arc::new(Precise(output));
+            return Arc::new(F32Output(output));
         };
         let activation = Arc::new(Activation { function: activation, gated: false });
         let pooled = chain([Linear::op(&[pooler], pass, rows), activation]);

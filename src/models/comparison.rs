@@ -14,8 +14,8 @@ use crate::engine::kernels::{Buffer, Matrix};
 use crate::error::{Result, ensure};
 use crate::nn::matching::block_index;
 use crate::nn::{Kind, Pass, for_each_weight};
-use crate::ops::{self, Owners, Probe};
-use crate::quant::{self, OutputError, Report, Shared};
+use crate::ops::{self, Probe, RowOwners};
+use crate::quant::{self, OutputError, Report, TiedMatrix};
 
 /// Examples that go through a block at once.
 const BATCH: usize = 8;
@@ -53,7 +53,7 @@ impl CausalLm {
         let all = quant::matrices(self, |weight| &weight.base)?;
         let (quantized, dense): (Vec<_>, Vec<_>) =
             all.iter().partition(|shared| shared.matrix.format().is_some());
-        for Shared { paths, matrix, .. } in dense {
+        for TiedMatrix { paths, matrix, .. } in dense {
             report.add(&paths[0], Some(matrix), matrix);
         }
         if weights.is_quantized() {
@@ -103,7 +103,7 @@ impl CausalLm {
 
 fn read_dense(
     weights: &mut Weights,
-    Shared { matrix, paths, kind, .. }: &Shared,
+    TiedMatrix { matrix, paths, kind, .. }: &TiedMatrix,
 ) -> Result<Matrix> {
     let stored = paths.iter().find(|path| weights.has_matrix(path)).unwrap_or(&paths[0]);
     weights.matrix(stored, [matrix.rows(), matrix.cols()], *kind == Kind::Conv1D)
@@ -126,7 +126,7 @@ impl Probe for Originals {
         original.map_or(base, |original| &original.dense).clone()
     }
 
-    fn input(&self, weights: &[&Arc<Matrix>], x: &Buffer, _: &Owners) {
+    fn input(&self, weights: &[&Arc<Matrix>], x: &Buffer, _: &RowOwners) {
         let is_read = |original: &&Original| {
             weights.iter().any(|weight| Arc::ptr_eq(&original.dense, weight))
         };

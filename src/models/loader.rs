@@ -19,7 +19,7 @@ use crate::error::{Result, ensure};
 use crate::json::Json;
 use crate::nn::matching::root;
 use crate::nn::{Embedding, Kind, Linear, Norm, Vector, Weight};
-use crate::quant::{QuantConfig, Shared};
+use crate::quant::{QuantConfig, TiedMatrix};
 
 pub(super) struct Loader<'a> {
     weights: Weights,
@@ -236,7 +236,7 @@ pub(crate) fn as_loaded(
         return Ok(matrix);
     };
     let shared =
-        Shared { matrix, paths: paths.iter().map(|&path| path.into()).collect(), kind, is_end };
+        TiedMatrix { matrix, paths: paths.iter().map(|&path| path.into()).collect(), kind, is_end };
     ensure!(
         is_dense || !config.skips(&shared),
         Config,

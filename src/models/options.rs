@@ -23,9 +23,8 @@ impl LoadOptions {
 
     /// Replaces the model's own dropout probabilities, such as GPT-2's 0.1. An adapter's dropout
     /// is [another setting](crate::lora::LoraConfig::dropout).
-    pub fn model_dropout(mut self, probability: f64) -> Self {
-        self.dropout = Some(probability);
-        self
+    pub fn model_dropout(self, probability: f64) -> Self {
+        Self { dropout: Some(probability), ..self }
     }
 
     /// Quantizes each layer as it is read, so that the dense model is never in memory. It takes a
@@ -33,23 +32,20 @@ impl LoadOptions {
     ///
     /// A checkpoint that bitsandbytes has quantized needs no such option. With one, the methods
     /// must agree, and its linear layers stay as they are stored.
-    pub fn quantize(mut self, config: impl Into<QuantConfig>) -> Self {
-        self.quantize = Some(config.into());
-        self
+    pub fn quantize(self, config: impl Into<QuantConfig>) -> Self {
+        Self { quantize: Some(config.into()), ..self }
     }
 
     /// A classifier's labels, in place of those in its config. A head in the checkpoint is kept if
     /// it has as many outputs, and so are its own names and order if they cover these. Loading an
     /// adapter sets the labels too.
-    pub fn labels(mut self, labels: Labels) -> Self {
-        self.labels = Some(labels);
-        self
+    pub fn labels(self, labels: Labels) -> Self {
+        Self { labels: Some(labels), ..self }
     }
 
     /// Seeds the layers that the checkpoint lacks, such as a classifier's head; by default with 0.
-    pub fn seed(mut self, seed: u64) -> Self {
-        self.seed = seed;
-        self
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
     }
 
     /// Refuses a quantization that does not fit the `model` that it has given.

@@ -11,7 +11,7 @@ use crate::checkpoint::{Contents, Entry, Tokenizer, bitsandbytes};
 use crate::engine::kernels::{Matrix, Precision, Storage, Values};
 use crate::error::{Result, ensure};
 use crate::nn::{Adapter, Kind, Part, Pass, Weight, for_each_part, for_each_weight};
-use crate::quant::{self, Shared};
+use crate::quant::{self, TiedMatrix};
 
 impl CausalLm {
     /// Writes the model into a new or empty folder that [`Checkpoint`](crate::Checkpoint) and
@@ -43,7 +43,7 @@ impl CausalLm {
             Ok(())
         })?;
         let mut matrices = quant::matrices(self, Weight::matrix)?;
-        for Shared { matrix, .. } in &mut matrices {
+        for TiedMatrix { matrix, .. } in &mut matrices {
             if merged_dense && matrix.format().is_some() {
                 let values = Values::F32(matrix.to_f32());
                 *matrix = Arc::new(Matrix::new(values, matrix.rows(), matrix.cols()));
@@ -77,7 +77,8 @@ impl CausalLm {
             }
         }
         let quantized = matrices.iter().filter(|shared| shared.matrix.format().is_some());
-        let origin = |shared: &Shared| Some((shared.paths[0].clone(), shared.matrix.checksum()?));
+        let origin =
+            |shared: &TiedMatrix| Some((shared.paths[0].clone(), shared.matrix.checksum()?));
         let contents = Contents {
             origins: quantized.filter_map(origin).collect(),
             config,
@@ -90,7 +91,11 @@ impl CausalLm {
     }
 
     /// The checkpoint's config, where it is still true of these matrices.
-    fn config_for(&self, matrices: &[Shared], precision: Precision) -> Result<Map<String, Value>> {
+    fn config_for(
+        &self,
+        matrices: &[TiedMatrix],
+        precision: Precision,
+    ) -> Result<Map<String, Value>> {
         let mut config = self.checkpoint.dense_config(precision)?;
         let head = self.lm_head.weight.matrix();
         let tied = Arc::ptr_eq(self.body.embeddings.tokens.weight.matrix(), head);
@@ -120,7 +125,7 @@ impl CausalLm {
 /// The one type of all dense tensors: that of the matrices if it holds everything exactly, and
 /// otherwise `f32`. transformers does not convert the weights of a quantized checkpoint, and fails
 /// on a mixture.
-fn common_precision(matrices: &[Shared], vectors: &[(String, Vec<f32>)]) -> Precision {
+fn common_precision(matrices: &[TiedMatrix], vectors: &[(String, Vec<f32>)]) -> Precision {
     let mut precisions = matrices.iter().filter_map(|shared| match shared.matrix.storage() {
         Storage::Dense(values) => Some(values.precision()),
         Storage::Quantized(_) => None,
@@ -134,8 +139,8 @@ fn common_precision(matrices: &[Shared], vectors: &[(String, Vec<f32>)]) -> Prec
     }
 }
 
-fn matrix_entries(shared: &Shared, precision: Precision) -> Result<Vec<Entry<'_>>> {
-    let Shared { matrix, paths, kind, .. } = shared;
+fn matrix_entries(shared: &TiedMatrix, precision: Precision) -> Result<Vec<Entry<'_>>> {
+    let TiedMatrix { matrix, paths, kind, .. } = shared;
     let (path, rows, cols) = (&paths[0], matrix.rows(), matrix.cols());
     let name = format!("{path}.weight");
     Ok(match matrix.storage() {

@@ -71,9 +71,8 @@ impl ModelInfo {
     }
 
     /// The whole path of the output layer, which [`AllLinear`](crate::lora::Targets::AllLinear) leaves out.
-    pub fn head(mut self, path: impl Into<String>) -> Self {
-        self.head = Some(path.into());
-        self
+    pub fn head(self, path: impl Into<String>) -> Self {
+        Self { head: Some(path.into()), ..self }
     }
 
     /// Whether the layer is the head, or belongs to a classifier's.
@@ -86,9 +85,8 @@ impl ModelInfo {
     }
 
     /// The names of the layers to adapt when a config names none.
-    pub fn default_targets(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.default_targets = names.into_iter().map(Into::into).collect();
-        self
+    pub fn default_targets(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { default_targets: names.into_iter().map(Into::into).collect(), ..self }
     }
 }
 

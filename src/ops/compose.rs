@@ -77,9 +77,9 @@ impl Op for Checkpointed {
 
 /// The same op, whose linear layers give `f32` at any precision. In `bf16`, logits near 100 would be
 /// rounded to halves.
-pub(crate) struct Precise(pub AnyOp);
+pub(crate) struct F32Output(pub AnyOp);
 
-impl Op for Precise {
+impl Op for F32Output {
     fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
         self.0.clone().forward(x, needs_dx, &cx.precise())
     }

@@ -8,7 +8,7 @@ use candle_core::{Result, Tensor};
 use super::compose::chain;
 use super::join::{Concat, join, sum};
 use super::op::{AnyOp, Backward, Context, Op, Output, Value, tracked};
-use super::pointwise::Complement;
+use super::pointwise::DroppedPart;
 use super::probe::Probing;
 use crate::engine::{Factors, LinearBackward, LinearLayer, Lookup, Magnitude, Saved};
 
@@ -95,9 +95,9 @@ fn a_and_b(factors: &Option<Factors>) -> impl Iterator<Item = &Tensor> {
 }
 
 /// Shows a layer's input to its probe, and passes that input on. It is for evaluation only.
-pub(crate) struct Show(pub Projection);
+pub(crate) struct ForwardHook(pub Projection);
 
-impl Op for Show {
+impl Op for ForwardHook {
     fn forward(self: Arc<Self>, x: Value, _: bool, cx: &Context) -> Output {
         if let Some(probe) = &self.0.probe {
             probe.show(std::slice::from_ref(&self.0.layer), &x.data, &cx.backend)?;
@@ -133,22 +133,22 @@ fn with_dora(layer: LinearLayer) -> AnyOp {
     let factors = layer.factors.map(|of| Factors { dropout: None, magnitude: None, ..of });
     let scaled = magnitude.after(plain(LinearLayer { factors, ..bare.clone() }), layer.bias);
     let Some(mask) = dropout else { return scaled };
-    sum(chain([Arc::new(mask.clone()), scaled]), chain([Arc::new(Complement(mask)), plain(bare)]))
+    sum(chain([Arc::new(mask.clone()), scaled]), chain([Arc::new(DroppedPart(mask)), plain(bare)]))
 }
 
 impl Magnitude {
     /// `gains ⊙ op(x) + bias`
     pub fn after(self, op: AnyOp, bias: Option<Tensor>) -> AnyOp {
-        chain([op, Arc::new(Gains { magnitude: self, bias })])
+        chain([op, Arc::new(DoraScale { magnitude: self, bias })])
     }
 }
 
-struct Gains {
+struct DoraScale {
     magnitude: Magnitude,
     bias: Option<Tensor>,
 }
 
-impl Op for Gains {
+impl Op for DoraScale {
     fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
         let kept = self.magnitude.values.track_op().then(|| x.clone().keep());
         let y = cx.engine.dora(x.data, &self.magnitude, self.bias.as_ref())?;

@@ -23,15 +23,15 @@ mod tests;
 
 pub(crate) use attention::{Attention, Positions};
 pub(crate) use collector::Collector;
-pub(crate) use compose::{Precise, chain, checkpointed};
+pub(crate) use compose::{F32Output, chain, checkpointed};
 pub(crate) use graph::{apply, nothing};
 pub(crate) use join::{residual, sum};
-pub(crate) use linear::{Projection, Show, projections};
+pub(crate) use linear::{ForwardHook, Projection, projections};
 pub(crate) use loss::{CrossEntropy, LogProbs, Total};
 pub(crate) use op::AnyOp;
 pub use pass::Pass;
 pub(crate) use pointwise::Scale;
-pub(crate) use probe::{Owners, Probe};
+pub(crate) use probe::{Probe, RowOwners};
 pub(crate) use rerun::rerun_in_backward;
 pub(crate) use rows::{PerHead, Rows};
 

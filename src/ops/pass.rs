@@ -8,7 +8,7 @@ use candle_core::{Tensor, TensorId, Var};
 use parking_lot::Mutex;
 
 use super::Collector;
-use super::probe::{Owners, Probe, Probing};
+use super::probe::{Probe, Probing, RowOwners};
 use crate::engine::kernels::Pool;
 use crate::engine::kernels::random::{derive, key_of};
 use crate::engine::{Lengths, Mask};
@@ -62,10 +62,14 @@ impl Pass {
         });
         let owners =
             lengths.iter().zip(0..).flat_map(|(&len, example)| std::iter::repeat_n(example, len));
-        self.over(token_keys, |_| Owners::Tokens(owners.collect()))
+        self.over(token_keys, |_| RowOwners::Tokens(owners.collect()))
     }
 
-    fn over(&self, token_keys: Option<Arc<[u64]>>, rows: impl FnOnce(Owners) -> Owners) -> Self {
+    fn over(
+        &self,
+        token_keys: Option<Arc<[u64]>>,
+        rows: impl FnOnce(RowOwners) -> RowOwners,
+    ) -> Self {
         let probe = self.probe.clone().map(|own| Probing { rows: rows(own.rows), ..own });
         Self { token_keys, probe, ..self.clone() }
     }
@@ -76,7 +80,7 @@ impl Pass {
             rows.iter().map(|&row| all[row as usize]).collect()
         }
         self.over(self.token_keys.as_ref().map(|keys| pick(keys, rows)), |owners| match owners {
-            Owners::Tokens(all) => Owners::Tokens(pick(&all, rows)),
+            RowOwners::Tokens(all) => RowOwners::Tokens(pick(&all, rows)),
             other => other,
         })
     }
@@ -86,7 +90,7 @@ impl Pass {
         let keys = |key| {
             rows.iter().map(|&row| derive(derive(key, key_of("table")), row.into())).collect()
         };
-        self.over(self.key.map(keys), |_| Owners::Table)
+        self.over(self.key.map(keys), |_| RowOwners::Table)
     }
 
     /// The pass for one part of an optimizer step's examples.
@@ -103,7 +107,7 @@ impl Pass {
     }
 
     pub(crate) fn with_probe(&self, probe: Arc<dyn Probe>) -> Self {
-        Self { probe: Some(Probing { probe, rows: Owners::Rows }), ..self.clone() }
+        Self { probe: Some(Probing { probe, rows: RowOwners::Rows }), ..self.clone() }
     }
 
     pub(crate) fn probe(&self) -> Option<&Arc<dyn Probe>> {

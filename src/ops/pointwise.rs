@@ -78,9 +78,9 @@ impl Op for Mask {
 }
 
 /// `x − dropout(x)`
-pub(super) struct Complement(pub Mask);
+pub(super) struct DroppedPart(pub Mask);
 
-impl Op for Complement {
+impl Op for DroppedPart {
     fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
         let rest = move |engine: &dyn Engine, x: Array| {
             engine.sub(&x, engine.dropout(x.clone(), &self.0)?)

@@ -16,14 +16,14 @@ pub(crate) trait Probe: Send + Sync {
     }
 
     /// Sees what linear layers are about to multiply by such `weights`.
-    fn input(&self, weights: &[&Arc<Matrix>], x: &Buffer, rows: &Owners);
+    fn input(&self, weights: &[&Arc<Matrix>], x: &Buffer, rows: &RowOwners);
 
     /// The same for an engine on tensors. By default the input is fetched from its device.
     fn placed_input(
         &self,
         weights: &[&Arc<Matrix>],
         x: &Tensor,
-        rows: &Owners,
+        rows: &RowOwners,
         _: &Backend,
     ) -> Result<()> {
         let values = x.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
@@ -39,7 +39,7 @@ pub(crate) trait Probe: Send + Sync {
 
 /// Whose rows a layer reads.
 #[derive(Clone)]
-pub(crate) enum Owners {
+pub(crate) enum RowOwners {
     /// Each row is an example.
     Rows,
     /// For each row, the example that it is a token of.
@@ -48,7 +48,7 @@ pub(crate) enum Owners {
     Table,
 }
 
-impl Owners {
+impl RowOwners {
     /// The rows of each example.
     pub fn examples(&self, rows: usize) -> Vec<Range<usize>> {
         match self {
@@ -65,7 +65,7 @@ impl Owners {
 #[derive(Clone)]
 pub(crate) struct Probing {
     pub probe: Arc<dyn Probe>,
-    pub rows: Owners,
+    pub rows: RowOwners,
 }
 
 impl Probing {

@@ -43,15 +43,13 @@ impl Request {
 
     /// The prompt, the user's message, Alpaca's instruction, or the one field of a prompt template
     /// that has no other value.
-    pub fn text(mut self, text: impl Into<String>) -> Self {
-        self.text = Some(text.into());
-        self
+    pub fn text(self, text: impl Into<String>) -> Self {
+        Self { text: Some(text.into()), ..self }
     }
 
     /// A chat's system message.
-    pub fn system(mut self, text: impl Into<String>) -> Self {
-        self.system = Some(text.into());
-        self
+    pub fn system(self, text: impl Into<String>) -> Self {
+        Self { system: Some(text.into()), ..self }
     }
 
     /// A field of the prompt template, or Alpaca's `input`.
@@ -141,11 +139,8 @@ impl PromptFormat {
             let turns = Turns::new(template.clone(), tokenizer)?;
             let conversation = Conversation::exchange(request.system_text(), &text, None);
             let text = turns.renderer.render(&conversation, true)?;
-            return Ok(Prompt {
-                ids: tokenizer.locate(&text)?.0,
-                lead: turns.lead,
-                ends: turns.ends,
-            });
+            let ids = tokenizer.locate(&text)?.0;
+            return Ok(Prompt { ids, lead: turns.lead, ends: turns.ends });
         }
         let mut prompt = self.tokenized(tokenizer, tokenizer.encode(&text)?)?;
         // What training counted as the completion's is left for the model to write.
@@ -165,23 +160,15 @@ impl PromptFormat {
 
     /// For tokens that are in this format already, such as the start of an example.
     pub fn tokenized(&self, tokenizer: &Tokenizer, ids: Vec<u32>) -> Result<Prompt> {
-        let turns =
-            self.chat.clone().map(|template| Turns::new(template, tokenizer)).transpose()?;
-        Ok(Prompt {
-            ids,
-            lead: String::new(),
-            ends: turns.map_or_else(Vec::new, |turns| turns.ends),
-        })
+        let turns = self.chat.clone().map(|template| Turns::new(template, tokenizer));
+        let ends = turns.transpose()?.map_or_else(Vec::new, |turns| turns.ends);
+        Ok(Prompt { ids, lead: String::new(), ends })
     }
 
     fn word(&self, request: &Request) -> Result<String> {
-        ensure!(
-            request.system_text().is_empty()
-                || self.chat.is_some()
-                || self.wording == Wording::Alpaca,
-            Config,
-            "a system message needs a chat template"
-        );
+        let takes_one = self.chat.is_some() || self.wording == Wording::Alpaca;
+        let fits = takes_one || request.system_text().is_empty();
+        ensure!(fits, Config, "a system message needs a chat template");
         let missing = |name: &str| error!(Config, "the prompt format needs a value for `{name}`");
         match &self.wording {
             Wording::AsGiven | Wording::Messages => {
@@ -189,10 +176,8 @@ impl PromptFormat {
             }
             Wording::Alpaca => {
                 let values = request.values(&["instruction", "input"])?;
-                let (instruction, input) = (
-                    values[0].ok_or_else(|| missing("instruction"))?,
-                    values[1].unwrap_or_default(),
-                );
+                let instruction = values[0].ok_or_else(|| missing("instruction"))?;
+                let input = values[1].unwrap_or_default();
                 Ok(match self.chat {
                     Some(_) => alpaca::message(instruction, input),
                     None => alpaca::prompt(request.system_text(), instruction, input),

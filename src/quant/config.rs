@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Quantization, Shared};
+use super::{Quantization, TiedMatrix};
 use crate::engine::kernels::Matrix;
 use crate::engine::kernels::quantized::Format;
 use crate::error::{Error, Result, ensure, error};
@@ -72,11 +72,11 @@ impl QuantConfig {
         self.format.method
     }
 
-    pub(crate) fn skips(&self, shared: &Shared) -> bool {
+    pub(crate) fn skips(&self, shared: &TiedMatrix) -> bool {
         self.skip.iter().any(|name| shared.is_named(name))
     }
 
-    fn selects(&self, shared: &Shared) -> bool {
+    fn selects(&self, shared: &TiedMatrix) -> bool {
         self.selects_layers(&shared.paths, shared.is_end)
     }
 
@@ -105,7 +105,7 @@ impl QuantConfig {
     }
 
     /// Refuses names that cannot have an effect, since they are most likely mistakes.
-    pub(crate) fn check(&self, all: &[Shared]) -> Result<()> {
+    pub(crate) fn check(&self, all: &[TiedMatrix]) -> Result<()> {
         self.check_names(all.iter().flat_map(|shared| &shared.paths).map(String::as_str))?;
         for name in &self.include {
             ensure!(
@@ -123,7 +123,7 @@ impl QuantConfig {
     }
 
     /// The matrix quantized, if it is to be and is not yet.
-    pub(crate) fn encode(&self, shared: &Shared) -> Result<Option<Matrix>> {
+    pub(crate) fn encode(&self, shared: &TiedMatrix) -> Result<Option<Matrix>> {
         if !self.selects(shared) {
             return Ok(None);
         }
@@ -143,7 +143,7 @@ impl QuantConfig {
     }
 }
 
-impl Shared {
+impl TiedMatrix {
     fn is_named(&self, name: &str) -> bool {
         self.paths.iter().any(|path| has_part(path, name))
     }
@@ -169,7 +169,7 @@ impl fmt::Display for QuantConfig {
 }
 
 /// The configs that would turn the dense model into these matrices: one per method in use.
-pub(crate) fn describe(all: &[Shared]) -> Vec<QuantConfig> {
+pub(crate) fn describe(all: &[TiedMatrix]) -> Vec<QuantConfig> {
     let mut configs = Vec::<QuantConfig>::new();
     for format in all.iter().filter_map(|shared| shared.matrix.format()) {
         match configs.iter_mut().find(|config| config.method() == format.method) {
@@ -179,7 +179,7 @@ pub(crate) fn describe(all: &[Shared]) -> Vec<QuantConfig> {
         }
     }
     for config in &mut configs {
-        for Shared { matrix, paths, is_end, .. } in all {
+        for TiedMatrix { matrix, paths, is_end, .. } in all {
             let taken = matrix.format().is_some_and(|format| format.method == config.method());
             match (is_end, taken) {
                 (true, true) => config.include.push(paths[0].clone()),

@@ -31,7 +31,7 @@ pub use config::QuantConfig;
 pub(crate) use config::describe;
 pub(crate) use distortion::OutputError;
 pub use report::{LayerReport, Report};
-pub(crate) use shared::{Shared, matrices};
+pub(crate) use shared::{TiedMatrix, matrices};
 
 pub use crate::engine::kernels::quantized::Quantization;
 

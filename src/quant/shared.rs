@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::nn::{Kind, ModuleTree, Weight, for_each_weight};
 
 /// A matrix, with the layers that use it. There are several if they are tied.
-pub(crate) struct Shared {
+pub(crate) struct TiedMatrix {
     pub matrix: Arc<Matrix>,
     pub paths: Vec<String>,
     /// The kind of the first.
@@ -21,8 +21,8 @@ pub(crate) struct Shared {
 pub(crate) fn matrices(
     model: &impl ModuleTree,
     of: impl Fn(&Weight) -> &Arc<Matrix>,
-) -> Result<Vec<Shared>> {
-    let (mut all, info) = (Vec::<Shared>::new(), model.info());
+) -> Result<Vec<TiedMatrix>> {
+    let (mut all, info) = (Vec::<TiedMatrix>::new(), model.info());
     for_each_weight(model, |path, weight| {
         let matrix = of(weight);
         let is_end = !matches!(weight.kind, Kind::Linear | Kind::Conv1D)
@@ -33,7 +33,7 @@ pub(crate) fn matrices(
                 shared.paths.push(path.into());
                 shared.is_end |= is_end;
             }
-            None => all.push(Shared {
+            None => all.push(TiedMatrix {
                 matrix: matrix.clone(),
                 paths: vec![path.into()],
                 kind: weight.kind,

@@ -52,36 +52,31 @@ pub trait Model: ModuleTree {
 
     /// Refuses an example that [`loss`](Self::loss) could not take. The trainer asks this of all
     /// examples before it starts.
-    fn check(&self, example: &Self::Example) -> Result<()> {
-        let _ = example;
+    fn check(&self, _example: &Self::Example) -> Result<()> {
         Ok(())
     }
 
     /// Changes the adapter to suit the data, before the first step of a new run. A language model
     /// notes its prompt format here, and makes [untrained tokens](crate::CausalLm::untrained_tokens) trainable.
-    fn prepare(&mut self, data: &[&Self::Example], config: &TrainConfig) -> Result<()> {
-        let _ = (data, config);
+    fn prepare(&mut self, _data: &[&Self::Example], _config: &TrainConfig) -> Result<()> {
         Ok(())
     }
 
     /// Refuses a model whose gradients cannot be trusted. The trainer asks this before its first
     /// step, with its first examples. [`Hosted`](crate::host::Hosted) tries finite differences here.
-    fn check_gradients(&self, batch: &[&Self::Example]) -> Result<()> {
-        let _ = batch;
+    fn check_gradients(&self, _batch: &[&Self::Example]) -> Result<()> {
         Ok(())
     }
 
     /// A checksum of an example, the same in every process, by which a [resumed](super::RunFolder)
     /// run knows its data. Without one, only the number of examples is compared.
-    fn checksum(&self, example: &Self::Example) -> u64 {
-        let _ = example;
+    fn checksum(&self, _example: &Self::Example) -> u64 {
         0
     }
 
     /// The rows that an example gives the layers. [CorDA](crate::corda) counts its data in these, and
     /// [ranks](super::Cluster) share a step by them.
-    fn tokens(&self, example: &Self::Example) -> usize {
-        let _ = example;
+    fn tokens(&self, _example: &Self::Example) -> usize {
         1
     }
 
@@ -112,9 +107,8 @@ impl Loss {
 
     /// Adds how many of them the model got right, for the accuracy.
     #[must_use]
-    pub fn with_correct(mut self, correct: usize) -> Self {
-        self.correct = Some(correct);
-        self
+    pub fn with_correct(self, correct: usize) -> Self {
+        Self { correct: Some(correct), ..self }
     }
 
     /// Adds each example's `(class, guess)`, for the accuracy and the macro F1.

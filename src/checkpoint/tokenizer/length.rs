@@ -15,9 +15,8 @@ impl Tokenizer {
     /// Without it, no chat or completion is cut. Windows and a classifier's texts then have 1,024
     /// tokens or the model's context, whichever is less.
     #[must_use]
-    pub fn with_max_length(mut self, tokens: usize) -> Self {
-        self.max_length = Some(tokens);
-        self
+    pub fn with_max_length(self, tokens: usize) -> Self {
+        Self { max_length: Some(tokens), ..self }
     }
 
     /// The [maximum length](Self::with_max_length), or else that of a window.

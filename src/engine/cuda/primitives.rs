@@ -7,7 +7,7 @@ use super::attention;
 use super::launch::Argument::{self, Float, Int};
 use super::launch::{Driver, Gemm, Grid, Kernels, dropout_arguments};
 use crate::engine::args::{Activation, Normalize};
-use crate::engine::device_matrix::{Coded, DeviceMatrix, Form, as_range};
+use crate::engine::device_matrix::{DeviceCodes, DeviceMatrix, Form, as_range};
 use crate::engine::kernels::adamw::AdamWStep;
 use crate::engine::primitives::*;
 
@@ -30,7 +30,13 @@ fn norm_arguments(norm: &Normalize) -> [Argument; 2] {
 
 impl<D: Driver> Kernels<D> {
     /// Some rows of a quantized matrix.
-    fn decode(&self, of: &DeviceMatrix, coded: &Coded, ids: &[u32], to: DType) -> Result<Tensor> {
+    fn decode(
+        &self,
+        of: &DeviceMatrix,
+        coded: &DeviceCodes,
+        ids: &[u32],
+        to: DType,
+    ) -> Result<Tensor> {
         let out = self.0.uninitialized((ids.len(), of.cols).into(), to)?;
         let range = as_range(ids);
         let ids = range.is_none().then(|| Tensor::new(ids, out.device())).transpose()?;
@@ -103,7 +109,7 @@ impl<D: Driver> Primitives for Kernels<D> {
 
     fn rows(&self, matrix: &DeviceMatrix, ids: &[u32], dtype: DType) -> Result<Tensor> {
         match &matrix.form {
-            Form::Coded(coded) => self.decode(matrix, coded, ids, dtype),
+            Form::DeviceCodes(coded) => self.decode(matrix, coded, ids, dtype),
             Form::Dense(_) => matrix.select(ids)?.to_dtype(dtype),
         }
     }

@@ -6,7 +6,7 @@ use candle_core::DType::{F32, U32};
 use candle_core::{DType, Result, Tensor, Var};
 
 use crate::engine::args::{Activation, Normalize};
-use crate::engine::device_matrix::{Coded, DeviceMatrix, Form, NestedScales, as_range};
+use crate::engine::device_matrix::{DeviceCodes, DeviceMatrix, Form, NestedScales, as_range};
 use crate::engine::kernels::activation::Function;
 use crate::engine::kernels::adamw::AdamWStep;
 use crate::engine::kernels::even_spans;
@@ -87,7 +87,7 @@ fn looked_up(table: &Tensor, bytes: &Tensor) -> Result<Tensor> {
     table.index_select(&bytes.flatten_all()?.to_dtype(U32)?, 0)?.reshape((bytes.dim(0)?, ()))
 }
 
-impl Coded {
+impl DeviceCodes {
     /// The blocks that `pick` takes from a matrix with one row for each.
     fn blocks(&self, pick: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
         let mut scales = self.scales.unsqueeze(1)?;
@@ -103,7 +103,7 @@ impl DeviceMatrix {
     fn range(&self, rows: Range<usize>) -> Result<Tensor> {
         let coded = match &self.form {
             Form::Dense(values) => return values.narrow(0, rows.start, rows.len()),
-            Form::Coded(coded) => coded,
+            Form::DeviceCodes(coded) => coded,
         };
         let (start, len) = (rows.start * self.cols, rows.len() * self.cols);
         let (first, skipped) = (start / coded.block, start % coded.block);
@@ -116,7 +116,7 @@ impl DeviceMatrix {
     pub(in crate::engine) fn select(&self, ids: &[u32]) -> Result<Tensor> {
         match (&self.form, as_range(ids)) {
             (_, Some(rows)) => self.range(rows),
-            (Form::Coded(coded), _) if self.cols.is_multiple_of(coded.block) => {
+            (Form::DeviceCodes(coded), _) if self.cols.is_multiple_of(coded.block) => {
                 let count = (self.cols / coded.block) as u32;
                 let blocks = Vec::from_iter(ids.iter().flat_map(|id| id * count..(id + 1) * count));
                 coded.blocks(|all| pick(all, &blocks))?.reshape((ids.len(), self.cols))

@@ -28,8 +28,8 @@ impl Cluster {
 
 #[cfg(feature = "mpi")]
 fn connect(variable: &str, size: usize, timeout: Duration) -> Result<Cluster> {
-    let (wire, places) = super::mpi::Mpi::start(timeout)?;
-    let cluster = Cluster::new(wire, places);
+    let (group, places) = super::mpi::Mpi::start(timeout)?;
+    let cluster = Cluster::new(group, places);
     crate::error::ensure!(
         cluster.size() == size,
         Config,

@@ -6,11 +6,11 @@
 mod launch;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod process_group;
 mod share;
 #[cfg(test)]
 mod tests;
 mod threads;
-mod wire;
 
 use std::fmt;
 use std::sync::Arc;
@@ -19,8 +19,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use process_group::ProcessGroup;
 pub(super) use share::{flattened, shaped};
-use wire::Wire;
 
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 
@@ -52,7 +52,7 @@ use crate::error::{Error, ErrorKind, Result, ensure, error};
 pub struct Cluster(Option<Arc<Member>>);
 
 struct Member {
-    wire: Box<dyn Wire>,
+    group: Box<dyn ProcessGroup>,
     /// Each a rank and a size: in the job, and on this machine.
     places: [[usize; 2]; 2],
     /// Whether the last exchange has given every rank an error.
@@ -70,9 +70,9 @@ enum Message<T> {
 
 impl Cluster {
     #[cfg(any(test, feature = "mpi"))]
-    fn new(wire: impl Wire + 'static, places: [[usize; 2]; 2]) -> Self {
+    fn new(group: impl ProcessGroup + 'static, places: [[usize; 2]; 2]) -> Self {
         let (has_failed, has_lost_a_rank) = Default::default();
-        Self(Some(Arc::new(Member { wire: Box::new(wire), places, has_failed, has_lost_a_rank })))
+        Self(Some(Arc::new(Member { group: Box::new(group), places, has_failed, has_lost_a_rank })))
     }
 
     fn places(&self) -> [[usize; 2]; 2] {
@@ -129,7 +129,7 @@ impl Cluster {
     pub(super) fn broadcast(&self, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
         bytes.resize(self.exchange("sharing data", bytes.len())?[0], 0);
         if let Some(member) = &self.0 {
-            member.wire.broadcast(&mut bytes);
+            member.group.broadcast(&mut bytes);
         }
         Ok(bytes)
     }
@@ -137,7 +137,7 @@ impl Cluster {
     /// It has to follow an exchange, with nothing in between that can fail on some ranks only.
     pub(super) fn sum(&self, values: &mut [f32]) {
         if let Some(member) = &self.0 {
-            member.wire.sum(values);
+            member.group.sum(values);
         }
     }
 }
@@ -146,7 +146,7 @@ impl Member {
     fn exchange<T: Serialize + DeserializeOwned>(&self, own: Message<T>) -> Result<Vec<T>> {
         self.has_failed.store(true, Relaxed);
         ensure!(!self.has_lost_a_rank.load(Relaxed), Io, "a rank has left the job");
-        let gathered = self.wire.gather(&serde_json::to_vec(&own).expect("plain data"));
+        let gathered = self.group.gather(&serde_json::to_vec(&own).expect("plain data"));
         let strange = |_| error!(Config, "the ranks run different versions of the program");
         let all = gathered.iter().map(|bytes| serde_json::from_slice(bytes).map_err(strange));
         let all = all.collect::<Result<Vec<Message<serde_json::Value>>>>()?;

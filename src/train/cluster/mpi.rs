@@ -1,4 +1,4 @@
-//! The wire on MPI.
+//! The process group on MPI.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Root};
 use parking_lot::Mutex;
 
-use super::Wire;
+use super::ProcessGroup;
 use crate::error::{Result, error};
 
 /// MPI counts in 32 bits.
@@ -62,7 +62,7 @@ impl Mpi {
     }
 }
 
-impl Wire for Mpi {
+impl ProcessGroup for Mpi {
     fn gather(&self, own: &[u8]) -> Vec<Vec<u8>> {
         self.with_world(|world| {
             let (len, mut lens) = (own.len() as i32, vec![0; world.size() as usize]);

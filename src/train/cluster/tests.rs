@@ -20,7 +20,7 @@ struct Table {
 
 struct Seat(Arc<Table>, usize);
 
-impl Wire for Seat {
+impl ProcessGroup for Seat {
     fn gather(&self, own: &[u8]) -> Vec<Vec<u8>> {
         self.0.slots.lock()[self.1] = own.into();
         self.0.barrier.wait();

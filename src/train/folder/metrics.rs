@@ -7,7 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 
-use super::tensorboard::Board;
+use super::tensorboard::SummaryWriter;
 use crate::checkpoint::replace_file;
 use crate::error::{Error, Result};
 use crate::train::Event;
@@ -19,7 +19,7 @@ pub(super) const FILE: &str = "metrics.jsonl";
 pub(super) struct Metrics {
     folder: PathBuf,
     file: File,
-    board: Board,
+    writer: SummaryWriter,
 }
 
 impl Metrics {
@@ -30,12 +30,12 @@ impl Metrics {
                 || (*step == progress.step && (line["loss"].is_number() || progress.is_evaluated()))
         };
         let open = || {
-            let mut board = Board::create(&folder.join("tensorboard"), now())?;
+            let mut writer = SummaryWriter::create(&folder.join("tensorboard"), now())?;
             let mut past = lines(folder).filter(is_past);
-            let copy = |out: &mut _| past.try_for_each(|(_, line)| write(out, &mut board, &line));
+            let copy = |out: &mut _| past.try_for_each(|(_, line)| write(out, &mut writer, &line));
             replace_file(&folder.join(FILE), copy)?;
             let file = File::options().append(true).open(folder.join(FILE))?;
-            Ok(Self { folder: folder.into(), file, board })
+            Ok(Self { folder: folder.into(), file, writer })
         };
         open().map_err(Error::io("write the metrics to", folder))
     }
@@ -62,7 +62,7 @@ impl Metrics {
             _ => return Ok(()),
         };
         line["time"] = now().into();
-        write(&mut self.file, &mut self.board, &line)
+        write(&mut self.file, &mut self.writer, &line)
             .map_err(Error::io("write the metrics to", &self.folder))
     }
 
@@ -72,14 +72,14 @@ impl Metrics {
     }
 }
 
-fn write(out: &mut impl Write, board: &mut Board, line: &Value) -> io::Result<()> {
+fn write(out: &mut impl Write, writer: &mut SummaryWriter, line: &Value) -> io::Result<()> {
     out.write_all(format!("{line}\n").as_bytes())?;
     // The tags are those that transformers uses.
     let tag = |key: &str| {
         key.strip_prefix("eval_").map_or(format!("train/{key}"), |name| format!("eval/{name}"))
     };
     let scalars = figures(line).map(|(key, value)| (tag(key), value));
-    board.add(line["time"].as_f64().unwrap_or(0.0), line["step"].as_i64().unwrap_or(0), scalars)
+    writer.add(line["time"].as_f64().unwrap_or(0.0), line["step"].as_i64().unwrap_or(0), scalars)
 }
 
 /// What a line says of the model, without its step, time and size.

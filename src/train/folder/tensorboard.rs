@@ -36,9 +36,9 @@ struct Scalar {
 }
 
 #[derive(Debug)]
-pub(super) struct Board(File);
+pub(super) struct SummaryWriter(File);
 
-impl Board {
+impl SummaryWriter {
     /// Takes the place of our earlier files in `folder`. Its name is new, so that a TensorBoard that
     /// is watching reads it from the start.
     pub fn create(folder: &Path, wall_time: f64) -> io::Result<Self> {
@@ -48,14 +48,14 @@ impl Board {
                 fs::remove_file(entry.path())?;
             }
         }
-        let mut board =
+        let mut writer =
             Self(File::create(folder.join(format!("events.out.tfevents.{wall_time:.3}{SUFFIX}")))?);
-        board.write(&Event {
+        writer.write(&Event {
             wall_time,
             file_version: Some("brain.Event:2".into()),
             ..Event::default()
         })?;
-        Ok(board)
+        Ok(writer)
     }
 
     pub fn add(

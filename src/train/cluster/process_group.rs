@@ -1,7 +1,7 @@
 //! How ranks reach one another.
 
 /// What carries bytes between ranks. All call the same methods in the same order.
-pub(super) trait Wire: Send + Sync {
+pub(super) trait ProcessGroup: Send + Sync {
     /// Every rank's bytes.
     fn gather(&self, own: &[u8]) -> Vec<Vec<u8>>;
 

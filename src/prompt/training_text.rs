@@ -1,4 +1,4 @@
-//! Turns a conversation into the texts to train on, and checks that they teach what it says.
+//! Turns a conversation into the texts to train on, and checks that they hold all that it says.
 //!
 //! One text serves if the template shows everything. Some drop the reasoning of earlier replies, or
 //! show the system message only while they ask. Then each turn, or even each reply, gets a text of
@@ -18,7 +18,7 @@ use crate::error::{Error, ErrorKind, Result, ensure, error};
 const SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
 
 /// A text to train on.
-pub(crate) struct Lesson {
+pub(crate) struct TrainingText {
     pub text: String,
     /// The bytes of each learned reply with its end of turn, in order.
     pub replies: Vec<Range<usize>>,
@@ -29,11 +29,11 @@ pub(crate) struct Lesson {
 impl Turns {
     /// Hands `take` each text, until it has had enough. A conversation whose whole text
     /// `is_hopeless` is not taken apart; that text comes without replies.
-    pub fn lessons(
+    pub fn training_texts(
         &self,
         conversation: &Conversation,
         is_hopeless: impl Fn(&str) -> Result<bool>,
-        mut take: impl FnMut(Lesson) -> Result<ControlFlow<()>>,
+        mut take: impl FnMut(TrainingText) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         self.check_ends()?;
         self.check_delimiters(conversation)?;
@@ -55,37 +55,38 @@ impl Turns {
             ends: &self.ends,
             requests: requests.collect(),
         };
-        let teacher = Teacher { turns: self, plain: self.renderer.values(messages), spans };
+        let masker = LossMasker { turns: self, plain: self.renderer.values(messages), spans };
 
-        let text = scope.render(teacher.plain.clone(), false)?;
+        let text = scope.render(masker.plain.clone(), false)?;
         if !tools.is_empty() {
             let without =
-                self.renderer.scope(conversation, &[]).render(teacher.plain.clone(), false);
+                self.renderer.scope(conversation, &[]).render(masker.plain.clone(), false);
             ensure!(
                 !without.is_ok_and(|without| without == text),
                 Data,
                 "the chat template leaves out `tools`; choose one that knows tools (`.chat_template(..)`), or train without them (`.ignore_columns([\"tools\"])`)"
             );
         }
-        teacher.check_calls()?;
-        if let Some(lesson) =
-            unless_unfaithful(teacher.together(text.clone(), messages.len(), learned))?
+        masker.check_calls()?;
+        if let Some(masked) =
+            unless_unfaithful(masker.together(text.clone(), messages.len(), learned))?
         {
-            return take(lesson).map(drop);
+            return take(masked).map(drop);
         } else if is_hopeless(&text)? {
-            return take(Lesson { text, replies: Vec::new(), excluded: Vec::new() }).map(drop);
+            return take(TrainingText { text, replies: Vec::new(), excluded: Vec::new() })
+                .map(drop);
         }
-        let requests = &teacher.spans.requests;
+        let requests = &masker.spans.requests;
         for turn in learned.chunk_by(|&a, &b| requests[a] == requests[b]) {
-            if let Some(lesson) = unless_unfaithful(teacher.through(turn))? {
-                if take(lesson)?.is_break() {
+            if let Some(masked) = unless_unfaithful(masker.through(turn))? {
+                if take(masked)?.is_break() {
                     return Ok(());
                 }
                 continue;
             }
             for &index in turn {
-                let lesson = unless_unfaithful(teacher.through(&[index]))?;
-                if take(lesson.map_or_else(|| teacher.joined(index), Ok)?)?.is_break() {
+                let masked = unless_unfaithful(masker.through(&[index]))?;
+                if take(masked.map_or_else(|| masker.joined(index), Ok)?)?.is_break() {
                     return Ok(());
                 }
             }
@@ -114,10 +115,10 @@ fn has_thought(content: &str) -> bool {
 }
 
 /// `None` if a smaller part of the conversation may do better.
-fn unless_unfaithful(lesson: Result<Lesson>) -> Result<Option<Lesson>> {
-    match lesson {
+fn unless_unfaithful(masked: Result<TrainingText>) -> Result<Option<TrainingText>> {
+    match masked {
         Err(fault) if fault.kind() == ErrorKind::Data => Ok(None),
-        lesson => lesson.map(Some),
+        masked => masked.map(Some),
     }
 }
 
@@ -137,14 +138,14 @@ fn unplaced(index: usize) -> Error {
     )
 }
 
-struct Teacher<'a> {
+struct LossMasker<'a> {
     turns: &'a Turns,
     spans: Spans<'a>,
     /// The messages without marks.
     plain: Vec<minijinja::Value>,
 }
 
-impl Teacher<'_> {
+impl LossMasker<'_> {
     /// Refuses a conversation of whose calls the template leaves one out. Their names may stand in
     /// the text anyway, so it is rendered with other names.
     fn check_calls(&self) -> Result<()> {
@@ -179,13 +180,13 @@ impl Teacher<'_> {
     }
 
     /// The conversation as far as the last of `learned`.
-    fn through(&self, learned: &[usize]) -> Result<Lesson> {
+    fn through(&self, learned: &[usize]) -> Result<TrainingText> {
         let count = learned[learned.len() - 1] + 1;
         self.together(self.spans.scope.render(self.plain[..count].into(), false)?, count, learned)
     }
 
     /// `text` is what the template makes of the first `count` messages.
-    fn together(&self, text: String, count: usize, learned: &[usize]) -> Result<Lesson> {
+    fn together(&self, text: String, count: usize, learned: &[usize]) -> Result<TrainingText> {
         let traced = self.spans.render(self.spans.messages[..count].into(), false)?;
         let mut replies = Vec::<Range<usize>>::new();
         for &index in learned {
@@ -197,7 +198,7 @@ impl Teacher<'_> {
     }
 
     /// The generation prompt for one reply, then its reasoning, then the rest of it.
-    fn joined(&self, index: usize) -> Result<Lesson> {
+    fn joined(&self, index: usize) -> Result<TrainingText> {
         let Spans { marked, scope, messages, .. } = &self.spans;
         let mut traced = self.spans.render(messages[..index].into(), true)?;
         let (mut text, start) =
@@ -258,7 +259,7 @@ impl Teacher<'_> {
         text: String,
         learned: &[usize],
         replies: Vec<Range<usize>>,
-    ) -> Result<Lesson> {
+    ) -> Result<TrainingText> {
         let Spans { conversation, marked, .. } = self.spans;
         let describe = |index: usize| {
             let role = conversation.messages[index]["role"].as_str().unwrap_or_default();
@@ -272,8 +273,8 @@ impl Teacher<'_> {
             }
         }
 
-        let mut lesson = Lesson { text, replies: Vec::new(), excluded: Vec::new() };
-        let (mut seen, mut done, is_same) = (0, [0, 0], lesson.text == traced.text);
+        let mut masked = TrainingText { text, replies: Vec::new(), excluded: Vec::new() };
+        let (mut seen, mut done, is_same) = (0, [0, 0], masked.text == traced.text);
         for (&index, reply) in learned.iter().zip(replies) {
             let own = marked.pieces_of(index);
             for (piece, place) in marked.pieces[seen..own.start].iter().zip(&places[seen..]) {
@@ -307,7 +308,7 @@ impl Teacher<'_> {
             let start = if is_same {
                 reply.start
             } else {
-                find_again(traced, &reply, &lesson.text, done).ok_or_else(|| unplaced(index))?
+                find_again(traced, &reply, &masked.text, done).ok_or_else(|| unplaced(index))?
             };
             for piece in own {
                 let [first, last] = places[piece];
@@ -321,14 +322,14 @@ impl Teacher<'_> {
                 );
                 if marked.pieces[piece].is_excluded {
                     let moved = |at: usize| start + at.saturating_sub(reply.start);
-                    lesson.excluded.push(moved(first)..moved(last));
+                    masked.excluded.push(moved(first)..moved(last));
                 }
             }
             done = [reply.end, start + reply.len()];
-            lesson.replies.push(start..start + reply.len());
+            masked.replies.push(start..start + reply.len());
         }
-        lesson.excluded.sort_by_key(|range| range.start);
-        Ok(lesson)
+        masked.excluded.sort_by_key(|range| range.start);
+        Ok(masked)
     }
 }
 
