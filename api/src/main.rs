@@ -14,8 +14,9 @@ fn collect_shown(path: &Path, words: &mut HashSet<String>) -> io::Result<()> {
     if path.is_dir() {
         return fs::read_dir(path)?.try_for_each(|entry| collect_shown(&entry?.path(), words));
     }
+    // The page on the design is for contributors, and promises nothing.
     let mark = match path.extension().and_then(|end| end.to_str()) {
-        Some("md") => "`",
+        Some("md") if !path.ends_with("architecture.md") => "`",
         Some("rs") => "```",
         _ => return Ok(()),
     };
