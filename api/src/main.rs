@@ -21,7 +21,9 @@ fn collect_shown(path: &Path, words: &mut HashSet<String>) -> io::Result<()> {
         _ => return Ok(()),
     };
     for code in fs::read_to_string(path)?.split(mark).skip(1).step_by(2) {
-        words.extend(code.split(|c: char| !c.is_alphanumeric() && c != '_').map(String::from));
+        // A flag stands for its setter too.
+        let shown = code.split(|c: char| !c.is_alphanumeric() && !"_-".contains(c));
+        words.extend(shown.map(|word| word.trim_matches('-').replace('-', "_")));
     }
     Ok(())
 }
