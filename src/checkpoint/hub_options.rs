@@ -12,6 +12,7 @@ type OnProgress = Arc<dyn Fn(Download<'_>) + Send + Sync>;
 pub struct HubOptions {
     pub(super) revision: Option<String>,
     pub(super) is_offline: bool,
+    #[cfg_attr(not(feature = "hub"), expect(dead_code))]
     pub(super) on_progress: Option<OnProgress>,
 }
 
