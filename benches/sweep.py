@@ -122,7 +122,7 @@ def run(data: Path, results: Path, task: str, model: str, point: Point | None) -
             (folder / file).write_text("".join(json.dumps(row) + "\n" for row in rows))
         tuned = model == MODELS[0] and task == "chat"
         job = ["--model", f"{model}-Instruct" if tuned else model, "--out", folder / "out"]
-        job += ["--data", folder / "train.jsonl", "--samples", "0"]
+        job += ["--data", folder / "train.jsonl", "--samples", "0", "--score-rows", "0"]
         if task == "chat" and not tuned:
             job += ["--chat-template", "plain"]
         if point:

@@ -27,7 +27,7 @@ pub struct SaveOptions {
     embeddings: EmbeddingPolicy,
     prompt_format: Option<PromptFormat>,
     tokenizer: bool,
-    columns: Columns,
+    columns: Option<Columns>,
 }
 
 impl SaveOptions {
@@ -57,7 +57,7 @@ impl SaveOptions {
 
     /// Records the columns that were named for the training data.
     pub(crate) fn columns(self, columns: Columns) -> Self {
-        Self { columns, ..self }
+        Self { columns: Some(columns), ..self }
     }
 
     /// When to store the token embedding and the head.
@@ -169,7 +169,7 @@ pub fn save(
         copies: names(&files[own..]),
         origin,
         prompt_format: prompt_format.clone(),
-        columns: options.columns,
+        columns: options.columns.unwrap_or_else(|| plan.vocabulary.columns.clone()),
     };
     let config = format!("{config:#}\n");
     files.push((folder::CONFIG, &config));

@@ -107,6 +107,7 @@ impl Stored {
             tokenizer: tokenizer.clone(),
             labels: fit.labels()?,
             prompt_format: record.prompt_format.clone(),
+            columns: record.columns.clone(),
         });
         Ok(Fitted { plan: Plan { vocabulary, ..fit.plan }, keys: fit.keys })
     }

@@ -83,28 +83,31 @@ impl Schema for ReadOptions {
         let has = |wanted: &str| self.sees(wanted, names);
         let first = |usual: &[&'static str]| usual.iter().copied().find(|name| has(name));
         let needed = |name: &str| columns::needed(name, names, self);
-        let completion =
-            || needed(self.completion.as_deref().or(first(&COMPLETIONS)).unwrap_or(COMPLETIONS[0]));
+        let completion = || {
+            needed(
+                self.named.completion.as_deref().or(first(&COMPLETIONS)).unwrap_or(COMPLETIONS[0]),
+            )
+        };
         let templated = |text: &str| {
             let template = Template::parse(text)?;
             template.fields().try_for_each(|name| needed(name).map(drop))?;
             Ok(Form::Template(template, completion()?))
         };
         let earlier = match self.earlier.as_ref().map(|format| &format.wording) {
-            Some(Wording::Template(text)) if self.prompt.is_none() => templated(text).ok(),
+            Some(Wording::Template(text)) if self.named.prompt.is_none() => templated(text).ok(),
             _ => None,
         };
 
-        if let Some(text) = &self.text {
+        if let Some(text) = &self.named.text {
             needed(text).map(Form::Text)
-        } else if let Some(messages) = &self.messages {
+        } else if let Some(messages) = &self.named.messages {
             needed(messages).map(Form::Messages)
         } else if let Some(template) = &self.prompt_template {
             templated(template)
         } else if let Some(form) = earlier {
             Ok(form)
         } else if self.names_a_pair() {
-            Ok(Form::Pair(needed(self.prompt.as_deref().unwrap_or("prompt"))?, completion()?))
+            Ok(Form::Pair(needed(self.named.prompt.as_deref().unwrap_or("prompt"))?, completion()?))
         } else if has("input_ids") {
             Ok(Form::Tokens(BESIDE_IDS.map(has)))
         } else if let Some(name) = first(&["messages", "conversations", "conversation"]) {
@@ -144,7 +147,10 @@ impl Form {
             );
         }
         let mut record = self.cells(row, options, wraps)?;
-        if options.refuses_other_tasks && !options.names_a_pair() && options.messages.is_none() {
+        if options.refuses_other_tasks
+            && !options.names_a_pair()
+            && options.named.messages.is_none()
+        {
             columns::check_task(row, text, matches!(self, Self::Tokens(_)))?;
         }
         let marks = RowMarks::read(row, self.wording().is_some())?;

@@ -15,12 +15,7 @@ use crate::prompt::{ChatTemplate, Preamble, PromptFormat, Template};
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ReadOptions {
-    pub(super) text: Option<String>,
-    pub(super) text_pair: Option<String>,
-    pub(super) label: Option<String>,
-    pub(super) prompt: Option<String>,
-    pub(super) completion: Option<String>,
-    pub(super) messages: Option<String>,
+    pub(super) named: Columns,
     pub(super) prompt_template: Option<String>,
     pub(super) chat: Option<bool>,
     pub(super) chat_template: Option<ChatTemplate>,
@@ -28,8 +23,7 @@ pub struct ReadOptions {
     pub(super) tools: Option<Vec<Value>>,
     pub(super) skip_bad_rows: bool,
     pub(super) hub: HubOptions,
-    encoding: Option<String>,
-    pub(super) ignored: Vec<String>,
+    pub(super) encoding: Option<String>,
     pub(super) allows_unused_columns: bool,
     pub(super) allows_empty_replies: bool,
     pub(super) refuses_other_tasks: bool,
@@ -39,7 +33,7 @@ pub struct ReadOptions {
     pub(super) earlier_columns: Columns,
 }
 
-/// The columns that were named for the training data.
+/// The columns that a user has named.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Columns {
@@ -53,10 +47,10 @@ pub(crate) struct Columns {
 }
 
 macro_rules! text_setters {
-    ($($(#[$doc:meta])+ $name:ident($argument:ident) => $field:ident,)+) => {$(
+    ($($(#[$doc:meta])+ $name:ident($argument:ident) => $($field:ident).+,)+) => {$(
         $(#[$doc])+
         pub fn $name(mut self, $argument: impl Into<String>) -> Self {
-            self.$field = Some($argument.into());
+            self.$($field).+ = Some($argument.into());
             self
         }
     )+};
@@ -70,17 +64,17 @@ impl ReadOptions {
 
     text_setters! {
         /// The column of texts that are learned whole, or classified.
-        text_column(name) => text,
+        text_column(name) => named.text,
         /// The column of prompts, which the model reads but does not learn.
-        prompt_column(name) => prompt,
+        prompt_column(name) => named.prompt,
         /// The column of completions.
-        completion_column(name) => completion,
+        completion_column(name) => named.completion,
         /// The column of conversations, in OpenAI's or ShareGPT's form.
-        messages_column(name) => messages,
+        messages_column(name) => named.messages,
         /// For a classifier, the column of each pair's second text.
-        text_pair_column(name) => text_pair,
+        text_pair_column(name) => named.text_pair,
         /// For a classifier, the column of labels.
-        label_column(name) => label,
+        label_column(name) => named.label,
         /// Makes each prompt from columns, as in `"Q: {question}\n"`. `{{` and `}}` are braces.
         prompt_template(template) => prompt_template,
         /// The encoding of a text file without a byte order mark, such as `windows-1250`; UTF-8.
@@ -117,8 +111,9 @@ impl ReadOptions {
     }
 
     /// Columns, and keys of messages, to read as if they were not there.
-    pub fn ignore_columns(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { ignored: names.into_iter().map(Into::into).collect(), ..self }
+    pub fn ignore_columns(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.named.ignored = names.into_iter().map(Into::into).collect();
+        self
     }
 
     /// Only [lists](super::Examples::unused_columns) a column such as `context` or `images` that
@@ -164,7 +159,7 @@ impl ReadOptions {
     /// What a row gets from the adapter's format, if it has none of its own.
     pub(super) fn remembered(&self) -> Preamble {
         let mut preamble = self.earlier.as_ref().map(|it| it.preamble.clone()).unwrap_or_default();
-        let ignores = |names: &[&str]| names.iter().any(|name| is_among(name, &self.ignored));
+        let ignores = |names: &[&str]| names.iter().any(|name| is_among(name, &self.named.ignored));
         if ignores(&SYSTEM) {
             preamble.instructions.clear();
         }
@@ -189,23 +184,25 @@ impl ReadOptions {
 
     /// Whether one of `names` is this column, and it is not to be ignored.
     pub(super) fn sees(&self, column: &str, names: &[&str]) -> bool {
-        is_among(column, names) && !is_among(column, &self.ignored)
+        is_among(column, names) && !is_among(column, &self.named.ignored)
     }
 
     pub(super) fn names_columns(&self) -> bool {
         self.names_a_pair()
-            || self.text.is_some()
-            || self.text_pair.is_some()
-            || self.messages.is_some()
+            || self.named.text.is_some()
+            || self.named.text_pair.is_some()
+            || self.named.messages.is_some()
     }
 
     pub(super) fn names_a_pair(&self) -> bool {
-        self.prompt.is_some() || self.completion.is_some() || self.prompt_template.is_some()
+        self.named.prompt.is_some()
+            || self.named.completion.is_some()
+            || self.prompt_template.is_some()
     }
 
     pub(super) fn is_for_language_models(&self) -> bool {
         self.names_a_pair()
-            || self.messages.is_some()
+            || self.named.messages.is_some()
             || self.chat.is_some()
             || self.chat_template.is_some()
     }
@@ -213,25 +210,27 @@ impl ReadOptions {
     /// For a language model.
     pub(super) fn validate(&self) -> Result<()> {
         ensure!(
-            self.label.is_none() && self.text_pair.is_none(),
+            self.named.label.is_none() && self.named.text_pair.is_none(),
             Config,
             "labels and pairs of texts are for the task `classify`"
         );
-        let forms = [self.text.is_some(), self.names_a_pair(), self.messages.is_some()];
+        let forms = [self.named.text.is_some(), self.names_a_pair(), self.named.messages.is_some()];
         ensure!(
             forms.into_iter().filter(|&named| named).count() <= 1,
             Config,
             "name a text column, or a prompt and a completion, or a column of messages, not several of these"
         );
         ensure!(
-            self.prompt.is_none() || self.prompt_template.is_none(),
+            self.named.prompt.is_none() || self.prompt_template.is_none(),
             Config,
             "give a prompt column or a prompt template, not both"
         );
         let template = self.prompt_template.as_deref().map(Template::parse).transpose()?;
-        let mut prompts = template.iter().flat_map(Template::fields).chain(self.prompt.as_deref());
+        let mut prompts =
+            template.iter().flat_map(Template::fields).chain(self.named.prompt.as_deref());
         ensure!(
-            !prompts.any(|name| same(name, self.completion.as_deref().unwrap_or("completion"))),
+            !prompts
+                .any(|name| same(name, self.named.completion.as_deref().unwrap_or("completion"))),
             Config,
             "the prompt and the completion cannot be the same column"
         );

@@ -32,7 +32,7 @@ impl Schema for Unanswered<'_> {
 
     fn form(&self, names: &[&str]) -> Result<Form> {
         let mut options = self.0.clone();
-        options.completion = None;
+        options.named.completion = None;
         let form = options.form(&[names, &["completion", "output"]].concat());
         let form = form.map_err(|fault| missing(&options, names).err().unwrap_or(fault))?;
         Ok(match form {
@@ -56,7 +56,8 @@ fn missing(options: &ReadOptions, names: &[&str]) -> Result<()> {
         listed(names)
     );
     let template = options.prompt_template.as_deref().map(Template::parse).transpose()?;
-    let named = [&options.text, &options.prompt, &options.messages].into_iter().flatten();
+    let named =
+        [&options.named.text, &options.named.prompt, &options.named.messages].into_iter().flatten();
     let mut wanted = named.map(String::as_str).chain(template.iter().flat_map(Template::fields));
     wanted.try_for_each(|name| columns::needed(name, names, options).map(drop))
 }
@@ -85,7 +86,7 @@ type Rows = (Vec<(usize, Prompt)>, Remarks);
 
 fn standard_input() -> Result<DataFile> {
     let text = std::io::read_to_string(std::io::stdin()).map_err(unreadable)?;
-    let rows = text.trim_start_matches('\u{feff}').lines().filter(|row| !row.trim().is_empty());
+    let rows = text.trim_start_matches('\u{feff}').lines();
     let mut file = DataFile::in_memory(rows.map(Into::into).collect());
     file.name = "standard input".into();
     Ok(file)

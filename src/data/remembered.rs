@@ -10,6 +10,18 @@ impl Columns {
         let Self { text, text_pair, label, prompt, completion, messages, .. } = self;
         [text, text_pair, label, prompt, completion, messages].into_iter().flatten().collect()
     }
+
+    fn or(self, more: Self) -> Self {
+        Self {
+            text: self.text.or(more.text),
+            text_pair: self.text_pair.or(more.text_pair),
+            label: self.label.or(more.label),
+            prompt: self.prompt.or(more.prompt),
+            completion: self.completion.or(more.completion),
+            messages: self.messages.or(more.messages),
+            ignored: [self.ignored, more.ignored].concat(),
+        }
+    }
 }
 
 /// A table that has all of these columns.
@@ -27,26 +39,18 @@ impl Schema for Having<'_> {
 impl ReadOptions {
     /// Reads a file by these columns if it has them, where no other option says otherwise.
     pub(crate) fn remembering(self, columns: Columns) -> Self {
-        let mut options = self;
-        options.earlier_columns = columns;
-        options
+        Self { earlier_columns: columns, ..self }
     }
 
     /// Those to remember of data that is read with these options.
     pub(crate) fn columns(&self) -> Columns {
-        self.clone().with_columns(self.inherited()).named()
-    }
-
-    fn named(&self) -> Columns {
-        let Self { text, text_pair, label, prompt, completion, messages, ignored, .. } =
-            self.clone();
-        Columns { text, text_pair, label, prompt, completion, messages, ignored }
+        self.named.clone().or(self.inherited())
     }
 
     /// The remembered columns whose place no option takes.
     fn inherited(&self) -> Columns {
         let (Columns { text, text_pair, label, prompt, completion, messages, ignored }, own) =
-            (self.earlier_columns.clone(), self.named());
+            (self.earlier_columns.clone(), &self.named);
         let keep = |name: Option<String>, is_open: bool| {
             name.filter(|name| {
                 is_open && !is_among(name, &own.names()) && !is_among(name, &own.ignored)
@@ -71,22 +75,14 @@ impl ReadOptions {
         }
     }
 
-    fn with_columns(mut self, more: Columns) -> Self {
-        self.text = self.text.or(more.text);
-        self.text_pair = self.text_pair.or(more.text_pair);
-        self.label = self.label.or(more.label);
-        self.prompt = self.prompt.or(more.prompt);
-        self.completion = self.completion.or(more.completion);
-        self.messages = self.messages.or(more.messages);
-        self.ignored.extend(more.ignored);
-        self
-    }
-
     /// With the remembered columns, if the file has them all.
-    pub(super) fn for_file(self, file: &DataFile) -> Self {
+    pub(super) fn for_file(mut self, file: &DataFile) -> Self {
         let inherited = self.inherited();
         let wanted = Having(inherited.names());
         let fits = wanted.0.is_empty() || file.table(&wanted, &self).is_ok();
-        if fits { self.with_columns(inherited) } else { self }
+        if fits {
+            self.named = self.named.or(inherited);
+        }
+        self
     }
 }

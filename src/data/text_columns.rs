@@ -59,8 +59,10 @@ impl<'a> TextColumns<'a> {
             Config,
             "a classifier has no prompts, completions or chats; name a text column, and for pairs a second one"
         );
-        let named: Vec<_> =
-            [&columns.text, &columns.text_pair, &columns.label].into_iter().flatten().collect();
+        let named: Vec<_> = [&columns.named.text, &columns.named.text_pair, &columns.named.label]
+            .into_iter()
+            .flatten()
+            .collect();
         for (at, name) in named.iter().enumerate() {
             ensure!(!is_among(name, &named[..at]), Config, "the column `{name}` is named twice");
         }
@@ -72,7 +74,7 @@ impl Schema for TextColumns<'_> {
     type Form = Form;
 
     fn form(&self, names: &[&str]) -> Result<Form> {
-        let ReadOptions { text, text_pair, label, ignored, .. } = self.0;
+        let super::Columns { text, text_pair, label, ignored, .. } = &self.0.named;
         let has = |wanted: &&str| self.0.sees(wanted, names);
         for name in [text, text_pair, label].into_iter().flatten() {
             columns::needed(name, names, self.0)?;

@@ -5,6 +5,7 @@ use std::collections::hash_map::Entry;
 use std::sync::{Arc, Weak};
 
 use candle_core::{Result, Tensor, TensorId};
+use indexmap::IndexMap;
 use parking_lot::Mutex;
 
 use super::Array;
@@ -18,7 +19,7 @@ pub(crate) struct Gradients {
     pub(super) floats: HashMap<TensorId, Vec<f32>>,
     pub(super) tensors: HashMap<TensorId, Tensor>,
     /// Those of stacked tensors, in the order of their first use. Products add to them in place.
-    pub(super) stacks: Vec<(Stacked, Tensor)>,
+    pub(super) stacks: IndexMap<Stacked, Tensor>,
 }
 
 impl Gradients {
@@ -48,11 +49,6 @@ impl Gradients {
     /// Adds a `part` on the tensor's device, which is computed only if the tensor is trained.
     pub fn add_with(&mut self, of: &Tensor, part: impl FnOnce() -> Result<Tensor>) -> Result<()> {
         if of.track_op() { self.add_tensor(of.id(), part()?.reshape(of.shape())?) } else { Ok(()) }
-    }
-
-    /// The gradient so far of a stack, to add to.
-    pub(super) fn of_stack(&self, stacked: &Stacked) -> Option<&Tensor> {
-        self.stacks.iter().find(|(own, _)| own == stacked).map(|(_, sum)| sum)
     }
 
     /// The whole gradient, on the tensor's device. A matrix may be some columns of a wider one.

@@ -12,8 +12,6 @@ use crate::models::{Session, part_tokens};
 use crate::prompt::Prompt;
 use crate::{CausalLm, Tokenizer};
 
-/// Unless a batch size is given, no prompt joins if the caches would then take more than this.
-const CACHE_BYTES: usize = 2 << 30;
 /// A cache is allocated for at most so many new tokens, and grows if the answer is longer.
 const RESERVED_TOKENS: usize = 8192;
 
@@ -92,7 +90,7 @@ impl<'a> Batch<'a> {
         }
         let members = self.running.iter().map(|sequence| sequence.index).chain([self.joined]);
         let tokens: usize = members.map(|index| self.room(index)).sum();
-        let fits = tokens * self.session.bytes_per_token() <= CACHE_BYTES;
+        let fits = tokens * self.session.bytes_per_token() <= self.config.cache_bytes;
         self.running.is_empty() || (fits && self.running.len() < self.session.batch_size())
     }
 

@@ -15,6 +15,8 @@ pub struct GenerateConfig {
     pub(super) stop_strings: Vec<String>,
     pub(super) seed: u64,
     pub(super) batch_size: Option<usize>,
+    /// Unless a batch size is given, no prompt joins if the caches would then take more than this.
+    pub(super) cache_bytes: usize,
 }
 
 impl Default for GenerateConfig {
@@ -29,6 +31,7 @@ impl Default for GenerateConfig {
             stop_strings: Vec::new(),
             seed: 0,
             batch_size: None,
+            cache_bytes: 2 << 30,
         }
     }
 }
@@ -89,6 +92,11 @@ impl GenerateConfig {
     /// and 64 on a GPU, or as many as keep their caches within 2 GiB.
     pub fn batch_size(self, prompts: usize) -> Self {
         Self { batch_size: Some(prompts), ..self }
+    }
+
+    /// Answers fewer prompts at once, if their caches would take more than this.
+    pub(crate) fn within(self, bytes: usize) -> Self {
+        Self { cache_bytes: self.cache_bytes.min(bytes), ..self }
     }
 
     /// Seeds the sampling, by default with 0.

@@ -12,7 +12,8 @@ use super::values::{Split, Task};
 use crate::Tokenizer;
 use crate::data::{Examples, Labels, ReadOptions, TextExample, read_tools};
 use crate::error::{Result, ensure, error};
-use crate::prompt::{ChatTemplate, PromptFormat};
+use crate::prompt::conversation::message;
+use crate::prompt::{ChatTemplate, PromptFormat, Request};
 use crate::wording::counted;
 
 #[derive(Clone)]
@@ -130,7 +131,7 @@ impl<'a> Reader<'a> {
             counts.map(|(count, noun, what)| format!("{} {what}", counted(count, noun))).collect();
         warnings.extend_from_slice(examples.warnings());
         let formats = self.sources.prompt_format.as_ref().zip(examples.prompt_format());
-        if let Some((then, now)) = formats.filter(|(then, now)| differ(then, now)) {
+        if let Some((then, now)) = formats.filter(|(then, now)| differ(then, now, self.tokenizer)) {
             let difference = format!(
                 "its prompts are worded otherwise ({now}) than those that the model was tuned on ({then})"
             );
@@ -174,7 +175,9 @@ impl<'a> Reader<'a> {
                 .map_err(|fault| fault.at(names))
         });
         let mut formats = parts.iter().filter_map(Examples::prompt_format);
-        if let Some(first) = formats.next().filter(|first| formats.any(|it| differ(first, it))) {
+        if let Some(first) =
+            formats.next().filter(|first| formats.any(|it| differ(first, it, self.tokenizer)))
+        {
             warning!(
                 job,
                 "the files word their prompts differently; `generate` will follow the first ({first})"
@@ -217,9 +220,18 @@ pub(super) fn label_counts(examples: &[TextExample]) -> Vec<(&str, usize)> {
     counts
 }
 
-/// Whether a request would come out differently.
-fn differ(one: &PromptFormat, other: &PromptFormat) -> bool {
-    one.to_string() != other.to_string() || one.chat_template() != other.chat_template()
+/// Whether a request would come out differently. Two chat templates may word a conversation alike.
+fn differ(one: &PromptFormat, other: &PromptFormat, tokenizer: &Tokenizer) -> bool {
+    let turns = ["user", "assistant", "user"].map(|role| message(role, "Hello"));
+    let is_alike = |request: Request| {
+        let ids = |format: &PromptFormat| {
+            Some(format.bare().after(tokenizer, &request, &turns).ok()?.ids)
+        };
+        ids(one).is_some_and(|own| Some(own) == ids(other))
+    };
+    one.to_string() != other.to_string()
+        || (one.chat_template() != other.chat_template()
+            && ![Request::new(), Request::new().system("Be brief.")].into_iter().all(is_alike))
 }
 
 fn joined<E: Clone>(parts: Vec<Examples<E>>) -> Result<Examples<E>> {

@@ -1,10 +1,12 @@
 //! Whether a run fits in the memory of the machine or the GPU, and what to change if it does not.
 
+use std::fmt;
+
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::builder::{note, with};
 use super::settings::Settings;
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, error};
 use crate::lora::Plan;
 use crate::models::part_tokens;
 use crate::quant::{QuantConfig, Quantization};
@@ -127,10 +129,45 @@ pub(super) struct Needs<'a> {
     pub lengths: [Vec<usize>; 2],
 }
 
+/// What a run is estimated to take, in bytes. It prints as a sentence.
+#[derive(Clone, Copy)]
+pub(super) struct Estimate {
+    is_gpu: bool,
+    /// The model's, and on the CPU the data's.
+    held: usize,
+    adapter: usize,
+    activations: usize,
+}
+
+impl Estimate {
+    pub fn peak(self) -> usize {
+        self.held + self.adapter + self.activations
+    }
+
+    /// What is free again after training: the activations, the gradients and the optimizer's state.
+    pub fn passing(self) -> usize {
+        self.activations + self.adapter / 2
+    }
+}
+
+impl fmt::Display for Estimate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [all, model, adapter, activations] =
+            [self.peak(), self.held, self.adapter, self.activations].map(shown);
+        let (memory, data) =
+            if self.is_gpu { ("GPU memory", "") } else { ("memory", " and the data") };
+        write!(
+            f,
+            "training needs about {all} of {memory}: {model} for the model{data}, \
+             {adapter} for the adapter and its optimizer, {activations} for activations"
+        )
+    }
+}
+
 impl Needs<'_> {
     /// Makes the `config` of a run whose model and data are read fit into memory, as far as that
-    /// costs only time. Returns the estimated peak in bytes and in words, where there is an estimate.
-    pub fn fit(&self, config: &mut TrainConfig) -> Result<Option<(usize, String)>> {
+    /// costs only time. Some backends have no estimate.
+    pub fn fit(&self, config: &mut TrainConfig) -> Result<Option<Estimate>> {
         let Self { settings, backend, .. } = *self;
         let (job, is_gpu) = (&settings.job, backend.device().is_cuda());
         let Room { held, limit, whose } = Room::of(settings, backend, job.cluster.local_size());
@@ -140,50 +177,31 @@ impl Needs<'_> {
         let own = |config: &TrainConfig| {
             config.clone().batch_size(settings.batch_size.div_ceil(job.cluster.size()))
         };
-        let peak = |config: &TrainConfig| {
+        let estimate = |config: &TrainConfig| {
             let (adapter, activations) = self.needs(&own(config), usize::MAX);
-            held + adapter + activations
+            Estimate { is_gpu, held, adapter, activations }
         };
         let has_estimate = is_gpu || backend.is_fused();
         let mut choices = self.choices(config);
-        let first = choices.iter().position(|choice| !has_estimate || peak(choice) <= limit);
+        let first = choices.iter().position(|one| !has_estimate || estimate(one).peak() <= limit);
         // All ranks choose alike, since only one of them stores the choice.
         let firsts = job.cluster.exchange("fitting the run into memory", first)?;
-        let last = firsts.into_iter().flatten().max().filter(|_| first.is_some());
-        let chosen = choices.swap_remove(last.unwrap_or(0).min(choices.len() - 1));
         if !has_estimate {
             return Ok(None);
         }
-
-        let (adapter, activations) = self.needs(&own(&chosen), usize::MAX);
-        let [all, model, adapter, activations] =
-            [peak(&chosen), held, adapter, activations].map(shown);
-        let (memory, data) = if is_gpu { ("GPU memory", "") } else { ("memory", " and the data") };
-        let words = format!(
-            "training needs about {all} of {memory}: {model} for the model{data}, \
-             {adapter} for the adapter and its optimizer, {activations} for activations"
-        );
-        ensure!(
-            first.is_some(),
-            Config,
-            "{words}. But {whose}. {}",
-            self.advice(own(config), held, limit)
-        );
-        let mut changes = Vec::new();
-        if let Some(tokens) =
-            chosen.micro_batch_tokens.filter(|&own| Some(own) != config.micro_batch_tokens)
-        {
-            changes.push(format!("`.micro_batch_tokens({tokens})`"));
-        }
-        if chosen.gradient_checkpointing != config.gradient_checkpointing {
-            changes.push("`.gradient_checkpointing(true)`".into());
-        }
+        let asked = estimate(config);
+        let Some(last) = firsts.into_iter().flatten().max().filter(|_| first.is_some()) else {
+            let advice = self.advice(own(config), held, limit);
+            return Err(error!(Config, "{asked}. But {whose}. {advice}"));
+        };
+        let chosen = choices.swap_remove(last.min(choices.len() - 1));
+        let changes = changes(config, &chosen).join(" ");
         if !changes.is_empty() {
-            let (needed, changes) = (shown(peak(config)), changes.join(" "));
+            let needed = shown(asked.peak());
             note!(job, "the run would need about {needed}, but {whose}, so it takes {changes}");
         }
         *config = chosen;
-        Ok(Some((peak(config), words)))
+        Ok(Some(estimate(config)))
     }
 
     /// `config`, and then its slower and leaner forms: on a GPU with smaller micro-batches, and the
@@ -225,35 +243,29 @@ impl Needs<'_> {
     }
 
     /// The changes that make it fit, from those that cost only time to those that change the result.
-    fn advice(&self, mut config: TrainConfig, mut held: usize, limit: usize) -> String {
+    fn advice(&self, asked: TrainConfig, mut held: usize, limit: usize) -> String {
         let longest = self.lengths.iter().flatten().copied().max().unwrap_or(0);
         let needs = |config: &TrainConfig, length: usize| {
             let (adapter, activations) = self.needs(config, length);
             adapter + activations
         };
-        let (mut length, mut changes, ranks) =
-            (longest, Vec::new(), self.settings.job.cluster.size());
+        let (mut config, mut length, ranks) =
+            (asked.clone(), longest, self.settings.job.cluster.size());
         let size = self.settings.step_size().div_ceil(ranks);
-        let steps: [(&dyn Fn(TrainConfig) -> TrainConfig, _); 3] = [
-            (
-                &|config| config.micro_batch_tokens(FEWEST_TOKENS),
-                format!("`.micro_batch_tokens({FEWEST_TOKENS})`"),
-            ),
-            (
-                &|config| config.gradient_checkpointing(true),
-                "`.gradient_checkpointing(true)`".into(),
-            ),
-            (
-                &|config| config.batch_size(1).grad_accum(size),
-                format!("`.batch_size({ranks})` `.grad_accum({size})`"),
-            ),
+        let steps: [&dyn Fn(TrainConfig) -> TrainConfig; 3] = [
+            &|config| config.micro_batch_tokens(FEWEST_TOKENS),
+            &|config| config.gradient_checkpointing(true),
+            &|config| config.batch_size(1).grad_accum(size),
         ];
-        for (change, options) in steps {
+        for change in steps {
             let (before, other) = (needs(&config, length), change(config.clone()));
             if held + before > limit && needs(&other, length) < before {
                 config = other;
-                changes.push(options);
             }
+        }
+        let mut changes = changes(&asked, &config);
+        if config.batch_size != asked.batch_size {
+            changes.push(format!("`.batch_size({ranks})` `.grad_accum({size})`"));
         }
         let saved = self.weights.chosen - self.weights.smallest;
         if held + needs(&config, length) > limit && saved > 0 {
@@ -274,4 +286,14 @@ impl Needs<'_> {
             _ => "Choose a smaller model, or less data".into(),
         }
     }
+}
+
+/// The options that make `chosen` of `asked`, among those that cost only time.
+fn changes(asked: &TrainConfig, chosen: &TrainConfig) -> Vec<String> {
+    let tokens = chosen.micro_batch_tokens.filter(|&own| Some(own) != asked.micro_batch_tokens);
+    let mut all = Vec::from_iter(tokens.map(|tokens| format!("`.micro_batch_tokens({tokens})`")));
+    if chosen.gradient_checkpointing != asked.gradient_checkpointing {
+        all.push("`.gradient_checkpointing(true)`".into());
+    }
+    all
 }

@@ -161,7 +161,9 @@ impl Job {
             })?),
             None => info.base_model.as_deref().filter(is_on_hub),
         };
-        if base.is_none() {
+        if let Some(base) = base {
+            note!(self, "the upload names {base} as its base model");
+        } else {
             warning!(
                 self,
                 "the upload names no base model, since the adapter knows none on the hub; give its id as `.model(..)`"

@@ -11,7 +11,7 @@ use super::convert;
 use super::data::{Counts, Reader, TrainingData};
 use super::defaults::{self, settle};
 use super::file::{RESOLVED, left_in};
-use super::memory::{GIB, Needs, Weights};
+use super::memory::{Estimate, GIB, Needs, Weights};
 use super::report::{self, PAGE, Report, SCORES};
 use super::samples::{Sample, spelled, spread};
 use super::scoring;
@@ -124,7 +124,7 @@ struct Run<'a, T: Learner> {
     reader: Reader<'a>,
     data: TrainingData<T>,
     format: Option<PromptFormat>,
-    estimated_peak: Option<usize>,
+    estimate: Option<Estimate>,
     calibration: Option<(corda::Report, Duration)>,
 }
 
@@ -189,7 +189,7 @@ impl<'a, T: Learner> Run<'a, T> {
             reader,
             data,
             format,
-            estimated_peak: None,
+            estimate: None,
             calibration: None,
         })
     }
@@ -238,9 +238,8 @@ impl<'a, T: Learner> Run<'a, T> {
         let earlier = job.cluster.exchange("resuming", earlier)?[0];
         training.micro_batch_tokens = training.micro_batch_tokens.or(earlier);
         let needs = Needs { settings, backend, is_resumed, weights, plan: &plan, lengths };
-        let (estimate, needs) = needs.fit(training)?.unzip();
+        self.estimate = needs.fit(training)?;
         self.job.put("micro_batch_tokens", training.micro_batch_tokens);
-        self.estimated_peak = estimate;
         if is_new && !is_resumed {
             self.calibration =
                 self.inject(&mut model, &config, own_data.as_ref().unwrap_or(examples))?;
@@ -251,8 +250,8 @@ impl<'a, T: Learner> Run<'a, T> {
         }
         let shown = if settings.show_plan { plan.to_string() } else { plan.count().to_string() };
         note!(job, "{shown}");
-        if let Some(needs) = needs {
-            note!(job, "{needs}");
+        if let Some(estimate) = self.estimate {
+            note!(job, "{estimate}");
         }
         Ok(model)
     }
@@ -344,7 +343,7 @@ impl<'a, T: Learner> Run<'a, T> {
             trainable: lora::count(&model)?.trainable,
             data: Counts::of::<T>(&self.data.examples),
             saved: None,
-            estimated_peak: self.estimated_peak,
+            estimated_peak: self.estimate.map(Estimate::peak),
             gpu_peak: backend.peak_memory(),
             calibration: self.calibration.take(),
             quantization,
@@ -446,7 +445,14 @@ impl<'a, T: Learner> Run<'a, T> {
     fn scores(&self, model: &T) -> Option<Comparison> {
         let held_out = T::tokenized(self.data.held_out.as_ref()?)?;
         let (model, format) = (model.language_model()?, self.format.clone().unwrap_or_default());
-        scoring::after_training(&self.settings, (model, self.reader.tokenizer), held_out, &format)
+        let room = self.estimate.map_or(usize::MAX, Estimate::passing);
+        scoring::after_training(
+            &self.settings,
+            (model, self.reader.tokenizer),
+            held_out,
+            &format,
+            room,
+        )
     }
 
     /// A model without a tokenizer, which trains on token ids, has no answers to show.

@@ -58,7 +58,7 @@ pub fn plan(model: &impl ModuleTree, config: &LoraConfig) -> Result<Plan> {
     plan.vocabulary = Arc::new(Vocabulary {
         tokenizer: config.tokenizer.as_ref().map(|tokenizer| tokenizer.files()).transpose()?,
         labels: plan.info.classifier.as_ref().map(|(_, labels)| labels.clone()),
-        prompt_format: None,
+        ..Vocabulary::default()
     });
     Ok(plan)
 }

@@ -6,7 +6,7 @@ use candle_core::{Tensor, TensorId, Var};
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::TokenizerFiles;
-use crate::data::Labels;
+use crate::data::{Columns, Labels};
 use crate::engine::kernels::Matrix;
 use crate::ops::{Factors, Pass};
 use crate::prompt::PromptFormat;
@@ -46,6 +46,8 @@ pub(crate) struct Vocabulary {
     pub tokenizer: Option<TokenizerFiles>,
     pub labels: Option<Labels>,
     pub prompt_format: Option<PromptFormat>,
+    /// Those of the data that a loaded adapter was trained on.
+    pub columns: Columns,
 }
 
 /// One matrix's part of an adapter. It applies in the order of its fields.

@@ -70,7 +70,7 @@ fn marks(reply: &str, answer: &str) -> Marks {
         marks.push((Metric::ValidJson, given.is_some()));
         marks.push((Metric::EqualJson, given.is_some_and(|given| json::are_equal(&value, &given))));
     } else if let Some(result) = number::at_the_end(reply).filter(|_| wanted.is_empty()) {
-        let is_right = number::last(answer).is_some_and(|(given, _)| given == result);
+        let is_right = number::last(answer).is_some_and(|given| given == result);
         marks.push((Metric::FinalNumber, is_right));
     }
     marks

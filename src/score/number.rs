@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use fancy_regex::Regex;
+use fancy_regex::{Match, Regex};
 
 /// Digits, perhaps in groups of thousands, with decimals or a denominator.
 static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
@@ -10,9 +10,16 @@ static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!(r"{whole}(?:\.[0-9]+|/[0-9]+)?|\B\.[0-9]+")).expect("a valid pattern")
 });
 
-/// The number in one spelling, so that `1,200.50` equals `1200.5`, and the text after it.
-pub(super) fn last(text: &str) -> Option<(String, &str)> {
-    let found = NUMBER.find_iter(text).map_while(Result::ok).last()?;
+fn find_last(text: &str) -> Option<Match<'_>> {
+    NUMBER.find_iter(text).map_while(Result::ok).last()
+}
+
+/// The number in one spelling, so that `1,200.50` equals `1200.5`.
+pub(super) fn last(text: &str) -> Option<String> {
+    find_last(text).map(|found| spelled(text, found))
+}
+
+fn spelled(text: &str, found: Match<'_>) -> String {
     let digits = found.as_str().replace(',', "");
     let (whole, decimals) = digits.split_once('.').unwrap_or((&digits, ""));
     let number = format!("{}.{}", whole.trim_start_matches('0'), decimals.trim_end_matches('0'));
@@ -21,17 +28,18 @@ pub(super) fn last(text: &str) -> Option<(String, &str)> {
     let is_signed =
         before.is_some_and(|it| !it.ends_with(|c: char| c.is_alphanumeric() || c == ')'));
     let sign = if is_signed && number != "." { "-" } else { "" };
-    Some((format!("{sign}{number}"), &text[found.end()..]))
+    format!("{sign}{number}")
 }
 
 /// The same, if no word follows it, and it is not the last part of a date, a name or a statement.
 pub(super) fn at_the_end(text: &str) -> Option<String> {
-    let (number, rest) = last(text)?;
-    let before = &text[..NUMBER.find_iter(text).map_while(Result::ok).last()?.start()];
+    let found = find_last(text)?;
+    let (before, rest) = (&text[..found.start()], &text[found.end()..]);
     let before = before.strip_suffix(['-', ':', '.', '/', '_']).unwrap_or(before);
     let is_joined = before.ends_with(|c: char| c.is_ascii_alphanumeric());
     let rest = rest.trim_end().trim_end_matches("</answer>");
-    (!is_joined && !rest.contains(|c: char| c.is_alphabetic() || c == ';')).then_some(number)
+    (!is_joined && !rest.contains(|c: char| c.is_alphabetic() || c == ';'))
+        .then(|| spelled(text, found))
 }
 
 #[cfg(test)]

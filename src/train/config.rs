@@ -13,7 +13,7 @@ pub struct TrainConfig {
     pub(super) warmup: usize,
     pub(super) epochs: usize,
     pub(super) steps: Option<usize>,
-    pub(super) batch_size: usize,
+    pub(crate) batch_size: usize,
     pub(super) grad_accum: usize,
     pub(super) weight_decay: f64,
     pub(super) betas: (f64, f64),

@@ -91,6 +91,10 @@ fn rows_without_a_prompt_are_refused_or_keep_their_place() {
     let places =
         found.iter().map(|line| (line["line"].as_u64().unwrap(), line["text"].is_string()));
     assert_eq!(Vec::from_iter(places), [(1, true), (2, false), (3, true)]);
+    let rows = "{\"prompt\": \"a\"}\n\n{\"prompt\": \"b\"}\n";
+    let found =
+        lines(piped(&folder, "generate --json --model @llama/model --data - --max-tokens 1", rows));
+    assert_eq!(Vec::from_iter(found.iter().map(|line| &line["line"])), [1, 3]);
     let plain = generate("--data a.jsonl --skip-bad-rows --max-tokens 40 --temperature 5");
     assert_eq!(plain.0.stdout.iter().filter(|&&byte| byte == b'\n').count(), 3);
 }

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use candle_tune::adapter::{self, SaveOptions};
+use candle_tune::job::Job;
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -95,6 +97,9 @@ fn what_cannot_be_scored_is_refused_or_counted() {
     let cut = eval("--generate --max-length 10");
     assert_eq!(cut.json()["answers"], 1);
     assert_mentions(&cut.stderr(), &["--max-length has cut 1 of the replies"]);
+    let files = "--data data.csv --eval-data data.csv --max-length 10";
+    let done = run(&folder, &format!("train --model @llama/model {files} --steps 1 --out a"));
+    assert_mentions(&done.stderr(), &["--max-length has cut 1 of the replies"]);
 }
 
 #[test]
@@ -104,7 +109,10 @@ fn an_adapter_remembers_its_columns() {
     run(&folder, "train --json --adapter a --data data.csv --steps 1 --out b").json();
     let loss = |flags: &str| run(&folder, &format!("eval --json {flags}")).json()["loss"].clone();
     let rows = "\nthe cat, sat\nthe dog, ran\nAnswer:, yes\n";
-    for adapter in ["--adapter a", "--adapter b"] {
+    let tuned = Job::new().adapter(folder.path().join("a")).open().unwrap();
+    adapter::save(tuned.language_model().unwrap(), folder.path().join("c"), SaveOptions::new())
+        .unwrap();
+    for adapter in ["--adapter a", "--adapter b", "--adapter c"] {
         let named =
             loss(&format!("{adapter} --data data.csv --prompt-column q --completion-column a"));
         for (header, flags) in

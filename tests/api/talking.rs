@@ -166,6 +166,37 @@ fn chat_keeps_its_turns_and_forgets_the_oldest_when_the_context_is_full() {
 }
 
 #[test]
+fn only_a_template_that_words_a_chat_otherwise_is_warned_of() {
+    let folder = TempDir::new().unwrap();
+    let row = json!({ "messages": [user("a"), assistant("b")] });
+    fs::write(folder.path().join("a.jsonl"), row.to_string()).unwrap();
+    let same = format!("{{# a comment #}}{}", ChatTemplate::plain().source());
+    fs::write(folder.path().join("same.jinja"), same).unwrap();
+    let train = "train --json --model @llama/model --data a.jsonl --steps 1 --samples 0 --out a";
+    run(&folder, &format!("{train} --chat-template same.jinja")).json();
+    for (template, differs) in [("plain", false), ("chatml", true)] {
+        let done = run(
+            &folder,
+            &format!("eval --json --adapter a --data a.jsonl --chat-template {template}"),
+        );
+        done.json();
+        assert_eq!(done.stderr().contains("worded otherwise"), differs, "{template}");
+    }
+}
+
+#[test]
+fn chat_fills_the_other_fields_of_a_prompt_template() {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("a.csv"), "q,mood,a\nthe,x,one\nthe,y,two\n").unwrap();
+    let flags = "--prompt-template {mood}:{q}= --completion-column a --targets regex:.* --steps 80 --samples 0 --json";
+    run(&folder, &format!("train --model @llama/model --data a.csv {flags} {FAST} --out a")).json();
+    for (mood, answer) in [("x", "one"), ("y", "two")] {
+        let done = piped(&folder, &format!("chat --json --adapter a --field mood={mood}"), "the");
+        assert_eq!(done.json()["text"], answer);
+    }
+}
+
+#[test]
 fn chat_ends_a_line_as_the_prompts_ended_in_training() {
     let folder = TempDir::new().unwrap();
     let rows = [["the\n", "one"], ["cat\n", "two"]]

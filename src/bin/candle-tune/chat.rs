@@ -6,15 +6,15 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use candle_tune::generate::{GenerateConfig, Stop};
 use candle_tune::job::{Chat, Job};
-use candle_tune::prompt::Request;
 use candle_tune::{Error, ErrorKind, Result};
 use serde_json::json;
 
 use crate::console::Console;
-use crate::flags::{self, DEVICE, QUANTIZE, SOURCES, in_place_of_options, with};
+use crate::flags::{self, DEVICE, QUANTIZE, SOURCES, in_place_of_options};
 use crate::generate::stop_name;
 use crate::lines::Lines;
 use crate::sampling::Sampling;
+use crate::wording::Wording;
 
 const HELP: &str = "/clear forgets the conversation, /tool TEXT gives the result of a tool call, and /exit or Ctrl-D ends. \
     A line that ends in \\ goes on, and Ctrl-C stops a reply.";
@@ -27,9 +27,8 @@ const HELP: &str = "/clear forgets the conversation, /tool TEXT gives the result
 #[command(mut_arg("no-chat", |arg| arg.help("Use no chat template, and answer each message on its own")))]
 #[command(mut_arg("max_tokens", |arg| arg.help("The most tokens of a reply [default: 512]")))]
 pub struct Args {
-    /// The system message, or "" for none [default: the one that all training rows had]
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    system: Option<String>,
+    #[command(flatten)]
+    wording: Wording,
     #[command(flatten)]
     sampling: Sampling,
 }
@@ -38,7 +37,7 @@ pub struct Args {
 pub fn run(args: &Args, job: Job, as_json: bool, console: &Console) -> Result<()> {
     let config = args.sampling.config()?.max_tokens(args.sampling.max_tokens.unwrap_or(512));
     let tuned = job.open_lazily()?;
-    let mut chat = tuned.chat(with(Request::new(), args.system.as_ref(), Request::system))?;
+    let mut chat = tuned.chat(args.wording.request())?;
     tuned.language_model()?;
 
     let (is_typed, stop) = (io::stdin().is_terminal(), Arc::new(AtomicBool::new(false)));

@@ -13,6 +13,7 @@ use serde_json::json;
 use crate::console::{Console, counted};
 use crate::flags::{self, DEVICE, QUANTIZE, SOURCES, usage, with};
 use crate::sampling::Sampling;
+use crate::wording::Wording;
 
 const COLUMNS: &str = "prompt-column prompt-template messages-column text-column ignore-columns encoding skip-bad-rows";
 
@@ -35,12 +36,8 @@ pub struct Args {
     /// Prompts to answer at once [default: 24, or 64 on a GPU]
     #[arg(long, value_name = "N", requires = "data")]
     batch_size: Option<usize>,
-    /// A field of the adapter's prompt template, or Alpaca's `input`; may be repeated
-    #[arg(long, value_name = "NAME=TEXT", value_parser = field)]
-    field: Vec<(String, String)>,
-    /// A chat's system message, or "" for none [default: the one that all training rows had]
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    system: Option<String>,
+    #[command(flatten)]
+    wording: Wording,
     /// Continue the prompt exactly as given
     #[arg(long, conflicts_with_all = ["field", "system", "chat", "chat-template", "tools"])]
     raw: bool,
@@ -48,24 +45,18 @@ pub struct Args {
     sampling: Sampling,
 }
 
-fn field(text: &str) -> Result<(String, String), &'static str> {
-    let (name, value) =
-        text.split_once('=').ok_or("expected a name and a text, such as input=Paris")?;
-    Ok((name.trim().into(), value.into()))
-}
-
 pub fn run(args: &Args, job: Job, as_json: bool, console: &Console) -> Result<()> {
     let config = with(args.sampling.config()?, args.batch_size, GenerateConfig::batch_size);
-    let request = with(Request::new(), args.system.as_ref(), Request::system);
-    let request =
-        args.field.iter().fold(request, |request, (name, text)| request.field(name, text));
+    let request = args.wording.request();
     if let Some(path) = &args.data {
         return answer_file(args, &job.open_lazily()?, (path, &request), &config, as_json, console);
     }
     let text = match args.prompt.as_deref() {
         Some("-") => Some(standard_input()?),
-        None if args.field.is_empty() && io::stdin().is_terminal() => return Err(usage(NO_PROMPT)),
-        None if args.field.is_empty() => Some(standard_input()?),
+        None if args.wording.field.is_empty() && io::stdin().is_terminal() => {
+            return Err(usage(NO_PROMPT));
+        }
+        None if args.wording.field.is_empty() => Some(standard_input()?),
         _ => args.prompt.clone(),
     };
     let tuned = job.open_lazily()?;

@@ -26,6 +26,7 @@ mod signals;
 #[cfg(test)]
 mod tests;
 mod train;
+mod wording;
 
 use std::process::ExitCode;
 

@@ -10,7 +10,7 @@ use crate::flags;
 
 #[derive(clap::Args)]
 #[command(args = flags::of(&["adapter model"]))]
-#[command(mut_arg("adapter", |arg| arg.help("The folder of the adapter to upload")))]
+#[command(mut_arg("adapter", |arg| arg.value_name("DIR").required_unless_present("model").help("The folder of the adapter to upload")))]
 #[command(mut_arg("model", |arg| arg.help(
     "The folder of the merged model to upload; with --adapter, the hub id to name as its base"
 )))]

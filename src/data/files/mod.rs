@@ -109,8 +109,10 @@ impl DataFile {
     ) -> Result<Table<'a, S::Form>> {
         let (header, entries) = match self.container.clone() {
             Container::Rows(rows) => {
-                let lines = 1..=rows.len();
-                let entry = move |line| Entry { line, raw: Ok(Raw::Json(rows[line - 1].clone())) };
+                let filled = rows.iter().zip(1..).filter(|(row, _)| !row.trim().is_empty());
+                let lines = Vec::from_iter(filled.map(|(_, line)| line)).into_iter();
+                let entry =
+                    move |line: usize| Entry { line, raw: Ok(Raw::Json(rows[line - 1].clone())) };
                 (Vec::new(), Box::new(lines.map(entry).map(Ok)) as Entries)
             }
             Container::Json => (Vec::new(), json::open(&self.text()?)?),

@@ -90,7 +90,7 @@ impl<'a, F: Sync> Table<'a, F> {
             remarks.left_out.push((0, line));
         };
         let first = next_chunk(&mut entries);
-        Ok(Self { form, header, ignored: &options.ignored, first, entries, faults, remarks })
+        Ok(Self { form, header, ignored: &options.named.ignored, first, entries, faults, remarks })
     }
 
     /// What `read` makes of the first row that it can.

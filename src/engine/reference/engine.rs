@@ -234,12 +234,12 @@ impl Engine for Tensors {
     }
 
     fn add_grads(&self, from: Gradients, factor: &Array, to: &mut Gradients) -> Result<()> {
-        let new = from.stacks.iter().filter(|(stacked, _)| to.of_stack(stacked).is_none());
-        let new = Vec::from_iter(new.map(|(stacked, _)| stacked.clone()));
+        let new = from.stacks.keys().filter(|&stacked| !to.stacks.contains_key(stacked));
+        let new = Vec::from_iter(new.cloned());
         let zeros = self.zeros(&Vec::from_iter(new.iter().map(|stacked| stacked.shape)), F32)?;
         to.stacks.extend(new.into_iter().zip(zeros));
         let additions = from.stacks.into_iter().map(|(stacked, from)| Addition {
-            to: to.of_stack(&stacked).expect("it is there now").clone(),
+            to: to.stacks[&stacked].clone(),
             column: 0,
             from,
         });

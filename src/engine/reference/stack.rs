@@ -145,8 +145,8 @@ fn add_gradient(
     [dy, x]: [&Tensor; 2],
     to: &mut Gradients,
 ) -> Result<()> {
-    let Some(sum) = to.of_stack(&of) else {
-        to.stacks.push((of, on.sum([Term::new(&dy.t()?, x.clone())], F32)?));
+    let Some(sum) = to.stacks.get(&of) else {
+        to.stacks.insert(of, on.sum([Term::new(&dy.t()?, x.clone())], F32)?);
         return Ok(());
     };
     on.primitives().add_batched(&sum.unsqueeze(0)?, 0, &dy.t()?.unsqueeze(0)?, &x.unsqueeze(0)?)
