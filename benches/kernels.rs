@@ -115,13 +115,7 @@ fn adapters(criterion: &mut Criterion) {
 }
 
 fn attention(criterion: &mut Criterion) {
-    let heads = Heads {
-        num_heads: 9,
-        num_kv_heads: 3,
-        head_dim: 64,
-        scale: 0.125,
-        attn_mask: AttnMask::Causal,
-    };
+    let heads = Heads::new(9, 3, 64, 0.125, AttnMask::Causal);
     for len in [256, 2048] {
         let rows = len.max(TOKENS);
         let (x, dy) = (matrix(rows, heads.key_values().end), matrix(rows, HIDDEN));

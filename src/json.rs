@@ -76,6 +76,14 @@ impl Json {
         }))
     }
 
+    /// With those of the `defaults` whose keys it lacks.
+    pub fn or(mut self, defaults: Map<String, Value>) -> Self {
+        for (key, value) in defaults {
+            self.fields.entry(key).or_insert(value);
+        }
+        self
+    }
+
     /// Whether the key is there, and holds `null`.
     pub fn is_null(&self, key: &str) -> bool {
         self.fields.get(key).is_some_and(Value::is_null)

@@ -67,6 +67,7 @@ mod text;
 pub mod train;
 mod wording;
 
+pub use arch::ModelType;
 /// The version of candle that this crate's tensors come from.
 pub use candle_core;
 /// The matching version of candle's layers, for [`merge`] and [`host`].

@@ -33,10 +33,12 @@ pub fn load_on_other_base(
 }
 
 fn load_checked(model: &mut impl ModuleTree, id_or_folder: &Path, same_base: bool) -> Result<Plan> {
-    let stored = Stored::open(id_or_folder)?.with_tokens_for(model.info().checkpoint.as_ref())?;
+    let base = model.info().checkpoint;
+    let stored =
+        Stored::open(id_or_folder)?.for_base(base.as_ref())?.without_towers(base.as_ref())?;
     let fitted = stored.fit(lora::bare(model)?)?;
     if same_base {
-        stored.check_base(model.info().checkpoint.as_ref(), || Fingerprint::of(model).map(Some))?;
+        stored.check_base(base.as_ref(), || Fingerprint::of(model).map(Some))?;
         stored.check_quantization(&quant::of_base(model)?)?;
     }
     let weights = weights_by_index(model)?;

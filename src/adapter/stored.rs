@@ -7,13 +7,14 @@ use std::sync::Arc;
 use super::fit::{Fit, Keys};
 use super::record::Record;
 use super::values::{self, Bases};
-use super::{CLASSIFY, StoredTensor, folder, read_config};
+use super::{CLASSIFY, PREFIX, StoredTensor, folder, read_config};
+use crate::arch::{HEAD, TEXT_MODEL, in_whole_model, is_multimodal};
 use crate::checkpoint::{
     Checkpoint, NAMED_TEMPLATES, TEMPLATE, TensorFile, Tokenizer, TokenizerFiles,
 };
 use crate::error::{ErrorKind, Result, ensure};
 use crate::json::Json;
-use crate::lora::{LoraConfig, Plan, Start};
+use crate::lora::{LoraConfig, Plan, Start, Targets};
 use crate::nn::{Kind, Vocabulary};
 use crate::text;
 
@@ -51,13 +52,66 @@ impl Stored {
         Ok(Self { place, folder, base_model, config, file, json, record, tokenizer })
     }
 
-    /// With the tokenizer from its training as its own, if `base` would now give other tokens.
-    pub fn with_tokens_for(mut self, base: Option<&Checkpoint>) -> Result<Self> {
+    /// With the names that `base` gives its layers, and with the tokenizer from its training as its
+    /// own, if `base` would now give other tokens.
+    pub fn for_base(mut self, base: Option<&Checkpoint>) -> Result<Self> {
         if let Some(base) = base {
             let own = self.tokenizer.take();
             self.tokenizer =
                 folder::tokenizer_from_training(&self.folder, &self.record, own, base)?;
+            self.take_names_of(base)?;
         }
+        Ok(self)
+    }
+
+    /// An adapter for a multimodal model may be from its text model alone, or from an older transformers.
+    pub fn take_names_of(&mut self, base: &Checkpoint) -> Result<()> {
+        let moved = |key: &str| match key.strip_prefix(PREFIX) {
+            Some(name) => format!("{PREFIX}{}", in_whole_model(base.config(), name)),
+            None => key.into(),
+        };
+        if self.file.names().iter().all(|key| moved(key) == *key) {
+            return Ok(());
+        } else if self.config.alpha_patterns.iter().any(|(pattern, _)| pattern.contains("model")) {
+            return Err(self.json.error("`alpha_pattern` names layers by other paths than the whole model has; shorten them to begin at `layers`"));
+        }
+        self.file.rename(|key| Some(moved(key)));
+        let paths = self.file.names().into_iter().filter_map(|key| {
+            let name = key.strip_prefix(PREFIX)?;
+            Some(
+                name.strip_suffix(".lora_A.weight")
+                    .or(name.strip_suffix(".lora_embedding_A"))?
+                    .to_owned(),
+            )
+        });
+        (self.config.targets, self.config.exclude, self.config.layers) =
+            (Targets::Names(paths.collect()), None, None);
+        self.config.layer_lists.clear();
+        Ok(())
+    }
+
+    /// Leaves out the factors on a multimodal model's towers, which training on text leaves without effect.
+    pub fn without_towers(mut self, base: Option<&Checkpoint>) -> Result<Self> {
+        if !base.is_some_and(|base| is_multimodal(base.config())) {
+            return Ok(self);
+        }
+        let is_text = |key: &str| {
+            [TEXT_MODEL, HEAD].iter().any(|start| key.starts_with(&format!("{PREFIX}{start}")))
+        };
+        let is_factor =
+            |key: &str| [".lora_A.weight", ".lora_B.weight"].iter().any(|end| key.ends_with(end));
+        for key in self.file.names().into_iter().filter(|key| !is_text(key)) {
+            let is_idle = key.ends_with(".lora_A.weight")
+                || (is_factor(&key)
+                    && self.file.read(&key)?.to_f32().iter().all(|&value| value == 0.0));
+            ensure!(
+                is_idle,
+                Adapter,
+                "{self} has trained `{}`, but only the text model runs here; `merge` takes all of it, and the merged model loads",
+                key.trim_start_matches(PREFIX).escape_debug()
+            );
+        }
+        self.file.rename(|key| is_text(key).then(|| key.into()));
         Ok(self)
     }
 

@@ -11,6 +11,7 @@ use serde_json::{Map, Value, json};
 use super::CLASSIFY;
 use super::layout::has_own_rows;
 use super::read_config::Declared;
+use crate::arch::{HEAD, TEXT_MODEL, is_multimodal};
 use crate::lora::{Bias, Parameter, Plan, PlannedLayer};
 use crate::nn::matching::{ends_in, has_part, leaf};
 use crate::nn::{BIAS, Kind};
@@ -55,6 +56,10 @@ pub(super) fn describe(plan: &Plan) -> (Value, Declared) {
     (config, Declared { modules, bias })
 }
 
+fn has_towers(plan: &Plan) -> bool {
+    plan.info.checkpoint.as_ref().is_some_and(|base| is_multimodal(base.config()))
+}
+
 /// The layers whose tensors are all trained fully. PEFT would untie or store twice a matrix that
 /// tied layers share, so that is left out here; under its plain name it reaches both.
 fn modules_to_save(plan: &Plan) -> Vec<String> {
@@ -75,6 +80,7 @@ fn modules_to_save(plan: &Plan) -> Vec<String> {
         }
         _ => [leaf(path), path]
             .into_iter()
+            .skip(has_towers(plan).into())
             .filter(|name| !is_container(name))
             .find(is_exact)
             .map(Into::into),
@@ -131,8 +137,17 @@ fn targets(plan: &Plan) -> Value {
         .iter()
         .map(|layer| [leaf(&layer.path), &layer.path].into_iter().find(is_exact))
         .collect();
-    if let Some(names) = names {
-        return json!(names);
+    match names {
+        // The towers have layers of the same names.
+        Some(names) if has_towers(plan) => {
+            let names = Vec::from_iter(names.into_iter().map(fancy_regex::escape)).join("|");
+            return json!(format!(
+                r"(?={}|{HEAD})(?:.*\.)?(?:{names})",
+                fancy_regex::escape(TEXT_MODEL)
+            ));
+        }
+        Some(names) => return json!(names),
+        None => {}
     }
     let paths = Vec::from_iter(adapted.iter().map(|layer| fancy_regex::escape(&layer.path)));
     json!(paths.join("|"))

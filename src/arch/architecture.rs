@@ -1,10 +1,17 @@
 //! Finds a config's family, and reads the config with it.
 
+use std::cmp::Reverse;
+
 use super::family::Family;
 use super::maths::Maths;
+use super::multimodal::{MULTIMODAL, Multimodal, TEXT_MODEL};
+use super::names::{HEAD, Names, is_constant};
 use super::reader::Reader;
-use super::spec::Spec;
-use super::{bert, deberta, gpt2, granite, llama, mistral, qwen};
+use super::spec::{BlockSpec, KeyValues, Spec};
+use super::{
+    bert, deberta, gemma, gemma4, gpt2, granite, lfm2, llama, mistral, olmo, phi3, qwen, qwen3_5,
+    smollm3,
+};
 use crate::error::Result;
 use crate::json::Json;
 
@@ -12,34 +19,109 @@ static FAMILIES: &[Family] = &[
     gpt2::GPT2,
     llama::LLAMA,
     mistral::MISTRAL,
+    mistral::MINISTRAL3,
     qwen::QWEN2,
     qwen::QWEN3,
+    qwen::QWEN3_VL,
+    qwen3_5::QWEN3_5,
     granite::GRANITE,
+    gemma::GEMMA2,
+    gemma::GEMMA3,
+    gemma4::GEMMA4,
+    phi3::PHI3,
+    smollm3::SMOLLM3,
+    olmo::OLMO2,
+    olmo::OLMO3,
+    lfm2::LFM2,
     bert::BERT,
     bert::ROBERTA,
     bert::XLM_ROBERTA,
     deberta::DEBERTA,
 ];
 
+/// A kind of model that is built in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ModelType {
+    /// As `config.json` has it under `model_type`.
+    pub name: &'static str,
+    /// The models that have it, such as `Gemma 2`.
+    pub models: &'static str,
+    /// Whether it loads as a [`CausalLm`](crate::CausalLm).
+    pub generates: bool,
+    /// Whether it loads as a [`Classifier`](crate::Classifier).
+    pub classifies: bool,
+    /// Whether it can be exported for llama.cpp.
+    pub exports_to_gguf: bool,
+    /// Whether it also has towers for images or sound. These are kept, but not run or trained.
+    pub is_multimodal: bool,
+}
+
+impl ModelType {
+    /// All that load, the language models first.
+    pub fn all() -> Vec<Self> {
+        let of = |family: &Family| Self {
+            name: family.model_type,
+            models: family.title,
+            generates: !family.is_encoder,
+            classifies: !family.names.classifier.is_empty(),
+            exports_to_gguf: family.gguf.is_some(),
+            is_multimodal: false,
+        };
+        let whole = |one: &Multimodal| {
+            let text = of(named(one.text_type(None))?);
+            Some(Self {
+                name: one.model_type,
+                models: one.title,
+                classifies: false,
+                is_multimodal: true,
+                ..text
+            })
+        };
+        let alone = FAMILIES.iter().filter(|family| !family.title.is_empty()).map(of);
+        let mut all = Vec::from_iter(alone.chain(MULTIMODAL.iter().filter_map(whole)));
+        all.sort_by_key(|one| (!one.generates, one.name));
+        all
+    }
+}
+
 /// For messages.
 pub(crate) fn model_type(json: &Json) -> &str {
     json.fields.get("model_type").and_then(|name| name.as_str()).unwrap_or_default()
 }
 
-/// A list of the built-in families of some kind, for messages.
-pub(crate) fn model_types(is_wanted: fn(&Family) -> bool) -> String {
-    let wanted = FAMILIES.iter().filter(|family| is_wanted(family));
-    Vec::from_iter(wanted.map(|family| family.model_type)).join(", ")
+/// A list of the built-in types of some kind, for messages.
+pub(crate) fn model_types(is_wanted: fn(&ModelType) -> bool) -> String {
+    Vec::from_iter(ModelType::all().into_iter().filter(is_wanted).map(|one| one.name)).join(", ")
 }
 
-/// `None` if the family is not built in.
+fn named(model_type: &str) -> Option<&'static Family> {
+    FAMILIES.iter().find(|family| family.model_type == model_type)
+}
+
+/// The text model's `model_type`.
+fn text_type(json: &Json) -> &str {
+    Multimodal::of(&json.fields).map_or(model_type(json), |whole| whole.text_type(Some(json)))
+}
+
+/// That of the text model, or `None` if it is not built in.
 pub(crate) fn family_of(json: &Json) -> Option<&'static Family> {
-    FAMILIES.iter().find(|family| family.model_type == model_type(json))
+    named(text_type(json))
+}
+
+/// The text model's own config, with its family's defaults.
+pub(crate) fn text_config(json: &Json) -> Result<Json> {
+    let text =
+        Multimodal::of(&json.fields).map_or(Ok(json.clone()), |whole| whole.text_config(json))?;
+    let defaults = family_of(json).map_or("{}", |family| family.defaults);
+    Ok(text.or(serde_json::from_str(defaults).expect("a JSON object")))
 }
 
 /// One model of a built-in family.
 pub(crate) struct Architecture {
     pub family: &'static Family,
+    /// The family's, within this model.
+    pub names: Names,
     pub spec: Spec,
     maths: Maths,
 }
@@ -56,10 +138,15 @@ impl Architecture {
     pub fn to_run(json: &Json, dropout: Option<f64>) -> Result<Self> {
         let name: String = json.require("model_type")?;
         let family = family_of(json).ok_or_else(|| {
+            let name = text_type(json);
+            let shared = |one: &ModelType| one.name.bytes().zip(name.bytes()).take_while(|(a, b)| a == b).count();
+            let nearest = ModelType::all().into_iter().filter(|one| shared(one) >= 3);
+            let nearest = nearest.min_by_key(|one| (Reverse(shared(one)), one.name.len()));
             json.error(format!(
-                "the architecture `{name}` is not supported; {} are, and as classifiers {}",
-                model_types(|family| !family.is_encoder),
-                model_types(|family| family.is_encoder)
+                "the architecture `{name}` is not supported{}. The language models are {}; the classifiers also {}",
+                nearest.map(|one| format!("; the nearest by name is `{}` ({})", one.name, one.models)).unwrap_or_default(),
+                model_types(|one| one.generates),
+                model_types(|one| !one.generates)
             ))
         })?;
         check_code(json, &name)?;
@@ -84,7 +171,12 @@ impl Architecture {
         will_run: bool,
         dropout: Option<f64>,
     ) -> Result<Self> {
-        let Family { model_type, computes_as, is_encoder, .. } = *family;
+        let Family { model_type, mut computes_as, is_encoder, .. } = *family;
+        let mut names = *family.names;
+        if let Some(whole) = Multimodal::of(&json.fields) {
+            (computes_as, names.prefix, names.classifier) = (whole.model_type, TEXT_MODEL, "");
+        }
+        let json = &text_config(json)?;
         let mut config = Reader { json, maths: Maths::new(computes_as), will_run, dropout };
         if config.flag("is_causal", !is_encoder)? == is_encoder {
             let sees = if is_encoder { "the whole text" } else { "only earlier tokens" };
@@ -92,9 +184,41 @@ impl Architecture {
                 "`is_causal` is {is_encoder}, and candle-tune supports `{model_type}` only with attention that sees {sees}"
             )))?;
         }
-        config.refuse_keys(&["per_layer_config"])?;
+        if !family.varies_by_layer {
+            config.refuse_keys(&["per_layer_config"])?;
+        }
         let spec = (family.read)(&mut config)?;
-        Ok(Self { family, spec, maths: config.maths })
+        Ok(Self { family, names, spec, maths: config.maths })
+    }
+
+    /// Whether a checkpoint's tensor, by its whole name, is one that the model has no layer for: a
+    /// tower's, one for predicting further tokens, or one of the [frozen constants](is_constant).
+    pub fn has_no_layer_for(&self, name: &str) -> bool {
+        let is_text = name.starts_with(TEXT_MODEL) || name.starts_with(HEAD);
+        (self.names.prefix == TEXT_MODEL && !is_text)
+            || name.starts_with("mtp.")
+            || is_constant(name)
+            || self.is_spare(name)
+    }
+
+    /// Whether it can have such tensors.
+    pub fn has_more_than_layers(&self) -> bool {
+        self.names.prefix == TEXT_MODEL
+            || self.spec.gemma4.is_some()
+            || self.spec.attentions().count() < self.spec.blocks.len()
+    }
+
+    /// Whether it is for the keys and values of a block that uses another's.
+    pub fn is_spare(&self, name: &str) -> bool {
+        let of_block = |(index, block): (usize, &BlockSpec)| {
+            let shares =
+                block.attention().is_some_and(|it| matches!(it.key_values, KeyValues::Shared(_)));
+            shares
+                && ["k", "v"].iter().any(|part| {
+                    name.starts_with(&format!("{}.self_attn.{part}_", self.names.block_path(index)))
+                })
+        };
+        self.spec.gemma4.is_some() && self.spec.blocks.iter().enumerate().any(of_block)
     }
 }
 
@@ -102,7 +226,7 @@ impl Architecture {
 /// model under a built-in `model_type`. Many ordinary models bring code too, under the usual names.
 fn check_code(json: &Json, model_type: &str) -> Result<()> {
     let Some(code) = json.object("auto_map")? else { return Ok(()) };
-    let family = model_type.replace('-', "");
+    let family = model_type.trim_end_matches("_text").replace('-', "");
     let is_built_in = |class: &str| {
         let class = class.to_lowercase();
         let heads = ["model", "for", "lmhead"];

@@ -10,6 +10,7 @@ use crate::error::Result;
 
 pub(super) const BERT: Family = Family {
     model_type: "bert",
+    title: "BERT",
     computes_as: "bert",
     is_encoder: true,
     names: &NAMES,
@@ -17,11 +18,14 @@ pub(super) const BERT: Family = Family {
     tokenizer: TokenizerClass::Default("BertTokenizer"),
     gguf: None,
     read: read_bert,
+    defaults: "{}",
+    varies_by_layer: false,
     complete_config: |_| {},
 };
 
 pub(super) const ROBERTA: Family = Family {
     model_type: "roberta",
+    title: "RoBERTa",
     computes_as: "roberta",
     names: &Names {
         prefix: "roberta.",
@@ -36,6 +40,7 @@ pub(super) const ROBERTA: Family = Family {
 
 pub(super) const XLM_ROBERTA: Family = Family {
     model_type: "xlm-roberta",
+    title: "XLM-RoBERTa",
     tokenizer: TokenizerClass::Default("XLMRobertaTokenizer"),
     ..ROBERTA
 };
@@ -56,6 +61,7 @@ pub(super) const NAMES: Names = Names {
     mlp_norm: "output.LayerNorm",
     mlp_inputs: &["intermediate.dense"],
     mlp_output: "output.dense",
+    output_norms: ["", ""],
     pooler: "bert.pooler.dense",
     classifier: "classifier",
     is_conv1d: false,
@@ -128,10 +134,10 @@ pub(super) fn read_encoder(
     let norm = NormSpec::Layer { epsilon: config.number("layer_norm_eps", defaults.epsilon)? };
     let dropout = config.dropout("hidden_dropout_prob", 0.1)?;
     let block = BlockSpec {
-        attention: AttentionSpec {
+        mixer: MixerSpec::Attention(AttentionSpec {
             dropout: config.dropout("attention_probs_dropout_prob", 0.1)?,
             ..AttentionSpec::new(num_heads, num_heads, head_dim, AttnMask::Full)
-        },
+        }),
         mlp: MlpSpec {
             intermediate_size: config.size("intermediate_size", 4 * defaults.hidden_size)?,
             activation: config.activation("hidden_act", "gelu")?,
@@ -152,5 +158,5 @@ pub(super) fn read_encoder(
         ..EmbeddingSpec::new(config.size("vocab_size", defaults.vocab_size)?, hidden_size)
     };
     let head = head(config, dropout)?;
-    Ok(Spec { hidden_size, embeddings, blocks, norm, head, deberta: DebertaSpec::default() })
+    Ok(Spec::new(hidden_size, embeddings, blocks, norm, head))
 }

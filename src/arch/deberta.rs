@@ -9,6 +9,7 @@ use crate::error::Result;
 
 pub(super) const DEBERTA: Family = Family {
     model_type: "deberta-v2",
+    title: "DeBERTa v2 and v3",
     computes_as: "deberta-v2",
     names: &Names {
         prefix: "deberta.",
@@ -50,8 +51,8 @@ fn read(config: &mut Reader<'_>) -> Result<Spec> {
     let is_listed = |term: &&str| listed.split('|').any(|other| other.trim() == *term);
     let terms = Vec::from_iter(["c2p", "p2c"].into_iter().filter(is_listed));
     config.maths.set_all("pos_att_type", &terms);
-    for block in &mut spec.blocks {
-        let heads = &mut block.attention.heads;
+    for attention in spec.attentions_mut() {
+        let heads = &mut attention.heads;
         heads.scale = ((heads.head_dim * (1 + terms.len())) as f32).sqrt().recip();
     }
     let norm = json.get_or("norm_rel_ebd", String::new())?;

@@ -6,20 +6,8 @@ use crate::error::Result;
 use crate::json::Json;
 
 /// Like the built-in decoders, these call their head `lm_head`, and use the embedding nowhere else.
-const CAN_UNTIE: [&str; 12] = [
-    "mixtral",
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "phi",
-    "phi3",
-    "olmo2",
-    "starcoder2",
-    "opt",
-    "bloom",
-    "falcon",
-    "mamba",
-];
+const CAN_UNTIE: [&str; 8] =
+    ["mixtral", "gemma", "phi", "starcoder2", "opt", "bloom", "falcon", "mamba"];
 
 /// Whether a tied head can be given a matrix of its own.
 pub(crate) fn can_untie(json: &Json) -> bool {
@@ -28,7 +16,7 @@ pub(crate) fn can_untie(json: &Json) -> bool {
 
 /// A list of the families that can, for messages.
 pub(crate) fn untiable_types() -> String {
-    format!("{}, {}", model_types(|family| !family.is_encoder), CAN_UNTIE.join(", "))
+    format!("{}, {}", model_types(|one| one.generates), CAN_UNTIE.join(", "))
 }
 
 /// Whether its sequence classifier has a module called `pooler`.
@@ -46,7 +34,7 @@ pub(crate) fn has_token_types(json: &Json) -> bool {
 pub(crate) fn tokenizer_class<'a>(json: &Json, declared: Option<&'a str>) -> &'a str {
     let class = match family_of(json) {
         Some(family) => family.tokenizer,
-        // transformers does not believe Phi-3, Mixtral and many others that claim Llama's class.
+        // transformers does not believe Mixtral and many others that claim Llama's class.
         None if declared.is_some_and(|name| name.trim_end_matches("Fast") == "LlamaTokenizer") => {
             TokenizerClass::Always(TokenizerClass::GENERIC)
         }
@@ -61,7 +49,7 @@ pub(crate) fn tokenizer_class<'a>(json: &Json, declared: Option<&'a str>) -> &'a
     }
 }
 
-/// The longest sequence that the model was made for, if its config says.
+/// The longest sequence that the model was made for, if its [text config](super::text_config) says.
 pub(crate) fn context_length(json: &Json) -> Result<Option<usize>> {
     let positions: Option<usize> =
         json.get("max_position_embeddings")?.or(json.get("n_positions")?);

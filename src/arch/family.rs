@@ -9,6 +9,8 @@ use crate::error::Result;
 
 pub(crate) struct Family {
     pub model_type: &'static str,
+    /// The models that have it. It is empty if they exist only within multimodal ones.
+    pub title: &'static str,
     /// Families with one name here differ only in what their [`Maths`](super::Maths) record, so an
     /// adapter may move between them.
     pub(super) computes_as: &'static str,
@@ -20,6 +22,11 @@ pub(crate) struct Family {
     pub(super) tokenizer: TokenizerClass,
     /// `None` if its adapters cannot be exported.
     pub gguf: Option<Gguf>,
+    /// A JSON object of what transformers takes for keys that a config leaves out, where `read` would
+    /// take something else.
+    pub(super) defaults: &'static str,
+    /// Whether `read` sees to `per_layer_config`.
+    pub(super) varies_by_layer: bool,
     pub(super) read: fn(&mut Reader<'_>) -> Result<Spec>,
     /// Adds to a config that we write what other programs need of it.
     pub complete_config: fn(&mut Map<String, Value>),

@@ -2,11 +2,11 @@
 
 use candle_core::quantized::gguf_file::Value;
 
-use super::architecture::{Architecture, model_type, model_types};
+use super::architecture::{Architecture, model_type, model_types, text_config};
 use super::facts::context_length;
 use super::family::Gguf;
 use super::names::{HEAD, LinearSpec};
-use super::rope::{rope_frequencies, theta};
+use super::rope::{Scaling, rope_frequencies};
 use super::spec::{BlockSpec, HeadSpec, NormSpec, Spec};
 use crate::engine::kernels::attention::AttnMask;
 use crate::error::{Error, Result};
@@ -54,7 +54,10 @@ impl Gguf {
     /// The size of a head, if llama.cpp interleaves the two halves of each in this layer, for RoPE.
     pub fn interleaved(&self, layer: &str, block: &BlockSpec) -> Option<usize> {
         let is_rotated = ["attn_q", "attn_k"].contains(&layer);
-        (self.interleaves_heads && is_rotated).then_some(block.attention.heads.head_dim)
+        block
+            .attention()
+            .filter(|_| self.interleaves_heads && is_rotated)
+            .map(|it| it.heads.head_dim)
     }
 }
 
@@ -65,7 +68,7 @@ pub(crate) fn interleave<T: Copy>(rows: &[T], width: usize, size: usize) -> Vec<
 }
 
 pub(crate) fn not_exportable(json: &Json) -> Error {
-    let (name, known) = (model_type(json), model_types(|one| one.gguf.is_some()));
+    let (name, known) = (model_type(json), model_types(|one| one.exports_to_gguf));
     json.error(format!("the architecture `{name}` cannot be exported; {known} can"))
 }
 
@@ -81,15 +84,17 @@ impl GgufModel {
             return Err(refusal(what));
         }
 
-        let windows =
-            spec.blocks.iter().filter_map(|block| match block.attention.heads.attn_mask {
-                AttnMask::Sliding(size) => Some(size),
-                _ => None,
-            });
-        let context = spec.embeddings.positions.or(context_length(json)?).unwrap_or(CONTEXT);
+        let windows = spec.attentions().filter_map(|attention| match attention.heads.attn_mask {
+            AttnMask::Sliding(size) => Some(size),
+            _ => None,
+        });
+        let context =
+            spec.embeddings.positions.or(context_length(&text_config(json)?)?).unwrap_or(CONTEXT);
         // llama.cpp has no window for these families. Within it, there is no difference.
         let window = windows.min().filter(|&size| size < context);
-        let (heads, size) = (block.attention.heads, |size: usize| Value::U32(size as u32));
+        let attention =
+            spec.attentions().next().ok_or_else(|| refusal("models without attention"))?;
+        let (heads, size) = (attention.heads, |size: usize| Value::U32(size as u32));
         let mut settings = vec![
             ("vocab_size", size(spec.embeddings.vocab_size)),
             ("context_length", size(window.unwrap_or(context))),
@@ -104,7 +109,7 @@ impl GgufModel {
                 NormSpec::Layer { epsilon } => {
                     ("attention.layer_norm_epsilon", Value::F32(epsilon as f32))
                 }
-                NormSpec::Rms { epsilon } => {
+                NormSpec::Rms { epsilon } | NormSpec::ZeroCentered { epsilon } => {
                     ("attention.layer_norm_rms_epsilon", Value::F32(epsilon as f32))
                 }
             },
@@ -119,8 +124,11 @@ impl GgufModel {
         }
 
         let mut rope_factors = None;
-        if let Some(frequencies) = &block.attention.rope {
-            let theta = theta(json)?;
+        if let Some(rope) = &attention.rope {
+            let (theta, frequencies) = (rope.theta, &rope.frequencies);
+            if !matches!(rope.scaling, Scaling::Fixed) {
+                return Err(refusal("this scaling of RoPE"));
+            }
             settings.push(("rope.dimension_count", size(heads.head_dim)));
             settings.push(("rope.freq_base", Value::F32(theta)));
             let plain = rope_frequencies(theta, heads.head_dim);
@@ -142,14 +150,14 @@ impl GgufModel {
             weights: weights(&model, gguf),
             rope_factors,
             window,
-            prefix: model.family.names.prefix,
+            prefix: model.names.prefix,
             spec: model.spec,
         })
     }
 }
 
 fn weights(model: &Architecture, gguf: Gguf) -> Vec<GgufWeight> {
-    let (names, spec, mut all) = (model.family.names, &model.spec, Vec::new());
+    let (names, spec, mut all) = (model.names, &model.spec, Vec::new());
     let mut add = |path: String, layer, block: Option<usize>, shape: &[usize], has_bias: bool| {
         let interleaved = block.and_then(|index| gguf.interleaved(layer, &spec.blocks[index]));
         for (part, is_bias) in
@@ -185,10 +193,11 @@ fn weights(model: &Architecture, gguf: Gguf) -> Vec<GgufWeight> {
                 add(path(name), gguf_name, at, &[outputs, inputs], bias);
             }
         }
-        if block.attention.qk_norm {
-            for (norm, layer) in names.qk_norms.into_iter().zip(["attn_q_norm", "attn_k_norm"]) {
-                add(path(norm), layer, at, &[block.attention.heads.head_dim], false);
-            }
+        let widths = block.attention().map(|it| it.norm_widths()).unwrap_or_default();
+        for ((norm, layer), width) in
+            names.qk_norms.into_iter().zip(["attn_q_norm", "attn_k_norm"]).zip(widths)
+        {
+            add(path(norm), layer, at, &[width], false);
         }
     }
     add(names.path(names.final_norm), "output_norm", None, &[hidden], norms_have_biases);

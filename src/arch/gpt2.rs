@@ -10,6 +10,7 @@ use crate::error::Result;
 
 pub(super) const GPT2: Family = Family {
     model_type: "gpt2",
+    title: "GPT-2",
     computes_as: "gpt2",
     is_encoder: false,
     names: &NAMES,
@@ -23,6 +24,8 @@ pub(super) const GPT2: Family = Family {
         lacks,
     }),
     read,
+    defaults: "{}",
+    varies_by_layer: false,
     complete_config: |_| {},
 };
 
@@ -42,6 +45,7 @@ const NAMES: Names = Names {
     mlp_norm: "ln_2",
     mlp_inputs: &["mlp.c_fc"],
     mlp_output: "mlp.c_proj",
+    output_norms: ["", ""],
     pooler: "",
     classifier: "score",
     is_conv1d: true,
@@ -74,10 +78,12 @@ fn read(config: &mut Reader<'_>) -> Result<Spec> {
     let norm = NormSpec::Layer { epsilon: config.number("layer_norm_epsilon", 1e-5)? };
     let dropout = config.dropout("resid_pdrop", 0.1)?;
     let branches = BranchSpec { norm, pre_norm: true, scale: 1.0, dropout };
-    let mut blocks = vec![BlockSpec { attention, mlp, branches }; count];
+    let mut blocks =
+        vec![BlockSpec { mixer: MixerSpec::Attention(attention), mlp, branches }; count];
     if config.flag("scale_attn_by_inverse_layer_idx", false)? {
-        for (index, block) in blocks.iter_mut().enumerate() {
-            block.attention.heads.scale /= (index + 1) as f32;
+        for (index, attention) in blocks.iter_mut().filter_map(BlockSpec::attention_mut).enumerate()
+        {
+            attention.heads.scale /= (index + 1) as f32;
         }
     }
 
@@ -87,13 +93,13 @@ fn read(config: &mut Reader<'_>) -> Result<Spec> {
         ..EmbeddingSpec::new(config.size("vocab_size", 50_257)?, hidden_size)
     };
     let tied = json.get_or("tie_word_embeddings", true)?;
-    let head = HeadSpec::LanguageModel { tied, logit_scale: 1.0 };
-    Ok(Spec { hidden_size, embeddings, blocks, norm, head, deberta: DebertaSpec::default() })
+    let head = HeadSpec::language_model(tied);
+    Ok(Spec::new(hidden_size, embeddings, blocks, norm, head))
 }
 
 /// In llama.cpp.
 fn lacks(spec: &Spec) -> Option<&'static str> {
-    let mut heads = spec.blocks.iter().map(|block| block.attention.heads);
+    let mut heads = spec.attentions().map(|attention| attention.heads);
     if heads.any(|heads| heads.scale != (heads.head_dim as f32).sqrt().recip()) {
         return Some("the options `scale_attn_weights` and `scale_attn_by_inverse_layer_idx`");
     }

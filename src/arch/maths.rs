@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 const TYPE: &str = "model_type";
 
 /// Each setting has its default filled in, and one spelling. Adapters store these names and texts.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Maths(BTreeMap<String, String>);
 
 impl Maths {

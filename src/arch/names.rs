@@ -1,11 +1,29 @@
 //! What a checkpoint and llama.cpp call a model's layers.
 
-use super::spec::BlockSpec;
+use super::spec::{BlockSpec, KeyValues, MixerSpec};
 
 /// A language model's last layer.
 pub(crate) const HEAD: &str = "lm_head";
 
+// These follow a block's path. PEFT adapts none of them.
+pub(crate) const SHORT_CONV: &str = "conv.conv";
+pub(crate) const DELTA_CONV: &str = "linear_attn.conv1d";
+pub(crate) const DELTA_RATES: &str = "linear_attn.A_log";
+pub(crate) const DELTA_BIASES: &str = "linear_attn.dt_bias";
+pub(crate) const LAYER_SCALAR: &str = "layer_scalar";
+
+/// Whether a block's tensor is one of those above, which are read as numbers and not as layers.
+pub(super) fn is_constant(name: &str) -> bool {
+    let path = name.trim_end_matches(".weight").trim_end_matches(".bias");
+    [SHORT_CONV, DELTA_CONV, DELTA_RATES, DELTA_BIASES, LAYER_SCALAR].iter().any(|end| {
+        path.strip_suffix(end).is_some_and(|block| {
+            block.trim_end_matches('.').ends_with(|c: char| c.is_ascii_digit())
+        })
+    })
+}
+
 /// Paths in a checkpoint. A name is empty where the family has no such layer.
+#[derive(Clone, Copy)]
 pub(crate) struct Names {
     /// The body's place in the task model, such as `model.`. Files may leave it out.
     pub prefix: &'static str,
@@ -29,6 +47,8 @@ pub(crate) struct Names {
     /// The gate and the up projection, or one layer.
     pub mlp_inputs: &'static [&'static str],
     pub mlp_output: &'static str,
+    /// The norms on the outputs of attention and of the MLP, before these are added to their input.
+    pub output_norms: [&'static str; 2],
 
     // These are whole paths.
     pub pooler: &'static str,
@@ -60,20 +80,9 @@ impl Names {
         format!("{}{}.{index}", self.prefix, self.blocks)
     }
 
-    /// For attention and then for the MLP: the layers that read the input, and the one that gives
+    /// For the mixer and then for the MLP: the layers that read the input, and the one that gives
     /// the output.
     pub fn linears(&self, block: &BlockSpec, hidden: usize) -> [(Vec<LinearSpec>, LinearSpec); 2] {
-        let BlockSpec { attention, mlp, .. } = block;
-        let (q, kv) = (attention.heads.width(), attention.heads.kv_width());
-        let qkv: &[_] = match self.qkv {
-            [_] => &[("attn_qkv", q + 2 * kv)],
-            _ => &[("attn_q", q), ("attn_k", kv), ("attn_v", kv)],
-        };
-        let inner = mlp.intermediate_size;
-        let up: &[_] = match self.mlp_inputs {
-            [_] => &[("ffn_up", if mlp.gated { 2 * inner } else { inner })],
-            _ => &[("ffn_gate", inner), ("ffn_up", inner)],
-        };
         let inputs = |names: &[&'static str], layers: &[(&'static str, usize)], bias| {
             let layer = |(&name, &(gguf_name, outputs))| LinearSpec {
                 name,
@@ -91,11 +100,56 @@ impl Names {
             outputs: hidden,
             bias,
         };
-        [
-            (
-                inputs(self.qkv, qkv, attention.qkv_bias),
-                output(self.attention_output, "attn_output", q, attention.output_bias),
+        let mixer = match block.mixer {
+            MixerSpec::Attention(ref attention) => {
+                let (q, kv) = (attention.heads.width(), attention.heads.kv_width());
+                let all = [
+                    ("attn_q", if attention.has_gate { 2 * q } else { q }),
+                    ("attn_k", kv),
+                    ("attn_v", kv),
+                ];
+                let qkv: &[_] = match (self.qkv, attention.key_values) {
+                    ([_], _) => &[("attn_qkv", q + 2 * kv)],
+                    (_, KeyValues::Projected) => &all,
+                    (_, KeyValues::FromKeys) => &all[..2],
+                    (_, KeyValues::Shared(_)) => &all[..1],
+                };
+                (
+                    inputs(self.qkv, qkv, attention.qkv_bias),
+                    output(self.attention_output, "attn_output", q, attention.output_bias),
+                )
+            }
+            MixerSpec::ShortConv { bias, .. } => (
+                inputs(&["conv.in_proj"], &[("shortconv.in_proj", 3 * hidden)], bias),
+                output("conv.out_proj", "shortconv.out_proj", hidden, bias),
             ),
+            MixerSpec::DeltaNet(delta) => {
+                let names = [
+                    "linear_attn.in_proj_qkv",
+                    "linear_attn.in_proj_z",
+                    "linear_attn.in_proj_b",
+                    "linear_attn.in_proj_a",
+                ];
+                let heads = delta.value_heads;
+                let layers = [
+                    ("attn_qkv", delta.channels()),
+                    ("attn_gate", delta.width()),
+                    ("ssm_beta", heads),
+                    ("ssm_alpha", heads),
+                ];
+                (
+                    inputs(&names, &layers, false),
+                    output("linear_attn.out_proj", "ssm_out", delta.width(), false),
+                )
+            }
+        };
+        let (mlp, inner) = (block.mlp, block.mlp.intermediate_size);
+        let up: &[_] = match self.mlp_inputs {
+            [_] => &[("ffn_up", if mlp.gated { 2 * inner } else { inner })],
+            _ => &[("ffn_gate", inner), ("ffn_up", inner)],
+        };
+        [
+            mixer,
             (
                 inputs(self.mlp_inputs, up, mlp.bias),
                 output(self.mlp_output, "ffn_down", inner, mlp.bias),

@@ -4,15 +4,19 @@
 use serde_json::{Map, Value};
 
 use super::family::{Family, Gguf, TokenizerClass};
-use super::llama::{self, LLAMA, Variant};
+use super::llama::{self, LLAMA};
+use super::names::Names;
 use super::reader::Reader;
-use super::spec::Spec;
+use super::spec::{QkNorm, Spec};
+use super::variant::Variant;
 use crate::error::Result;
 
 pub(super) const QWEN2: Family = Family {
     model_type: "qwen2",
+    title: "Qwen2, Qwen2.5",
     tokenizer: TokenizerClass::Always("Qwen2Tokenizer"),
     gguf: Some(GGUF),
+    defaults: r#"{"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32}"#,
     read: read_qwen2,
     complete_config: name_a_window,
     ..LLAMA
@@ -20,24 +24,38 @@ pub(super) const QWEN2: Family = Family {
 
 pub(super) const QWEN3: Family = Family {
     model_type: "qwen3",
+    title: "Qwen3",
     tokenizer: TokenizerClass::Default("Qwen2Tokenizer"),
     gguf: Some(Gguf {
         architecture: "qwen3",
-        lacks: |spec| match spec.blocks[0].attention.output_bias {
+        lacks: |spec| match spec.attentions().any(|attention| attention.output_bias) {
             true => Some("`attention_bias`"),
             false => (llama::GGUF.lacks)(spec),
         },
         ..GGUF
     }),
+    defaults: r#"{"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32,
+        "head_dim": 128}"#,
     read: read_qwen3,
     ..LLAMA
+};
+
+/// For text, the three axes of its RoPE all hold the token's position.
+pub(super) const QWEN3_VL: Family = Family {
+    model_type: "qwen3_vl_text",
+    title: "",
+    names: &Names { classifier: "", ..llama::NAMES },
+    defaults: r#"{"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32,
+        "head_dim": 128, "max_position_embeddings": 128000, "rope_theta": 5e5}"#,
+    read: read_qwen3_vl,
+    ..QWEN3
 };
 
 const GGUF: Gguf = Gguf {
     architecture: "qwen2",
     interleaves_heads: false,
     has_rope_factors: false,
-    lacks: |spec| match spec.blocks[0].attention.heads.width() == spec.hidden_size {
+    lacks: |spec| match spec.attentions().all(|it| it.heads.width() == spec.hidden_size) {
         true => (llama::GGUF.lacks)(spec),
         false => Some("a `head_dim` other than the hidden size over the number of heads"),
     },
@@ -45,32 +63,28 @@ const GGUF: Gguf = Gguf {
 };
 
 fn read_qwen2(config: &mut Reader<'_>) -> Result<Spec> {
-    let variant = Variant { qkv_bias: true, ..common(config)? };
+    let variant = Variant { qkv_bias: true, window: window(config)?, ..Variant::PLAIN };
     llama::read_variant(config, variant)
 }
 
 fn read_qwen3(config: &mut Reader<'_>) -> Result<Spec> {
-    let bias = config.json.get_or("attention_bias", false)?;
-    let variant = Variant {
-        head_dim: Some(128),
-        qkv_bias: bias,
-        output_bias: bias,
-        qk_norm: true,
-        ..common(config)?
-    };
+    let variant = Variant { window: window(config)?, ..normed(config)? };
     llama::read_variant(config, variant)
 }
 
-fn common(config: &Reader<'_>) -> Result<Variant> {
+fn read_qwen3_vl(config: &mut Reader<'_>) -> Result<Spec> {
+    let variant = normed(config)?;
+    llama::read_variant(config, variant)
+}
+
+fn normed(config: &Reader<'_>) -> Result<Variant> {
+    Ok(Variant { qk_norm: Some(QkNorm::PerHead), ..Variant::with_attention_bias(config)? })
+}
+
+fn window(config: &Reader<'_>) -> Result<Option<(usize, usize)>> {
     let has_window = config.json.get_or("use_sliding_window", false)?;
     let size = if has_window { llama::sliding_window(config)? } else { None };
-    Ok(Variant {
-        vocab_size: 151_936,
-        intermediate_size: 22_016,
-        num_kv_heads: Some(32),
-        window: size.zip(Some(config.json.get_or("max_window_layers", 28)?)),
-        ..Variant::PLAIN
-    })
+    Ok(size.zip(Some(config.json.get_or("max_window_layers", 28)?)))
 }
 
 /// candle's Qwen2 wants a number here even where there is no window.

@@ -92,6 +92,18 @@ impl Reader<'_> {
         if self.will_run { Err(fault) } else { Ok(()) }
     }
 
+    /// The result of reading a setting that only running needs.
+    pub fn needed_to_run<T>(&self, read: Result<T>) -> Result<Option<T>> {
+        read.map(Some).or_else(|fault| self.refuse(fault).map(|()| None))
+    }
+
+    /// A positive number, or `null`.
+    pub fn optional(&mut self, key: &str) -> Result<Option<f32>> {
+        let value = self.json.is_set(key).then(|| positive(self.json, key, None)).transpose()?;
+        self.maths.set_all(key, value.map(|value| value as f32));
+        Ok(value.map(|value| value as f32))
+    }
+
     pub fn refuse_keys(&self, keys: &[&str]) -> Result<()> {
         let Some(key) = keys.iter().find(|key| self.json.is_set(key)) else { return Ok(()) };
         self.refuse(self.json.error(format!("`{key}` is set, and candle-tune does not support it")))

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::rope::RopeSpec;
 use crate::engine::kernels::activation::Function;
 use crate::engine::kernels::attention::{AttnMask, Heads};
 
@@ -13,6 +14,16 @@ pub(crate) struct Spec {
     pub norm: NormSpec,
     pub head: HeadSpec,
     pub deberta: DebertaSpec,
+    pub gemma4: Option<Gemma4Spec>,
+}
+
+/// What only Gemma 4 has. Each block also gets an input of its own for each token, from a table
+/// and from the token's embedding, and its output is scaled.
+#[derive(Clone, Copy)]
+pub(crate) struct Gemma4Spec {
+    /// The width of a block's own input. The larger models have none.
+    pub per_layer_size: usize,
+    pub per_layer_vocab_size: usize,
 }
 
 /// What only DeBERTa has.
@@ -43,21 +54,66 @@ pub(crate) struct EmbeddingSpec {
     pub dropout: f64,
 }
 
-/// A block adds an attention branch to its input, and then a feed-forward branch.
+/// A block adds a branch that mixes tokens to its input, and then a feed-forward branch.
 #[derive(Clone)]
 pub(crate) struct BlockSpec {
-    pub attention: AttentionSpec,
+    pub mixer: MixerSpec,
     pub mlp: MlpSpec,
     pub branches: BranchSpec,
 }
 
 #[derive(Clone)]
+pub(crate) enum MixerSpec {
+    Attention(AttentionSpec),
+    /// LFM2's `c ⊙ conv(b ⊙ x)`.
+    ShortConv {
+        kernel_size: usize,
+        bias: bool,
+    },
+    /// Qwen3.5's convolution and gated delta rule.
+    DeltaNet(DeltaSpec),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct DeltaSpec {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    pub kernel_size: usize,
+    /// After the convolution.
+    pub activation: Function,
+}
+
+/// Which values of queries and keys a norm takes together.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum QkNorm {
+    PerHead,
+    AllHeads,
+}
+
+/// Where attention gets its keys and values.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum KeyValues {
+    Projected,
+    /// The keys' projection gives the values too.
+    FromKeys,
+    /// Those of an earlier block.
+    Shared(usize),
+}
+
+#[derive(Clone)]
 pub(crate) struct AttentionSpec {
     pub heads: Heads,
-    /// The frequencies of the rotary position embedding.
-    pub rope: Option<Arc<[f32]>>,
-    /// Whether each head's queries and keys go through a norm.
-    pub qk_norm: bool,
+    pub rope: Option<Arc<RopeSpec>>,
+    pub qk_norm: Option<QkNorm>,
+    /// Whether each head's values go through a norm without weights.
+    pub v_norm: bool,
+    pub key_values: KeyValues,
+    /// Whether the queries' projection also gives a gate on the output, after each head's queries.
+    pub has_gate: bool,
+    /// `(β, n)`, for Llama 4's factor `1 + β ln(1 + ⌊position / n⌋)` on the queries.
+    pub query_scaling: Option<(f32, u32)>,
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub dropout: f64,
@@ -86,8 +142,16 @@ pub(crate) struct BranchSpec {
 
 #[derive(Clone, Copy)]
 pub(crate) enum NormSpec {
-    Layer { epsilon: f64 },
-    Rms { epsilon: f64 },
+    Layer {
+        epsilon: f64,
+    },
+    Rms {
+        epsilon: f64,
+    },
+    /// An RMS norm that multiplies by `1 + weight`.
+    ZeroCentered {
+        epsilon: f64,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -97,6 +161,8 @@ pub(crate) enum HeadSpec {
         /// Whether the head is the token embedding.
         tied: bool,
         logit_scale: f32,
+        /// The logits become `softcap · tanh(logit / softcap)`.
+        softcap: Option<f32>,
     },
     /// An encoder's two layers on the first token, each with dropout before it.
     Pooler { activation: Function, dropouts: [f64; 2] },
@@ -116,9 +182,72 @@ pub(crate) struct RelativeSpec {
 }
 
 impl Spec {
+    pub(super) fn new(
+        hidden_size: usize,
+        embeddings: EmbeddingSpec,
+        blocks: Vec<BlockSpec>,
+        norm: NormSpec,
+        head: HeadSpec,
+    ) -> Self {
+        Self {
+            hidden_size,
+            embeddings,
+            blocks,
+            norm,
+            head,
+            deberta: DebertaSpec::default(),
+            gemma4: None,
+        }
+    }
+
+    /// Those of the blocks that have attention.
+    pub fn attentions(&self) -> impl Iterator<Item = &AttentionSpec> {
+        self.blocks.iter().filter_map(BlockSpec::attention)
+    }
+
+    pub(super) fn attentions_mut(&mut self) -> impl Iterator<Item = &mut AttentionSpec> {
+        self.blocks.iter_mut().filter_map(BlockSpec::attention_mut)
+    }
+
     /// Whether a language model's head is its token embedding.
     pub fn is_tied(&self) -> bool {
         matches!(self.head, HeadSpec::LanguageModel { tied: true, .. })
+    }
+}
+
+impl BlockSpec {
+    pub fn attention(&self) -> Option<&AttentionSpec> {
+        if let MixerSpec::Attention(attention) = &self.mixer { Some(attention) } else { None }
+    }
+
+    pub(super) fn attention_mut(&mut self) -> Option<&mut AttentionSpec> {
+        if let MixerSpec::Attention(attention) = &mut self.mixer { Some(attention) } else { None }
+    }
+}
+
+impl DeltaSpec {
+    /// The width of the values, and of the output.
+    pub fn width(self) -> usize {
+        self.value_heads * self.value_dim
+    }
+
+    /// That of `[queries | keys | values]`, which the convolution takes.
+    pub fn channels(self) -> usize {
+        2 * self.key_heads * self.key_dim + self.width()
+    }
+}
+
+impl NormSpec {
+    pub fn epsilon(self) -> f64 {
+        let (Self::Layer { epsilon } | Self::Rms { epsilon } | Self::ZeroCentered { epsilon }) =
+            self;
+        epsilon
+    }
+}
+
+impl HeadSpec {
+    pub(super) fn language_model(tied: bool) -> Self {
+        Self::LanguageModel { tied, logit_scale: 1.0, softcap: None }
     }
 }
 
@@ -147,7 +276,28 @@ impl AttentionSpec {
         attn_mask: AttnMask,
     ) -> Self {
         let scale = (head_dim as f32).sqrt().recip();
-        let heads = Heads { num_heads, num_kv_heads, head_dim, scale, attn_mask };
-        Self { heads, rope: None, qk_norm: false, qkv_bias: true, output_bias: true, dropout: 0.0 }
+        Self {
+            heads: Heads::new(num_heads, num_kv_heads, head_dim, scale, attn_mask),
+            rope: None,
+            qk_norm: None,
+            v_norm: false,
+            key_values: KeyValues::Projected,
+            has_gate: false,
+            query_scaling: None,
+            qkv_bias: true,
+            output_bias: true,
+            dropout: 0.0,
+        }
+    }
+
+    /// The widths of the norms on queries and on keys, as far as the block has these.
+    pub fn norm_widths(&self) -> Vec<usize> {
+        let mut widths = match self.qk_norm {
+            None => Vec::new(),
+            Some(QkNorm::PerHead) => vec![self.heads.head_dim; 2],
+            Some(QkNorm::AllHeads) => vec![self.heads.width(), self.heads.kv_width()],
+        };
+        widths.truncate(if matches!(self.key_values, KeyValues::Shared(_)) { 1 } else { 2 });
+        widths
     }
 }

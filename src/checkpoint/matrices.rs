@@ -28,8 +28,8 @@ impl Weights {
         for name in Vec::from_iter(names.cloned()) {
             let quantized = name.strip_suffix(".weight").map(|path| shape(self, path));
             let quantized = quantized.transpose()?.flatten();
+            let dtype = self.dtype(&name).filter(|_| quantized.is_none());
             let (file, stored) = self.claim(&name)?;
-            let dtype = file.dtype(&stored).filter(|_| quantized.is_none());
             let shape =
                 quantized.map_or_else(|| file.shape(&stored).unwrap_or_default().into(), Vec::from);
             all.push(Listed { name, shape, dtype });

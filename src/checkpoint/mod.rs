@@ -2,6 +2,7 @@
 
 pub(crate) mod bitsandbytes;
 mod companions;
+mod fp8;
 mod gguf_file;
 #[cfg(feature = "hub")]
 mod hub;
@@ -55,6 +56,8 @@ pub struct Checkpoint {
     revision: Option<String>,
     source: Source,
     config: Json,
+    /// The text model's part of it, with its family's defaults.
+    text_config: Json,
 }
 
 impl Checkpoint {
@@ -88,7 +91,7 @@ impl Checkpoint {
         let config = source
             .json(CONFIG)?
             .ok_or_else(|| error!(Model, "{name} has no {CONFIG}, so it is not a model"))?;
-        Ok(Self { name, revision, source, config })
+        Ok(Self { name, revision, source, text_config: arch::text_config(&config)?, config })
     }
 
     /// What the hub's cache has of a model. Nothing is downloaded.
@@ -98,7 +101,7 @@ impl Checkpoint {
 
     /// The longest sequence that the model was made for, if its config says.
     pub fn context_length(&self) -> Result<Option<usize>> {
-        arch::context_length(&self.config)
+        arch::context_length(&self.text_config)
     }
 
     /// Checks from the config alone that the architecture is built in. Loading a
@@ -167,6 +170,10 @@ impl Checkpoint {
         &self.config
     }
 
+    pub(crate) fn text_config(&self) -> &Json {
+        &self.text_config
+    }
+
     /// The message for a file that the model does not have.
     fn lacks(&self, file: &str, advice: &str) -> String {
         #[cfg(feature = "hub")]
@@ -180,7 +187,7 @@ impl Checkpoint {
     pub(crate) fn stop_tokens(&self) -> Result<Vec<u32>> {
         let generation = self.generation_config()?;
         let mut tokens = Vec::new();
-        for config in generation.iter().chain([&self.config]) {
+        for config in generation.iter().chain([&self.text_config]) {
             tokens.extend(token_ids(config, "eos_token_id")?);
         }
         Ok(tokens)

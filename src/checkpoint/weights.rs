@@ -7,7 +7,8 @@ use std::sync::Arc;
 use candle_core::{Device, Tensor};
 use safetensors::Dtype;
 
-use super::{Checkpoint, TensorFile, WEIGHTS, bitsandbytes};
+use super::{Checkpoint, TensorFile, WEIGHTS, bitsandbytes, fp8};
+use crate::arch;
 use crate::engine::kernels::{Checksum, Values};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::wording::some_of;
@@ -27,13 +28,19 @@ pub(crate) struct Weights {
     files: Arc<[TensorFile]>,
     /// The tensors by their names without the prefix: the file, and the name in it.
     pub(super) names: BTreeMap<String, (usize, String)>,
+    /// The scales of those that are stored in FP8. These are read as `bf16`.
+    scales: BTreeMap<String, (usize, String)>,
+    /// The rows and columns that share a scale, if the config says.
+    block: Option<[usize; 2]>,
     /// The keys of those that have not been read.
     unused: BTreeSet<String>,
 }
 
 impl Weights {
     pub fn open(checkpoint: &Checkpoint, prefix: &str) -> Result<Self> {
-        bitsandbytes::check_config(&checkpoint.config)?;
+        if !fp8::is_declared(&checkpoint.config) {
+            bitsandbytes::check_config(&checkpoint.config)?;
+        }
         let shards = open_any(checkpoint)?.ok_or_else(|| {
             let advice = "one of them, or its shards with an index, must hold the weights";
             error!(Model, "{}", checkpoint.lacks(&FILES.join(" or "), advice))
@@ -43,16 +50,30 @@ impl Weights {
             file.stamp(bitsandbytes::VERSION)?;
             for name in file.names().into_iter().filter(|name| !elsewhere.contains(name)) {
                 // The first BERT checkpoints call a norm's tensors by their letters.
-                let key = name
+                let whole = if prefix.is_empty() {
+                    (&*name).into()
+                } else {
+                    arch::in_whole_model(&checkpoint.config, &name)
+                };
+                let key = whole
                     .strip_prefix(prefix)
-                    .unwrap_or(&name)
+                    .unwrap_or(&whole)
                     .replace("LayerNorm.gamma", "LayerNorm.weight");
                 names.insert(key.replace("LayerNorm.beta", "LayerNorm.bias"), (files.len(), name));
             }
             files.push(file);
         }
+        let scales = fp8::take_scales(&mut names, &files)?;
         let (model, unused) = (checkpoint.name.clone(), names.keys().cloned().collect());
-        Ok(Self { model, prefix: prefix.into(), files: files.into(), names, unused })
+        Ok(Self {
+            model,
+            prefix: prefix.into(),
+            files: files.into(),
+            names,
+            scales,
+            block: fp8::block(&checkpoint.config)?,
+            unused,
+        })
     }
 
     fn key<'a>(&self, name: &'a str) -> &'a str {
@@ -65,7 +86,11 @@ impl Weights {
 
     pub(super) fn dtype(&self, name: &str) -> Option<Dtype> {
         let (file, stored) = self.names.get(self.key(name))?;
-        self.files[*file].dtype(stored)
+        if self.scales.contains_key(self.key(name)) {
+            Some(Dtype::BF16)
+        } else {
+            self.files[*file].dtype(stored)
+        }
     }
 
     /// Whether the layer at `path` has a weight.
@@ -92,8 +117,7 @@ impl Weights {
     /// Each tensor's name without the prefix, its shape, and the bits of an element.
     pub fn sizes(&self) -> impl Iterator<Item = (&str, &[usize], usize)> {
         self.names.iter().filter_map(|(key, (file, stored))| {
-            let file = &self.files[*file];
-            Some((key.as_str(), file.shape(stored)?, file.dtype(stored)?.bitsize()))
+            Some((key.as_str(), self.files[*file].shape(stored)?, self.dtype(key)?.bitsize()))
         })
     }
 
@@ -152,8 +176,14 @@ impl Weights {
     }
 
     pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Values> {
-        let (file, stored) = self.claim_shaped(name, shape)?;
-        file.read(&stored)
+        self.claim_shaped(name, shape)?;
+        let (file, stored) = self.find(name)?;
+        match self.scales.get(self.key(name)) {
+            Some((home, scales)) => {
+                fp8::decode((file, &stored), (&self.files[*home], scales), self.block)
+            }
+            None => file.read(&stored),
+        }
     }
 
     /// A bias or a norm's weight, in `f32`.
@@ -162,11 +192,11 @@ impl Weights {
     }
 
     /// Refuses tensors under `layers` that the model did not take, since it would compute
-    /// something else without them. Names that end in one of `buffers` are not weights.
-    pub fn finish(self, layers: &str, buffers: &[&str]) -> Result<()> {
+    /// something else without them. `is_spare` knows those that do no harm.
+    pub fn finish(self, layers: &str, is_spare: impl Fn(&str) -> bool) -> Result<()> {
         let layers = self.key(layers);
         let is_weight = |name: &&String| {
-            name.starts_with(layers) && !buffers.iter().any(|end| name.ends_with(end))
+            name.starts_with(layers) && !is_spare(&format!("{}{name}", self.prefix))
         };
         let unused: Vec<_> =
             self.unused.iter().filter(is_weight).map(|key| &self.names[key].1).collect();
@@ -212,9 +242,10 @@ fn open_files(checkpoint: &Checkpoint, name: &str) -> Result<Option<Vec<Shard>>>
 }
 
 impl Checkpoint {
-    /// Whether its config says that the weights are stored quantized.
+    /// Whether its config says that the weights are stored quantized. FP8 does not count, since it is
+    /// read as `bf16`.
     pub fn is_quantized(&self) -> bool {
-        self.config.is_set(bitsandbytes::CONFIG_KEY)
+        self.config.is_set(bitsandbytes::CONFIG_KEY) && !fp8::is_declared(&self.config)
     }
 
     /// Whether it has files of weights, which are downloaded if need be.

@@ -26,6 +26,15 @@ pub(crate) trait Engine: Send + Sync {
     fn select_rows(&self, x: &Array, rows: &[u32]) -> Result<Array>;
     /// The input had `len` rows.
     fn select_rows_backward(&self, dy: &Array, rows: &[u32], len: usize) -> Result<Array>;
+    /// These runs of columns, side by side. A column may come several times.
+    fn select_columns(&self, x: &Array, runs: &[Range<usize>]) -> Result<Array>;
+    /// The input had `len` columns.
+    fn select_columns_backward(
+        &self,
+        dy: &Array,
+        runs: &[Range<usize>],
+        len: usize,
+    ) -> Result<Array>;
     /// The columns `cols`, with one row for each token and head.
     fn split_heads(&self, x: &Array, cols: Range<usize>, head_dim: usize) -> Result<Array>;
     /// `x` with such `heads` in place of its columns `cols`.
@@ -76,6 +85,11 @@ pub(crate) trait Engine: Send + Sync {
     fn attention(&self, x: &Array, call: &AttentionCall) -> Result<(Array, Saved)>;
     /// With the gradient of the relative table, at least if that is asked for.
     fn attention_backward(&self, x: Array, dy: &Array, _: &AttentionCall, _: Saved) -> WithGrad;
+
+    fn causal_conv(&self, x: &Array, call: &CausalConv) -> Result<Array>;
+    fn causal_conv_backward(&self, dy: &Array, call: &CausalConv) -> Result<Array>;
+    fn delta_rule(&self, x: &Array, call: &DeltaRule) -> Result<Array>;
+    fn delta_rule_backward(&self, x: Array, dy: &Array, call: &DeltaRule) -> Result<Array>;
 
     /// `[cross-entropy, whether the largest logit is the target's]` for each row of `logits`. With
     /// `grad`, also the gradient of the summed cross-entropy.

@@ -1,14 +1,15 @@
 //! The arguments of an engine's calls: the weights and settings of each kind of layer.
 
-use std::collections::HashMap;
+use std::borrow::Cow;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use candle_core::{Error, Result, Tensor};
 
-use super::{Array, Floats, Gradients, Kept, KvCache, Operand, Waiting};
+use super::{Angles, Array, Floats, Gradients, Kept, KvCache, Operand, State, Waiting};
 use crate::engine::kernels::activation::Function;
 use crate::engine::kernels::attention::Heads;
+use crate::engine::kernels::delta::DeltaHeads;
 use crate::engine::kernels::end_to_end;
 use crate::engine::kernels::norm::Normalizer;
 use crate::engine::kernels::random::{derive, dropout};
@@ -143,6 +144,19 @@ pub(crate) struct Normalize {
     pub normalizer: Normalizer,
     pub weight: Tensor,
     pub bias: Option<Tensor>,
+    /// Whether it multiplies by `1 + weight`, as Gemma's does.
+    pub is_zero_centered: bool,
+}
+
+impl Normalize {
+    /// The same norm, whose weight is what it multiplies by.
+    pub(super) fn with_gain(&self) -> Result<Cow<'_, Self>> {
+        if !self.is_zero_centered {
+            return Ok(Cow::Borrowed(self));
+        }
+        let weight = (self.weight.detach() + 1.0)?;
+        Ok(Cow::Owned(Self { weight, is_zero_centered: false, ..self.clone() }))
+    }
 }
 
 /// `f(x)`, or if `gated`, `f(gate) * up` for rows `[gate | up]`.
@@ -152,47 +166,12 @@ pub(crate) struct Activation {
     pub gated: bool,
 }
 
-/// How far each token's pairs of values are turned.
-pub(crate) struct Angles {
-    pub(super) frequencies: Vec<f32>,
-    pub(super) positions: Vec<u32>,
-    values: OnceLock<Vec<f32>>,
-}
-
-impl Angles {
-    pub fn new(frequencies: &[f32], positions: &[u32]) -> Self {
-        Self {
-            frequencies: frequencies.into(),
-            positions: positions.into(),
-            values: OnceLock::new(),
-        }
-    }
-
-    /// `[cos | sin]` at one position.
-    pub(super) fn row(&self, position: u32) -> Vec<f32> {
-        // The angle is rounded to f32, as transformers does it.
-        let pairs = self.frequencies.iter().map(|f| (position as f32 * f).sin_cos());
-        let (sin, cos): (Vec<_>, Vec<_>) = pairs.unzip();
-        [cos, sin].concat()
-    }
-
-    /// The [`row`](Self::row) of each token.
-    pub(super) fn values(&self) -> &[f32] {
-        self.values.get_or_init(|| {
-            // Every sequence has the same positions.
-            let (mut known, mut values) = (HashMap::new(), Vec::new());
-            for &at in &self.positions {
-                values.extend_from_slice(known.entry(at).or_insert_with(|| self.row(at)));
-            }
-            values
-        })
-    }
-}
-
-/// Rotary position embedding, on the first `num_heads` heads of each row.
+/// Rotary position embedding, on the first `num_heads` heads of each row. If the angles are for
+/// fewer values than a head has, the last ones stay.
 pub(crate) struct Rope {
     pub angles: Angles,
     pub num_heads: usize,
+    pub head_dim: usize,
 }
 
 /// Lays each token's neighbours side by side, so that a convolution becomes a linear layer. With a
@@ -209,6 +188,29 @@ impl Unfold {
         let sequence = &self.sequences[self.sequences.partition_point(|rows| rows.end <= row)];
         (row + offset).checked_sub(self.kernel_size / 2).filter(|other| sequence.contains(other))
     }
+}
+
+/// A convolution of each column by itself, over a token and those before it in its sequence.
+pub(crate) struct CausalConv {
+    pub filter: Arc<Filter>,
+    pub sequences: Arc<[Range<usize>]>,
+    /// For generation, one for each sequence: its last rows so far.
+    pub states: Vec<Arc<State>>,
+}
+
+/// The frozen weights of a [`CausalConv`].
+pub(crate) struct Filter {
+    /// A weight for each column, for each token of the window. The last is for the token itself.
+    pub taps: Vec<Vec<f32>>,
+    pub bias: Vec<f32>,
+}
+
+/// The gated delta rule (Yang et al. 2024), from rows `[queries | keys | values | b | a]`.
+pub(crate) struct DeltaRule {
+    pub heads: Arc<DeltaHeads>,
+    pub sequences: Arc<[Range<usize>]>,
+    /// For generation, one for each sequence: a matrix `[key size, value size]` for each head.
+    pub states: Vec<Arc<State>>,
 }
 
 pub(crate) struct AttentionCall {

@@ -1,4 +1,4 @@
-//! The keys and values that generation keeps.
+//! What generation keeps of a sequence: keys and values, or the state of a recurrent layer.
 
 use candle_core::{Result, Tensor};
 use parking_lot::{Mutex, MutexGuard};
@@ -44,4 +44,11 @@ impl KvCache {
         all.slice_set(&new.contiguous()?, 0, len)?;
         stored.insert((all, len + rows)).0.narrow(0, 0, len + rows)
     }
+}
+
+/// What a recurrent layer knows of one sequence, in `f32`. It is empty before the first token.
+#[derive(Default)]
+pub(crate) struct State {
+    pub(super) floats: Mutex<Vec<f32>>,
+    pub(super) tensor: Mutex<Option<Tensor>>,
 }

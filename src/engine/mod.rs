@@ -1,6 +1,7 @@
 //! The arithmetic of the ops. An [`Engine`] does it on the CPU's kernels, on CUDA's, or in candle's
 //! own tensor operations, and a [`Backend`] chooses among these.
 
+mod angles;
 mod api;
 mod args;
 mod array;
@@ -18,6 +19,7 @@ mod primitives;
 mod reference;
 mod stacked;
 
+pub(crate) use angles::Angles;
 pub(crate) use api::Engine;
 pub(crate) use args::*;
 pub(crate) use array::{Array, Kept, storage_of};
@@ -25,7 +27,7 @@ pub use backend::Backend;
 pub(crate) use backend::device_name;
 pub(crate) use floats::Floats;
 pub(crate) use gradients::{Gradients, Waiting, WeakWaiting};
-pub(crate) use kv_cache::KvCache;
+pub(crate) use kv_cache::{KvCache, State};
 pub(crate) use operand::Operand;
 pub(crate) use primitives::{Sum, Term, Update};
 pub(crate) use reference::row_losses;

@@ -89,8 +89,8 @@ impl<'a> Batch<'a> {
             return self.running.len() < size;
         }
         let members = self.running.iter().map(|sequence| sequence.index).chain([self.joined]);
-        let tokens: usize = members.map(|index| self.room(index)).sum();
-        let fits = tokens * self.session.bytes_per_token() <= self.config.cache_bytes;
+        let bytes: usize = members.map(|index| self.session.bytes(self.room(index))).sum();
+        let fits = bytes <= self.config.cache_bytes;
         self.running.is_empty() || (fits && self.running.len() < self.session.batch_size())
     }
 

@@ -64,7 +64,7 @@ pub(super) fn choose<T: Learner>(
     let (given, mut job) = (&sources.settings.job, sources.settings.job.clone());
     if let Some(sequences) = T::sequences(examples).filter(|_| job.chooses(T::TASK)) {
         let spec = Architecture::to_run(sources.checkpoint.config(), None)?.spec;
-        let heads = spec.blocks.iter().map(|block| &block.attention.heads);
+        let heads = spec.attentions().map(|attention| attention.heads);
         let keys = heads.map(|heads| heads.num_kv_heads * heads.head_dim);
         let tokens = |data: &Data<T>| data.iter().map(|example| T::IDS(example).len()).sum();
         let sizes = Sizes {

@@ -21,7 +21,7 @@ fn check_sharing(
     has_decoder: bool,
 ) -> Result<()> {
     let Inventory { slots, task, is_headless, head, prefix, .. } = &tensors.inventory;
-    let vocabulary = base.config().get::<usize>("vocab_size")?;
+    let vocabulary = base.text_config().get::<usize>("vocab_size")?;
     let changes_embedding =
         slots.iter().zip(&tensors.adapters).enumerate().any(|(index, (slot, adapter))| {
             let is_table =
@@ -36,7 +36,7 @@ fn check_sharing(
                 || class.ends_with("Generation")
         });
     let is_tied =
-        task.is_none() && !is_headless && base.config().get_or("tie_word_embeddings", true)?;
+        task.is_none() && !is_headless && base.text_config().get_or("tie_word_embeddings", true)?;
     let has_hidden_head = is_tied && has_head && head.is_none();
     let is_known = arch::can_untie(base.config())
         || stored.tensors()?.iter().any(|one| root(&one.name) == HEAD);
@@ -65,10 +65,10 @@ pub(super) fn merged(
     let has_decoder = base.config().is_set("is_encoder_decoder");
     check_sharing(base, stored, tensors, has_decoder)?;
     if head.is_some() && !has_decoder {
-        config.insert("tie_word_embeddings".into(), tensors.tied_head().is_some().into());
+        arch::set_tied(&mut config, tensors.tied_head().is_some());
     }
     if let Some(index) = embedding.filter(|&index| tensors.shapes[index] != slots[index].shape) {
-        config.insert("vocab_size".into(), tensors.shapes[index][0].into());
+        arch::set_vocab_size(&mut config, tensors.shapes[index][0]);
     }
 
     let Some(task) = task else { return Ok(config) };

@@ -125,7 +125,12 @@ impl Inventory {
             table.or(name.strip_suffix(".lora_A.weight").map(|path| (path, false)))
         });
         let factors = HashMap::from_iter(factors);
-        let naming = Naming::find(&listed, &factors);
+        let (config, model) = (checkpoint.config(), Architecture::describe(checkpoint.config())?);
+        let naming = if arch::is_multimodal(config) {
+            Naming::default()
+        } else {
+            Naming::find(&listed, &factors)
+        };
         let has_conv1d = arch::family_of(checkpoint.config())
             .is_some_and(|family| family.names.is_conv1d)
             || stored.json.is_set("fan_in_fan_out");
@@ -134,7 +139,17 @@ impl Inventory {
             let is_parameter = |part| {
                 !shape.is_empty() && !shape.contains(&0) && (part == WEIGHT || shape.len() == 1)
             };
-            let place = naming.place(&name).filter(|(_, part)| is_parameter(*part));
+            // A tower's layer is the adapter's only if that has something for it.
+            let whole = arch::in_whole_model(config, &name);
+            let is_ours = model.as_ref().is_none_or(|model| !model.has_no_layer_for(&whole));
+            let is_held = |path: &str| {
+                own.iter().any(|one| {
+                    one.name.strip_prefix(path).is_some_and(|rest| rest.starts_with('.'))
+                })
+            };
+            let place = naming
+                .place(&whole)
+                .filter(|(path, part)| is_parameter(*part) && (is_ours || is_held(path)));
             let kind = place.as_ref().and_then(|(path, _)| match shape[..] {
                 [_, _] if factors.get(&**path).copied().unwrap_or(is_table(path)) => {
                     Some(Kind::Embedding)
@@ -195,6 +210,7 @@ impl Inventory {
         if task.is_none() && !is_headless {
             let classes = stored.classes(checkpoint)?;
             let is_language_model = holds(HEAD)
+                || arch::is_multimodal(config)
                 || task_type.as_deref() == Some("CAUSAL_LM")
                 || classes
                     .iter()
@@ -274,8 +290,8 @@ fn tie_ends(
     is_language_model: bool,
 ) -> Result<()> {
     let decoder = Architecture::describe(checkpoint.config())?.filter(|one| !one.family.is_encoder);
-    let by_default = decoder.as_ref().is_none_or(|one| one.spec.is_tied());
-    if !checkpoint.config().get_or("tie_word_embeddings", by_default)? {
+    let as_configured = checkpoint.config().get_or("tie_word_embeddings", true)?;
+    if !decoder.as_ref().map_or(as_configured, |one| one.spec.is_tied()) {
         return Ok(());
     }
     let twin = |slot: &Slot, path: &str, kind| Slot {
@@ -289,7 +305,7 @@ fn tie_ends(
             slots.push(twin(&slots[embedding], HEAD, Kind::Linear))
         }
         [None, Some(head)] => {
-            if let Some(names) = decoder.map(|decoder| decoder.family.names) {
+            if let Some(names) = decoder.map(|decoder| decoder.names) {
                 slots.push(twin(&slots[head], &names.path(names.tokens), Kind::Embedding));
             }
         }

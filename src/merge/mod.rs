@@ -81,7 +81,7 @@ impl Merged {
     ) -> Result<Self> {
         crate::simd()?;
         let (precision, stored) = (options.precision()?, Stored::open(adapter.as_ref())?);
-        let stored = stored.with_tokens_for(Some(base))?;
+        let stored = stored.for_base(Some(base))?;
         let quantization = options.quantization_for(&stored, base)?;
         let mut weights = Weights::open(base, "")?;
         let inventory = Inventory::take(base, &mut weights, &stored)?;

@@ -20,7 +20,7 @@ use crate::module_tree;
 use crate::nn::{Linear, ModelInfo, Pass};
 use crate::ops::{
     AnyOp, CrossEntropy, F32Output, ForwardHook, LogProbs, Projection, Rows, Scale, Total, chain,
-    projections,
+    projections, softcapped,
 };
 
 /// A decoder, such as GPT-2, Llama or Qwen, that predicts the next token. Weights stay in the
@@ -33,6 +33,7 @@ pub struct CausalLm {
     pub(super) body: Named<Body>,
     pub(super) lm_head: Linear,
     logit_scale: f32,
+    softcap: Option<f32>,
     pub(super) checkpoint: Checkpoint,
     info: ModelInfo,
     stop_tokens: Vec<u32>,
@@ -65,13 +66,13 @@ impl CausalLm {
             Config,
             "labels are for a `Classifier` (`.task(Task::Classify)`), not for a language model"
         );
-        let HeadSpec::LanguageModel { logit_scale, .. } = model.spec.head else {
+        let HeadSpec::LanguageModel { logit_scale, softcap, .. } = model.spec.head else {
             return Err(checkpoint.not_a_language_model());
         };
-        let mut weights = Loader::open(checkpoint, model.family.names, &options, backend)?;
+        let mut weights = Loader::open(checkpoint, model.names, &options, backend)?;
         let (embedding, lm_head) = weights.embedding_and_head(&model)?;
         let body = Body::load(&mut weights, &model, embedding)?;
-        weights.finish()?;
+        weights.finish(&model)?;
         let info = ModelInfo {
             task: Some("CAUSAL_LM"),
             dropout: options.dropout,
@@ -81,7 +82,7 @@ impl CausalLm {
         };
         let stop_tokens = checkpoint.stop_tokens()?;
         let checkpoint = checkpoint.clone();
-        let model = Self { body, lm_head, logit_scale, checkpoint, info, stop_tokens };
+        let model = Self { body, lm_head, logit_scale, softcap, checkpoint, info, stop_tokens };
         options.check_loaded(&model)?;
         Ok(model)
     }
@@ -100,7 +101,7 @@ impl CausalLm {
     /// [`Model::loss`](crate::train::Model::loss) never builds this tensor.
     pub fn logits(&self, ids: &[u32], pass: &Pass) -> Result<Tensor> {
         self.check_ids(ids)?;
-        let head = |pass: &Pass| Linear::op(&[&self.lm_head], pass, ids.len());
+        let head = |pass: &Pass| self.head(pass, ids.len());
         let tokens = Tokens::new([ids], pass);
         run(self.stages(&tokens, &tokens.rows(), head), pass, self.backend())
     }
@@ -136,9 +137,18 @@ impl CausalLm {
         let head = |pass: &Pass| {
             let head = self.lm_head.projection(pass, batch.len());
             let unseen = projections(vec![Projection { probe: None, ..head.clone() }]);
-            chain([Arc::new(ForwardHook(head)) as AnyOp, Arc::new(Rows(last)), unseen])
+            chain([
+                Arc::new(ForwardHook(head)) as AnyOp,
+                Arc::new(Rows(last)),
+                softcapped(unseen, self.softcap),
+            ])
         };
         run(self.stages(&tokens, &tokens.rows(), head), pass, self.backend())
+    }
+
+    /// From hidden states to logits.
+    pub(super) fn head(&self, pass: &Pass, rows: usize) -> AnyOp {
+        softcapped(Linear::op(&[&self.lm_head], pass, rows), self.softcap)
     }
 
     /// The body's stages, and last `head` on the hidden states of the `wanted` rows.
@@ -171,7 +181,7 @@ impl CausalLm {
     }
 
     pub(crate) fn check_ids(&self, ids: &[u32]) -> Result<()> {
-        self.body.embeddings.check_ids(ids, 0)
+        self.body.check_ids(ids, 0)
     }
 
     pub(crate) fn check_example(&self, example: &Example) -> Result<()> {
@@ -233,9 +243,15 @@ impl CausalLm {
         }
         let score = |pass: &Pass| -> AnyOp {
             let head = self.lm_head.projection(pass, targets.len());
-            last(CrossEntropy { head, targets, low_memory: pass.checkpointing() })
+            last(CrossEntropy {
+                head,
+                targets,
+                low_memory: pass.checkpointing(),
+                softcap: self.softcap,
+            })
         };
-        Ok(self.stages(&Tokens::new(sequences, pass), &rows, score))
+        let lengths = batch.iter().map(|example| example.ids().len()).collect();
+        Ok(self.stages(&Tokens { lengths, ..Tokens::new(sequences, pass) }, &rows, score))
     }
 
     pub(crate) fn stop_tokens(&self) -> &[u32] {

@@ -12,7 +12,7 @@ use super::deberta::UNADAPTABLE;
 use super::loader::Loader;
 use super::named::Named;
 use super::tokens::{self, Tokens};
-use crate::arch::Architecture;
+use crate::arch::{Architecture, is_multimodal};
 use crate::checkpoint::Checkpoint;
 use crate::data::{Labels, TextExample};
 use crate::engine::Backend;
@@ -93,15 +93,20 @@ impl Classifier {
     fn read(checkpoint: &Checkpoint, options: LoadOptions, backend: &Backend) -> Result<Self> {
         options.validate()?;
         let model = Architecture::to_run(checkpoint.config(), options.dropout)?;
-        let (names, embeddings) = (model.family.names, model.spec.embeddings);
+        let (names, embeddings) = (model.names, model.spec.embeddings);
         let (kind, has_class) = (model.family.model_type, !names.classifier.is_empty());
+        ensure!(
+            !is_multimodal(checkpoint.config()),
+            Model,
+            "a multimodal checkpoint loads only as a language model"
+        );
         ensure!(has_class, Model, "`{kind}` cannot classify, since transformers has no such class");
         let mut weights = Loader::open(checkpoint, names, &options, backend)?;
         let embedding =
             weights.embedding(&names.path(names.tokens), embeddings.vocab_size, embeddings.size)?;
         let body = Body::load(&mut weights, &model, embedding)?;
         let (head, labels) = ClassifierHead::load(&mut weights, &model, checkpoint.config())?;
-        weights.finish()?;
+        weights.finish(&model)?;
         let info = ModelInfo {
             classifier: Some((root(names.classifier), labels.clone())),
             unadaptable: &UNADAPTABLE,

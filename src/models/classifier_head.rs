@@ -31,7 +31,7 @@ impl ClassifierHead {
         model: &Architecture,
         config: &Json,
     ) -> Result<(Self, Labels)> {
-        let (names, spec, hidden) = (model.family.names, model.spec.head, model.spec.hidden_size);
+        let (names, spec, hidden) = (&model.names, model.spec.head, model.spec.hidden_size);
         let has_pooler = matches!(spec, HeadSpec::Pooler { .. });
         let pooler = has_pooler.then(|| weights.linear_or_new(names.pooler, hidden, hidden));
         let pooler = pooler.transpose()?.map(|layer| Named(names.pooler, layer));

@@ -48,8 +48,8 @@ impl Relative {
         model: &Architecture,
         blocks: &mut [Block],
     ) -> Result<Self> {
-        let Architecture { family, spec, .. } = model;
-        let (names, hidden, relative) = (family.names, spec.hidden_size, spec.deberta.relative);
+        let Architecture { names, spec, .. } = model;
+        let (hidden, relative) = (spec.hidden_size, spec.deberta.relative);
         if let Some(relative) = relative.filter(|relative| !relative.shares_projections) {
             let used = [
                 ("attention.self.pos_key_proj", relative.c2p),
@@ -60,7 +60,7 @@ impl Relative {
                 for (name, _) in used.into_iter().filter(|(_, is_used)| *is_used) {
                     let layer = LinearSpec { name, ..qkv[0] };
                     let layer = weights.block_linear(&(names.block_path(index) + "."), layer)?;
-                    block.attention.relative.0.push(layer);
+                    block.mixing.relative.0.push(layer);
                 }
             }
         }
@@ -87,9 +87,9 @@ impl Relative {
         let (pass, rows) = (&tokens.pass.for_table(&reached), reached.len());
         let of_block = |(index, block): (usize, &Block)| {
             // Attention takes the queries first, and a checkpoint has the keys' layer first.
-            let mut layers = Vec::from_iter(block.attention.relative.layers().into_iter().rev());
+            let mut layers = Vec::from_iter(block.mixing.relative.layers().into_iter().rev());
             if spec.shares_projections {
-                let shared = block.attention.inputs.layers().into_iter().zip([spec.p2c, spec.c2p]);
+                let shared = block.mixing.inputs.layers().into_iter().zip([spec.p2c, spec.c2p]);
                 layers.extend(shared.filter_map(|(layer, is_used)| is_used.then_some(layer)));
             }
             let mut ops = vec![table.op(reached.clone(), pass)];
@@ -122,9 +122,9 @@ fn row(spec: &RelativeSpec, distance: i64) -> u32 {
 
 impl Convolution {
     pub fn load(weights: &mut Loader<'_>, model: &Architecture) -> Result<Option<Self>> {
-        let Architecture { family, spec, .. } = model;
+        let Architecture { names, spec, .. } = model;
         let Some((kernel_size, activation)) = spec.deberta.convolution else { return Ok(None) };
-        let (prefix, hidden) = (family.names.prefix, spec.hidden_size);
+        let (prefix, hidden) = (names.prefix, spec.hidden_size);
         Ok(Some(Self {
             conv: weights.convolution(CONVOLUTION, hidden, kernel_size)?,
             norm: weights.norm(prefix, "encoder.conv.LayerNorm", hidden, spec.norm)?,

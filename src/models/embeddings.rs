@@ -24,8 +24,7 @@ module_tree!(Embeddings { tokens as "", positions as "", token_types as "", proj
 impl Embeddings {
     /// The table of `tokens` is read by the caller, since a head may share it.
     pub fn load(weights: &mut Loader<'_>, model: &Architecture, tokens: Embedding) -> Result<Self> {
-        let (names, spec, hidden) =
-            (model.family.names, model.spec.embeddings, model.spec.hidden_size);
+        let (names, spec, hidden) = (model.names, model.spec.embeddings, model.spec.hidden_size);
         let mut table = |name, rows, padding| -> Result<_> {
             let table = weights.embedding(&names.path(name), rows, spec.size)?;
             Ok(Named(name, Embedding { padding, ..table }))

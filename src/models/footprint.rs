@@ -1,7 +1,7 @@
 //! What a model's weights will take in memory, from the headers of its files.
 
 use super::LoadOptions;
-use crate::arch::{HEAD, family_of};
+use crate::arch::{Architecture, HEAD, in_whole_model};
 use crate::checkpoint::{Checkpoint, Weights};
 use crate::engine::Backend;
 use crate::error::Result;
@@ -19,13 +19,18 @@ impl LoadOptions {
     pub fn weight_bytes_on(&self, checkpoint: &Checkpoint, backend: &Backend) -> Result<usize> {
         let weights = Weights::open(checkpoint, "")?;
         let config = self.quantize.as_ref().filter(|_| !weights.is_quantized());
-        let decoder = family_of(checkpoint.config()).filter(|family| !family.is_encoder);
+        let decoder =
+            Architecture::describe(checkpoint.config())?.filter(|it| !it.family.is_encoder);
         let mut bytes = 0;
         // GPT-2's masks, which are not loaded, have four dimensions.
         for (name, shape, bits) in weights.sizes().filter(|(_, shape, _)| shape.len() < 4) {
+            let name = in_whole_model(checkpoint.config(), name);
+            if decoder.as_ref().is_some_and(|model| model.has_no_layer_for(&name)) {
+                continue;
+            }
             let path = name.trim_end_matches(".weight");
             let mut paths = vec![path.to_owned()];
-            if decoder.is_some_and(|family| ends_in(path, family.names.tokens))
+            if decoder.as_ref().is_some_and(|model| ends_in(path, model.names.tokens))
                 && !weights.has_matrix(HEAD)
             {
                 paths.push(HEAD.into());

@@ -21,12 +21,13 @@ use crate::error::{Result, ensure};
 use crate::json::Json;
 use crate::nn::matching::root;
 use crate::nn::{Embedding, Kind, Linear, Norm, Vector, Weight};
+use crate::ops::Filter;
 use crate::quant::{QuantConfig, TiedMatrix};
 
 pub(super) struct Loader<'a> {
     weights: Weights,
     checkpoint: &'a Checkpoint,
-    names: &'static Names,
+    names: Names,
     options: &'a LoadOptions,
     backend: &'a Backend,
     origin: Arc<Origin>,
@@ -48,7 +49,7 @@ impl Origin {
 impl<'a> Loader<'a> {
     pub fn open(
         checkpoint: &'a Checkpoint,
-        names: &'static Names,
+        names: Names,
         options: &'a LoadOptions,
         backend: &'a Backend,
     ) -> Result<Self> {
@@ -120,9 +121,31 @@ impl<'a> Loader<'a> {
             NormSpec::Layer { epsilon } => {
                 Norm::layer(&vector("weight")?, Some(&vector("bias")?), epsilon)
             }
-            NormSpec::Rms { epsilon } => Norm::rms(&vector("weight")?, epsilon),
+            _ => Norm::rms(&vector("weight")?, spec.epsilon()),
         };
-        Ok(Some(Named(name, norm?)))
+        let mut norm = norm?;
+        norm.is_zero_centered = matches!(spec, NormSpec::ZeroCentered { .. });
+        Ok(Some(Named(name, norm)))
+    }
+
+    /// A tensor that stays as it is, and belongs to no layer.
+    pub fn numbers(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        Ok(self.weights.take(name, shape)?.to_f32())
+    }
+
+    /// A convolution of each channel by itself.
+    pub fn filter(
+        &mut self,
+        path: &str,
+        channels: usize,
+        size: usize,
+        bias: bool,
+    ) -> Result<Arc<Filter>> {
+        let weight = self.numbers(&format!("{path}.weight"), &[channels, 1, size])?;
+        let taps =
+            (0..size).map(|at| weight[at..].iter().step_by(size).copied().collect()).collect();
+        let bias = bias.then(|| self.numbers(&format!("{path}.bias"), &[channels])).transpose()?;
+        Ok(Filter { taps, bias: bias.unwrap_or_else(|| vec![0.0; channels]) }.into())
     }
 
     pub fn linear(
@@ -245,8 +268,11 @@ impl<'a> Loader<'a> {
     }
 
     /// Refuses tensors among the blocks that no layer took.
-    pub fn finish(self) -> Result<()> {
-        self.weights.finish(&(self.names.path(root(self.names.blocks)) + "."), self.names.buffers)
+    pub fn finish(self, model: &Architecture) -> Result<()> {
+        let is_spare = |name: &str| {
+            self.names.buffers.iter().any(|end| name.ends_with(end)) || model.is_spare(name)
+        };
+        self.weights.finish(&(self.names.path(root(self.names.blocks)) + "."), is_spare)
     }
 }
 

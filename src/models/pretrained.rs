@@ -21,13 +21,11 @@ pub(crate) fn for_each_pretrained(
     is_classifier: bool,
     mut take: impl FnMut(Pretrained),
 ) -> Result<bool> {
-    let Some(Architecture { family, spec, .. }) = Architecture::describe(checkpoint.config())?
-    else {
-        return Ok(false);
-    };
-    let (names, prefix) = (family.names, family.names.prefix);
+    let Some(model) = Architecture::describe(checkpoint.config())? else { return Ok(false) };
+    let (Architecture { family, names, spec, .. }, prefix) = (&model, model.names.prefix);
     let pooler = names.pooler.strip_prefix(prefix).unwrap_or(names.pooler);
     let modules = [names.tokens, names.positions, names.blocks, names.final_norm, pooler].map(root);
+    let is_gemma4s = |module: &str| spec.gemma4.is_some() && module.contains("per_layer");
     // Files also hold buffers, and tables that the config switches off.
     let tables = [
         (names.positions, spec.embeddings.positions.is_some()),
@@ -36,7 +34,8 @@ pub(crate) fn for_each_pretrained(
     let is_used = |Listed { name, .. }: &Listed| match root(name) {
         HEAD => !family.is_encoder && !is_classifier && name.ends_with(".weight"),
         module => {
-            modules.contains(&module)
+            (modules.contains(&module) || is_gemma4s(module))
+                && !model.has_no_layer_for(&names.path(name))
                 && module != root(names.classifier)
                 && !names.buffers.iter().any(|end| name.ends_with(end))
                 && !tables.contains(&(name.trim_end_matches(".weight"), false))

@@ -1,13 +1,14 @@
 //! Writes a whole model in the layout of transformers.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
 use super::{CausalLm, generation_file, record_format, template_files};
-use crate::arch::HEAD;
-use crate::checkpoint::{Contents, Entry, Tokenizer, bitsandbytes};
+use crate::arch::{self, Architecture, HEAD};
+use crate::checkpoint::{Contents, Entry, Listed, Tokenizer, Weights, bitsandbytes, precision_of};
 use crate::engine::kernels::{Matrix, Precision, Storage, Values};
 use crate::error::{Result, ensure};
 use crate::nn::{Adapter, Kind, Part, Pass, Weight, for_each_part, for_each_weight};
@@ -66,8 +67,9 @@ impl CausalLm {
         entries.extend(vectors.into_iter().map(|(name, values)| {
             Entry::owned(name, &[values.len()], Values::rounded(&values, precision))
         }));
+        let towers = self.copy_the_rest(precision, &mut entries)?;
         let tokenizer = vocabulary.as_ref().and_then(|vocabulary| vocabulary.tokenizer.as_ref());
-        let (mut config, mut texts) = (self.config_for(&matrices, precision)?, Vec::new());
+        let (mut config, mut texts) = (self.config_for(&matrices, towers, precision)?, Vec::new());
         if let Some(format) = vocabulary.as_ref().map(|own| own.prompt_format.as_ref()) {
             record_format(&mut config, format);
             texts = template_files(format);
@@ -91,17 +93,64 @@ impl CausalLm {
         self.checkpoint.save_as(folder.as_ref(), contents).map(drop)
     }
 
+    /// Adds the checkpoint's tensors that the model has no layers for. Returns the towers among
+    /// them, which are dense.
+    fn copy_the_rest(
+        &self,
+        precision: Precision,
+        entries: &mut Vec<Entry<'_>>,
+    ) -> Result<BTreeSet<String>> {
+        let (config, mut towers) = (self.checkpoint.config(), BTreeSet::new());
+        let model = Architecture::to_run(config, Some(0.0))?;
+        if !model.has_more_than_layers() {
+            return Ok(towers);
+        }
+        let mut weights = Weights::open(&self.checkpoint, "")?;
+        for Listed { name, shape, dtype } in weights.list()? {
+            let (whole, mut weights) =
+                (arch::in_whole_model(config, &name).into_owned(), weights.clone());
+            if !model.has_no_layer_for(&whole) {
+                continue;
+            } else if !whole.starts_with(&model.names.path(model.names.blocks)) {
+                let parts = if whole.starts_with("model.") { 2 } else { 1 };
+                towers.insert(Vec::from_iter(whole.split('.').take(parts)).join("."));
+            }
+            entries.push(match dtype.map(|dtype| (dtype, precision_of(dtype))) {
+                Some((dtype, None)) => {
+                    Entry::new(name.clone(), dtype, &shape, weights.bytes(&name)?)
+                }
+                Some((_, Some(own))) => {
+                    // Rounding it would change the model.
+                    let precision = if own == precision { own } else { Precision::F32 };
+                    Entry::later(name.clone(), &shape.clone(), precision, move || {
+                        Ok(weights.take(&name, &shape)?.to(precision))
+                    })
+                }
+                None => Entry::later(name.clone(), &shape.clone(), precision, move || {
+                    let matrix = weights.matrix(
+                        name.trim_end_matches(".weight"),
+                        [shape[0], shape[1]],
+                        false,
+                    )?;
+                    Ok(Values::rounded(&matrix.to_f32(), precision))
+                }),
+            });
+        }
+        Ok(towers)
+    }
+
     /// The checkpoint's config, where it is still true of these matrices.
     fn config_for(
         &self,
         matrices: &[TiedMatrix],
+        towers: BTreeSet<String>,
         precision: Precision,
     ) -> Result<Map<String, Value>> {
         let mut config = self.checkpoint.dense_config(precision)?;
         let head = self.lm_head.weight.matrix();
         let tied = Arc::ptr_eq(self.body.embeddings.tokens.weight.matrix(), head);
-        config.insert("tie_word_embeddings".into(), tied.into());
-        config.insert("vocab_size".into(), self.vocab_size().into());
+        arch::set_tied(&mut config, tied);
+        arch::set_vocab_size(&mut config, self.vocab_size());
 
         let methods = quant::describe(matrices);
         ensure!(
@@ -113,6 +162,7 @@ impl CausalLm {
         );
         if let Some(quantization) = methods.into_iter().next() {
             let mut dense = quantization.skip;
+            dense.extend(towers);
             dense.extend(head.format().is_none().then(|| HEAD.into()));
             config.insert(
                 bitsandbytes::CONFIG_KEY.into(),

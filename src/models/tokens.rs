@@ -1,15 +1,18 @@
 //! A batch as a model reads it.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::Tensor;
 
+use crate::arch::RopeSpec;
 use crate::engine::Backend;
 use crate::engine::kernels::attention::Heads;
 use crate::error::Result;
 use crate::nn::Pass;
-use crate::ops::{self, AnyOp, Attention, KvCache, Positions, chain};
+use crate::ops::{self, Angles, AnyOp, Attention, KvCache, Positions, Rope, State, chain};
 
 /// Sequences laid end to end, without padding.
 pub(super) struct Tokens<'a> {
@@ -18,9 +21,20 @@ pub(super) struct Tokens<'a> {
     /// Which text of a pair each token belongs to. Only encoders have these.
     pub types: Vec<u32>,
     pub sequences: Arc<[Range<usize>]>,
+    /// The whole length of each sequence, of which these tokens may be only a part.
+    pub lengths: Vec<usize>,
     pub pass: Pass,
     /// When generating, those of each sequence: one per block.
-    pub caches: &'a [&'a [Arc<KvCache>]],
+    pub caches: &'a [&'a [Cache]],
+    /// Blocks that turn their heads alike share their table of angles.
+    pub ropes: RefCell<HashMap<(*const RopeSpec, [usize; 2]), AnyOp>>,
+}
+
+/// What generation keeps of one sequence in one block. A block fills only the parts that it has.
+pub(super) struct Cache {
+    pub keys_and_values: Arc<KvCache>,
+    pub convolution: Arc<State>,
+    pub delta: Arc<State>,
 }
 
 impl Tokens<'_> {
@@ -32,8 +46,10 @@ impl Tokens<'_> {
             ids.extend_from_slice(sequence);
             positions.extend(0..sequence.len() as u32);
         }
-        let pass = pass.with_lengths(ranges.iter().map(Range::len));
-        Self { ids, positions, types: Vec::new(), sequences: ranges.into(), pass, caches: &[] }
+        let lengths = Vec::from_iter(ranges.iter().map(Range::len));
+        let (pass, (types, ropes)) =
+            (pass.with_lengths(lengths.iter().copied()), Default::default());
+        Self { ids, positions, types, sequences: ranges.into(), lengths, pass, caches: &[], ropes }
     }
 
     pub fn len(&self) -> usize {
@@ -43,6 +59,28 @@ impl Tokens<'_> {
     /// The index of every token.
     pub fn rows(&self) -> Vec<u32> {
         Vec::from_iter(0..self.len() as u32)
+    }
+
+    /// One part of each sequence's cache for a block.
+    pub fn cached<T>(&self, block: usize, part: fn(&Cache) -> &Arc<T>) -> Vec<Arc<T>> {
+        self.caches.iter().map(|own| part(&own[block]).clone()).collect()
+    }
+
+    /// Turns the first heads of each row by its token's position.
+    pub fn rope(&self, spec: &Arc<RopeSpec>, num_heads: usize, head_dim: usize) -> AnyOp {
+        let make = || {
+            let sequences = self.sequences.iter().zip(&self.lengths);
+            let stretched =
+                sequences.filter_map(|(rows, &len)| Some((rows.clone(), spec.stretched(len)?)));
+            let angles = Angles::new(&spec.frequencies, &self.positions)
+                .scaled(spec.gain, stretched.collect());
+            Arc::new(Rope { angles, num_heads, head_dim }) as AnyOp
+        };
+        self.ropes
+            .borrow_mut()
+            .entry((Arc::as_ptr(spec), [num_heads, head_dim]))
+            .or_insert_with(make)
+            .clone()
     }
 
     /// Attention from `[q | k | v]` in the given block.
@@ -57,7 +95,7 @@ impl Tokens<'_> {
             heads,
             sequences: self.sequences.clone(),
             dropout: self.pass.mask(&format!("attention weights {block}"), dropout, self.len()),
-            caches: self.caches.iter().map(|own| own[block].clone()).collect(),
+            caches: self.cached(block, |cache| &cache.keys_and_values),
             positions,
         })
     }

@@ -37,7 +37,7 @@ impl Attention {
     /// Each token sees itself and the tokens before it.
     pub fn causal(num_heads: usize, num_kv_heads: usize, head_dim: usize) -> Self {
         let scale = (head_dim as f32).sqrt().recip();
-        let heads = Heads { num_heads, num_kv_heads, head_dim, scale, attn_mask: AttnMask::Causal };
+        let heads = Heads::new(num_heads, num_kv_heads, head_dim, scale, AttnMask::Causal);
         Self { heads, rope_theta: None }
     }
 
@@ -90,7 +90,7 @@ impl Attention {
             let frequencies = Vec::from_iter(rope_frequencies(theta as f32, head_dim));
             let positions = Vec::from_iter(lengths.iter().flat_map(|&len| 0..len as u32));
             let angles = Angles::new(&frequencies, &positions);
-            Arc::new(Rope { angles, num_heads: num_heads + num_kv_heads }) as AnyOp
+            Arc::new(Rope { angles, num_heads: num_heads + num_kv_heads, head_dim }) as AnyOp
         }));
         let sequences = end_to_end(lengths.iter().copied().filter(|&len| len > 0)).collect();
         ops.push(Arc::new(ops::Attention::new(heads, sequences)));

@@ -14,6 +14,8 @@ use crate::ops::{AnyOp, Normalize};
 #[derive(Clone, Debug)]
 pub struct Norm {
     normalizer: Normalizer,
+    /// Whether it multiplies by `1 + weight`.
+    pub(crate) is_zero_centered: bool,
     pub(crate) weight: Vector,
     pub(crate) bias: Option<Vector>,
 }
@@ -38,6 +40,7 @@ impl Norm {
         let width = weight.elem_count();
         Ok(Self {
             normalizer: Normalizer { centered, epsilon: epsilon as f32 },
+            is_zero_centered: false,
             weight: Vector::new(weight, width)?,
             bias: bias.map(|bias| Vector::new(bias, width)).transpose()?,
         })
@@ -52,6 +55,12 @@ impl Norm {
 
     pub(crate) fn op(&self, pass: &Pass) -> Arc<Normalize> {
         let bias = self.bias.as_ref().map(|bias| bias.resolve(pass));
-        Arc::new(Normalize { normalizer: self.normalizer, weight: self.weight.resolve(pass), bias })
+        let Self { normalizer, is_zero_centered, .. } = *self;
+        Arc::new(Normalize {
+            normalizer,
+            weight: self.weight.resolve(pass),
+            bias,
+            is_zero_centered,
+        })
     }
 }

@@ -11,6 +11,7 @@ use super::*;
 use crate::engine::Backend;
 use crate::engine::kernels::activation::Function;
 use crate::engine::kernels::attention::{AttnMask, Heads};
+use crate::engine::kernels::delta::DeltaHeads;
 use crate::engine::kernels::norm::Normalizer;
 use crate::engine::kernels::quantized::{Format, Quantization};
 use crate::engine::kernels::random::derive;
@@ -22,7 +23,7 @@ pub(crate) type Case = (AnyOp, Tensor);
 type Cases = Result<Vec<Case>>;
 type Make = fn(&Maker) -> Cases;
 
-pub(crate) const ALL: [(&str, Make); 20] = [
+pub(crate) const ALL: [(&str, Make); 23] = [
     ("linear layers", Maker::linear_layers),
     ("stacked layers", Maker::stacked),
     ("int8 and 4-bit weights", Maker::quantized),
@@ -36,6 +37,9 @@ pub(crate) const ALL: [(&str, Make); 20] = [
     ("attention with heads of usual sizes", Maker::usual_attention),
     ("long attention", Maker::long_attention),
     ("relative attention", Maker::relative_attention),
+    ("capped scores and logits", Maker::capped),
+    ("gates", Maker::gates),
+    ("short convolutions and the delta rule", Maker::recurrent),
     ("convolutions", Maker::unfolding),
     ("loss", Maker::losses),
     ("log-probabilities", Maker::log_probs),
@@ -75,8 +79,7 @@ pub(crate) fn tolerance(dtype: DType) -> f64 {
     if dtype == DType::F32 { 1e-5 } else { 3e-2 }
 }
 
-pub(super) const HEADS: Heads =
-    Heads { num_heads: 6, num_kv_heads: 2, head_dim: 10, scale: 0.7, attn_mask: AttnMask::Causal };
+pub(super) const HEADS: Heads = Heads::new(6, 2, 10, 0.7, AttnMask::Causal);
 
 /// Between -1 and 1.
 fn unrounded(len: usize, key: u64) -> Vec<f32> {
@@ -113,7 +116,7 @@ fn lookup(table: Operand, ids: Vec<u32>) -> AnyOp {
 pub(super) fn cross_entropy(head: LinearLayer, rows: usize) -> CrossEntropy {
     let classes = head.weight.shape().0;
     let targets = (0..rows).map(|i| ((classes - 1 + 7 * i) % classes) as u32).collect();
-    CrossEntropy { head: head.into(), targets, low_memory: false }
+    CrossEntropy { head: head.into(), targets, low_memory: false, softcap: None }
 }
 
 pub(super) fn attention(heads: Heads, sequences: &[Range<usize>], has_dropout: bool) -> Attention {
@@ -178,7 +181,12 @@ impl Maker {
             |key| if is_trained { self.var(&[width], key) } else { self.tensor(&[width], key) };
         let (normalizer, bias) =
             (Normalizer { centered, epsilon: 1e-3 }, centered.then(|| vector(8)));
-        Ok(Arc::new(Normalize { normalizer, weight: vector(7)?, bias: bias.transpose()? }))
+        Ok(Arc::new(Normalize {
+            normalizer,
+            weight: vector(7)?,
+            bias: bias.transpose()?,
+            is_zero_centered: !centered && is_trained,
+        }))
     }
 
     fn loss(&self, head: LinearLayer, rows: usize) -> Result<Case> {
@@ -317,8 +325,15 @@ impl Maker {
     }
 
     fn activations(&self) -> Cases {
-        let functions =
-            [Function::Gelu, Function::GeluTanh, Function::Relu, Function::Silu, Function::Tanh];
+        let functions = [
+            Function::Gelu,
+            Function::GeluTanh,
+            Function::Relu,
+            Function::Silu,
+            Function::Tanh,
+            Function::Sigmoid,
+            Function::Identity,
+        ];
         let mut cases = Vec::<Case>::new();
         for (gated, width) in [(false, 74), (true, 74), (true, 1024)] {
             let x = Var::from_tensor(&(self.tensor(&[5, width], 1)? * 8.0)?)?.into_inner();
@@ -330,12 +345,54 @@ impl Maker {
     }
 
     fn rope(&self) -> Cases {
-        let case = |half: usize| {
-            let frequencies = Vec::from_iter((0..half).map(|i| 0.6_f32.powi(i as i32)));
-            let angles = Angles::new(&frequencies, &[0, 1, 2, 0, 900]);
-            self.case(Arc::new(Rope { angles, num_heads: 3 }), [5, 8 * half])
+        let case = |(half, head_dim, gain): (usize, usize, f32)| {
+            let frequencies = |base: f32| Vec::from_iter((0..half).map(|i| base.powi(i as i32)));
+            let stretched = Vec::from_iter((gain > 1.0).then(|| (0..3, frequencies(0.4))));
+            let angles = Angles::new(&frequencies(0.6), &[0, 1, 2, 0, 900]).scaled(gain, stretched);
+            self.case(Arc::new(Rope { angles, num_heads: 3, head_dim }), [5, 4 * head_dim])
         };
-        [1, 5, 32].into_iter().map(case).collect()
+        let all = [(1, 2, 1.0), (5, 10, 1.0), (32, 64, 1.0), (5, 10, 0.8), (3, 11, 1.2)];
+        all.into_iter().map(case).collect()
+    }
+
+    fn capped(&self) -> Cases {
+        let mut cases = Vec::new();
+        for (head_dim, attn_mask) in [(10, AttnMask::Causal), (64, AttnMask::Sliding(9))] {
+            let heads = Heads { head_dim, attn_mask, softcap: Some(1.5), ..HEADS };
+            let op = attention(heads, &[0..1, 1..104, 104..120], head_dim == 10);
+            cases.push(self.case(Arc::new(op), [120, heads.key_values().end])?);
+        }
+        let loss =
+            CrossEntropy { softcap: Some(1.5), ..cross_entropy(self.layer(18, 43, None)?, 70) };
+        cases.push(self.case(Arc::new(loss), [70, 18])?);
+        Ok(cases)
+    }
+
+    fn gates(&self) -> Cases {
+        let op = gated(Function::Sigmoid, columns([7..9, 0..3]), columns([2..6, 2..3]));
+        let rows = ScaleRows(vec![0.5, 1.0, -2.0]);
+        Ok(vec![self.case(chain([op, Arc::new(rows)]), [3, 10])?])
+    }
+
+    /// The sequences are shorter and longer than a filter, and than a chunk.
+    fn recurrent(&self) -> Cases {
+        let sequences: Arc<[_]> = [0..2, 2..133, 133..134, 134..151].into();
+        let mut cases = Vec::new();
+        for size in [1, 4] {
+            let taps = (0..size).map(|key| (self.numbers)(37, key)).collect();
+            let filter = Filter { taps, bias: (self.numbers)(37, 9) }.into();
+            let op = CausalConv { filter, sequences: sequences.clone(), states: Vec::new() };
+            cases.push(self.case(Arc::new(op), [151, 37])?);
+        }
+        for (key_heads, key_dim, value_dim) in [(2, 5, 7), (4, 16, 70)] {
+            let (rates, biases) = (vec![0.01, 0.3, 1.0, 14.0], (self.numbers)(4, 3));
+            let heads = DeltaHeads { key_heads, key_dim, value_dim, rates, biases };
+            let cols = heads.columns(3).1[1] + 1;
+            let op =
+                DeltaRule { heads: heads.into(), sequences: sequences.clone(), states: Vec::new() };
+            cases.push(self.case(Arc::new(op), [151, cols])?);
+        }
+        Ok(cases)
     }
 
     fn attention(&self) -> Cases {
@@ -359,7 +416,7 @@ impl Maker {
         ];
         let cases = kinds.map(|(head_dim, [num_heads, num_kv_heads], attn_mask, has_dropout)| {
             let scale = 4.0 / f32::sqrt(head_dim as f32);
-            let heads = Heads { num_heads, num_kv_heads, head_dim, scale, attn_mask };
+            let heads = Heads::new(num_heads, num_kv_heads, head_dim, scale, attn_mask);
             let op = attention(heads, &[0..1, 1..151, 151..215], has_dropout);
             self.case(Arc::new(op), [215, heads.key_values().end])
         });
@@ -368,7 +425,7 @@ impl Maker {
 
     fn long_attention(&self) -> Cases {
         let case = |attn_mask| {
-            let heads = Heads { num_heads: 2, num_kv_heads: 1, head_dim: 4, scale: 0.7, attn_mask };
+            let heads = Heads::new(2, 1, 4, 0.7, attn_mask);
             self.case(Arc::new(attention(heads, &[0..3, 3..1553], true)), [1553, 16])
         };
         [AttnMask::Causal, AttnMask::Full, AttnMask::Sliding(700)].into_iter().map(case).collect()

@@ -6,8 +6,9 @@ use candle_core::Result;
 
 use super::compose::chain;
 use super::op::{AnyOp, Backward, Context, Op, Output, Value, run};
-use crate::engine::Array;
+use crate::engine::kernels::activation::Function;
 use crate::engine::kernels::end_to_end;
+use crate::engine::{Activation, Array};
 
 /// An op of several inputs, which [`join`] supplies. Its weights belong in the ops that make these.
 pub(super) trait MultiOp: Send + Sync {
@@ -82,6 +83,16 @@ pub(crate) fn residual(branch: AnyOp) -> AnyOp {
 /// `first(x) + second(x)`
 pub(crate) fn sum(first: AnyOp, second: AnyOp) -> AnyOp {
     join(Add, [first, second])
+}
+
+/// The outputs of `ops` side by side.
+pub(crate) fn concat(ops: impl Into<Vec<AnyOp>>) -> AnyOp {
+    join(Concat, ops)
+}
+
+/// `function(gate(x)) ⊙ value(x)`. It keeps both factors.
+pub(crate) fn gated(function: Function, gate: AnyOp, value: AnyOp) -> AnyOp {
+    chain([concat([gate, value]), Arc::new(Activation { function, gated: true })])
 }
 
 pub(super) struct Add;

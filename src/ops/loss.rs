@@ -6,6 +6,7 @@ use candle_core::{Result, Tensor};
 
 use super::linear::{Projection, projections};
 use super::op::{AnyOp, Backward, Context, Op, Output, Value, run};
+use super::pointwise::softcapped;
 use crate::engine::kernels::even_spans;
 use crate::engine::{Array, Gradients, LinearLayer};
 
@@ -16,6 +17,8 @@ pub(crate) struct CrossEntropy {
     pub targets: Vec<u32>,
     /// Whether memory counts for more than speed.
     pub low_memory: bool,
+    /// The cap on the logits.
+    pub softcap: Option<f32>,
 }
 
 /// Which gradients to take while a chunk's logits are there.
@@ -53,7 +56,7 @@ impl CrossEntropy {
         let needs_dx = wanted.as_ref().is_some_and(|wanted| wanted.needs_dx);
         let (targets, mut scores, mut dx) = (Arc::from(&self.targets[..]), Vec::new(), Vec::new());
         for (rows, chunk) in spans.into_iter().zip(chunks) {
-            let head = projections(vec![self.head.rows(rows.clone())]);
+            let head = softcapped(projections(vec![self.head.rows(rows.clone())]), self.softcap);
             let (logits, backward) = head.forward(chunk.into(), needs_dx, &cx.precise())?;
             let grad = wanted.is_some() && backward.is_some();
             let (part, dlogits) =

@@ -17,6 +17,7 @@ mod op;
 mod pass;
 mod pointwise;
 mod probe;
+mod recurrent;
 mod rerun;
 mod rows;
 #[cfg(test)]
@@ -26,18 +27,18 @@ pub(crate) use attention::{Attention, Positions};
 pub(crate) use collector::Collector;
 pub(crate) use compose::{F32Output, chain, checkpointed};
 pub(crate) use graph::{apply, nothing};
-pub(crate) use join::{residual, sum};
+pub(crate) use join::{concat, gated, residual, sum};
 pub(crate) use linear::{ForwardHook, Projection, projections};
 pub(crate) use loss::{CrossEntropy, LogProbs, Total};
-pub(crate) use norm::PreNorm;
+pub(crate) use norm::{PreNorm, Unweighted};
 pub(crate) use op::AnyOp;
 pub use pass::Pass;
-pub(crate) use pointwise::Scale;
+pub(crate) use pointwise::{Scale, ScaleRows, softcapped};
 pub(crate) use probe::{Probe, RowOwners};
 pub(crate) use rerun::rerun_in_backward;
-pub(crate) use rows::{PerHead, Rows};
+pub(crate) use rows::{PerHead, Rows, columns};
 
 pub(crate) use crate::engine::{
-    Activation, Angles, Factors, KvCache, LinearLayer, Lookup, Magnitude, Mask, Normalize, Operand,
-    Rope, Unfold,
+    Activation, Angles, CausalConv, DeltaRule, Factors, Filter, KvCache, LinearLayer, Lookup,
+    Magnitude, Mask, Normalize, Operand, Rope, State, Unfold,
 };

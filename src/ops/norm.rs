@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use super::op::{AnyOp, Backward, Context, Op, Output, Value, run, tracked};
+use crate::engine::kernels::norm::Normalizer;
 use crate::engine::{Array, Engine, Gradients, Kept, Normalize, PointwiseBackward, Waiting};
 
 /// The backward pass of a norm.
@@ -61,6 +62,18 @@ impl Op for Normalize {
 
     fn trainable(&self) -> Vec<Tensor> {
         tracked([&self.weight].into_iter().chain(&self.bias))
+    }
+}
+
+/// An RMS norm without weights, by its epsilon.
+pub(crate) struct Unweighted(pub f32);
+
+impl Op for Unweighted {
+    fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
+        let weight = Tensor::ones(x.data.shape()[1], DType::F32, cx.backend.device())?;
+        let normalizer = Normalizer { centered: false, epsilon: self.0 };
+        Arc::new(Normalize { normalizer, weight, bias: None, is_zero_centered: false })
+            .forward(x, needs_dx, cx)
     }
 }
 

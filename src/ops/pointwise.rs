@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
+use candle_core::Tensor;
+
 use super::compose::chain;
 use super::op::{AnyOp, Context, Op, Output, Value};
+use crate::engine::kernels::activation::Function;
 use crate::engine::{Activation, Array, Engine, Mask, PointwiseBackward, Rope, Waiting};
 
 impl Op for Activation {
@@ -42,6 +45,25 @@ impl Op for Scale {
     fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
         let y = cx.engine.scale(x.data, self.0)?;
         Ok((y.into(), cx.through(needs_dx, move |engine, dy| engine.scale(dy, self.0))))
+    }
+}
+
+/// `cap · tanh(op(x) / cap)`, if there is a cap.
+pub(crate) fn softcapped(op: AnyOp, cap: Option<f32>) -> AnyOp {
+    let Some(cap) = cap else { return op };
+    let tanh = Arc::new(Activation { function: Function::Tanh, gated: false });
+    Scale::after(chain([Scale::after(op, cap.recip()), tanh]), cap)
+}
+
+/// Multiplies each row by a constant of its own.
+pub(crate) struct ScaleRows(pub Vec<f32>);
+
+impl Op for ScaleRows {
+    fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
+        let factors = Tensor::from_slice(&self.0, (self.0.len(), 1), cx.backend.device())?;
+        let factors = cx.engine.import(&factors);
+        let y = cx.engine.scale_rows(x.data, &factors)?;
+        Ok((y.into(), cx.through(needs_dx, move |engine, dy| engine.scale_rows(dy, &factors))))
     }
 }
 

@@ -18,6 +18,22 @@ impl Op for Rows {
     }
 }
 
+/// Picks runs of the input's columns, and lays them side by side.
+pub(crate) fn columns(runs: impl IntoIterator<Item = Range<usize>>) -> AnyOp {
+    Arc::new(Columns(runs.into_iter().collect()))
+}
+
+struct Columns(Vec<Range<usize>>);
+
+impl Op for Columns {
+    fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
+        let (y, [_, len]) = (cx.engine.select_columns(&x.data, &self.0)?, x.data.shape());
+        let backward = cx
+            .through(needs_dx, move |engine, dy| engine.select_columns_backward(&dy, &self.0, len));
+        Ok((y.into(), backward))
+    }
+}
+
 /// Runs `op` on each head within `cols`, as Qwen3 norms its queries and keys. Other columns stay.
 pub(crate) struct PerHead {
     pub op: AnyOp,

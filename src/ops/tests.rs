@@ -170,8 +170,12 @@ fn a_frugal_loss_gives_the_same_bits() {
     let (adapted, x) = (MAKER.layer(5, 40_000, None).unwrap(), MAKER.var(&[230, 5], 1).unwrap());
     for head in [LinearLayer { factors: None, ..adapted.clone() }, adapted] {
         let [ample, low_memory] = [false, true].map(|low_memory| {
-            let op =
-                CrossEntropy { head: head.clone().into(), targets: (0..230).collect(), low_memory };
+            let op = CrossEntropy {
+                head: head.clone().into(),
+                targets: (0..230).collect(),
+                low_memory,
+                softcap: None,
+            };
             results(&(Arc::new(op), x.clone()), &Backend::cpu()).unwrap()
         });
         assert!(ample == low_memory);

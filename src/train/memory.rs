@@ -4,8 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::TrainConfig;
-use crate::Checkpoint;
-use crate::arch::Architecture;
+use crate::arch::{Architecture, BlockSpec, HeadSpec, MixerSpec, Spec};
 use crate::engine::Backend;
 use crate::engine::kernels::attention::Heads;
 use crate::lora::Plan;
@@ -27,8 +26,9 @@ pub struct Memory {
 /// In values for each token.
 #[derive(Default)]
 struct Block {
-    /// What it keeps for the backward pass.
-    kept: usize,
+    /// What it keeps for the backward pass beside its input, and what its adapters keep.
+    outputs: usize,
+    adapters: usize,
     /// The narrowest input of its layers, which is the model's width.
     width: usize,
     /// The widest output of its layers.
@@ -115,6 +115,11 @@ impl TrainConfig {
                 }
             }
         });
+        // A cap on the logits keeps its input.
+        let is_capped =
+            |spec: Spec| matches!(spec.head, HeadSpec::LanguageModel { softcap: Some(_), .. });
+        let logits = logits
+            * (1 + usize::from(model_of(plan).map(|model| model.spec).is_some_and(is_capped)));
         let [kept, working] = [kept, working].map(|values| tokens.saturating_mul(values * size));
         // The CPU's arena holds on to both.
         kept.saturating_add(match backend.is_fused() {
@@ -141,15 +146,11 @@ impl TrainConfig {
             let block = blocks.entry(index).or_default();
             block.is_trained |= is_trained;
             if let Some(layer) = parameter.layer(0, 0.0) {
-                block.kept += layer.outputs + adapter.map_or(0, |adapter| adapter.rank);
-                // So is the input of a norm on its heads, such as `q_norm` after `q_proj`.
-                let norm = parameter.path.strip_suffix("_proj").map(|stem| format!("{stem}_norm"));
-                if plan.parameters.iter().any(|other| Some(&other.path) == norm.as_ref()) {
-                    block.kept += layer.outputs;
-                }
+                block.outputs += layer.outputs;
+                block.adapters += adapter.map_or(0, |adapter| adapter.rank);
                 // DoRA keeps the output before its gains, and with dropout the dropped input.
                 if adapter.is_some() && plan.settings.dora {
-                    block.kept +=
+                    block.adapters +=
                         layer.outputs + usize::from(plan.settings.dropout > 0.0) * layer.inputs;
                 }
                 block.widest = block.widest.max(layer.outputs);
@@ -157,8 +158,14 @@ impl TrainConfig {
                     if block.width == 0 { layer.inputs } else { block.width.min(layer.inputs) };
             }
         }
-        // Attention's output is kept too. One block's gradients and scratch come on top.
-        let size = |block: &Block| block.kept + block.width;
+        let decoder =
+            model_of(plan).filter(|it| matches!(it.spec.head, HeadSpec::LanguageModel { .. }));
+        for (block, kept) in blocks.values_mut().zip(decoder.iter().flat_map(kept_per_token)) {
+            (block.width, block.outputs) =
+                (decoder.as_ref().map_or(0, |it| it.spec.hidden_size), kept);
+        }
+        // One block's gradients and scratch come on top.
+        let size = |block: &Block| block.outputs + block.adapters + block.width;
         let largest = blocks.values().map(size).max().unwrap_or(0);
         let kept = blocks.values().skip_while(|block| !block.is_trained && !has_trained_input);
         // Only the CPU's kernels work in place. Elsewhere a gated activation's way back holds the
@@ -174,6 +181,37 @@ impl TrainConfig {
     }
 }
 
+fn model_of(plan: &Plan) -> Option<Architecture> {
+    Architecture::describe(plan.info.checkpoint.as_ref()?.config()).ok()?
+}
+
+/// For each block of a decoder, the values that it keeps beside its input.
+fn kept_per_token(Architecture { spec, names, .. }: &Architecture) -> impl Iterator<Item = usize> {
+    let hidden = spec.hidden_size;
+    let norms = names.output_norms.iter().filter(|name| !name.is_empty()).count() * hidden;
+    let own_input = spec
+        .gemma4
+        .filter(|it| it.per_layer_size > 0)
+        .map_or(0, |it| 2 * (hidden + it.per_layer_size));
+    spec.blocks.iter().map(move |BlockSpec { mixer, mlp, .. }| {
+        let mixer = match mixer {
+            MixerSpec::Attention(attention) => {
+                let (q, kv) = (attention.heads.width(), attention.heads.kv_width());
+                let normed: usize = [q, kv][..attention.norm_widths().len()].iter().sum();
+                2 * (q + kv)
+                    + normed
+                    + usize::from(attention.v_norm) * kv
+                    + usize::from(attention.has_gate) * q
+            }
+            MixerSpec::ShortConv { .. } => 4 * hidden,
+            MixerSpec::DeltaNet(delta) => {
+                2 * (delta.channels() + delta.value_heads) + 3 * delta.width()
+            }
+        };
+        mixer + hidden + (1 + usize::from(mlp.gated)) * mlp.intermediate_size + norms + own_input
+    })
+}
+
 /// The bytes that a block works in on a device, beside its activations. The largest two matrices
 /// may be decoded or stacked, or attention may store the scores of some of the `pairs` of tokens.
 fn block_scratch(plan: &Plan, backend: &Backend, pairs: usize) -> usize {
@@ -182,14 +220,13 @@ fn block_scratch(plan: &Plan, backend: &Backend, pairs: usize) -> usize {
     let layers = Vec::from_iter(in_blocks.filter_map(|parameter| parameter.layer(0, 0.0)));
     let matrix = layers.iter().map(|layer| layer.inputs * layer.outputs).max().unwrap_or(0);
     let size = backend.dtype().size_in_bytes();
-    let config = plan.info.checkpoint.as_ref().map(Checkpoint::config);
-    let spec = config.and_then(|config| Some(Architecture::describe(config).ok()??.spec));
+    let spec = model_of(plan).map(|model| model.spec);
     let heads = spec.iter().flat_map(|spec| {
         let stores_scores = |heads: &Heads| {
             let flash = backend.primitives().flash_attention(heads.head_dim, backend.dtype());
-            flash.is_none() || spec.deberta.relative.is_some()
+            flash.is_none() || heads.softcap.is_some() || spec.deberta.relative.is_some()
         };
-        spec.blocks.iter().map(|block| block.attention.heads).filter(stores_scores)
+        spec.attentions().map(|attention| attention.heads).filter(stores_scores)
     });
     let heads = heads.map(|heads| heads.num_heads).max().unwrap_or(0);
     let scores = pairs.saturating_mul(heads).min(backend.tensors.chunk());

@@ -15,7 +15,7 @@ use candle_tune::{CausalLm, Checkpoint, LoadOptions, adapter, lora};
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub const CASES: [&str; 9] = [
+pub const CASES: [&str; 22] = [
     "gpt2",
     "gpt2-original",
     "llama",
@@ -25,6 +25,19 @@ pub const CASES: [&str; 9] = [
     "qwen2",
     "qwen3",
     "granite",
+    "gemma2",
+    "gemma3-text",
+    "phi3",
+    "smollm3",
+    "olmo2",
+    "olmo3",
+    "lfm2",
+    "gemma4-text",
+    "gemma3",
+    "mistral3",
+    "qwen3-vl",
+    "qwen3.5",
+    "gemma4",
 ];
 
 pub type Named = BTreeMap<String, Vec<f32>>;

@@ -33,7 +33,7 @@ impl Layout {
         let config = base.config();
         let known = Architecture::describe(config)?.and_then(|one| Some((one.family.gguf?, one)));
         let (gguf, model) = known.ok_or_else(|| arch::not_exportable(config))?;
-        let (names, spec) = (model.family.names, &model.spec);
+        let (names, spec) = (model.names, &model.spec);
         let (hidden, tied) = (spec.hidden_size, spec.is_tied());
 
         let outside = |path, name, kind, rows| Layer {

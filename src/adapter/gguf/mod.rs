@@ -58,7 +58,9 @@ pub fn export_gguf_on_other_base(
 }
 
 fn export(base: &Checkpoint, adapter: &Path, file: &Path, same_base: bool) -> Result<Exported> {
-    let stored = Stored::open(adapter)?;
+    let mut stored = Stored::open(adapter)?;
+    stored.take_names_of(base)?;
+    let stored = stored.without_towers(Some(base))?;
     check_gguf_place(
         file,
         "GGUF adapter",

@@ -48,6 +48,8 @@ pub enum Command {
     Push(push::Args),
     /// Quantize a model, report what that costs, and save it for candle-tune and transformers
     Quantize(quantize::Args),
+    /// List the kinds of model that load
+    Models,
     /// Time training steps on random tokens
     Bench(bench::Args),
     /// Check a device's kernels and a few training steps against the CPU, and time them

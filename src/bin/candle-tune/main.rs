@@ -13,6 +13,7 @@ mod generate;
 mod inspect;
 mod lines;
 mod merge;
+mod models;
 mod panics;
 mod parse;
 mod predict;
@@ -95,6 +96,7 @@ fn run(cli: &Cli, job: Job, cluster: &Cluster, console: &Console) -> Result<()> 
         Command::Push(args) => push::run(args, job),
         Command::Quantize(args) => quantize::run(args, job),
         Command::Bench(args) => bench::run(args, job, cluster, console),
+        Command::Models => Ok(models::run()),
         Command::Doctor => doctor::run(job, cli.json, console),
         Command::Completions(args) => return completions::run(args, Cli::command(), console),
     }?;

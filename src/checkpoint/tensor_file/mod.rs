@@ -99,6 +99,12 @@ impl TensorFile {
         if values.is_finite() { Ok(values) } else { Err(self.fault(name, "holds NaN or infinity")) }
     }
 
+    /// Changes the names that its tensors are known by, and leaves out those that get none.
+    pub fn rename(&mut self, new: impl Fn(&str) -> Option<String>) {
+        let renamed = std::mem::take(&mut self.tensors).into_iter();
+        self.tensors = renamed.filter_map(|(name, tensor)| Some((new(&name)?, tensor))).collect();
+    }
+
     fn locate(&self, name: &str) -> Result<&Location> {
         self.tensors.get(name).ok_or_else(|| self.fault(name, "is missing"))
     }

@@ -51,7 +51,7 @@ pub(super) fn build(origin: &Origin) -> Result<Built> {
     guarded(|| rules::rebuild(&mut inner, class, &settings)).map_err(fault)?;
     added::add_listed(&mut inner, class, &settings, origin)?;
 
-    let rows = checkpoint.config.get_or("vocab_size", 0)?;
+    let rows = checkpoint.text_config.get_or("vocab_size", 0)?;
     let named_end = token_text(&settings, "eos_token")?;
     let new_end = named_end.as_ref().filter(|text| inner.token_to_id(text).is_none());
     added::add_special(&mut inner, class, &mut settings, rows)?;
@@ -65,7 +65,7 @@ pub(super) fn build(origin: &Origin) -> Result<Built> {
     guarded(|| rules::set_frame(&mut inner, class, &settings, has_file)).map_err(fault)?;
     // The config knows better than a class's default how the model ends a text.
     if named_end.is_none()
-        && let Some(id) = token_ids(&checkpoint.config, "eos_token_id")?.first()
+        && let Some(id) = token_ids(&checkpoint.text_config, "eos_token_id")?.first()
     {
         // To name a token is to make it special, which only an added one can be without new ids.
         match inner.get_added_tokens_decoder().remove(id) {

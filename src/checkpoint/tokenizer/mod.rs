@@ -71,7 +71,7 @@ impl Tokenizer {
     ) -> Result<Self> {
         let origin = Origin::new(checkpoint, own);
         let Built { inner, class, settings, listed } = build::build(&origin)?;
-        let config = &checkpoint.config;
+        let config = &checkpoint.text_config;
         let end = match (&inner, files::token_text(&settings, "eos_token")?) {
             (Ok(inner), Some(text)) => inner.token_to_id(&text),
             _ => None,
@@ -120,7 +120,7 @@ impl Tokenizer {
         added.map_err(|cause| error!(Config, "cannot add the tokens: {cause}"))?;
         self.new.extend(texts.iter().filter_map(|text| inner.token_to_id(text)));
         // The model cannot grow past a token without giving it a row.
-        let rows = self.origin.checkpoint.config.get_or("vocab_size", u32::MAX)?;
+        let rows = self.origin.checkpoint.text_config.get_or("vocab_size", u32::MAX)?;
         let last = self.new.iter().max().copied().unwrap_or(0);
         self.new.extend(self.listed.iter().filter(|id| (rows..last).contains(id)));
         self.new.sort_unstable();

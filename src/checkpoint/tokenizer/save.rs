@@ -18,7 +18,7 @@ impl Tokenizer {
     /// The same, unless there is no tokenizer, or it would harm an adapter's folder: PEFT would give
     /// the model random rows for tokens beyond its vocabulary, and fail on a class of the model's own.
     pub(crate) fn copy(&self) -> Result<Option<TokenizerFiles>> {
-        let rows = self.origin.checkpoint.config.get_or("vocab_size", usize::MAX)?;
+        let rows = self.origin.checkpoint.text_config.get_or("vocab_size", usize::MAX)?;
         let fits = self.inner.as_ref().is_ok_and(|inner| inner.get_vocab_size(true) <= rows);
         let needs_code = self.class == Class::Other && self.settings.is_set("auto_map");
         (fits && !needs_code).then(|| self.files()).transpose()

@@ -36,7 +36,7 @@ impl Tokenizer {
             added::add_listed(&mut inner, Class::Generic, &settings, &origin)?;
         }
         let named = token_text(&settings, "eos_token")?.and_then(|text| inner.token_to_id(&text));
-        let in_config = token_ids(&checkpoint.config, "eos_token_id")?.first().copied();
+        let in_config = token_ids(&checkpoint.text_config, "eos_token_id")?.first().copied();
         let end = named.or(in_config);
         let is_same = Self::load(checkpoint, own).is_ok_and(|rebuilt| {
             (rebuilt.end, rebuilt.cut_side) == (end, TruncationDirection::Right)

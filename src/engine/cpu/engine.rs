@@ -6,11 +6,11 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor};
 
 use super::linear::{add_to_bias, dropout};
-use super::{embedding, linear};
+use super::{convolution, embedding, linear};
 use crate::engine::api::{Engine, WithGrad};
 use crate::engine::args::*;
 use crate::engine::kernels::relative::Relative;
-use crate::engine::kernels::{Pool, View, activation, parallel, vector};
+use crate::engine::kernels::{Pool, View, activation, end_to_end, parallel, vector};
 use crate::engine::{Array, Floats, Gradients};
 
 pub(in crate::engine) struct Cpu(pub Pool);
@@ -102,6 +102,30 @@ impl Engine for Cpu {
         Ok(dx.into())
     }
 
+    fn select_columns(&self, x: &Array, runs: &[Range<usize>]) -> Result<Array> {
+        let (x, places) = (x.buffer(), Vec::from_iter(end_to_end(runs.iter().map(Range::len))));
+        map_rows(x.with_cols(runs.iter().map(Range::len).sum()).into(), |i, y| {
+            for (run, place) in runs.iter().zip(&places) {
+                y[place.clone()].copy_from_slice(&x.row(i)[run.clone()]);
+            }
+        })
+    }
+
+    fn select_columns_backward(
+        &self,
+        dy: &Array,
+        runs: &[Range<usize>],
+        len: usize,
+    ) -> Result<Array> {
+        let (dy, places) = (dy.buffer(), Vec::from_iter(end_to_end(runs.iter().map(Range::len))));
+        map_rows(dy.with_cols(len).into(), |i, dx| {
+            dx.fill(0.0);
+            for (run, place) in runs.iter().zip(&places) {
+                vector::add_scaled(&mut dx[run.clone()], 1.0, &dy.row(i)[place.clone()]);
+            }
+        })
+    }
+
     fn split_heads(&self, x: &Array, cols: Range<usize>, head_dim: usize) -> Result<Array> {
         let (x, count) = (x.buffer(), cols.len() / head_dim);
         map_rows(self.0.take(x.rows() * count, head_dim).into(), |i, head| {
@@ -141,10 +165,10 @@ impl Engine for Cpu {
     }
 
     fn rope(&self, x: Array, rope: &Arc<Rope>, sign: f32) -> Result<Array> {
-        let (values, head_dim) = (rope.angles.values(), 2 * rope.angles.frequencies.len());
+        let (values, width, head_dim) = (rope.angles.values(), rope.angles.width(), rope.head_dim);
         map_rows(x, |i, row| {
-            let (cos, sin) = values[i * head_dim..][..head_dim].split_at(head_dim / 2);
-            vector::rotate(&mut row[..rope.num_heads * head_dim], cos, sin, sign);
+            let (cos, sin) = values[i * width..][..width].split_at(width / 2);
+            vector::rotate(&mut row[..rope.num_heads * head_dim], head_dim, cos, sin, sign);
         })
     }
 
@@ -159,6 +183,7 @@ impl Engine for Cpu {
     }
 
     fn norm(&self, x: &Array, norm: &Normalize) -> Result<Array> {
+        let norm = norm.with_gain()?;
         let bias = norm.bias.as_ref().map(Floats::of);
         Ok(norm.normalizer.forward(x.buffer(), &Floats::of(&norm.weight), bias.as_deref()).into())
     }
@@ -174,6 +199,7 @@ impl Engine for Cpu {
         skip: Option<&Array>,
         norm: &Normalize,
     ) -> Result<Array> {
+        let norm = norm.with_gain()?;
         let weight = Floats::of(&norm.weight);
         let dx = norm.normalizer.backward(of.x.buffer(), &weight, of.dy.into_buffer()).into();
         if let Some(skip) = skip { self.add(dx, skip) } else { Ok(dx) }
@@ -251,6 +277,26 @@ impl Engine for Cpu {
         let mut dtable = trained.map(|of| self.0.zeros(of.table.rows(), of.table.cols()));
         call.heads.backward(&mut dx, &call.sequences, dy, &dropout, relative, dtable.as_mut());
         Ok((dx.into(), dtable.map(Array::from)))
+    }
+
+    fn causal_conv(&self, x: &Array, call: &CausalConv) -> Result<Array> {
+        Ok(convolution::forward(x.buffer(), call).into())
+    }
+
+    fn causal_conv_backward(&self, dy: &Array, call: &CausalConv) -> Result<Array> {
+        Ok(convolution::backward(dy.buffer(), call).into())
+    }
+
+    fn delta_rule(&self, x: &Array, call: &DeltaRule) -> Result<Array> {
+        let mut states = Vec::from_iter(call.states.iter().map(|state| state.floats.lock()));
+        let states = states.iter_mut().map(|state| &mut **state).collect();
+        Ok(call.heads.forward(x.buffer(), &call.sequences, states).into())
+    }
+
+    fn delta_rule_backward(&self, x: Array, dy: &Array, call: &DeltaRule) -> Result<Array> {
+        let mut dx = x.into_buffer();
+        call.heads.backward(&mut dx, &call.sequences, dy.buffer());
+        Ok(dx.into())
     }
 
     /// Each row of logits turns into its gradient on the way.

@@ -80,7 +80,7 @@ KERNEL normalize_back(View dx, View y, View x, View weight, View bias, View dy, 
     }
 }
 
-enum Function { GELU, GELU_TANH, RELU, SILU, TANH };
+enum Function { GELU, GELU_TANH, RELU, SILU, TANH, SIGMOID, IDENTITY };
 
 struct Point {
     float value, slope;
@@ -105,6 +105,12 @@ INLINE Point point(Int function, float x) {
             const float s = sigmoid(x);
             return {x * s, s + x * s * (1.0f - s)};
         }
+        case SIGMOID: {
+            const float s = sigmoid(x);
+            return {s, s * (1.0f - s)};
+        }
+        case IDENTITY:
+            return {x, 1.0f};
         default: {
             const float y = tanhf(x);
             return {y, 1.0f - y * y};

@@ -17,6 +17,9 @@ pub(crate) enum Function {
     Relu,
     Silu,
     Tanh,
+    Sigmoid,
+    /// For a plain product, when gated.
+    Identity,
 }
 
 /// A register with the usual operators, so that formulas read as formulas.
@@ -72,6 +75,16 @@ impl<S: Simd> Lanes<S> {
         let e = (self.abs() * -1.0).exp_negative();
         self.by_sign(e, self.all(1.0)) / (e + 1.0)
     }
+
+    /// Near zero the exponential would lose digits, so there it is the polynomial from Cephes.
+    #[inline(always)]
+    fn tanh(self) -> Self {
+        let (square, e) = (self * self, (self.abs() * -2.0).exp_negative());
+        let series = (square * -5.704_988_7e-3 + 2.063_908_8e-2) * square - 5.373_971_5e-2;
+        let series = (series * square + 1.333_144_2e-1) * square - 3.333_328e-1;
+        let far = (self.all(1.0) - e) / (e + 1.0);
+        (self.abs() - 0.625).by_sign(series * square * self + self, self.by_sign(far * -1.0, far))
+    }
 }
 
 impl Function {
@@ -103,9 +116,14 @@ impl Function {
             }
             Self::Relu => (x.by_sign(zero, x), x.by_sign(zero, one)),
             Self::Tanh => {
-                let y = Lanes(x.0, lanes::map::<S>(x.1, f32::tanh));
+                let y = x.tanh();
                 (y, one - y * y)
             }
+            Self::Sigmoid => {
+                let s = x.sigmoid();
+                (s, s * (one - s))
+            }
+            Self::Identity => (x, one),
         }
     }
 }
@@ -114,7 +132,7 @@ impl Function {
 /// constant function: choosing it inside the loop would cost more than some of them do.
 macro_rules! for_registers {
     ($function:expr, $len:expr, |$f:ident, $at:ident| $body:block) => {
-        for_registers!(@each $function, $len, $f, $at, $body, Gelu GeluTanh Relu Silu Tanh)
+        for_registers!(@each $function, $len, $f, $at, $body, Gelu GeluTanh Relu Silu Tanh Sigmoid Identity)
     };
     (@each $function:expr, $len:expr, $f:ident, $at:ident, $body:block, $($name:ident)*) => {
         match $function {
@@ -139,6 +157,19 @@ fn write<S: Simd>(out: &mut [f32], Lanes(simd, values): Lanes<S>) {
         lanes::store::<S>(out, values);
     } else {
         simd.partial_store_f32s(out, values);
+    }
+}
+
+dispatched! {
+    /// Replaces `x` by `cap · tanh(x / cap)`, and writes the slope of that to `slopes` unless it is empty.
+    pub(super) fn softcap<'a, S>(simd, x: &'a mut [f32], cap: f32, slopes: &'a mut [f32]) {
+        for at in (0..x.len()).step_by(S::F32_LANES) {
+            let (value, slope) = Function::Tanh.at(read(simd, &x[at..]) / cap);
+            write(&mut x[at..], value * cap);
+            if !slopes.is_empty() {
+                write(&mut slopes[at..], slope);
+            }
+        }
     }
 }
 

@@ -6,14 +6,14 @@
 
 use std::ops::Range;
 
+use super::activation::softcap;
 use super::packed::Packed;
 use super::parallel::{self, Idle, with_idle};
 use super::relative::{Relative, TableGradient, Terms};
 use super::rhs::Rhs;
-use super::simd::dispatched;
 use super::tile::{TILE_ROWS, Write};
 use super::view::{Tile, spans};
-use super::{Buffer, View, ViewMut, dots, lanes, vector};
+use super::{Buffer, View, ViewMut, dots, vector};
 
 const QUERY_ROWS: usize = 8 * TILE_ROWS;
 /// A head has one share of queries for so many tokens, up to [`MAX_SHARES`].
@@ -30,6 +30,8 @@ pub(crate) struct Heads {
     /// The factor on the scores.
     pub scale: f32,
     pub attn_mask: AttnMask,
+    /// The scaled scores become `softcap · tanh(score / softcap)`.
+    pub softcap: Option<f32>,
 }
 
 /// The tokens of its sequence that a token sees.
@@ -81,6 +83,21 @@ thread_local! {
 }
 
 impl Heads {
+    pub const fn new(
+        num_heads: usize,
+        num_kv_heads: usize,
+        head_dim: usize,
+        scale: f32,
+        attn_mask: AttnMask,
+    ) -> Self {
+        Self { num_heads, num_kv_heads, head_dim, scale, attn_mask, softcap: None }
+    }
+
+    /// The cap on the scores before they are scaled.
+    pub fn unscaled_cap(self) -> Option<f32> {
+        self.softcap.map(|cap| cap / self.scale)
+    }
+
     /// The width of the queries, and of the output.
     pub fn width(self) -> usize {
         self.num_heads * self.head_dim
@@ -200,18 +217,27 @@ impl<'a> Head<'a> {
         self.heads.attn_mask.seen(self.k.rows() - self.q.rows() + row, self.k.rows())
     }
 
-    /// Fills `weights` for the given queries, before dropout. Returns how many keys they span.
+    /// Fills `weights` for the given queries, before dropout, and any `slopes` of the cap on their
+    /// scores. Returns how many keys they span.
     fn weigh(
         &self,
         rows: Range<usize>,
         keys_t: &Packed,
         terms: Option<&Terms<'_>>,
         weights: &mut Vec<f32>,
+        slopes: Option<&mut Vec<f32>>,
     ) -> usize {
         let span = self.seen(rows.end - 1).end;
         weights.resize(rows.len() * span, 0.0);
         let queries = self.q.block(rows.clone(), 0..self.q.cols());
         keys_t.multiply(ViewMut::new(weights, rows.len(), span), Write::Replace, queries);
+        if let Some(cap) = self.heads.unscaled_cap() {
+            let slopes = slopes.map_or(&mut [][..], |slopes| {
+                slopes.resize(weights.len(), 0.0);
+                slopes
+            });
+            softcap(weights, cap, slopes);
+        }
         for (row, weights) in rows.zip(weights.chunks_exact_mut(span)) {
             let Range { start, end } = self.seen(row);
             if let Some(terms) = terms {
@@ -256,7 +282,7 @@ impl<'a> Head<'a> {
         parallel::for_each(self.shares(out), |mut share| {
             let mut weights = Vec::new();
             for (rows, own) in steps(&share) {
-                let span = self.weigh(rows.clone(), keys_t, terms.as_ref(), &mut weights);
+                let span = self.weigh(rows.clone(), keys_t, terms.as_ref(), &mut weights, None);
                 self.apply_dropout(rows.clone(), &mut weights);
                 let weights = View::new(&weights, rows.len(), span);
                 values.multiply(share.view.block(own, 0..self.q.cols()), Write::Replace, weights);
@@ -269,9 +295,12 @@ impl<'a> Head<'a> {
         let (mut weights, seen) = (vec![0.0; self.k.rows()], self.seen(0));
         let scores = ViewMut::new(&mut weights[seen.clone()], 1, seen.len());
         dots::multiply(scores, Write::Replace, self.q, Rhs::from(self.k).t(), seen.start);
+        if let Some(cap) = self.heads.unscaled_cap() {
+            softcap(&mut weights, cap, &mut []);
+        }
         vector::softmax(&mut weights[seen.clone()], self.heads.scale);
         self.apply_dropout(0..1, &mut weights);
-        weighted_sum(out, &weights[seen.clone()], self.v.block(seen, 0..self.v.cols()));
+        vector::weighted_sum(out, &weights[seen.clone()], self.v.block(seen, 0..self.v.cols()));
     }
 
     /// Writes `[dq | dk | dv]` to `out`, and returns the relative table's gradients if `wanted`.
@@ -315,10 +344,11 @@ impl<'a> Head<'a> {
     ) -> Vec<f32> {
         let (size, seen) = (self.q.cols(), self.seen(dq.rows.end - 1).end);
         let (mut weights, mut gradients, mut packed) = (Vec::new(), Vec::new(), Packed::default());
-        let mut sums = vec![0.0; seen * 2 * size];
+        let (mut sums, mut slopes) = (vec![0.0; seen * 2 * size], Vec::new());
         let mut out = ViewMut::new(&mut sums, seen, 2 * size);
         for (rows, own) in steps(&dq) {
-            let span = self.weigh(rows.clone(), keys_t, terms.as_deref(), &mut weights);
+            let span =
+                self.weigh(rows.clone(), keys_t, terms.as_deref(), &mut weights, Some(&mut slopes));
             let dy = dy.block(rows.clone(), 0..size);
 
             gradients.resize(weights.len(), 0.0);
@@ -329,6 +359,7 @@ impl<'a> Head<'a> {
             {
                 vector::softmax_backward(gradients, weights, self.heads.scale);
             }
+            gradients.iter_mut().zip(&slopes).for_each(|(gradient, slope)| *gradient *= slope);
             let scores = View::new(&gradients, rows.len(), span);
             if let Some(terms) = &mut terms {
                 rows.clone().for_each(|row| terms.collect(row, scores.row(row - rows.start)));
@@ -350,30 +381,4 @@ impl<'a> Head<'a> {
 fn steps(share: &Tile<'_>) -> impl Iterator<Item = (Range<usize>, Range<usize>)> + use<> {
     let first = share.rows.start;
     spans(share.rows.len(), QUERY_ROWS).map(move |own| (first + own.start..first + own.end, own))
-}
-
-dispatched! {
-    /// The sum of the rows of `values`, each times its weight.
-    fn weighted_sum<'a, S>(simd, out: &'a mut [f32], weights: &'a [f32], values: View<'a>) {
-        let width = 4 * S::F32_LANES;
-        let whole = out.len() / width * width;
-        for first in (0..whole).step_by(width) {
-            let mut sums = [simd.splat_f32s(0.0); 4];
-            for (i, &weight) in weights.iter().enumerate() {
-                let row = &S::as_simd_f32s(&values.row(i)[first..][..width]).0[..4];
-                for (sum, &value) in sums.iter_mut().zip(row) {
-                    *sum = simd.mul_add_e_f32s(simd.splat_f32s(weight), value, *sum);
-                }
-            }
-            for (out, sum) in out[first..].chunks_mut(S::F32_LANES).zip(sums) {
-                lanes::store::<S>(out, sum);
-            }
-        }
-        if whole < out.len() {
-            out[whole..].fill(0.0);
-            for (i, &weight) in weights.iter().enumerate() {
-                vector::add_scaled_on(simd, &mut out[whole..], weight, &values.row(i)[whole..]);
-            }
-        }
-    }
 }

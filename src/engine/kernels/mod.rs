@@ -9,6 +9,7 @@ pub(crate) mod attention;
 mod buffer;
 mod copies;
 pub(crate) mod covariance;
+pub(crate) mod delta;
 mod dots;
 pub(crate) mod gemm;
 pub(crate) mod heap;

@@ -3,8 +3,8 @@
 use bytemuck::cast;
 use pulp::Simd;
 
-use super::lanes;
 use super::simd::{dispatched, vectorized};
+use super::{View, lanes};
 
 /// 1.5 * 2^23. Adding it rounds to the nearest integer, or the even one of two, which lands in the
 /// low bits. Unlike a cast, that vectorizes.
@@ -151,6 +151,11 @@ pub(crate) fn scale(y: &mut [f32], factor: f32) {
     vectorized! { for y in y { *y *= factor; } }
 }
 
+/// `y += a ⊙ b`
+pub(crate) fn add_product(y: &mut [f32], a: &[f32], b: &[f32]) {
+    vectorized! { for ((y, a), b) in y.iter_mut().zip(a).zip(b) { *y += a * b; } }
+}
+
 #[inline(always)]
 pub(super) fn add_scaled_on<S: Simd>(simd: S, y: &mut [f32], factor: f32, x: &[f32]) {
     assert_eq!(y.len(), x.len());
@@ -223,12 +228,13 @@ dispatched! {
 }
 
 dispatched! {
-    /// In each head, turns value `i` of the two halves by the angle with `cos[i]` and `sign * sin[i]`.
-    pub(crate) fn rotate<'a, S>(simd, heads: &'a mut [f32], cos: &'a [f32], sin: &'a [f32], sign: f32) {
+    /// In each head of this `size`, turns the values `i` and `i + cos.len()` by the angle with `cos[i]`
+    /// and `sign * sin[i]`.
+    pub(crate) fn rotate<'a, S>(simd, heads: &'a mut [f32], size: usize, cos: &'a [f32], sin: &'a [f32], sign: f32) {
         let (half, signs) = (cos.len(), simd.splat_f32s(sign));
         let (cos, sin) = (S::as_simd_f32s(cos), S::as_simd_f32s(sin));
-        for head in heads.chunks_exact_mut(2 * half) {
-            let (a, b) = head.split_at_mut(half);
+        for head in heads.chunks_exact_mut(size) {
+            let (a, b) = head[..2 * half].split_at_mut(half);
             let (a, b) = (S::as_mut_simd_f32s(a), S::as_mut_simd_f32s(b));
             for ((a, b), (&cos, &sin)) in a.0.iter_mut().zip(b.0).zip(cos.0.iter().zip(sin.0)) {
                 let sin = simd.mul_f32s(sin, signs);
@@ -239,6 +245,32 @@ dispatched! {
             }
             for ((a, b), (cos, sin)) in a.1.iter_mut().zip(b.1).zip(cos.1.iter().zip(sin.1)) {
                 (*a, *b) = (*a * cos - *b * sign * sin, *b * cos + *a * sign * sin);
+            }
+        }
+    }
+}
+
+dispatched! {
+    /// The sum of the rows of `values`, each times its weight.
+    pub(super) fn weighted_sum<'a, S>(simd, out: &'a mut [f32], weights: &'a [f32], values: View<'a>) {
+        let width = 4 * S::F32_LANES;
+        let whole = out.len() / width * width;
+        for first in (0..whole).step_by(width) {
+            let mut sums = [simd.splat_f32s(0.0); 4];
+            for (i, &weight) in weights.iter().enumerate() {
+                let row = &S::as_simd_f32s(&values.row(i)[first..][..width]).0[..4];
+                for (sum, &value) in sums.iter_mut().zip(row) {
+                    *sum = simd.mul_add_e_f32s(simd.splat_f32s(weight), value, *sum);
+                }
+            }
+            for (out, sum) in out[first..].chunks_mut(S::F32_LANES).zip(sums) {
+                lanes::store::<S>(out, sum);
+            }
+        }
+        if whole < out.len() {
+            out[whole..].fill(0.0);
+            for (i, &weight) in weights.iter().enumerate() {
+                add_scaled_on(simd, &mut out[whole..], weight, &values.row(i)[whole..]);
             }
         }
     }

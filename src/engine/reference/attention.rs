@@ -95,8 +95,16 @@ impl Tiled<'_> {
     fn softmax(&self, tile: &Tile, parts: &Parts, dweights: Option<&Tensor>) -> WithGrad {
         let (scale, dropout) = (self.heads.scale, self.dropout.as_ref());
         let how = Softmax { queries: &tile.queries, scale, dropout, dtype: self.on.dtype };
-        let (weights, dscores) =
-            self.on.primitives().softmax(&self.scores(tile, parts)?, dweights, how)?;
+        let (mut scores, cap) =
+            (self.scores(tile, parts)?, self.heads.unscaled_cap().map(f64::from));
+        if let Some(cap) = cap {
+            scores = ((scores / cap)?.tanh()? * cap)?;
+        }
+        let (weights, mut dscores) = self.on.primitives().softmax(&scores, dweights, how)?;
+        if let (Some(cap), Some(capped)) = (cap, &dscores) {
+            let slopes = (scores / cap)?.sqr()?.affine(-1.0, 1.0)?;
+            dscores = Some((capped.to_dtype(F32)? * slopes)?.to_dtype(capped.dtype())?);
+        }
         let shape = (parts[0].dim(0)?, (), weights.dim(1)?);
         Ok((weights.reshape(shape)?, dscores.map(|rows| rows.reshape(shape)).transpose()?))
     }
@@ -175,7 +183,7 @@ fn route<'a>(
     let dropout = call.dropout.as_ref().map(|mask| on.mask(mask)).transpose()?;
     let table = call.relative.as_ref().map(|(table, _)| table.tensor());
     let flash = on.primitives().flash_attention(heads.head_dim, on.dtype);
-    if let (Some(flash), None) = (flash, table) {
+    if let (Some(flash), None, None) = (flash, table, heads.softcap) {
         let blocks =
             on.once(&call.sequences, tokens as u64, || flash.blocks(sequences, x.device()))?;
         return Ok(Route::Flash(flash, FlashInputs { heads, x, cached, blocks, dropout }));

@@ -8,7 +8,7 @@ use candle_core::{Result, Tensor};
 
 use super::formulas::{normalized, pick};
 use super::stack::Stack;
-use super::{Tensors, attention, embedding, linear};
+use super::{Tensors, attention, convolution, delta, embedding, linear};
 use crate::engine::api::{Engine, WithGrad};
 use crate::engine::args::*;
 use crate::engine::primitives::{Back, WithOutput};
@@ -94,6 +94,23 @@ impl Engine for Tensors {
         Ok(pick(&dy.pad_with_zeros(0, 0, 1)?, &sources)?.into())
     }
 
+    fn select_columns(&self, x: &Array, runs: &[Range<usize>]) -> Result<Array> {
+        let columns = Vec::from_iter(runs.iter().cloned().flatten().map(|col| col as u32));
+        Ok(x.tensor().contiguous()?.index_select(&self.indices(&columns)?, 1)?.into())
+    }
+
+    fn select_columns_backward(
+        &self,
+        dy: &Array,
+        runs: &[Range<usize>],
+        len: usize,
+    ) -> Result<Array> {
+        let columns = Vec::from_iter(runs.iter().cloned().flatten().map(|col| col as u32));
+        let dx =
+            self.select_rows_backward(&dy.tensor().t()?.contiguous()?.into(), &columns, len)?;
+        Ok(dx.tensor().t()?.contiguous()?.into())
+    }
+
     fn split_heads(&self, x: &Array, cols: Range<usize>, head_dim: usize) -> Result<Array> {
         Ok(self.narrow(x, 1, cols)?.tensor().reshape(((), head_dim))?.into())
     }
@@ -124,7 +141,17 @@ impl Engine for Tensors {
 
     fn rope(&self, x: Array, rope: &Arc<Rope>, sign: f32) -> Result<Array> {
         let angles = self.once(rope, 0, || self.angles(&rope.angles))?;
-        Ok(self.primitives().rope(x.tensor(), &angles, rope.num_heads, sign)?.into())
+        let turn = |x: &Tensor| self.primitives().rope(x, &angles, rope.num_heads, sign);
+        let (x, width, cols) = (x.tensor(), rope.angles.width(), rope.num_heads * rope.head_dim);
+        if width == rope.head_dim {
+            return Ok(turn(x)?.into());
+        }
+        let (all, rows) = (x.force_contiguous()?, x.dim(0)?);
+        let heads = x.narrow(1, 0, cols)?.force_contiguous()?.reshape((rows, (), rope.head_dim))?;
+        let turned = turn(&heads.narrow(2, 0, width)?.reshape((rows, ()))?)?;
+        heads.slice_set(&turned.reshape((rows, (), width))?, 2, 0)?;
+        all.slice_set(&heads.reshape((rows, cols))?, 1, 0)?;
+        Ok(all.into())
     }
 
     fn activation(&self, x: &Array, activation: Activation) -> Result<Array> {
@@ -136,12 +163,15 @@ impl Engine for Tensors {
     }
 
     fn norm(&self, x: &Array, norm: &Normalize) -> Result<Array> {
-        let [_, y] = self.primitives().norm(x.tensor(), None, norm)?;
+        let [_, y] = self.primitives().norm(x.tensor(), None, &*norm.with_gain()?)?;
         Ok(y.into())
     }
 
     fn add_and_norm(&self, x: Array, y: &Array, norm: &Normalize) -> Result<[Array; 2]> {
-        Ok(self.primitives().norm(x.tensor(), Some(y.tensor()), norm)?.map(Array::from))
+        Ok(self
+            .primitives()
+            .norm(x.tensor(), Some(y.tensor()), &*norm.with_gain()?)?
+            .map(Array::from))
     }
 
     fn norm_backward(
@@ -150,7 +180,9 @@ impl Engine for Tensors {
         skip: Option<&Array>,
         norm: &Normalize,
     ) -> Result<Array> {
-        back(of, |of| self.primitives().norm_backward(of, skip.map(Array::tensor), norm))
+        back(of, |of| {
+            self.primitives().norm_backward(of, skip.map(Array::tensor), &*norm.with_gain()?)
+        })
     }
 
     fn norm_grad(&self, x: &Array, dy: &Array, norm: &Normalize, to: &mut Gradients) -> Result<()> {
@@ -223,6 +255,22 @@ impl Engine for Tensors {
         let inputs = [self.cast(x.tensor())?, self.cast(dy.tensor())?];
         let (dx, dtable) = attention::backward(self, inputs, of, out)?;
         Ok((dx.into(), dtable.map(Array::from)))
+    }
+
+    fn causal_conv(&self, x: &Array, call: &CausalConv) -> Result<Array> {
+        in_f32(x, |x| convolution::forward(self, &x, call))
+    }
+
+    fn causal_conv_backward(&self, dy: &Array, call: &CausalConv) -> Result<Array> {
+        in_f32(dy, |dy| convolution::backward(self, &dy, call))
+    }
+
+    fn delta_rule(&self, x: &Array, call: &DeltaRule) -> Result<Array> {
+        in_f32(x, |x| delta::forward(&x, call))
+    }
+
+    fn delta_rule_backward(&self, x: Array, dy: &Array, call: &DeltaRule) -> Result<Array> {
+        in_f32(&x, |x| delta::backward(&x, &wide(dy)?, call))
     }
 
     fn cross_entropy(&self, logits: Array, (all, range): Targets<'_>, grad: bool) -> WithGrad {

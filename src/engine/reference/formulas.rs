@@ -55,6 +55,11 @@ pub(super) fn add_at(sums: &Tensor, first: usize, part: &Tensor) -> Result<()> {
     sums.slice_set(&(sums.narrow(1, first, part.dim(1)?)? + part)?, 1, first)
 }
 
+/// Neither it nor its gradient overflows.
+pub(super) fn sigmoid(x: &Tensor) -> Result<Tensor> {
+    (x * 0.5)?.tanh()?.affine(0.5, 0.5)
+}
+
 fn activated(x: &Tensor, Activation { function, gated }: Activation) -> Result<Tensor> {
     let parts = x.chunk(if gated { 2 } else { 1 }, 1)?;
     let y = match function {
@@ -63,6 +68,8 @@ fn activated(x: &Tensor, Activation { function, gated }: Activation) -> Result<T
         Function::Relu => parts[0].relu(),
         Function::Silu => parts[0].silu(),
         Function::Tanh => parts[0].tanh(),
+        Function::Sigmoid => sigmoid(&parts[0]),
+        Function::Identity => Ok(parts[0].clone()),
     }?;
     parts[1..].iter().try_fold(y, |y, up| y * up)
 }
@@ -231,7 +238,7 @@ impl Primitives for Formulas {
     }
 
     fn norm(&self, x: &Tensor, addend: Option<&Tensor>, norm: &Normalize) -> Result<[Tensor; 2]> {
-        let Normalize { normalizer, weight, bias } = norm;
+        let Normalize { normalizer, weight, bias, .. } = norm;
         let x = addend.map_or(Ok(x.clone()), |addend| x + addend.to_dtype(x.dtype())?)?;
         let y = normalized(&x.to_dtype(F32)?, *normalizer)?.broadcast_mul(&weight.detach())?;
         let y = bias.as_ref().map_or(Ok(y.clone()), |bias| y.broadcast_add(&bias.detach()))?;

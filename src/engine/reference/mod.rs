@@ -2,6 +2,8 @@
 //! a few primitives. With the [`formulas`] for these it is the tests' oracle, and runs on Metal.
 
 mod attention;
+mod convolution;
+mod delta;
 mod embedding;
 mod engine;
 mod formulas;

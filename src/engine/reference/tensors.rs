@@ -8,8 +8,9 @@ use candle_core::{DType, Device, Result, Tensor};
 use parking_lot::Mutex;
 
 use super::formulas::{Formulas, pick};
+use crate::engine::Angles;
 use crate::engine::Operand;
-use crate::engine::args::{Angles, Mask};
+use crate::engine::args::Mask;
 use crate::engine::device_matrix::DeviceMatrix;
 use crate::engine::kernels::{Copies, Matrix, end_to_end};
 use crate::engine::primitives::{DeviceMask, Primitives, Sum, Term};
@@ -114,14 +115,19 @@ impl Tensors {
 
     /// A row `[cos | sin]` for each token, from a table that stays on the device.
     pub(super) fn angles(&self, angles: &Angles) -> Result<Tensor> {
+        if !angles.stretched.is_empty() {
+            return Tensor::from_slice(angles.values(), (angles.positions.len(), ()), &self.device);
+        }
         let len = angles.positions.iter().max().map_or(0, |&last| last as usize + 1);
-        let key = bytemuck::cast_slice(&angles.frequencies);
+        let key = [&angles.frequencies[..], &[angles.gain]].concat();
+        let key = bytemuck::cast_slice(&key);
         let mut tables = self.rope_tables.lock();
         let fits =
             |table: &Tensor| table.dims()[0] >= len && table.device().same_device(&self.device);
         if !tables.get(key).is_some_and(fits) {
             let len = len.next_power_of_two();
-            let values = Vec::from_iter((0..len as u32).flat_map(|at| angles.row(at)));
+            let values =
+                Vec::from_iter((0..len as u32).flat_map(|at| angles.row(&angles.frequencies, at)));
             tables.insert(key.into(), Tensor::from_vec(values, (len, ()), &self.device)?);
         }
         pick(&tables[key], &angles.positions)

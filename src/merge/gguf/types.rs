@@ -66,7 +66,8 @@ impl GgufType {
 }
 
 fn in_medium_mix(weight: &GgufWeight, model: &GgufModel) -> GgmlDType {
-    let (count, heads) = (model.spec.blocks.len(), model.spec.blocks[0].attention.heads);
+    let count = model.spec.blocks.len();
+    let shares_heads = model.spec.attentions().any(|it| it.heads.num_kv_heads < it.heads.num_heads);
     // The first and the last eighth of the blocks, and every third between them.
     let is_sensitive = weight
         .block
@@ -74,7 +75,7 @@ fn in_medium_mix(weight: &GgufWeight, model: &GgufModel) -> GgmlDType {
     match weight.layer {
         "attn_v" | "attn_qkv" | "ffn_down" if is_sensitive => GgmlDType::Q6K,
         // In a 70B model many heads share these, so another bit costs little.
-        "attn_v" if count == 80 && heads.num_kv_heads < heads.num_heads => GgmlDType::Q5K,
+        "attn_v" if count == 80 && shares_heads => GgmlDType::Q5K,
         _ => GgmlDType::Q4K,
     }
 }
