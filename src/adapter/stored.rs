@@ -72,7 +72,17 @@ impl Stored {
         };
         if self.file.names().iter().all(|key| moved(key) == *key) {
             return Ok(());
-        } else if self.config.alpha_patterns.iter().any(|(pattern, _)| pattern.contains("model")) {
+        }
+        let ranks = self.config.rank_patterns.iter_mut().map(|(pattern, _)| pattern);
+        for pattern in
+            ranks.chain(self.config.alpha_patterns.iter_mut().map(|(pattern, _)| pattern))
+        {
+            *pattern = in_whole_model(base.config(), pattern).into_owned();
+        }
+        // A rank that misses its layer shows in the shapes, but an alpha would not.
+        let is_unsure =
+            |pattern: &str| pattern.contains("model") && pattern.contains(['\\', '^', '*']);
+        if self.config.alpha_patterns.iter().any(|(pattern, _)| is_unsure(pattern)) {
             return Err(self.json.error("`alpha_pattern` names layers by other paths than the whole model has; shorten them to begin at `layers`"));
         }
         self.file.rename(|key| Some(moved(key)));
@@ -102,6 +112,7 @@ impl Stored {
             |key: &str| [".lora_A.weight", ".lora_B.weight"].iter().any(|end| key.ends_with(end));
         for key in self.file.names().into_iter().filter(|key| !is_text(key)) {
             let is_idle = key.ends_with(".lora_A.weight")
+                || key.contains(".lora_magnitude_vector")
                 || (is_factor(&key)
                     && self.file.read(&key)?.to_f32().iter().all(|&value| value == 0.0));
             ensure!(

@@ -2,6 +2,7 @@
 
 use super::architecture::{family_of, model_type, model_types};
 use super::family::TokenizerClass;
+use super::rope;
 use crate::error::Result;
 use crate::json::Json;
 
@@ -53,6 +54,7 @@ pub(crate) fn tokenizer_class<'a>(json: &Json, declared: Option<&'a str>) -> &'a
 pub(crate) fn context_length(json: &Json) -> Result<Option<usize>> {
     let positions: Option<usize> =
         json.get("max_position_embeddings")?.or(json.get("n_positions")?);
+    let positions = positions.map(|positions| rope::extended_context(json, positions));
     // RoBERTa counts positions from after its padding token's id.
     let unused = match model_type(json).ends_with("roberta") {
         true => json.get_or("pad_token_id", 1_usize)?.saturating_add(1),

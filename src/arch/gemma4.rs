@@ -81,9 +81,12 @@ fn read(config: &mut Reader<'_>) -> Result<Spec> {
         }
     }
     const SIZE: &str = "hidden_size_per_layer_input";
-    spec.gemma4 = Some(Gemma4Spec {
-        per_layer_size: if json.get(SIZE)? == Some(0) { 0 } else { config.size(SIZE, 256)? },
-        per_layer_vocab_size: config.size("vocab_size_per_layer_input", 262_144)?,
+    spec.gemma4 = Some(match json.get(SIZE)? {
+        Some(0) => Gemma4Spec { per_layer_size: 0, per_layer_vocab_size: 0 },
+        _ => Gemma4Spec {
+            per_layer_size: config.size(SIZE, 256)?,
+            per_layer_vocab_size: config.size("vocab_size_per_layer_input", 262_144)?,
+        },
     });
     Ok(spec)
 }

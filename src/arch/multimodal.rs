@@ -29,7 +29,7 @@ pub(super) static MULTIMODAL: &[Multimodal] = &[
         ignored: &["final_logit_softcapping"],
         ..Multimodal::new("gemma3", "Gemma 3 (4B and up)", "gemma3_text", true)
     },
-    Multimodal::new("gemma4", "Gemma 4", "gemma4_text", true),
+    Multimodal::new("gemma4", "Gemma 4 (E2B, E4B, 31B)", "gemma4_text", true),
     Multimodal::new("qwen3_5", "Qwen3.5", "qwen3_5_text", false),
     Multimodal::new("qwen3_vl", "Qwen3-VL", "qwen3_vl_text", false),
     Multimodal::new("mistral3", "Ministral 3, Mistral Small 3.1 and 3.2", "mistral", true),
@@ -106,6 +106,15 @@ pub(crate) fn in_whole_model<'a>(config: &Json, name: &'a str) -> Cow<'a, str> {
         ("vision_tower.", "model.vision_tower."),
         ("multi_modal_projector.", "model.multi_modal_projector."),
     ];
+    // transformers saves a text model that it took from a whole one under the names from there.
+    let is_taken_out = config
+        .fields
+        .get("model_type")
+        .and_then(Value::as_str)
+        .is_some_and(|it| it.ends_with("_text"));
+    if let Some(rest) = name.strip_prefix(TEXT_MODEL).filter(|_| is_taken_out) {
+        return format!("model.{rest}").into();
+    }
     let mut moved = MOVED.iter().filter(|_| is_multimodal(config));
     moved
         .find_map(|(old, new)| Some(format!("{new}{}", name.strip_prefix(old)?).into()))

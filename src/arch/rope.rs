@@ -259,6 +259,20 @@ impl Settings {
     }
 }
 
+/// The context of a model whose config names so many `positions`. People add YaRN or dynamic scaling
+/// to a config to go beyond those, and leave that number as it is.
+pub(super) fn extended_context(config: &Json, positions: usize) -> usize {
+    let mut all =
+        ["rope_scaling", "rope_parameters"].iter().filter_map(|key| config.fields.get(*key));
+    let Some(rope) = all.find(|rope| rope.is_object()) else { return positions };
+    let original = match rope.get("rope_type").or(rope.get("type")).and_then(|kind| kind.as_str()) {
+        Some("yarn") => rope[ORIGINAL].as_f64().unwrap_or(positions as f64),
+        Some("dynamic") => positions as f64,
+        _ => 0.0,
+    };
+    positions.max((original * rope["factor"].as_f64().unwrap_or(1.0)) as usize)
+}
+
 /// The `own` settings, with those `keys` of the config that they lack.
 fn within(config: &Json, own: Option<Json>, keys: &[&str]) -> Json {
     let mut outer = config.clone();

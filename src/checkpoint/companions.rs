@@ -6,6 +6,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
+use super::tokenizer::chat::PROCESSOR_TEMPLATE;
 use super::tokenizer::{ADDED, DECODER, SETTINGS, SPECIAL, TOKENIZER};
 use super::{Checkpoint, GENERATION, TEMPLATE, TokenizerFiles};
 use crate::error::{Error, ErrorKind, Result};
@@ -14,7 +15,7 @@ use crate::error::{Error, ErrorKind, Result};
 pub(crate) const NAMED_TEMPLATES: &str = "additional_chat_templates";
 
 /// The files that are copied, where a checkpoint has them.
-const COPIED: [&str; 15] = [
+const COPIED: [&str; 18] = [
     GENERATION,
     TOKENIZER,
     SETTINGS,
@@ -28,6 +29,9 @@ const COPIED: [&str; 15] = [
     "vocab.txt",
     "merges.txt",
     "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+    PROCESSOR_TEMPLATE,
     TEMPLATE,
     "additional_chat_templates/tool_use.jinja",
 ];
@@ -68,7 +72,8 @@ impl Companions {
         let mut files = Self(Vec::new());
         for path in COPIED {
             if tokenizer.is_some_and(|own| own.hides(path))
-                || (replaces_templates && template_name(path).is_some())
+                || (replaces_templates
+                    && (template_name(path).is_some() || path == PROCESSOR_TEMPLATE))
             {
                 continue;
             }

@@ -4,13 +4,17 @@
 //! A resumed run chooses again, so a choice depends on nothing that resuming lets change. A change
 //! to any rule needs a new version of the settings file.
 
+use std::collections::{BTreeMap, HashMap};
+
 use super::builder::{Job, note};
 use super::file::shown;
+use super::samples::spread;
 use super::settings::Settings;
 use super::sources::Sources;
 use super::task::{Data, Learner};
 use super::values::{Split, Task, Word};
 use crate::arch::Architecture;
+use crate::data::Example;
 use crate::error::Result;
 use crate::lora::{Init, Targets};
 
@@ -19,6 +23,10 @@ const ROWS_TO_HOLD_OUT: usize = 100;
 const MOST_HELD_OUT: usize = 200;
 /// For trained values that are not new factors, which higher rates can ruin.
 const CAREFUL_RATE: f64 = 2e-4;
+/// Replies with a lower [`novelty`] follow a pattern, which bears hard training.
+const PATTERNED: f64 = 0.05;
+/// Of those with a higher one, the model would soon learn each by heart.
+const FREE: f64 = 0.5;
 
 impl Job {
     pub(super) fn chooses(&self, task: Task) -> bool {
@@ -44,12 +52,13 @@ pub(super) fn split<T: Learner>(settings: &Settings, parts: &[Data<T>]) -> Optio
 struct Sizes {
     /// The hidden size.
     width: usize,
-    /// That of the keys, which is the least of any linear layer.
+    /// The least width of any linear layer.
     narrowest: usize,
     blocks: usize,
     examples: usize,
     tokens: usize,
     supervised_tokens: usize,
+    novelty: f64,
     /// 0 without evaluation data.
     eval_tokens: usize,
 }
@@ -63,17 +72,19 @@ pub(super) fn choose<T: Learner>(
 ) -> Result<Settings> {
     let (given, mut job) = (&sources.settings.job, sources.settings.job.clone());
     if let Some(sequences) = T::sequences(examples).filter(|_| job.chooses(T::TASK)) {
-        let spec = Architecture::to_run(sources.checkpoint.config(), None)?.spec;
-        let heads = spec.attentions().map(|attention| attention.heads);
-        let keys = heads.map(|heads| heads.num_kv_heads * heads.head_dim);
+        let Architecture { spec, names, .. } =
+            Architecture::to_run(sources.checkpoint.config(), None)?;
+        let layers = spec.blocks.iter().flat_map(|block| names.linears(block, spec.hidden_size));
+        let widths = layers.flat_map(|(inputs, _)| inputs).map(|layer| layer.outputs);
         let tokens = |data: &Data<T>| data.iter().map(|example| T::IDS(example).len()).sum();
         let sizes = Sizes {
             width: spec.hidden_size,
-            narrowest: keys.fold(spec.hidden_size, usize::min),
+            narrowest: widths.fold(spec.hidden_size, usize::min),
             blocks: spec.blocks.len(),
             examples: examples.len(),
             tokens: tokens(examples),
             supervised_tokens: sequences.iter().map(|it| it.targets().count()).sum(),
+            novelty: novelty(sequences),
             eval_tokens: held_out.map_or(0, tokens),
         };
         settle(&mut job, "eval_split", split);
@@ -88,6 +99,30 @@ pub(super) fn choose<T: Learner>(
         }
     }
     job.check_needs().and_then(|()| job.parsed())
+}
+
+/// The share of the supervised tokens that follow the token before them nowhere else: neither
+/// earlier in their example, nor in another. It is taken from up to 128 distinct examples, since it
+/// would fall with their number.
+fn novelty(examples: &[Example]) -> f64 {
+    let sample =
+        BTreeMap::from_iter(spread(examples, 128).map(|(_, example)| (example.ids(), example)));
+    // For each pair of tokens, its example and its first place there, unless several have it.
+    let mut firsts = HashMap::new();
+    for (index, ids) in sample.keys().enumerate() {
+        for (at, pair) in ids.windows(2).enumerate() {
+            let first = firsts.entry(pair).or_insert(Some((index, at)));
+            first.take_if(|first| first.0 != index);
+        }
+    }
+    let (mut new, mut all) = (0_u32, 0_u32);
+    for (index, (ids, example)) in sample.iter().enumerate() {
+        for (at, _) in example.targets() {
+            new += u32::from(firsts[&ids[at..at + 2]] == Some((index, at)));
+            all += 1;
+        }
+    }
+    f64::from(new) / f64::from(all.max(1))
 }
 
 /// Fills in a value that the settings left open.
@@ -146,14 +181,20 @@ impl Sizes {
     }
 
     fn epochs(&self, steps_per_epoch: usize) -> usize {
-        const FEWEST_STEPS: usize = 24;
-        if self.examples < 10_000 { FEWEST_STEPS.div_ceil(steps_per_epoch).clamp(2, 10) } else { 1 }
+        let fewest_steps: usize = if self.novelty < PATTERNED { 64 } else { 24 };
+        if self.examples < 10_000 { fewest_steps.div_ceil(steps_per_epoch).clamp(2, 10) } else { 1 }
     }
 
     /// To two digits.
     fn rate(&self, settings: &Settings) -> f64 {
         let Settings { rank, alpha, rslora, lr_ratio, init, .. } = settings;
-        let of_width = 1e-3 * (768.0 / self.width as f64).min(1.0).powf(0.75);
+        let of_size =
+            (2.4e-3 * (9216.0 / (self.width * self.blocks) as f64).powf(0.85)).clamp(1e-4, 2.4e-3);
+        let of_data = match self.novelty {
+            ..PATTERNED => 1.5 * of_size,
+            FREE.. => (0.5 * of_size).max(of_size.min(CAREFUL_RATE)),
+            _ => of_size,
+        };
         // The first updates grow with alpha and with B's rate, whatever the rank.
         let alpha = alpha.unwrap_or(2.0 * *rank as f64);
         let gain = alpha * lr_ratio * if *rslora { (*rank as f64).sqrt() } else { 1.0 };
@@ -161,7 +202,7 @@ impl Sizes {
             Init::Pissa | Init::PissaRandomized(_) | Init::Olora | Init::CordaIpm => 0.2,
             _ => 1.0,
         };
-        let mut rate = of_width * (32.0 / gain).sqrt().min(2.0) * of_init;
+        let mut rate = of_data * (32.0 / gain).sqrt().min(2.0) * of_init;
         if settings.adapter.is_some() || !settings.train_fully.is_empty() {
             rate = rate.min(CAREFUL_RATE);
         }

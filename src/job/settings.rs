@@ -157,7 +157,7 @@ settings! {
         Stored calibration_memory: Option<f64>, "GIB" by gibibytes;
     }
     "Training" => {
-        /// The highest learning rate. Default: from the model's width, alpha and the initializer; 2e-4 for a classifier.
+        /// The highest learning rate. Default: from the model's size, the data, alpha and the initializer; 2e-4 for a classifier.
         Pinned lr: f64 or "2e-4", "RATE";
         /// B learns at this multiple of the rate (LoRA+).
         Pinned lr_ratio: f64 = "1", "RATIO";

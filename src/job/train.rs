@@ -414,6 +414,7 @@ impl<'a, T: Learner> Run<'a, T> {
             let report = Report {
                 job,
                 task: T::TASK,
+                base: &self.sources.checkpoint,
                 adapter,
                 tokenizer: self.reader.tokenizer,
                 form: self.data.examples.form(),

@@ -126,7 +126,8 @@ impl Inventory {
         });
         let factors = HashMap::from_iter(factors);
         let (config, model) = (checkpoint.config(), Architecture::describe(checkpoint.config())?);
-        let naming = if arch::is_multimodal(config) {
+        let is_moved = |one: &Listed| arch::in_whole_model(config, &one.name) != one.name;
+        let naming = if arch::is_multimodal(config) || listed.iter().any(is_moved) {
             Naming::default()
         } else {
             Naming::find(&listed, &factors)

@@ -63,8 +63,8 @@ impl Merged {
                 entries.push(Entry::new(name.clone(), dtype, shape, bytes));
                 continue;
             }
-            // RoPE's frequencies are no weights, and need all their bits.
-            let chosen = chosen.filter(|_| !name.ends_with("inv_freq"));
+            // RoPE's frequencies and the delta rule's rates are no weights, and need all their bits.
+            let chosen = chosen.filter(|_| !name.ends_with("inv_freq") && !name.ends_with("A_log"));
             let precision = chosen.or(slot.precision()).unwrap_or(usual);
             entries.push(Entry::later(name.clone(), shape, precision, move || {
                 let mut rounding = Rounding::default();

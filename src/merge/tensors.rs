@@ -110,11 +110,13 @@ impl Tensors {
         Ok(checksums)
     }
 
-    /// The bytes of a tensor that is no number to compute with, such as a list of positions.
+    /// The bytes of a tensor that is no number to compute with, such as a list of positions, or a
+    /// single bound, which may be infinite.
     pub fn foreign(&self, index: usize) -> Result<Option<(safetensors::Dtype, Vec<u8>)>> {
-        let dtype = self.inventory.slots[index].dtype;
-        let dtype =
-            dtype.filter(|&dtype| precision_of(dtype).is_none() && self.adapters[index].is_none());
+        let Slot { dtype, shape, .. } = &self.inventory.slots[index];
+        let dtype = dtype.filter(|&dtype| {
+            (precision_of(dtype).is_none() || shape.is_empty()) && self.adapters[index].is_none()
+        });
         dtype.map(|dtype| Ok((dtype, self.weights.lock().bytes(self.source(index))?))).transpose()
     }
 

@@ -180,7 +180,8 @@ impl Gemma4 {
             let mixed = gated(block.spec.mlp.activation, gate, columns([input.clone()]));
             last = sum(chain([mixed, branch.closing(pass, rows)]), last);
         }
-        let last = beside(Scale::after(last, self.scales[index]), Some(input.end..input.end + shared));
+        let last =
+            beside(Scale::after(last, self.scales[index]), Some(input.end..input.end + shared));
         chain([concat([chain([]), chain(project)]), both, last])
     }
 }

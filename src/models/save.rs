@@ -115,26 +115,29 @@ impl CausalLm {
                 let parts = if whole.starts_with("model.") { 2 } else { 1 };
                 towers.insert(Vec::from_iter(whole.split('.').take(parts)).join("."));
             }
-            entries.push(match dtype.map(|dtype| (dtype, precision_of(dtype))) {
-                Some((dtype, None)) => {
-                    Entry::new(name.clone(), dtype, &shape, weights.bytes(&name)?)
-                }
-                Some((_, Some(own))) => {
-                    // Rounding it would change the model.
-                    let precision = if own == precision { own } else { Precision::F32 };
-                    Entry::later(name.clone(), &shape.clone(), precision, move || {
-                        Ok(weights.take(&name, &shape)?.to(precision))
-                    })
-                }
-                None => Entry::later(name.clone(), &shape.clone(), precision, move || {
-                    let matrix = weights.matrix(
-                        name.trim_end_matches(".weight"),
-                        [shape[0], shape[1]],
-                        false,
-                    )?;
-                    Ok(Values::rounded(&matrix.to_f32(), precision))
-                }),
-            });
+            entries.push(
+                match dtype.map(|dtype| (dtype, precision_of(dtype).filter(|_| !shape.is_empty())))
+                {
+                    Some((dtype, None)) => {
+                        Entry::new(name.clone(), dtype, &shape, weights.bytes(&name)?)
+                    }
+                    Some((_, Some(own))) => {
+                        // Rounding it would change the model.
+                        let precision = if own == precision { own } else { Precision::F32 };
+                        Entry::later(name.clone(), &shape.clone(), precision, move || {
+                            Ok(weights.take(&name, &shape)?.to(precision))
+                        })
+                    }
+                    None => Entry::later(name.clone(), &shape.clone(), precision, move || {
+                        let matrix = weights.matrix(
+                            name.trim_end_matches(".weight"),
+                            [shape[0], shape[1]],
+                            false,
+                        )?;
+                        Ok(Values::rounded(&matrix.to_f32(), precision))
+                    }),
+                },
+            );
         }
         Ok(towers)
     }

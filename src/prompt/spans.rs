@@ -14,6 +14,9 @@ use super::marks::{Mark, Marked, THINK_END, Traced};
 use super::render::Scope;
 use crate::error::Result;
 
+/// The larger Gemma 4 models are asked with this, but their template shows no reply after it.
+pub(super) const NO_THOUGHT: &str = "<|channel>thought\n<channel|>";
+
 /// A conversation with marks in its messages, ready to render.
 pub(super) struct Spans<'a> {
     pub conversation: &'a Conversation,
@@ -42,13 +45,21 @@ impl Spans<'_> {
         kept.map(|at| self.messages[at].clone()).collect()
     }
 
+    /// Whether the generation prompt for the reply at `index` ends in `text`.
+    pub fn is_asked_with(&self, index: usize, text: &str) -> bool {
+        self.render(self.context(index), true).is_ok_and(|asking| asking.text.ends_with(text))
+    }
+
     /// The bytes in `whole` of the reply at `index`, with its end of turn. `from` is where an
     /// earlier reply starts, or 0.
     pub fn find(&self, index: usize, whole: &Traced, from: usize) -> Option<Range<usize>> {
         let (text, own) = (&whole.text, self.marked.pieces_of(index));
         let is_own = |mark: &&Mark| own.contains(&mark.piece);
         let mut context = self.context(index);
-        let asking = self.render(context.clone(), true).ok();
+        let mut asking = self.render(context.clone(), true).ok();
+        if let Some(asking) = asking.as_mut().filter(|_| !text.contains(NO_THOUGHT)) {
+            asking.text.truncate(asking.text.trim_end_matches(NO_THOUGHT).len());
+        }
         // The marks up to those of a later message. A template may move the system message there.
         let later = whole.marks_in(from..text.len());
         let near = &later[..later.iter().take_while(|mark| mark.piece < own.end).count()];

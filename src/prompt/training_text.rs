@@ -11,7 +11,7 @@ use std::ops::{ControlFlow, Range};
 use super::conversation::{REASONING, called, content, functions, reasoning};
 use super::marks::{Marked, THINK, THINK_END, Traced, answer_start};
 use super::render::KNOWS_TOOLS;
-use super::spans::Spans;
+use super::spans::{NO_THOUGHT, Spans};
 use super::{Conversation, Turns};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 
@@ -189,7 +189,12 @@ impl LossMasker<'_> {
         for &index in learned {
             let Range { start, end } = replies.last().cloned().unwrap_or_default();
             let reply = self.spans.find(index, &traced, start).filter(|reply| reply.start >= end);
-            replies.push(reply.ok_or_else(|| unplaced(index))?);
+            let follows_its_prompt = |reply: &Range<usize>| {
+                !self.turns.template().source().contains("<channel|>")
+                    || traced.text[..reply.start].ends_with(NO_THOUGHT)
+                    || !self.spans.is_asked_with(index, NO_THOUGHT)
+            };
+            replies.push(reply.filter(follows_its_prompt).ok_or_else(|| unplaced(index))?);
         }
         self.checked(&traced, text, learned, replies)
     }

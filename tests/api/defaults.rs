@@ -37,22 +37,22 @@ const CHOSEN: &str = "targets rank lr warmup batch-size epochs eval-split eval-e
 #[test]
 fn a_run_says_what_it_chooses_and_what_is_given_wins() {
     let folder = workspace(120, 120);
-    assert_eq!(left(&folder, "", CHOSEN), json!(["all-linear", 16, 1e-3, 3, 4, 2, 12, 6, true]));
+    assert_eq!(left(&folder, "", CHOSEN), json!(["all-linear", 16, 3.6e-3, 4, 4, 3, 12, 9, true]));
     let curve = fs::read_to_string(folder.path().join("a/metrics.jsonl")).unwrap();
     assert_eq!(curve.matches("eval_loss").count(), 10);
 
     let done = run(&folder, &format!("{TRAIN} --rank 16 --out a"));
     assert_eq!(done.json()["data"]["examples"], 108);
     let said =
-        "chosen for this model and data: eval-split 12, targets all-linear, lr 0.001, warmup 3";
+        "chosen for this model and data: eval-split 12, targets all-linear, lr 0.0036, warmup 4";
     assert_mentions(&done.stderr(), &[said, "--eval-split 0"]);
 
     let given =
         "--targets default --rank 2 --lr 0.02 --warmup 0 --batch-size 50 --epochs 3 --eval-split 0";
     assert_eq!(left(&folder, given, CHOSEN), json!(["default", 2, 0.02, 0, 50, 3, 0, null, null]));
     fs::write(folder.path().join("run.toml"), "keep-best = false").unwrap();
-    for flags in ["--keep-best=false", "--config run.toml", "--epochs 2", "--steps 54"] {
-        assert_eq!(left(&folder, flags, "eval-every keep-best"), json!([6, null]), "{flags}");
+    for flags in ["--keep-best=false", "--config run.toml", "--epochs 3", "--steps 81"] {
+        assert_eq!(left(&folder, flags, "eval-every keep-best"), json!([9, null]), "{flags}");
     }
     assert_eq!(left(&folder, "--steps 4 --early-stopping 2", "eval-every"), json!([2]));
     assert_eq!(
@@ -72,7 +72,6 @@ fn few_distinct_rows_are_all_trained_on() {
         run(&folder, &format!("{TRAIN} --eval-every 2 --out b"))
             .assert_fails(&["--eval-every needs --eval-data or --eval-split"]);
     }
-    assert_eq!(left(&workspace(20, 20), "", "epochs"), json!([5]));
     assert_eq!(
         left(&workspace(10_000, 10_000), "--steps 1", "batch-size eval-split"),
         json!([8, 200])
@@ -96,14 +95,34 @@ fn copies_do_not_add_to_what_is_held_out_and_a_trained_adapter_gets_no_split() {
 }
 
 #[test]
+fn replies_that_follow_a_pattern_are_trained_harder_and_free_ones_more_gently() {
+    // Of each row's 22 tokens, `new` are in no other row.
+    for (new, chosen) in
+        [(1, json!([3.6e-3, 10])), (6, json!([2.4e-3, 5])), (12, json!([1.2e-3, 5]))]
+    {
+        let row = |n: usize| json!({ "input_ids": Vec::from_iter((0..22).map(|at| if at < new { 20 + 12 * n + at } else { at % 9 + 1 })) });
+        let folder = TempDir::new().unwrap();
+        fs::write(
+            folder.path().join("a.json"),
+            json!(Vec::from_iter((0..20).map(row))).to_string(),
+        )
+        .unwrap();
+        run(&folder, &format!("{} --out a", TRAIN.replace("data.csv", "a.json"))).json();
+        let text = fs::read_to_string(folder.path().join("a/resolved-settings.toml")).unwrap();
+        let all = json!(text.parse::<toml::Table>().unwrap());
+        assert_eq!(json!([all["lr"], all["epochs"]]), chosen, "{new}");
+    }
+}
+
+#[test]
 fn the_rate_follows_the_scale_and_the_start() {
-    let folder = workspace(4, 4);
+    let folder = workspace(40, 40);
     for (flags, rate) in [
-        ("--rank 64", 5e-4),
-        ("--rank 64 --alpha 32", 1e-3),
-        ("--rslora", 5e-4),
-        ("--lr-ratio 16", 2.5e-4),
-        ("--init pissa --alpha 32", 2e-4),
+        ("--rank 64", 1.8e-3),
+        ("--rank 64 --alpha 32", 3.6e-3),
+        ("--rslora", 1.8e-3),
+        ("--lr-ratio 16", 9e-4),
+        ("--init pissa --alpha 32", 7.2e-4),
         ("--train-fully lm_head", 2e-4),
         ("--adapter @llama/adapter", 2e-4),
     ] {

@@ -24,6 +24,7 @@ mod defaults;
 mod exclusion;
 mod exporting;
 mod extremes;
+mod families;
 mod generation;
 #[cfg(feature = "cli")]
 mod generation_cli;

@@ -91,6 +91,7 @@ fn ten_adamw_steps_agree_however_they_are_computed() {
             .gradient_checkpointing(checkpointing)
             .shuffle(false);
         let (mut model, data, expected) = (adapted(case), examples(case), expected(case));
+        println!("{case}");
         let summary = Trainer::new(config).fit_with(
             &mut model,
             &data,

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from huggingface_hub import ModelCard
-from support import FIXTURES, tune, write_jsonl
+from support import FIXTURES, assert_same_evaluation, tune, write_jsonl
 from transformers import AutoTokenizer
 
 BASE, ASKED = FIXTURES / "llama/model", "Two teas"
@@ -63,6 +63,16 @@ def test_the_snippet_gives_our_answer(row, flags, asking, tmp_path, capsys, monk
     card = ModelCard.load(out / "README.md").text
     assert card.lstrip().startswith("# LoRA adapter for model, trained on orders\n")
     assert SYSTEM not in card
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "mistral3", "gemma2"])
+def test_the_snippet_loads_the_model_that_was_trained(family, tmp_path, capsys):
+    data, out = write_jsonl(tmp_path / "orders.jsonl", [PAIR] * 2), tmp_path / "out"
+    flags = ["--model", FIXTURES / family / "model", "--data", data, "--add-tokens", "<x>"]
+    tune("train", *flags, "--steps", 3, "--samples", 0, "--out", out)
+    model = run_snippet(out, capsys)[1]["model"]
+    examples = tune("preview", *flags)["shown"]
+    assert_same_evaluation(tune("eval", "--adapter", out, "--data", data), model, examples)
 
 
 @pytest.mark.parametrize("base", ["classifiers/bert/model", "llama/model"])

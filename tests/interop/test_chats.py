@@ -17,6 +17,7 @@ ROWS = [json.loads(line) for line in (CHATS / "conversations.jsonl").read_text()
 TOOLS = json.loads((CHATS / "tools.jsonl").read_text())
 # TRL ships the templates of many models as they were published.
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
+NO_THOUGHT = "<|channel>thought\n<channel|>"
 
 
 def shown(model, rows, tmp_path, *flags):
@@ -97,9 +98,42 @@ def test_every_template_that_trl_ships_gives_the_text_of_transformers(tmp_path):
         tokenizer.chat_template = template.read_text()
         flags = ["--chat-template", template, "--max-length", 9999]
         [ours] = shown(CHATS / "llama3", [{"messages": messages}], tmp_path, *flags)
-        assert ours["text"] == tokenizer.apply_chat_template(messages, tokenize=False), template
+        whole = tokenizer.apply_chat_template(messages, tokenize=False)
+        asked = tokenizer.apply_chat_template(
+            messages[:1], add_generation_prompt=True, tokenize=False
+        )
+        if asked.endswith(NO_THOUGHT):
+            whole = asked + whole.removeprefix(asked.removesuffix(NO_THOUGHT))
+        assert ours["text"] == whole, template
         [learned] = ours["supervised"]
         assert "Half past nine." in learned and "spät" not in learned, template
+
+
+def test_a_large_gemma_4_learns_each_reply_and_call_after_its_empty_thought(tmp_path):
+    template, tokenizer = (
+        TEMPLATES / "gemma4_v10.jinja",
+        AutoTokenizer.from_pretrained(CHATS / "llama3"),
+    )
+    tokenizer.chat_template = template.read_text()
+    turns = [("user", "U1"), ("assistant", "A1"), ("user", "U2")]
+    call = next(message for message in TOOLS["messages"] if message.get("tool_calls"))
+    messages = [{"role": role, "content": text} for role, text in turns] + [call]
+    row, flags = TOOLS | {"messages": messages}, ["--chat-template", template, "--max-length", 9999]
+    found = tune(
+        "preview",
+        "--model",
+        CHATS / "llama3",
+        "--data",
+        write_jsonl(tmp_path / "a.jsonl", [row]),
+        *flags,
+    )["shown"]
+    for count, start, ours in zip([1, 3], ["A1", "<|tool_call>"], found, strict=True):
+        asked = tokenizer.apply_chat_template(
+            messages[:count], tools=row["tools"], add_generation_prompt=True, tokenize=False
+        )
+        [learned] = ours["supervised"]
+        assert asked.endswith(NO_THOUGHT) and ours["text"].startswith(asked + learned)
+        assert learned.startswith(start)
 
 
 def thought(number):

@@ -8,6 +8,8 @@ use super::Tokenizer;
 use super::files::{TEMPLATE, token_text};
 use crate::error::Result;
 
+/// Where the first multimodal models have their chat template.
+pub(in crate::checkpoint) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 const FOR_TOOLS: &str = "tool_use";
 
 impl Tokenizer {
@@ -24,7 +26,11 @@ impl Tokenizer {
             return Ok(Some((usual, for_tools)));
         }
         let settings = self.origin.settings()?;
-        if !settings.fields.get("chat_template").is_some_and(|value| value.is_array()) {
+        if !settings.is_set("chat_template") {
+            let of_processor = self.origin.checkpoint.source.json(PROCESSOR_TEMPLATE)?;
+            let usual = of_processor.map(|file| file.get("chat_template")).transpose()?.flatten();
+            return Ok(usual.map(|usual| (usual, None)));
+        } else if !settings.fields["chat_template"].is_array() {
             return Ok(settings.get("chat_template")?.map(|usual| (usual, None)));
         }
         let all: Vec<Named> = settings.require("chat_template")?;

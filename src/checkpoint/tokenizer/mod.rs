@@ -2,7 +2,7 @@
 
 mod added;
 mod build;
-mod chat;
+pub(super) mod chat;
 mod class;
 mod files;
 mod gguf;

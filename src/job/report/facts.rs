@@ -16,6 +16,7 @@ use crate::wording::counted;
 pub struct Report<'a> {
     pub job: &'a Job,
     pub task: Task,
+    pub base: &'a crate::Checkpoint,
     pub adapter: adapter::Info,
     pub tokenizer: &'a crate::Tokenizer,
     pub form: &'a str,

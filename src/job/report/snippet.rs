@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::facts::Report;
+use crate::arch::{Architecture, is_multimodal};
 use crate::checkpoint::bitsandbytes;
 use crate::error::Result;
 use crate::job::values::Task;
@@ -28,10 +29,35 @@ pub(super) fn python(report: &Report<'_>, has_tokenizer: bool) -> String {
         values += &format!("labels = {}\n", list(labels.iter().map(|label| quoted(label))));
         arguments += ", id2label=dict(enumerate(labels)), ignore_mismatched_sizes=True";
     }
-    if let Some(config) = &info.quantization {
+    // transformers does not quantize a checkpoint in FP8 again.
+    let is_fp8 =
+        report.base.config().is_set(bitsandbytes::CONFIG_KEY) && !report.base.is_quantized();
+    if let Some(config) = info.quantization.as_ref().filter(|_| !is_fp8) {
         names += ", BitsAndBytesConfig";
         values += &format!("quantization = BitsAndBytesConfig({})\n", quantization(config));
         arguments += ", quantization_config=quantization";
+    }
+    let model = Architecture::describe(report.base.config()).ok().flatten();
+    if model.is_some_and(|model| model.spec.attentions().any(|it| it.heads.softcap.is_some())) {
+        arguments += ", attn_implementation=\"eager\"";
+    }
+    let mut peft = format!("AutoPeftModelFor{class}");
+    let mut load = format!("model = {peft}.from_pretrained(\n    adapter, {arguments}\n)\n");
+    // PEFT's own classes would load the text model alone, or nothing.
+    if is_multimodal(report.base.config()) {
+        (peft, names) =
+            ("PeftConfig, PeftModel".into(), format!("AutoModelForImageTextToText, {names}"));
+        load = format!(
+            "config = PeftConfig.from_pretrained(adapter)\n\
+             base = AutoModelForImageTextToText.from_pretrained(\n    \
+             config.base_model_name_or_path, revision=config.revision, {arguments}\n)\n"
+        );
+        let rows = report.base.text_config().get_or("vocab_size", 0).unwrap_or(0);
+        if report.tokenizer.knows(rows) {
+            let grown = (rows..).find(|&id| !report.tokenizer.knows(id)).unwrap_or(rows);
+            load += &format!("base.resize_token_embeddings({grown})\n");
+        }
+        load += "model = PeftModel.from_pretrained(base, adapter)\n";
     }
     let mut more_imports = ["", ""];
     if remembers {
@@ -42,9 +68,8 @@ pub(super) fn python(report: &Report<'_>, has_tokenizer: bool) -> String {
     let [safetensors, utilities] = more_imports;
     let tokenizer = if has_tokenizer { "adapter" } else { "model.config.name_or_path" };
     let loading = format!(
-        "{imports}from peft import AutoPeftModelFor{class}\n{safetensors}from transformers import {names}\n{utilities}\n\
-         adapter = \"ADAPTER\"\n{values}\
-         model = AutoPeftModelFor{class}.from_pretrained(\n    adapter, {arguments}\n)\n"
+        "{imports}from peft import {peft}\n{safetensors}from transformers import {names}\n{utilities}\n\
+         adapter = \"ADAPTER\"\n{values}{load}"
     );
     let asking =
         if classifies { Ok(classify(report)) } else { generate(report, &format, remembers) };

@@ -1,0 +1,63 @@
+#!/usr/bin/env python3
+"""Time a step beside PEFT at the shapes of newer models, with random weights in bf16, and compare
+the peak memory of `train` with its estimate. Run nothing else on the machine meanwhile."""
+
+import argparse
+import shutil
+import statistics
+import tempfile
+from pathlib import Path
+
+import torch
+from memory import train
+from support import HERE, candle_tune, figures, python
+from transformers import AutoConfig, AutoModelForCausalLM
+
+GEMMA = {"hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 18}
+GEMMA |= {"num_attention_heads": 4, "num_key_value_heads": 1, "sliding_window": 512}
+QWEN = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24}
+QWEN |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
+SHAPES = {
+    "Gemma-3-270M": GEMMA | {"model_type": "gemma3_text", "vocab_size": 262_144},
+    "Qwen3.5-0.8B": QWEN | {"model_type": "qwen3_5_text", "tie_word_embeddings": True},
+}
+
+
+def write_model(name: str, folder: Path) -> None:
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**SHAPES[name])
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    for file in (HERE.parent / "tests/fixtures/llama/model").glob("tokenizer*"):
+        shutil.copy(file, folder)
+
+
+def compare(name: str, folder: Path, args: argparse.Namespace) -> None:
+    model = folder / "model"
+    write_model(name, model)
+    flags = ["--model", model, "--batch", str(args.batch), "--steps", str(args.steps)]
+    commands = candle_tune("bench", *flags), python("peft_step.py", *flags)
+    rounds = [[figures(command) for command in commands] for _ in range(args.rounds)]
+    for key, what in [("tokens_per_second", "tokens/s"), ("peak_rss_mib", "peak MiB")]:
+        ours, peer = (statistics.median(pair[side][key] for pair in rounds) for side in (0, 1))
+        ratio = statistics.median(pair[0][key] / pair[1][key] for pair in rounds)
+        print(f"| {name}: {what} | {ours:.0f} | {peer:.0f} | {ratio:.2f} |", flush=True)
+    run = figures(train(model, [256] * args.batch, folder, f"--steps 2 --batch-size {args.batch}"))
+    estimate, peak = run["estimated_peak_mib"], run["peak_rss_mib"]
+    print(f"| {name}: estimate, peak | {estimate:.0f} | {peak:.0f} | {estimate / peak:.2f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", action="append", choices=SHAPES, help="may be repeated")
+    parser.add_argument("--batch", type=int, default=4, help="rows of 256 tokens")
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    print("| | candle-tune | PEFT | Ratio |\n|---|---|---|---|")
+    for name in args.model or SHAPES:
+        with tempfile.TemporaryDirectory() as folder:
+            compare(name, Path(folder), args)
+
+
+if __name__ == "__main__":
+    main()
