@@ -181,15 +181,18 @@ impl Sizes {
     }
 
     fn epochs(&self, steps_per_epoch: usize) -> usize {
-        let fewest_steps: usize = if self.novelty < PATTERNED { 64 } else { 24 };
-        if self.examples < 10_000 { fewest_steps.div_ceil(steps_per_epoch).clamp(2, 10) } else { 1 }
+        let enough = match self.novelty {
+            ..PATTERNED => 100 / steps_per_epoch.max(1),
+            _ => 24_usize.div_ceil(steps_per_epoch),
+        };
+        if self.examples < 10_000 { enough.clamp(2, 10) } else { 1 }
     }
 
     /// To two digits.
     fn rate(&self, settings: &Settings) -> f64 {
         let Settings { rank, alpha, rslora, lr_ratio, init, .. } = settings;
         let of_size =
-            (2.4e-3 * (9216.0 / (self.width * self.blocks) as f64).powf(0.85)).clamp(1e-4, 2.4e-3);
+            (2.4e-3 * (9216.0 / (self.width * self.blocks) as f64).powf(0.85)).clamp(1e-4, 2e-3);
         let of_data = match self.novelty {
             ..PATTERNED => 1.5 * of_size,
             FREE.. => (0.5 * of_size).max(of_size.min(CAREFUL_RATE)),

@@ -37,14 +37,14 @@ const CHOSEN: &str = "targets rank lr warmup batch-size epochs eval-split eval-e
 #[test]
 fn a_run_says_what_it_chooses_and_what_is_given_wins() {
     let folder = workspace(120, 120);
-    assert_eq!(left(&folder, "", CHOSEN), json!(["all-linear", 16, 3.6e-3, 4, 4, 3, 12, 9, true]));
+    assert_eq!(left(&folder, "", CHOSEN), json!(["all-linear", 16, 3e-3, 4, 4, 3, 12, 9, true]));
     let curve = fs::read_to_string(folder.path().join("a/metrics.jsonl")).unwrap();
     assert_eq!(curve.matches("eval_loss").count(), 10);
 
     let done = run(&folder, &format!("{TRAIN} --rank 16 --out a"));
     assert_eq!(done.json()["data"]["examples"], 108);
     let said =
-        "chosen for this model and data: eval-split 12, targets all-linear, lr 0.0036, warmup 4";
+        "chosen for this model and data: eval-split 12, targets all-linear, lr 0.003, warmup 4";
     assert_mentions(&done.stderr(), &[said, "--eval-split 0"]);
 
     let given =
@@ -97,9 +97,7 @@ fn copies_do_not_add_to_what_is_held_out_and_a_trained_adapter_gets_no_split() {
 #[test]
 fn replies_that_follow_a_pattern_are_trained_harder_and_free_ones_more_gently() {
     // Of each row's 22 tokens, `new` are in no other row.
-    for (new, chosen) in
-        [(1, json!([3.6e-3, 10])), (6, json!([2.4e-3, 5])), (12, json!([1.2e-3, 5]))]
-    {
+    for (new, chosen) in [(1, json!([3e-3, 10])), (6, json!([2e-3, 5])), (12, json!([1e-3, 5]))] {
         let row = |n: usize| json!({ "input_ids": Vec::from_iter((0..22).map(|at| if at < new { 20 + 12 * n + at } else { at % 9 + 1 })) });
         let folder = TempDir::new().unwrap();
         fs::write(
@@ -118,11 +116,11 @@ fn replies_that_follow_a_pattern_are_trained_harder_and_free_ones_more_gently() 
 fn the_rate_follows_the_scale_and_the_start() {
     let folder = workspace(40, 40);
     for (flags, rate) in [
-        ("--rank 64", 1.8e-3),
-        ("--rank 64 --alpha 32", 3.6e-3),
-        ("--rslora", 1.8e-3),
-        ("--lr-ratio 16", 9e-4),
-        ("--init pissa --alpha 32", 7.2e-4),
+        ("--rank 64", 1.5e-3),
+        ("--rank 64 --alpha 32", 3e-3),
+        ("--rslora", 1.5e-3),
+        ("--lr-ratio 16", 7.5e-4),
+        ("--init pissa --alpha 32", 6e-4),
         ("--train-fully lm_head", 2e-4),
         ("--adapter @llama/adapter", 2e-4),
     ] {

@@ -103,7 +103,7 @@ def test_every_template_that_trl_ships_gives_the_text_of_transformers(tmp_path):
             messages[:1], add_generation_prompt=True, tokenize=False
         )
         if asked.endswith(NO_THOUGHT):
-            whole = asked + whole.removeprefix(asked.removesuffix(NO_THOUGHT))
+            whole = asked + whole.removeprefix(asked.removesuffix(NO_THOUGHT)).rstrip()
         assert ours["text"] == whole, template
         [learned] = ours["supervised"]
         assert "Half past nine." in learned and "spät" not in learned, template

@@ -19,7 +19,8 @@ from transformers import (
 ALONE = "gemma2 gemma3-text phi3 smollm3 olmo2 olmo3 lfm2 gemma4-text".split()
 MULTIMODAL = "gemma3 mistral3 qwen3-vl qwen3.5 gemma4".split()
 TOWER = re.compile("vision|visual|multi_modal")
-ROWS = json.loads((FIXTURES / "llama/expected.json").read_text())["examples"][:4]
+EXAMPLES = json.loads((FIXTURES / "llama/expected.json").read_text())["examples"][:4]
+ROWS = [{key: ids[:48] for key, ids in row.items()} for row in EXAMPLES]  # the shortest context
 
 
 def base(family):
@@ -69,7 +70,7 @@ def assert_merges(family, adapter, theirs, data):
 )
 def test_our_adapter_loads_in_peft_and_merges(family, flags, data, tmp_path):
     adapter = tmp_path / "adapter"
-    flags = f"--steps 3 --lr 0.02 --samples 0 --max-length 64 {flags}".split()
+    flags = f"--steps 3 --lr 0.02 --samples 0 {flags}".split()
     tune("train", "--model", base(family), "--data", data, "--out", adapter, *flags)
     theirs = load_strictly(lambda: PeftModel.from_pretrained(load(family), adapter), adapter)
     assert_same_evaluation(tune("eval", "--adapter", adapter, "--data", data), theirs, ROWS)
