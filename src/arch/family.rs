@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use super::gguf::Gguf;
 use super::names::Names;
 use super::reader::Reader;
 use super::spec::Spec;
@@ -44,18 +45,4 @@ pub(super) enum TokenizerClass {
 impl TokenizerClass {
     /// The class that takes `tokenizer.json` as it is.
     pub const GENERIC: &str = "TokenizersBackend";
-}
-
-/// How llama.cpp knows a family.
-#[derive(Clone, Copy)]
-pub(crate) struct Gguf {
-    pub architecture: &'static str,
-    /// Whether its converter interleaves the two halves of each query and key head, for RoPE.
-    pub(super) interleaves_heads: bool,
-    /// Whether it has Granite's factors on the embeddings, the scores, the branches and the logits.
-    pub(super) has_scales: bool,
-    /// Whether it can scale each frequency of RoPE by a factor of its own.
-    pub(super) has_rope_factors: bool,
-    /// What else a model has that llama.cpp would not compute.
-    pub(super) lacks: fn(&Spec) -> Option<&'static str>,
 }

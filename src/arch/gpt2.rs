@@ -1,6 +1,7 @@
 //! GPT-2.
 
-use super::family::{Family, Gguf, TokenizerClass};
+use super::family::{Family, TokenizerClass};
+use super::gguf::{Biases, Gguf};
 use super::names::Names;
 use super::reader::Reader;
 use super::spec::*;
@@ -17,11 +18,10 @@ pub(super) const GPT2: Family = Family {
     default_targets: &["c_attn"],
     tokenizer: TokenizerClass::Default("GPT2Tokenizer"),
     gguf: Some(Gguf {
-        architecture: "gpt2",
-        interleaves_heads: false,
-        has_scales: false,
-        has_rope_factors: false,
+        activation: (Function::GeluTanh, "any `activation_function` but gelu_new"),
+        biases: Biases::All,
         lacks,
+        ..Gguf::named("gpt2")
     }),
     read,
     defaults: "{}",
@@ -100,9 +100,7 @@ fn read(config: &mut Reader<'_>) -> Result<Spec> {
 /// In llama.cpp.
 fn lacks(spec: &Spec) -> Option<&'static str> {
     let mut heads = spec.attentions().map(|attention| attention.heads);
-    if heads.any(|heads| heads.scale != (heads.head_dim as f32).sqrt().recip()) {
-        return Some("the options `scale_attn_weights` and `scale_attn_by_inverse_layer_idx`");
-    }
-    let is_usual = matches!(spec.blocks[0].mlp.activation, Function::GeluTanh);
-    (!is_usual).then_some("any `activation_function` but gelu_new")
+    heads
+        .any(|heads| heads.scale != (heads.head_dim as f32).sqrt().recip())
+        .then_some("the options `scale_attn_weights` and `scale_attn_by_inverse_layer_idx`")
 }

@@ -1,6 +1,7 @@
 //! LFM2: most blocks have a short gated convolution in place of attention.
 
 use super::family::Family;
+use super::gguf::{Gguf, first_of};
 use super::llama::{self, LLAMA};
 use super::names::Names;
 use super::reader::{Reader, positive};
@@ -24,7 +25,11 @@ pub(super) const LFM2: Family = Family {
         classifier: "",
         ..llama::NAMES
     },
-    gguf: None,
+    gguf: Some(Gguf {
+        renamed: &[("output_norm", "token_embd_norm")],
+        lacks,
+        ..Gguf::named("lfm2")
+    }),
     defaults: r#"{"vocab_size": 65536, "hidden_size": 2560, "intermediate_size": 12288,
         "num_key_value_heads": 8, "max_position_embeddings": 128000, "norm_eps": 1e-5,
         "pad_token_id": 0, "rope_theta": 1e6, "tie_word_embeddings": true,
@@ -69,4 +74,14 @@ fn read(config: &mut Reader<'_>) -> Result<Spec> {
     }
     spec.blocks.iter_mut().for_each(|block| block.mlp.intermediate_size = size);
     Ok(spec)
+}
+
+/// In llama.cpp.
+fn lacks(spec: &Spec) -> Option<&'static str> {
+    let first = spec.blocks.iter().find_map(|block| match block.mixer {
+        MixerSpec::ShortConv { kernel_size, bias } => Some((kernel_size, bias)),
+        _ => None,
+    });
+    let Some((size, bias)) = first else { return Some("`layer_types` without `conv`") };
+    first_of([(bias, "`conv_bias`"), (size == 1, "a `conv_L_cache` of 1")])
 }

@@ -1,6 +1,7 @@
 //! Llama, and the layout that most decoders share with it.
 
-use super::family::{Family, Gguf, TokenizerClass};
+use super::family::{Family, TokenizerClass};
+use super::gguf::{Biases, Gguf};
 use super::names::Names;
 use super::reader::{Reader, token_ids};
 use super::rope;
@@ -26,14 +27,12 @@ pub(super) const LLAMA: Family = Family {
 };
 
 pub(super) const GGUF: Gguf = Gguf {
-    architecture: "llama",
     interleaves_heads: true,
-    has_scales: false,
+    biases: Biases::All,
+    has_head_size: true,
     has_rope_factors: true,
-    lacks: |spec| match spec.blocks[0].mlp.activation {
-        Function::Silu => None,
-        _ => Some("any `hidden_act` but silu"),
-    },
+    has_long_rope: true,
+    ..Gguf::named("llama")
 };
 
 pub(super) const NAMES: Names = Names {

@@ -1,6 +1,9 @@
 //! Mistral: Llama with a sliding window. Ministral 3 also makes its queries grow with their position.
 
+use candle_core::quantized::gguf_file::Value;
+
 use super::family::{Family, TokenizerClass};
+use super::gguf::{self, Gguf};
 use super::llama::{self, LLAMA};
 use super::reader::Reader;
 use super::rope;
@@ -21,7 +24,19 @@ pub(super) const MINISTRAL3: Family = Family {
     model_type: "ministral3",
     title: "Ministral 3",
     computes_as: "ministral3",
-    gguf: None,
+    gguf: Some(Gguf {
+        architecture: "mistral3",
+        has_yarn_options: true,
+        settings: |spec, _| {
+            let scaling = spec.attentions().find_map(|it| it.query_scaling);
+            let (beta, context) = scaling.unwrap_or_default();
+            vec![
+                ("attention.temperature_scale", Value::F32(beta)),
+                ("rope.scaling.original_context_length", gguf::size(context as usize)),
+            ]
+        },
+        ..llama::GGUF
+    }),
     defaults: r#"{"vocab_size": 131072, "intermediate_size": 14336, "num_hidden_layers": 34,
         "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 262144,
         "rms_norm_eps": 1e-5, "pad_token_id": 11, "sliding_window": null,

@@ -33,7 +33,7 @@ pub(crate) use facts::{
     can_untie, classifier_has_pooler, context_length, has_token_types, tokenizer_class,
     untiable_types,
 };
-pub(crate) use gguf::{GgufModel, GgufWeight, interleave, not_exportable};
+pub(crate) use gguf::{GgufModel, GgufWeight, Order, Role, not_exportable};
 pub(crate) use maths::Maths;
 pub(crate) use multimodal::{TEXT_MODEL, in_whole_model, is_multimodal, set_tied, set_vocab_size};
 pub(crate) use names::{

@@ -2,6 +2,7 @@
 //! OLMo 3 adds windows, within which RoPE is not scaled.
 
 use super::family::{Family, TokenizerClass};
+use super::gguf::{Gguf, Head, Windows};
 use super::llama::{self, LLAMA};
 use super::names::Names;
 use super::reader::Reader;
@@ -21,7 +22,19 @@ pub(super) const OLMO2: Family = Family {
         ..llama::NAMES
     },
     tokenizer: TokenizerClass::Always(TokenizerClass::GENERIC),
-    gguf: None,
+    gguf: Some(Gguf {
+        head: Head::Separate,
+        windows: Windows::Periodic(4),
+        lacks: |spec| {
+            let thetas =
+                Vec::from_iter(spec.attentions().flat_map(|it| &it.rope).map(|it| it.theta));
+            thetas
+                .iter()
+                .any(|&own| own != thetas[0])
+                .then_some("a `rope_theta` for each layer type")
+        },
+        ..Gguf::named("olmo2")
+    }),
     defaults: r#"{"vocab_size": 50304, "max_position_embeddings": 2048, "rms_norm_eps": 1e-5,
         "pad_token_id": 1}"#,
     read: read_olmo2,

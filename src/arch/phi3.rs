@@ -1,6 +1,7 @@
 //! Phi-3 and Phi-4: Llama with fused projections, and RoPE that may turn only a part of each head.
 
 use super::family::{Family, TokenizerClass};
+use super::gguf::{self, Gguf};
 use super::llama::{self, LLAMA};
 use super::names::Names;
 use super::reader::Reader;
@@ -20,7 +21,12 @@ pub(super) const PHI3: Family = Family {
     },
     default_targets: &["qkv_proj"],
     tokenizer: TokenizerClass::Always(TokenizerClass::GENERIC),
-    gguf: None,
+    gguf: Some(Gguf {
+        has_long_rope: true,
+        // Older versions of llama.cpp need the key.
+        settings: |_, _| vec![("attention.sliding_window", gguf::size(0))],
+        ..Gguf::named("phi3")
+    }),
     defaults: r#"{"vocab_size": 32064, "hidden_size": 3072, "intermediate_size": 8192,
         "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5, "pad_token_id": 32000, "sliding_window": null}"#,

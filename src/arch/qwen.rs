@@ -3,7 +3,8 @@
 
 use serde_json::{Map, Value};
 
-use super::family::{Family, Gguf, TokenizerClass};
+use super::family::{Family, TokenizerClass};
+use super::gguf::{self, Biases, Gguf};
 use super::llama::{self, LLAMA};
 use super::names::Names;
 use super::reader::Reader;
@@ -26,14 +27,7 @@ pub(super) const QWEN3: Family = Family {
     model_type: "qwen3",
     title: "Qwen3",
     tokenizer: TokenizerClass::Default("Qwen2Tokenizer"),
-    gguf: Some(Gguf {
-        architecture: "qwen3",
-        lacks: |spec| match spec.attentions().any(|attention| attention.output_bias) {
-            true => Some("`attention_bias`"),
-            false => (llama::GGUF.lacks)(spec),
-        },
-        ..GGUF
-    }),
+    gguf: Some(Gguf { architecture: "qwen3", has_head_size: true, ..GGUF }),
     defaults: r#"{"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32,
         "head_dim": 128}"#,
     read: read_qwen3,
@@ -45,22 +39,27 @@ pub(super) const QWEN3_VL: Family = Family {
     model_type: "qwen3_vl_text",
     title: "",
     names: &Names { classifier: "", ..llama::NAMES },
+    gguf: Some(Gguf {
+        architecture: "qwen3vl",
+        has_head_size: true,
+        settings: |spec, config| {
+            // With this, the base's file for images fits the exported model.
+            let vision = config.fields.get("vision_config");
+            let layers = vision.and_then(|it| it.get("deepstack_visual_indexes")?.as_array());
+            vec![
+                gguf::sections(spec),
+                ("n_deepstack_layers", gguf::size(layers.map_or(0, Vec::len))),
+            ]
+        },
+        ..GGUF
+    }),
     defaults: r#"{"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32,
         "head_dim": 128, "max_position_embeddings": 128000, "rope_theta": 5e5}"#,
     read: read_qwen3_vl,
     ..QWEN3
 };
 
-const GGUF: Gguf = Gguf {
-    architecture: "qwen2",
-    interleaves_heads: false,
-    has_rope_factors: false,
-    lacks: |spec| match spec.attentions().all(|it| it.heads.width() == spec.hidden_size) {
-        true => (llama::GGUF.lacks)(spec),
-        false => Some("a `head_dim` other than the hidden size over the number of heads"),
-    },
-    ..llama::GGUF
-};
+const GGUF: Gguf = Gguf { biases: Biases::Qkv, ..Gguf::named("qwen2") };
 
 fn read_qwen2(config: &mut Reader<'_>) -> Result<Spec> {
     let variant = Variant { qkv_bias: true, window: window(config)?, ..Variant::PLAIN };

@@ -3,6 +3,7 @@
 //! position.
 
 use super::family::{Family, TokenizerClass};
+use super::gguf::{self, Gguf, first_of};
 use super::llama::{self, LLAMA};
 use super::reader::Reader;
 use super::rope;
@@ -17,7 +18,16 @@ pub(super) const QWEN3_5: Family = Family {
     title: "Qwen3.5 without its towers",
     computes_as: "qwen3_5_text",
     tokenizer: TokenizerClass::Always("Qwen3_5Tokenizer"),
-    gguf: None,
+    gguf: Some(Gguf {
+        renamed: &[("ffn_norm", "post_attention_norm")],
+        has_head_size: true,
+        settings: |spec, _| {
+            let interval = gguf::size(interval(spec).unwrap_or_default());
+            vec![gguf::sections(spec), ("full_attention_interval", interval)]
+        },
+        lacks,
+        ..Gguf::named("qwen35")
+    }),
     defaults: r#"{"vocab_size": 248320, "intermediate_size": 12288, "num_attention_heads": 16,
         "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32768,
         "partial_rotary_factor": 0.25}"#,
@@ -50,4 +60,26 @@ fn read(config: &mut Reader<'_>) -> Result<Spec> {
     let mut spec = llama::read_variant(config, variant)?;
     spec.attentions_mut().for_each(|attention| attention.has_gate = true);
     Ok(spec)
+}
+
+fn interval(spec: &Spec) -> Option<usize> {
+    gguf::period(spec, |block| block.attention().is_some())
+}
+
+/// In llama.cpp.
+fn lacks(spec: &Spec) -> Option<&'static str> {
+    let MixerSpec::DeltaNet(delta) = spec.blocks[0].mixer else {
+        return Some("`layer_types` that begin with full attention");
+    };
+    first_of([
+        (
+            interval(spec).is_none(),
+            "`layer_types` in which full attention does not come at even steps",
+        ),
+        (
+            delta.key_dim != delta.value_dim,
+            "a `linear_value_head_dim` other than `linear_key_head_dim`",
+        ),
+        (delta.kernel_size == 1, "a `linear_conv_kernel_dim` of 1"),
+    ])
 }

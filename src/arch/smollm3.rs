@@ -1,6 +1,7 @@
 //! SmolLM3: Llama with some blocks that have no RoPE, and perhaps a window in those.
 
 use super::family::Family;
+use super::gguf::{Biases, Gguf};
 use super::llama::{self, LLAMA};
 use super::reader::Reader;
 use super::rope::{FULL, SLIDING};
@@ -12,7 +13,18 @@ pub(super) const SMOLLM3: Family = Family {
     model_type: "smollm3",
     title: "SmolLM3",
     computes_as: "smollm3",
-    gguf: None,
+    gguf: Some(Gguf {
+        interleaves_heads: true,
+        biases: Biases::Qkv,
+        has_head_size: true,
+        lacks: |spec| {
+            let mut numbered = spec.attentions().zip(1..);
+            numbered
+                .any(|(attention, number)| attention.rope.is_none() != (number % 4 == 0))
+                .then_some("any `no_rope_layers` but every fourth")
+        },
+        ..Gguf::named("smollm3")
+    }),
     defaults: r#"{"vocab_size": 128256, "hidden_size": 2048, "num_hidden_layers": 36,
         "num_attention_heads": 16, "num_key_value_heads": 4, "max_position_embeddings": 32768,
         "pad_token_id": 128004, "rope_theta": 2e6, "sliding_window": null,

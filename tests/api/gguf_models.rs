@@ -7,7 +7,7 @@ use candle_tune::candle_core::Device;
 use candle_tune::candle_core::quantized::gguf_file::Content;
 use candle_tune::merge::{GgufReport, GgufType, MergeOptions, Merged};
 use candle_tune::{Checkpoint, Result};
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -40,7 +40,7 @@ fn candle_reads_the_file_and_finds_the_merged_weights() {
 #[test]
 fn what_llama_cpp_would_read_as_something_else_is_refused_by_name() {
     let prefixed = json!({ "type": "ByteLevel", "add_prefix_space": true, "trim_offsets": true });
-    let stripping = json!({ "content": "<|endoftext|>", "special": true, "lstrip": true });
+    let alone = json!({ "content": "<|endoftext|>", "special": true, "single_word": true });
     let end = read_json(fixture("llama/model/tokenizer.json"))["added_tokens"][0]["id"].to_string();
     for (case, name, changes, words) in [
         ("llama", "config.json", json!({ "hidden_act": "gelu" }), "`hidden_act`"),
@@ -56,8 +56,8 @@ fn what_llama_cpp_would_read_as_something_else_is_refused_by_name() {
         (
             "llama",
             "tokenizer_config.json",
-            json!({ "added_tokens_decoder": { end: stripping } }),
-            "`lstrip`",
+            json!({ "added_tokens_decoder": { end: alone } }),
+            "`single_word`",
         ),
     ] {
         let base = copy(&format!("{case}/model"));
@@ -71,6 +71,43 @@ fn what_llama_cpp_would_read_as_something_else_is_refused_by_name() {
     assert_fails(export("gpt2/model", "classifiers/gpt2/adapter"), &["not for a language model"]);
     assert_fails(export("qwen2/model", "qwen2/adapter"), &["llama.cpp", "`head_dim`"]);
     assert_fails(export("stock/t5/model", "stock/t5/blocks"), &["`t5` cannot be exported"]);
+}
+
+#[test]
+fn each_family_names_what_llama_cpp_lacks() {
+    let plain = json!({ "attention_bias": false, "mlp_bias": false, "hidden_act": "silu" });
+    let yarn = |key: &str, value: Value| json!({ "rope_scaling": { "rope_type": "yarn", "factor": 2, key: value } });
+    for (case, changes, words) in [
+        ("llama", yarn("beta_fast", json!(16)), "`beta_fast`"),
+        ("llama", yarn("truncate", json!(false)), "`truncate`"),
+        ("gemma2", json!({ "attention_bias": true }), "`attention_bias`"),
+        ("gemma2", json!({ "tie_word_embeddings": true }), "a head that differs"),
+        ("gemma3-text", json!({ "query_pre_attn_scalar": 3 }), "`query_pre_attn_scalar`"),
+        ("gemma3-text", json!({ "hidden_activation": "relu" }), "`hidden_activation`"),
+        ("smollm3", json!({ "no_rope_layers": [0, 1, 1, 1] }), "`no_rope_layers`"),
+    ] {
+        let base = copy(&format!("{case}/model"));
+        edit_json(base.path().join("config.json"), plain.clone());
+        edit_json(base.path().join("config.json"), changes);
+        let outcome = export(base.path(), &format!("{case}/adapter"), &base.path().join("a.gguf"));
+        assert_fails(outcome, &["llama.cpp", "lacks", words]);
+    }
+}
+
+#[test]
+fn tokens_that_swallow_white_space_are_refused_where_the_prompt_has_some() {
+    let base = copy("llama/model");
+    let end = read_json(fixture("llama/model/tokenizer.json"))["added_tokens"][0]["id"].to_string();
+    let token = json!({ "content": "<|endoftext|>", "special": true, "rstrip": true });
+    let export = |after: &str| {
+        let turn = format!("{{{{ m.content + '<|endoftext|>{after}' }}}}");
+        let template = ["{% for m in messages %}", &turn, "{% endfor %}"].concat();
+        let changes = json!({ "added_tokens_decoder": { &end: token }, "chat_template": template });
+        edit_json(base.path().join("tokenizer_config.json"), changes);
+        export(base.path(), "llama/adapter", &base.path().join("a.gguf"))
+    };
+    assert_mentions(&export("").unwrap().warnings.concat(), &["white space", "<|endoftext|>"]);
+    assert_fails(export(" "), &["llama.cpp", "`rstrip`"]);
 }
 
 #[test]

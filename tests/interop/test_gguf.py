@@ -13,9 +13,25 @@ import sentencepiece
 import torch
 from peft import LoraConfig, get_peft_model
 from support import FIXTURES, GPT2, ORDERS, ROOT, SMOL, binary, tune, write_jsonl
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 from tokenizers.trainers import BpeTrainer
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GemmaTokenizer,
+    PreTrainedTokenizerFast,
+)
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
 TEXTS = [
@@ -38,6 +54,11 @@ def export(adapter, file, *flags):
     return tune("export", "--adapter", adapter, "--merged", "--out", file, *flags)
 
 
+def export_with_warnings(adapter, file):
+    command = [binary(), "export", "--adapter", adapter, "--merged", "--type", "f32", "--out", file]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stderr
+
+
 def ask(post, text, **settings):
     messages = [{"role": "user", "content": text}]
     settings |= {"temperature": 0, "max_tokens": 32, "cache_prompt": False}
@@ -48,11 +69,12 @@ def tokenize(post, text):
     return post("tokenize", content=text, add_special=True)["tokens"]
 
 
-def likeliest(post):
+def likeliest(post, **settings):
     """The 20 tokens that are likeliest after `IDS`."""
     # One token is asked for, and biased to be a whole character, which the server insists on.
     letter = [[tokenize(post, "a")[0], 100]]
-    reply = post("completion", prompt=IDS, n_predict=1, n_probs=20, logit_bias=letter)
+    settings |= {"n_predict": 1, "n_probs": 20, "logit_bias": letter, "cache_prompt": False}
+    reply = post("completion", prompt=IDS, **settings)
     return reply["completion_probabilities"][0]["top_logprobs"]
 
 
@@ -165,8 +187,9 @@ def test_the_server_words_a_message_as_training_did(row, flags, tmp_path):
 
 
 @torch.no_grad()
-def adapted(folder, family, tokenizer=None, lora=(), **settings):
-    """A tiny model with a random adapter from PEFT, in `folder`."""
+def adapted(folder, family, tokenizer=None, lora=(), whole=None, **settings):
+    """A tiny model with a random adapter from PEFT, in `folder`. `whole` is the config of a
+    multimodal model around it."""
     tokenizer = tokenizer or AutoTokenizer.from_pretrained(FIXTURES / "llama/model")
     sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
     sizes |= {"vocab_size": len(tokenizer) + 5, "initializer_range": 0.2}
@@ -174,17 +197,28 @@ def adapted(folder, family, tokenizer=None, lora=(), **settings):
     if family != "gpt2":
         sizes |= {"intermediate_size": 96, "num_key_value_heads": 2}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | settings))
-    for tensor in filter(lambda tensor: tensor.dim() == 1, model.parameters()):
-        tensor += torch.randn_like(tensor) * 0.2
+    if family == "gemma4_text":
+        sizes["vocab_size_per_layer_input"] = sizes["vocab_size"]
+    config, kind = AutoConfig.for_model(family, **sizes | settings), AutoModelForCausalLM
+    if whole:
+        config, kind = (
+            AutoConfig.for_model(**whole, text_config=config),
+            AutoModelForImageTextToText,
+        )
+    model = kind.from_config(config)
+    for name, tensor in model.state_dict().items():
+        if tensor.dim() == 1 and tensor.is_floating_point():
+            tensor += torch.randn_like(tensor) * 0.2
+        if name.endswith("A_log"):  # or all heads would forget at once
+            tensor -= 3
     for part in [model, tokenizer]:
         part.save_pretrained(folder / "model")
     lora = {"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | dict(lora)
-    model = get_peft_model(
-        AutoModelForCausalLM.from_pretrained(folder / "model"), LoraConfig(**lora)
-    )
-    for tensor in filter(lambda tensor: tensor.requires_grad, model.parameters()):
-        tensor += torch.randn_like(tensor) * 0.1
+    model = get_peft_model(kind.from_pretrained(folder / "model"), LoraConfig(**lora))
+    for name, tensor in model.named_parameters():
+        # Training on text leaves the towers' factors as they start.
+        if tensor.requires_grad and (not whole or "language_model" in name):
+            tensor += torch.randn_like(tensor) * 0.1
     model.save_pretrained(folder / "adapter", save_embedding_layers=False)
     return model.eval()
 
@@ -193,6 +227,12 @@ LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_f
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.15}
 GRANITE |= {"residual_multiplier": 0.6, "logits_scaling": 1.7}
+GEMMA = {"head_dim": 32, "sliding_window": 6}
+GEMMA3 = GEMMA | {"query_pre_attn_scalar": 32}
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA4 = GEMMA | {"global_head_dim": 64, "hidden_size_per_layer_input": 32}
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "head_dim": 32}
+DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 ENDS = {"target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["norm"]}
 
 
@@ -205,6 +245,8 @@ ENDS = {"target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["norm"
         ("qwen2", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}, {}),
         ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}, {}),
         ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}, {}),
+        ("olmo2", {"tie_word_embeddings": True}, {}),
+        ("gemma3_text", GEMMA3 | {"num_hidden_layers": 6}, ENDS),
         ("gpt2", {"n_inner": 80}, {"target_modules": ["c_attn", "c_proj", "wpe", "lm_head"]}),
     ],
 )
@@ -214,12 +256,106 @@ def test_each_family_gives_the_probabilities_of_peft(family, settings, lora, tmp
     export(tmp_path / "adapter", file, "--type", "f32")
     with llama_cpp.server(file) as post:
         found = likeliest(post)
-    theirs = model(torch.tensor([IDS])).logits[0, -1].log_softmax(-1)
+    assert_same(found, model, family)
+
+
+@torch.no_grad()
+def assert_same(found, model, family):
+    theirs = model(input_ids=torch.tensor([IDS])).logits[0, -1].log_softmax(-1)
     assert len(found) == 20
     # llama.cpp takes GELU from a table in f16.
-    assert [one["logprob"] for one in found] == pytest.approx(
-        [theirs[one["id"]].item() for one in found], abs=1e-2 if family == "gpt2" else 1e-4
-    )
+    tolerance = 1e-2 if family.startswith(("gpt2", "gemma")) else 1e-4
+    wanted = [theirs[one["id"]].item() for one in found]
+    assert [one["logprob"] for one in found] == pytest.approx(wanted, abs=tolerance)
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}
+YARN |= {"original_max_position_embeddings": 512}
+LONG = {"rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
+LONG |= {"short_factor": [1.0, 1.5, 2.0, 2.5], "long_factor": [2.0, 3.0, 5.0, 7.0]}
+PHI = {"rope_parameters": LONG, "original_max_position_embeddings": 256, "pad_token_id": 0}
+MINISTRAL = YARN | {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.4}
+MINISTRAL |= {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 1.0, "beta_slow": 0.05}
+STRETCHED = {FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0}}
+STRETCHED |= {SLIDING: {"rope_type": "default", "rope_theta": 40.0}}
+OLMO3 = {FULL: YARN | {"attention_factor": 1.3}}
+OLMO3 |= {SLIDING: {"rope_type": "default", "rope_theta": 500.0}}
+SHARING = {"num_hidden_layers": 6, "layer_types": [SLIDING, SLIDING, FULL] * 2}
+SHARING |= {"num_kv_shared_layers": 3, "use_double_wide_mlp": True, "final_logit_softcapping": 4.0}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+KEYS_AS_VALUES |= {"hidden_size_per_layer_input": 0}
+CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}
+TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "patch_size": 2}
+TOWER |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8, "image_size": 4}
+QWEN_TOWER = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1}
+QWEN_TOWER |= {"patch_size": 2, "num_position_embeddings": 4, "out_hidden_size": 64}
+# Like the real one's, these leave llama.cpp some frequencies that follow no axis.
+AXES = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [8, 4, 4]}
+
+
+def within(family, vision, **settings):
+    return {"whole": {"model_type": family, "vision_config": vision, **settings}}
+
+
+FAMILIES = {
+    "llama-yarn": ("llama", {"rope_parameters": YARN | {"attention_factor": 1.3}}),
+    "qwen2-yarn": ("qwen2", {"rope_parameters": YARN, "max_position_embeddings": 2048}),
+    "qwen3-yarn": ("qwen3", {"rope_parameters": YARN, "max_position_embeddings": 2048}),
+    "gemma2": ("gemma2", GEMMA3 | CAPS),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA3
+        | {"rope_parameters": STRETCHED, "layer_types": [SLIDING, FULL]}
+        | within("gemma3", TOWER, mm_tokens_per_image=1),
+    ),
+    "gemma4": ("gemma4_text", GEMMA4 | SHARING | within("gemma4", TOWER)),
+    "gemma4-large": ("gemma4_text", GEMMA4 | KEYS_AS_VALUES),
+    "phi3": ("phi3", PHI),
+    "smollm3": ("smollm3", {"num_hidden_layers": 5, "pad_token_id": 0}),
+    "olmo3": ("olmo3", {"num_hidden_layers": 4, "sliding_window": 6, "rope_parameters": OLMO3}),
+    "mistral3": (
+        "ministral3",
+        {"head_dim": 32, "rope_parameters": MINISTRAL}
+        | within("mistral3", TOWER | {"model_type": "pixtral"}),
+    ),
+    "lfm2": ("lfm2", {"full_attn_idxs": [1], "num_hidden_layers": 3, "block_multiple_of": 32}),
+    "qwen3vl": (
+        "qwen3_vl_text",
+        {"head_dim": 32, "rope_parameters": AXES}
+        | within("qwen3_vl", QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
+    ),
+    "qwen35": (
+        "qwen3_5_text",
+        DELTA | {"num_hidden_layers": 4} | within("qwen3_5", QWEN_TOWER),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+@torch.no_grad()
+def test_a_model_and_an_adapter_give_the_probabilities_of_peft(case, tmp_path):
+    """The merged file is also the base for the adapter's, which at a scale of -1 undoes it."""
+    family, settings = FAMILIES[case]
+    # llama.cpp applies no factors to this layer.
+    lora = {"exclude_modules": ["per_layer_model_projection"]} if case == "gemma4" else {}
+    model = adapted(tmp_path, family, lora=lora, **settings)
+    merged, adapter = tmp_path / "tuned.gguf", tmp_path / "adapter.gguf"
+    export(tmp_path / "adapter", merged, "--type", "f32")
+    tune("export", "--adapter", tmp_path / "adapter", "--out", adapter)
+    with llama_cpp.server(merged, "--lora", adapter) as post:
+        tuned, bare = (likeliest(post, lora=[{"id": 0, "scale": scale}]) for scale in [0, -1])
+    assert_same(tuned, model, family)
+    with model.disable_adapter():
+        assert_same(bare, model, family)
+
+
+def test_longrope_gets_its_long_factors_only_on_request(tmp_path):
+    model = adapted(tmp_path, "phi3", **PHI | {"original_max_position_embeddings": 16})
+    warnings = export_with_warnings(tmp_path / "adapter", file := tmp_path / "tuned.gguf")
+    assert gguf.GGUFReader(file).fields["phi3.context_length"].contents() == 16
+    flags = re.search("`(--override-kv .*?)`", warnings)[1].split()
+    with llama_cpp.server(file, *flags) as post:
+        assert_same(likeliest(post), model, "phi3")
 
 
 def read(file):
@@ -235,6 +371,9 @@ def read(file):
         ("qwen3", {"intermediate_size": 256, "tie_word_embeddings": True}, "q4_k_m"),
         ("gpt2", {"hidden_size": 256, "n_inner": 256}, "q4_k_m"),
         ("granite", {}, "q8_0"),
+        ("qwen3_5_text", DELTA | {"hidden_size": 256}, "q4_k_m"),
+        ("lfm2", {"hidden_size": 256, "full_attn_idxs": [2, 5, 7]}, "q4_k_m"),
+        ("gemma4_text", GEMMA4 | {"hidden_size_per_layer_input": 256}, "q4_k_m"),
     ],
 )
 def test_types_and_errors_are_those_of_llama_quantize(family, settings, kind, tmp_path):
@@ -247,6 +386,13 @@ def test_types_and_errors_are_those_of_llama_quantize(family, settings, kind, tm
     with llama_cpp.server(ours) as post:
         assert len(likeliest(post)) == 20
     (_, exact), (types, ours), (wanted, theirs) = map(read, [exact, ours, theirs])
+    # llama-quantize leaves this one as it finds it.
+    if "per_layer_model_proj.weight" in types:
+        assert (types.pop(name := "per_layer_model_proj.weight"), wanted.pop(name)) == (
+            "F16",
+            "F32",
+        )
+        del exact[name]
     assert types == wanted
     for name, values in exact.items():
         errors = [numpy.linalg.norm(rounded[name] - values) for rounded in [ours, theirs]]
@@ -289,6 +435,8 @@ def byte_level(words, normalizer=None, ignore_merges=False):
         ("smollm", {"words": [pre_tokenizers.Digits(individual_digits=True)]}),
         ("qwen2", {"normalizer": normalizers.NFC()}),
         ("llama-bpe", {"ignore_merges": True}),
+        ("qwen35", {"normalizer": normalizers.NFC()}),
+        ("gpt-4o", {}),
         ("dbrx", {}),
         ("tekken", {"ignore_merges": True}),
     ],
@@ -339,6 +487,60 @@ def test_sentencepiece_gives_our_tokens(template, tmp_path):
                 ]
                 text = post("apply-template", messages=chat)["prompt"]
             assert tokenize(post, text) == wanted
+
+
+TURNS = "{{ bos_token }}{% for m in messages %}{{ '<|user|>\\n' + m.content + '<|end|>\\n' }}"
+TURNS += "{% endfor %}"
+
+
+def assert_our_tokens(folder, tokenizer, kind):
+    file = folder / "tuned.gguf"
+    assert "other tokens" not in export_with_warnings(folder / "adapter", file)
+    assert gguf.GGUFReader(file).fields["tokenizer.ggml.model"].contents() == kind
+    texts = [*TEXTS, "\n".join(PROSE), "a" + " " * 11 + "b" + "\n" * 7]
+    with llama_cpp.server(file) as post:
+        for text in texts:
+            chat = [{"role": "user", "content": text}]
+            ids = tokenize(post, post("apply-template", messages=chat)["prompt"])
+            assert ids == tokenizer.apply_chat_template(chat)["input_ids"]
+        pieces = post("tokenize", content="a    b", with_pieces=True)["tokens"]
+    assert "".join(one["piece"] for one in pieces).strip() == "a    b"
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "kind"),
+    [("gemma2", GEMMA3, "llama"), ("gemma4_text", GEMMA4, "gemma4")],
+)
+def test_gemmas_rules_give_our_tokens(family, settings, kind, tmp_path):
+    model = json.loads(from_sentencepiece(tmp_path).backend_tokenizer.to_str())["model"]
+    vocab, merges = model["vocab"], [tuple(pair) for pair in model["merges"]]
+    vocab["\t"] = vocab.pop("<0x09>")
+    vocab |= {"\n": len(vocab), "\n\n": len(vocab) + 1}
+    tokenizer = GemmaTokenizer(vocab, [("\n", "\n"), *merges], chat_template=TURNS)
+    tokenizer.add_tokens(["<|user|>", "<|end|>"], special_tokens=True)
+    if family == "gemma2":
+        tokenizer.add_bos_token = True
+        runs = [text for text in vocab if len(text) > 1 and set(text) in [{"▁"}, {"\n"}]]
+        assert "▁▁" in runs
+        tokenizer.add_tokens([AddedToken(text, normalized=False) for text in runs])
+    adapted(tmp_path, family, tokenizer, **settings)
+    assert_our_tokens(tmp_path, tokenizer, kind)
+
+
+def test_phi3s_tokens_swallow_the_white_space_after_them(tmp_path):
+    inner = from_sentencepiece(tmp_path).backend_tokenizer
+    inner.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    inner.pre_tokenizer = None
+    inner.add_special_tokens(["<|endoftext|>"])
+    swallowing = ["</s>", "<|user|>", "<|end|>"]
+    inner.add_special_tokens([AddedToken(text, rstrip=True, special=True) for text in swallowing])
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<s>", eos_token="<|endoftext|>", chat_template=TURNS
+    )
+    adapted(tmp_path, "phi3", tokenizer, pad_token_id=0)
+    assert_our_tokens(tmp_path, tokenizer, "llama")
 
 
 def test_a_new_token_among_sentencepiece_is_refused_without_a_chat(tmp_path):

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::arch::{self, Architecture, HEAD, LinearSpec};
+use crate::arch::{self, Architecture, GgufWeight, HEAD, Order, Role};
 use crate::checkpoint::{Checkpoint, Weights};
 use crate::engine::kernels::Matrix;
 use crate::error::Result;
@@ -19,13 +19,14 @@ pub(super) struct Layout {
 
 pub(super) struct Layer {
     pub path: String,
-    /// llama.cpp's, or why it would not apply factors here.
+    /// Its weight's in llama.cpp, or why it would not apply factors here.
     pub name: Result<String, &'static str>,
     pub kind: Kind,
     /// As in the checkpoint.
     shape: [usize; 2],
-    /// The size of a head, if llama.cpp's converter interleaves the two halves of each for RoPE.
-    pub interleaved: Option<usize>,
+    /// Where llama.cpp's converter puts the outputs or the inputs in another order.
+    pub outputs: Option<Order>,
+    pub inputs: Option<Order>,
 }
 
 impl Layout {
@@ -33,44 +34,28 @@ impl Layout {
         let config = base.config();
         let known = Architecture::describe(config)?.and_then(|one| Some((one.family.gguf?, one)));
         let (gguf, model) = known.ok_or_else(|| arch::not_exportable(config))?;
-        let (names, spec) = (model.names, &model.spec);
-        let (hidden, tied) = (spec.hidden_size, spec.is_tied());
-
-        let outside = |path, name, kind, rows| Layer {
-            path,
-            name,
-            kind,
-            shape: [rows, hidden],
-            interleaved: None,
+        let (names, tied) = (model.names, model.spec.is_tied());
+        let layer = |weight: GgufWeight| {
+            let name = match weight.layer {
+                "token_embd" | "output" if tied => {
+                    Err("which is one tensor with its tied twin in llama.cpp")
+                }
+                "position_embd" | "per_layer_token_embd" | "per_layer_model_proj" => {
+                    Err("where llama.cpp applies none")
+                }
+                _ => Ok(weight.name()),
+            };
+            let (rows, cols) = (weight.shape[0], weight.shape[1]);
+            let (kind, shape) = match weight.role {
+                Role::Table => (Kind::Embedding, [rows, cols]),
+                _ if names.is_conv1d && weight.block.is_some() => (Kind::Conv1D, [cols, rows]),
+                _ => (Kind::Linear, [rows, cols]),
+            };
+            let path = weight.source.trim_end_matches(".weight").into();
+            Layer { path, name, kind, shape, outputs: weight.rows, inputs: weight.columns }
         };
-        let end = |path, name: &str, kind| {
-            let why = "which is one tensor with its tied twin in llama.cpp";
-            let name = if tied { Err(why) } else { Ok(name.into()) };
-            outside(path, name, kind, spec.embeddings.vocab_size)
-        };
-        let mut layers = vec![end(names.path(names.tokens), "token_embd", Kind::Embedding)];
-        if let Some(rows) = spec.embeddings.positions {
-            let name = Err("where llama.cpp applies none");
-            layers.push(outside(names.path(names.positions), name, Kind::Embedding, rows));
-        }
-        for (index, block) in spec.blocks.iter().enumerate() {
-            let branches = names.linears(block, hidden).into_iter();
-            for layer in branches.flat_map(|(inputs, output)| inputs.into_iter().chain([output])) {
-                let LinearSpec { name, gguf_name, inputs, outputs, .. } = layer;
-                let (kind, shape) = match names.is_conv1d {
-                    true => (Kind::Conv1D, [inputs, outputs]),
-                    false => (Kind::Linear, [outputs, inputs]),
-                };
-                layers.push(Layer {
-                    path: format!("{}.{name}", names.block_path(index)),
-                    name: Ok(format!("blk.{index}.{gguf_name}")),
-                    kind,
-                    shape,
-                    interleaved: gguf.interleaved(gguf_name, block),
-                });
-            }
-        }
-        layers.push(end(HEAD.into(), "output", Kind::Linear));
+        let matrices = gguf.weights(&model).into_iter().filter(|weight| weight.role.is_matrix());
+        let layers = matrices.map(layer).collect();
         Ok(Self { architecture: gguf.architecture, prefix: names.prefix, layers, tied })
     }
 

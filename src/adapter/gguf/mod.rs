@@ -10,7 +10,6 @@ use candle_core::quantized::gguf_file::Value;
 use layout::{Layer, Layout};
 
 use super::{Fingerprint, Reason, Stored};
-use crate::arch::interleave;
 use crate::checkpoint::{Checkpoint, GgufTensor, check_gguf_place, write_gguf};
 use crate::engine::kernels::transpose;
 use crate::error::{Error, Result, error};
@@ -161,11 +160,14 @@ fn factors(layer: &Layer, name: &str, lora: &Lora) -> [(GgufTensor, Vec<f32>); 2
     if layer.kind == Kind::Embedding {
         (a, a_shape) = (transpose(&a, a_shape.1), (a_shape.1, rank));
     }
-    if let Some(size) = layer.interleaved {
-        b = interleave(&b, rank, size);
+    if let Some(order) = &layer.outputs {
+        b = order.rows(&b);
+    }
+    if let Some(order) = &layer.inputs {
+        a = order.columns(&a);
     }
     [("a", a, a_shape), ("b", b, b_shape)].map(|(factor, values, (rows, cols))| {
-        let name = format!("{name}.weight.lora_{factor}");
+        let name = format!("{name}.lora_{factor}");
         (GgufTensor { name, shape: vec![rows, cols], dtype: GgmlDType::F32 }, values)
     })
 }

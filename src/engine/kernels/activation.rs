@@ -10,7 +10,7 @@ use super::vector::exp_negative;
 use super::{Buffer, lanes};
 
 /// In the order of `Function` in kernels.cu.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Function {
     Gelu,
     GeluTanh,

@@ -3,6 +3,7 @@
 use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{Device, Tensor};
 
+use crate::arch::GgufWeight;
 use crate::engine::kernels::{Precision, parallel};
 use crate::error::{Result, ensure};
 use crate::merge::tensors::Tensors;
@@ -40,19 +41,39 @@ impl Loss {
     }
 }
 
-/// The bytes of the slot with that index. A matrix is `[out, in]`.
-pub(super) fn encode(tensors: &Tensors, index: usize, dtype: GgmlDType) -> Result<(Vec<u8>, Loss)> {
+/// The bytes of `weight`, from the slot with that index.
+pub(super) fn encode(
+    tensors: &Tensors,
+    (weight, index): (&GgufWeight, usize),
+    dtype: GgmlDType,
+) -> Result<(Vec<u8>, Loss)> {
+    let (bytes, loss) = if weight.role.is_matrix() {
+        encode_matrix(tensors, (weight, index), dtype)?
+    } else {
+        let values = tensors.values(index, Precision::F32, None)?;
+        let values = values.to_f32();
+        let converted = values.iter().flat_map(|&value| weight.role.convert(value).to_le_bytes());
+        (converted.collect(), Loss::default())
+    };
+    // Each row is rounded on its own, so the rows may change places afterwards.
+    Ok((weight.rows.as_ref().map(|order| order.rows(&bytes)).unwrap_or(bytes), loss))
+}
+
+fn encode_matrix(
+    tensors: &Tensors,
+    (weight, index): (&GgufWeight, usize),
+    dtype: GgmlDType,
+) -> Result<(Vec<u8>, Loss)> {
     /// The values that one thread takes at a time. It is a multiple of every type's block.
     const CHUNK: usize = 1 << 14;
     let slot = &tensors.inventory.slots[index];
-    if slot.shape.len() == 1 {
-        let values = tensors.values(index, Precision::F32, None)?;
-        return Ok((values.as_bytes().into(), Loss::default()));
-    }
     let size = tensors.shapes[index].iter().product::<usize>();
     let mut bytes = Vec::with_capacity(size / dtype.block_size() * dtype.type_size());
     let mut loss = Loss::default();
     tensors.merged_rows(index, |before, exact| {
+        let moved =
+            weight.columns.as_ref().map(|order| [before, exact].map(|it| order.columns(it)));
+        let (before, exact) = moved.as_ref().map_or((before, exact), |[old, new]| (old, new));
         let chunk = |(at, exact): (usize, &[f32])| {
             let rounded = quantize(exact, dtype)?;
             let stored = rounded.dequantize(&Device::Cpu)?.flatten_all()?.to_vec1::<f32>()?;

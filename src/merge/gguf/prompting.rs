@@ -3,6 +3,7 @@
 use candle_core::quantized::gguf_file::Value;
 
 use crate::Tokenizer;
+use crate::arch::GgufModel;
 use crate::checkpoint::{GgufTokenizer, TEMPLATE, Usage};
 use crate::error::Result;
 use crate::merge::Merged;
@@ -26,20 +27,22 @@ impl Merged {
 }
 
 impl Prompting {
-    /// `rows` is the size of the model's vocabulary.
-    pub fn of(merged: &Merged, rows: usize) -> Result<Self> {
+    pub fn of(merged: &Merged, model: &GgufModel) -> Result<Self> {
+        let rows = model.spec.embeddings.vocab_size;
         let tokenizer = merged.stored.load_tokenizer(&merged.checkpoint)?;
         let format = prompt_format(merged, &tokenizer)?;
         let serving = format.serving(&tokenizer, &request(merged, &tokenizer, rows)?)?;
         let Serving { template, for_tools, is_chat, mut frame, .. } = serving;
         let (ends, stop) = format.stops(&tokenizer)?;
-        let usage = Usage { example: &serving.example, is_chat, ends: &ends };
-        let GgufTokenizer { settings, start, lacks_first_space, exception } =
+        let is_gemma4 = model.spec.gemma4.is_some();
+        let usage = Usage { example: &serving.example, is_chat, ends: &ends, is_gemma4 };
+        let GgufTokenizer { settings, name, start, lacks_first_space, exceptions } =
             tokenizer.gguf(rows, &usage)?;
 
         let keyed =
             settings.into_iter().map(|(key, value)| (format!("tokenizer.ggml.{key}"), value));
         let mut metadata = Vec::from_iter(keyed);
+        metadata.extend(name.map(|name| ("general.name".into(), Value::String(name.into()))));
         let (space, writes_space) = if lacks_first_space { (" ", "{{ ' ' }}") } else { ("", "") };
         let source = |text: String| Value::String(format!("{writes_space}{text}"));
         metadata.push(("tokenizer.chat_template".into(), source(template)));
@@ -55,7 +58,9 @@ impl Prompting {
         }
 
         let warnings = [
-            exception.map(|texts| format!("llama.cpp may split {texts} into other tokens than in training")),
+            (!exceptions.is_empty()).then(|| format!(
+                "llama.cpp may split {} into other tokens than in training", exceptions.join(", or ")
+            )),
             serving.needs_wording.then(|| format!(
                 "a chat template cannot hold this prompt format, so word each message as in training: {format}"
             )),

@@ -38,7 +38,7 @@ impl GgufType {
     }
 
     /// The type that is meant for a tensor, and the one that its rows allow. `is_head` also holds
-    /// for an embedding that is the head.
+    /// for the token tables of a tied model.
     pub(super) fn of(
         self,
         weight: &GgufWeight,
@@ -46,9 +46,10 @@ impl GgufType {
         is_head: bool,
     ) -> [GgmlDType; 2] {
         let wanted = match self {
-            _ if weight.shape.len() == 1 || weight.layer == "position_embd" => GgmlDType::F32,
+            _ if !weight.role.is_matrix() || weight.layer == "position_embd" => GgmlDType::F32,
             Self::F32 => GgmlDType::F32,
             Self::F16 => GgmlDType::F16,
+            _ if weight.layer == "per_layer_model_proj" => GgmlDType::F16,
             Self::Q8_0 => GgmlDType::Q8_0,
             Self::Q4_K_M if is_head => GgmlDType::Q6K,
             Self::Q4_K_M => in_medium_mix(weight, model),
@@ -68,12 +69,18 @@ impl GgufType {
 fn in_medium_mix(weight: &GgufWeight, model: &GgufModel) -> GgmlDType {
     let count = model.spec.blocks.len();
     let shares_heads = model.spec.attentions().any(|it| it.heads.num_kv_heads < it.heads.num_heads);
-    // The first and the last eighth of the blocks, and every third between them.
-    let is_sensitive = weight
-        .block
-        .is_some_and(|at| at < count / 8 || at >= 7 * count / 8 || (at - count / 8) % 3 == 2);
+    let is_value = |other: &&GgufWeight| {
+        other.role.is_matrix() && ["attn_v", "attn_qkv"].contains(&other.layer)
+    };
+    let values = || model.weights.iter().filter(is_value);
+    // The first and the last eighth of the layers of its kind, and every third between them.
+    let is_sensitive = |at: usize, count: usize| {
+        at < count / 8 || at >= 7 * count / 8 || (at - count / 8) % 3 == 2
+    };
+    let earlier = values().filter(|other| other.block < weight.block).count();
     match weight.layer {
-        "attn_v" | "attn_qkv" | "ffn_down" if is_sensitive => GgmlDType::Q6K,
+        "ffn_down" if weight.block.is_some_and(|at| is_sensitive(at, count)) => GgmlDType::Q6K,
+        "attn_v" | "attn_qkv" if is_sensitive(earlier, values().count()) => GgmlDType::Q6K,
         // In a 70B model many heads share these, so another bit costs little.
         "attn_v" if count == 80 && shares_heads => GgmlDType::Q5K,
         _ => GgmlDType::Q4K,

@@ -14,7 +14,6 @@ use crate::error::{ErrorKind, Result, ensure, error};
 use crate::json::Json;
 use crate::merge::Merged;
 use crate::nn::Kind;
-use crate::wording;
 
 /// The key by which our files are known.
 const WRITER: &str = "candle_tune.version";
@@ -57,15 +56,9 @@ impl Merged {
         let config =
             Json::parse(&serde_json::to_vec(&self.config).expect("JSON"), place, ErrorKind::Model)?;
         let model = GgufModel::of(&config)?;
-        let sources = self.slots(&model)?;
-        let Prompting { mut metadata, frame, stop, mut warnings } =
-            Prompting::of(self, model.spec.embeddings.vocab_size)?;
-        if let Some(size) = model.window {
-            warnings.push(format!(
-                "llama.cpp has no sliding window for this model, so the file's context is cut to that window, {} tokens",
-                wording::grouped(size)
-            ));
-        }
+        let sources = self.slots(&model, &config)?;
+        let Prompting { mut metadata, frame, stop, mut warnings } = Prompting::of(self, &model)?;
+        warnings.extend(model.warning.clone());
         let general = [
             ("general.architecture", Value::String(model.architecture.into())),
             ("general.type", Value::String("model".into())),
@@ -76,15 +69,18 @@ impl Merged {
         let general = general.into_iter().map(|(key, value)| (key.into(), value));
         metadata.splice(..0, general.chain(model.settings.iter().cloned()));
 
-        let head = if sources.len() == model.weights.len() { "output" } else { "token_embd" };
+        let heads: &[_] = match sources.len() == model.weights.len() {
+            true => &["output"],
+            false => &["token_embd", "per_layer_token_embd"],
+        };
         let (mut tensors, mut fallbacks) = (Vec::new(), 0);
         for (weight, _) in &sources {
-            let [wanted, dtype] = file_type.of(weight, &model, weight.layer == head);
+            let [wanted, dtype] = file_type.of(weight, &model, heads.contains(&weight.layer));
             fallbacks += usize::from(dtype != wanted);
             tensors.push(GgufTensor { name: weight.name(), shape: weight.shape.clone(), dtype });
         }
-        tensors.extend(model.rope_factors.as_ref().map(|factors| GgufTensor {
-            name: "rope_freqs.weight".into(),
+        tensors.extend(model.rope_factors.iter().map(|(name, factors)| GgufTensor {
+            name: format!("{name}.weight"),
             shape: vec![factors.len()],
             dtype: GgmlDType::F32,
         }));
@@ -92,18 +88,11 @@ impl Merged {
         let bytes = write_gguf(file, &metadata, &tensors, |at| {
             progress(at, tensors.len());
             let Some(&(weight, index)) = sources.get(at) else {
-                return Ok(
-                    bytemuck::cast_slice(model.rope_factors.as_ref().expect("it is last")).into()
-                );
+                return Ok(bytemuck::cast_slice(&model.rope_factors[at - sources.len()].1).into());
             };
-            let (bytes, loss) = encode(&self.tensors, index, tensors[at].dtype)?;
+            let (bytes, loss) = encode(&self.tensors, (weight, index), tensors[at].dtype)?;
             losses.push((&inventory.slots[index].name, loss));
-            // Each row is rounded on its own, so the rows may change places afterwards.
-            let width = bytes.len() / weight.shape[0];
-            Ok(match weight.interleaved {
-                Some(size) => arch::interleave(&bytes, width, size),
-                None => bytes,
-            })
+            Ok(bytes)
         })?;
 
         let total = losses.iter().map(|(_, loss)| *loss).fold(Loss::default(), Loss::plus);
@@ -134,23 +123,30 @@ impl Merged {
     }
 
     /// Each weight that the file needs, with the index of its slot.
-    fn slots<'a>(&self, model: &'a GgufModel) -> Result<Vec<(&'a GgufWeight, usize)>> {
+    fn slots<'a>(
+        &self,
+        model: &'a GgufModel,
+        config: &Json,
+    ) -> Result<Vec<(&'a GgufWeight, usize)>> {
         let (tensors, base) = (&*self.tensors, self.checkpoint.name());
         let (slots, mut found) = (&tensors.inventory.slots, Vec::new());
         let is_tied = tensors.tied_head().is_some()
             || (tensors.inventory.head.is_none() && model.spec.is_tied());
-        for weight in &model.weights[..model.weights.len() - usize::from(is_tied)] {
-            let name = &weight.source;
+        let whole = Vec::from_iter(slots.iter().map(|it| arch::in_whole_model(config, &it.name)));
+        let count = model.weights.len() - usize::from(is_tied && !model.needs_head);
+        for weight in &model.weights[..count] {
+            let is_twin = is_tied && weight.layer == "output";
+            let name = if is_twin { &model.weights[0].source } else { &weight.source };
             let names = [name, name.strip_prefix(model.prefix).unwrap_or(name)];
-            let index = slots.iter().position(|slot| names.contains(&&*slot.name));
+            let index = whole.iter().position(|own| names.contains(&&**own));
             let index = index.ok_or_else(|| error!(Model, "{base} has no tensor `{name}`"))?;
             let mut shape = tensors.shapes[index].clone();
             if slots[index].kind == Some(Kind::Conv1D) {
                 shape.reverse();
             }
-            let wanted = &weight.shape;
+            let wanted = weight.source_shape();
             ensure!(
-                shape == *wanted,
+                shape == wanted,
                 Model,
                 "`{name}` is {shape:?}, but the config of {base} says {wanted:?}"
             );
@@ -160,7 +156,7 @@ impl Merged {
             let is_written =
                 tensors.tied_head() == Some(index) || found.iter().any(|one| one.1 == index);
             ensure!(
-                is_written || tensors.adapters[index].is_none(),
+                is_written || !self.changes(index)?,
                 Adapter,
                 "{} changes `{}`, which llama.cpp's `{}` does not have",
                 self.stored,
@@ -169,5 +165,18 @@ impl Merged {
             );
         }
         Ok(found)
+    }
+
+    /// PEFT also puts factors on a model's towers, and training on text leaves those without effect.
+    fn changes(&self, index: usize) -> Result<bool> {
+        let Some(adapter) = &self.tensors.adapters[index] else { return Ok(false) };
+        let mut differs = adapter.lora.is_none();
+        if !differs {
+            self.tensors.merged_rows(index, |before, exact| {
+                differs |= before != exact;
+                Ok(())
+            })?;
+        }
+        Ok(differs)
     }
 }

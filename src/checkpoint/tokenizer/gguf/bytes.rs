@@ -1,7 +1,8 @@
 //! Byte-level BPE, as GPT-2 has it: finds llama.cpp's name for the way that text is cut into words.
 
 use serde_json::Value;
-use tokenizers::Tokenizer;
+use tokenizers::models::bpe::BPE;
+use tokenizers::{Model, Tokenizer};
 
 use super::refusal::Refusal;
 use crate::checkpoint::tokenizer::rules::{MISTRAL_WORDS, QWEN2_WORDS, steps};
@@ -9,14 +10,18 @@ use crate::checkpoint::tokenizer::rules::{MISTRAL_WORDS, QWEN2_WORDS, steps};
 const GPT2_WORDS: &str =
     r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 const LLAMA3_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN35_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const GPT4O_WORDS: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const DIGIT: &str = r"\p{N}";
 
 /// llama.cpp's name, the patterns that cut a text in turn, and whether a word that is a token is
 /// taken whole, without any merges.
-const KNOWN: [(&str, &[&str], bool); 6] = [
+const KNOWN: [(&str, &[&str], bool); 8] = [
     ("gpt-2", &[GPT2_WORDS], false),
     ("smollm", &[DIGIT, GPT2_WORDS], false),
     ("qwen2", &[QWEN2_WORDS], false),
+    ("qwen35", &[QWEN35_WORDS], false),
+    ("gpt-4o", &[GPT4O_WORDS], false),
     ("llama-bpe", &[LLAMA3_WORDS], true),
     ("dbrx", &[LLAMA3_WORDS], false),
     ("tekken", &[MISTRAL_WORDS], true),
@@ -29,27 +34,40 @@ pub(super) fn is_byte_level(tokenizer: &Tokenizer) -> bool {
 /// The name, and the texts that llama.cpp cuts otherwise all the same.
 pub(super) fn splitting(
     tokenizer: &Tokenizer,
-    ignores_merges: bool,
+    bpe: &BPE,
 ) -> Result<(&'static str, Option<&'static str>), Refusal> {
     let splits = steps(tokenizer.get_pre_tokenizer());
     let unknown = || Refusal::rules("pre-tokenizer", &splits);
     let patterns = patterns(&splits).ok_or_else(unknown)?;
     let mut alike = KNOWN.iter().filter(|known| known.1 == patterns).peekable();
-    alike.peek().ok_or_else(unknown)?;
-    let (name, ..) = alike.find(|known| known.2 == ignores_merges).ok_or_else(|| {
-        Refusal(format!(
-            "`ignore_merges` is {ignores_merges}, which is unusual for its pre-tokenizer"
-        ))
-    })?;
+    let (first, ignores_merges) = (*alike.peek().ok_or_else(unknown)?, bpe.ignore_merges);
+    let same = alike.find(|known| known.2 == ignores_merges);
+    let (name, ..) =
+        same.or_else(|| merges_reach_all(tokenizer, bpe).then_some(first)).ok_or_else(|| {
+            Refusal(format!(
+                "`ignore_merges` is {ignores_merges}, which is unusual for its pre-tokenizer"
+            ))
+        })?;
     let exception = match (*name, &steps(tokenizer.get_normalizer())[..]) {
-        ("tekken", []) => Some("a word in mixed case that has letters beyond ASCII"),
+        ("tekken" | "gpt-4o", []) => {
+            Some("a word that has combining marks, or mixed case and letters beyond ASCII")
+        }
         (_, []) => None,
-        ("qwen2", [only]) if only["type"] == "NFC" => {
+        ("qwen2" | "qwen35", [only]) if only["type"] == "NFC" => {
             Some("a letter whose accent is a separate character (text that is not in NFC)")
         }
         (_, others) => return Err(Refusal::rules("normalizer", others)),
     };
     Ok((name, exception))
+}
+
+/// Whether merges make each token of its text, so that `ignore_merges` changes nothing.
+fn merges_reach_all(tokenizer: &Tokenizer, bpe: &BPE) -> bool {
+    let mut merging = bpe.clone();
+    merging.ignore_merges = false;
+    let added = tokenizer.get_added_vocabulary().get_vocab();
+    let is_made = |text: &str| merging.tokenize(text).is_ok_and(|tokens| tokens.len() == 1);
+    bpe.get_vocab().keys().all(|text| added.contains_key(text) || is_made(text))
 }
 
 /// `None` if a step does more than cut around the matches of a pattern.

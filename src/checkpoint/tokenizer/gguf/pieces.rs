@@ -1,10 +1,10 @@
-//! BPE from SentencePiece, as Llama 2 and Mistral have it. llama.cpp joins any two neighbours that
+//! BPE from SentencePiece, as Llama 2, Phi-3 and Gemma have it. llama.cpp joins any two neighbours that
 //! make a token, the one with the highest score first.
 
 use std::collections::{HashMap, HashSet};
 
-use serde_json::json;
-use tokenizers::Tokenizer;
+use serde_json::{Value, json};
+use tokenizers::{AddedToken, Tokenizer};
 
 use super::refusal::{Refusal, require};
 use crate::checkpoint::tokenizer::Located;
@@ -14,6 +14,25 @@ use crate::checkpoint::tokenizer::rules::steps;
 pub(super) fn is_byte(token: &str) -> bool {
     let digits = token.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
     digits.is_some_and(|digits| digits.len() == 2 && u8::from_str_radix(digits, 16).is_ok())
+}
+
+/// Whether there is a token for each byte. Gemma 2 has the tab itself in place of `<0x09>`.
+pub(super) fn has_all_bytes(tokens: &HashSet<String>) -> bool {
+    (0..=u8::MAX).all(|byte| {
+        tokens.contains(&format!("<0x{byte:02X}>"))
+            || (byte.is_ascii() && tokens.contains(&char::from(byte).to_string()))
+    })
+}
+
+/// Whether an added token is a run of spaces, as Gemma has them. A text has no `▁` to match, so only
+/// merges make it. llama.cpp would print it as it is written unless it is a normal token.
+pub(super) fn is_spaces(token: &AddedToken) -> bool {
+    !token.special && !token.normalized && token.content.chars().all(|c| c == '▁')
+}
+
+/// Whether llama.cpp's `gemma4` can follow these merges. It cuts a text around runs of line breaks.
+pub(super) fn keep_lines_apart(merges: &[(String, String)]) -> bool {
+    merges.iter().all(|(left, right)| left.ends_with('\n') == right.starts_with('\n'))
 }
 
 /// Scores that put the tokens in the order of their merges. Each token comes with whether it is a
@@ -56,9 +75,14 @@ impl Prefix {
             (steps(tokenizer.get_normalizer()), steps(tokenizer.get_pre_tokenizer()));
         let prepends = json!({ "type": "Prepend", "prepend": "▁" });
         let marks = json!({ "type": "Replace", "pattern": { "String": " " }, "content": "▁" });
+        // Gemma's cuts at spaces, of which the normalizer has left none.
+        let is_idle = |step: &Value| {
+            step["type"] == "Split" && step["pattern"]["String"] == " " && step["invert"] == false
+        };
         let prefix = match (&cleans[..], &splits[..]) {
             ([first, second], []) if *first == prepends && *second == marks => Self::All,
             ([only], []) if *only == marks => Self::Never,
+            ([only], [split]) if *only == marks && is_idle(split) => Self::Never,
             ([], [only]) if only["replacement"] == "▁" && only["split"] == false => {
                 match only["prepend_scheme"].as_str() {
                     Some("first") => Self::First,

@@ -1,0 +1,119 @@
+//! The keys that all architectures share, but for RoPE's.
+
+use candle_core::quantized::gguf_file::Value;
+
+use super::dialect::{Gguf, Windows};
+use crate::arch::spec::{AttentionSpec, BlockSpec, MixerSpec, NormSpec, Spec};
+use crate::engine::kernels::attention::AttnMask;
+
+/// Without the architecture's name in front.
+pub(in crate::arch) type Settings = Vec<(&'static str, Value)>;
+
+pub(in crate::arch) fn size(size: usize) -> Value {
+    Value::U32(size as u32)
+}
+
+fn list(sizes: impl IntoIterator<Item = usize>) -> Value {
+    Value::Array(sizes.into_iter().map(|size| Value::I32(size as i32)).collect())
+}
+
+/// One number if all blocks have the same.
+fn per_block(spec: &Spec, of: impl Fn(&BlockSpec) -> usize) -> Value {
+    let sizes = Vec::from_iter(spec.blocks.iter().map(of));
+    if sizes.iter().all(|&own| own == sizes[0]) { size(sizes[0]) } else { list(sizes) }
+}
+
+pub(super) fn is_sliding(attention: &AttentionSpec) -> bool {
+    matches!(attention.heads.attn_mask, AttnMask::Sliding(_))
+}
+
+pub(super) fn window(spec: &Spec) -> Option<usize> {
+    spec.attentions().find_map(|attention| match attention.heads.attn_mask {
+        AttnMask::Sliding(size) => Some(size),
+        _ => None,
+    })
+}
+
+/// The n for which `holds` is true of every n-th block, and of no other.
+pub(in crate::arch) fn period(spec: &Spec, holds: impl Fn(&BlockSpec) -> bool) -> Option<usize> {
+    let period = 1 + spec.blocks.iter().position(&holds).unwrap_or(spec.blocks.len());
+    let mut numbered = spec.blocks.iter().zip(1_usize..);
+    numbered.all(|(block, at)| holds(block) == at.is_multiple_of(period)).then_some(period)
+}
+
+/// How many of RoPE's frequencies follow time, height and width. For text all three are the
+/// position. llama.cpp deals the frequencies out in turn, and would leave some unturned unless the
+/// shares are even.
+pub(in crate::arch) fn sections(spec: &Spec) -> (&'static str, Value) {
+    let count = spec.attentions().find_map(|it| Some(it.rope.as_ref()?.frequencies.len()));
+    let shares = [2, 1, 0].map(|extra| (count.unwrap_or(0) + extra) / 3);
+    ("rope.dimension_sections", list(shares.into_iter().chain([0])))
+}
+
+pub(super) fn sizes(spec: &Spec) -> Settings {
+    let of_kind = |slides| spec.attentions().find(|it| is_sliding(it) == slides);
+    let heads = of_kind(false).or(of_kind(true)).expect("it has attention").heads;
+    let kv_heads = |block: &BlockSpec| match &block.mixer {
+        MixerSpec::Attention(attention) => attention.heads.num_kv_heads,
+        // That is how llama.cpp knows such a block.
+        MixerSpec::ShortConv { .. } => 0,
+        MixerSpec::DeltaNet(_) => heads.num_kv_heads,
+    };
+    let epsilon = match spec.norm {
+        NormSpec::Layer { .. } => "attention.layer_norm_epsilon",
+        _ => "attention.layer_norm_rms_epsilon",
+    };
+    let mut all = vec![
+        ("vocab_size", size(spec.embeddings.vocab_size)),
+        ("embedding_length", size(spec.hidden_size)),
+        ("block_count", size(spec.blocks.len())),
+        ("feed_forward_length", per_block(spec, |block| block.mlp.intermediate_size)),
+        ("attention.head_count", size(heads.num_heads)),
+        ("attention.head_count_kv", per_block(spec, kv_heads)),
+        ("attention.key_length", size(heads.head_dim)),
+        ("attention.value_length", size(heads.head_dim)),
+        (epsilon, Value::F32(spec.norm.epsilon() as f32)),
+    ];
+    let mut mixers = spec.blocks.iter().map(|block| &block.mixer);
+    match mixers.find(|mixer| !matches!(mixer, MixerSpec::Attention(_))) {
+        Some(&MixerSpec::ShortConv { kernel_size, .. }) => {
+            all.push(("shortconv.l_cache", size(kernel_size)));
+        }
+        Some(&MixerSpec::DeltaNet(delta)) => all.extend([
+            ("ssm.conv_kernel", size(delta.kernel_size)),
+            ("ssm.state_size", size(delta.key_dim)),
+            ("ssm.group_count", size(delta.key_heads)),
+            ("ssm.time_step_rank", size(delta.value_heads)),
+            ("ssm.inner_size", size(delta.width())),
+        ]),
+        _ => {}
+    }
+    all
+}
+
+pub(super) fn windows(gguf: Gguf, spec: &Spec) -> Result<Settings, &'static str> {
+    const PATTERN: &str = "attention.sliding_window_pattern";
+    let Some(window) = window(spec) else { return Ok(Vec::new()) };
+    let mut all = vec![("attention.sliding_window", size(window))];
+    match gguf.windows {
+        Windows::None => all.clear(),
+        _ if spec.attentions().all(is_sliding) => return Err("models without full attention"),
+        Windows::Periodic(usual) => {
+            let period = period(spec, |block| !block.attention().is_some_and(is_sliding))
+                .ok_or("`layer_types` in which full attention does not come at even steps")?;
+            all.extend((period != usual).then_some((PATTERN, size(period))));
+        }
+        Windows::Listed => {
+            let slides = spec.attentions().map(|it| Value::Bool(is_sliding(it)));
+            all.push((PATTERN, Value::Array(slides.collect())));
+            let heads = spec.attentions().find(|it| is_sliding(it)).expect("it has one").heads;
+            let keys = [
+                "attention.key_length_swa",
+                "attention.value_length_swa",
+                "rope.dimension_count_swa",
+            ];
+            all.extend(keys.map(|key| (key, size(heads.head_dim))));
+        }
+    }
+    Ok(all)
+}

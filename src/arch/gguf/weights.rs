@@ -1,0 +1,214 @@
+//! A model's tensors, under the checkpoint's names and llama.cpp's.
+
+use super::dialect::Gguf;
+use super::order::Order;
+use crate::arch::architecture::Architecture;
+use crate::arch::names::*;
+use crate::arch::spec::{BlockSpec, MixerSpec, NormSpec};
+
+pub(crate) struct GgufWeight {
+    /// Its whole name in the checkpoint.
+    pub source: String,
+    /// llama.cpp's name for its layer, such as `attn_q`.
+    pub layer: &'static str,
+    pub block: Option<usize>,
+    /// What follows the layer's name in llama.cpp.
+    ending: &'static str,
+    /// `[out, in]` for a matrix.
+    pub shape: Vec<usize>,
+    pub role: Role,
+    pub rows: Option<Order>,
+    pub columns: Option<Order>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Table,
+    Linear,
+    /// A convolution's. The checkpoint has it as `[channels, 1, size]`.
+    Kernel,
+    Vector,
+    /// A norm's weight, which llama.cpp wants with the 1 added.
+    ZeroCentered,
+    /// The logarithms of rates of decay. llama.cpp wants the rates, and negative.
+    LogRates,
+}
+
+impl Role {
+    pub fn is_matrix(self) -> bool {
+        matches!(self, Self::Table | Self::Linear)
+    }
+
+    /// What llama.cpp's file has for a value of the checkpoint.
+    pub fn convert(self, value: f32) -> f32 {
+        match self {
+            Self::ZeroCentered => value + 1.0,
+            Self::LogRates => -value.exp(),
+            _ => value,
+        }
+    }
+}
+
+impl GgufWeight {
+    pub fn name(&self) -> String {
+        let block = self.block.map(|index| format!("blk.{index}.")).unwrap_or_default();
+        format!("{block}{}{}", self.layer, self.ending)
+    }
+
+    pub fn source_shape(&self) -> Vec<usize> {
+        match self.role {
+            Role::Kernel => vec![self.shape[0], 1, self.shape[1]],
+            _ => self.shape.clone(),
+        }
+    }
+}
+
+/// Collects the tensors of one block, or those outside the blocks.
+struct Part<'a> {
+    all: &'a mut Vec<GgufWeight>,
+    /// What their names begin with in the checkpoint.
+    prefix: String,
+    block: Option<usize>,
+}
+
+impl Part<'_> {
+    fn tensor(
+        &mut self,
+        name: &str,
+        (layer, ending): (&'static str, &'static str),
+        role: Role,
+        shape: &[usize],
+    ) {
+        let (source, block, shape) = (format!("{}{name}", self.prefix), self.block, shape.into());
+        let (rows, columns) = (None, None);
+        self.all.push(GgufWeight { source, layer, block, ending, shape, role, rows, columns });
+    }
+
+    fn weight(&mut self, name: &str, layer: &'static str, role: Role, shape: &[usize]) {
+        self.tensor(&format!("{name}.weight"), (layer, ".weight"), role, shape);
+    }
+
+    fn bias(&mut self, name: &str, layer: &'static str, size: usize) {
+        self.tensor(&format!("{name}.bias"), (layer, ".bias"), Role::Vector, &[size]);
+    }
+
+    fn linear(&mut self, LinearSpec { name, gguf_name, inputs, outputs, bias }: LinearSpec) {
+        self.weight(name, gguf_name, Role::Linear, &[outputs, inputs]);
+        if bias {
+            self.bias(name, gguf_name, outputs);
+        }
+    }
+
+    /// An empty name stands for none.
+    fn norm(&mut self, name: &str, layer: &'static str, norm: NormSpec, size: usize) {
+        match norm {
+            _ if name.is_empty() => {}
+            NormSpec::Rms { .. } => self.weight(name, layer, Role::Vector, &[size]),
+            NormSpec::ZeroCentered { .. } => self.weight(name, layer, Role::ZeroCentered, &[size]),
+            NormSpec::Layer { .. } => {
+                self.weight(name, layer, Role::Vector, &[size]);
+                self.bias(name, layer, size);
+            }
+        }
+    }
+
+    fn block(&mut self, Architecture { names, spec, .. }: &Architecture, block: &BlockSpec) {
+        let (hidden, norm) = (spec.hidden_size, block.branches.norm);
+        let norms = [
+            [(names.attention_norm, "attn_norm"), (names.output_norms[0], "post_attention_norm")],
+            [(names.mlp_norm, "ffn_norm"), (names.output_norms[1], "post_ffw_norm")],
+        ];
+        for ([before, after], (inputs, output)) in
+            norms.into_iter().zip(names.linears(block, hidden))
+        {
+            self.norm(before.0, before.1, norm, hidden);
+            inputs.into_iter().chain([output]).for_each(|layer| self.linear(layer));
+            self.norm(after.0, after.1, norm, hidden);
+        }
+        match block.mixer {
+            MixerSpec::Attention(ref attention) => {
+                let layers = names.qk_norms.into_iter().zip(["attn_q_norm", "attn_k_norm"]);
+                for ((name, layer), width) in layers.zip(attention.norm_widths()) {
+                    self.norm(name, layer, norm, width);
+                }
+            }
+            MixerSpec::ShortConv { kernel_size, .. } => {
+                self.weight(SHORT_CONV, "shortconv.conv", Role::Kernel, &[hidden, kernel_size]);
+            }
+            MixerSpec::DeltaNet(delta) => {
+                let (kernel, heads) = ([delta.channels(), delta.kernel_size], [delta.value_heads]);
+                self.weight(DELTA_CONV, "ssm_conv1d", Role::Kernel, &kernel);
+                self.tensor(DELTA_RATES, ("ssm_a", ""), Role::LogRates, &heads);
+                self.tensor(DELTA_BIASES, ("ssm_dt", ".bias"), Role::Vector, &heads);
+                self.weight("linear_attn.norm", "ssm_norm", Role::Vector, &[delta.value_dim]);
+            }
+        }
+        let Some(size) = spec.gemma4.map(|own| own.per_layer_size) else { return };
+        self.tensor(LAYER_SCALAR, ("layer_output_scale", ".weight"), Role::Vector, &[1]);
+        if size > 0 {
+            self.weight("per_layer_input_gate", "inp_gate", Role::Linear, &[size, hidden]);
+            self.weight("per_layer_projection", "proj", Role::Linear, &[hidden, size]);
+            self.norm("post_per_layer_input_norm", "post_norm", norm, hidden);
+        }
+    }
+}
+
+impl Gguf {
+    /// The token embedding is first, and the head last.
+    pub fn weights(self, model: &Architecture) -> Vec<GgufWeight> {
+        let (Architecture { names, spec, .. }, mut all) = (model, Vec::new());
+        let (hidden, table) = (spec.hidden_size, [spec.embeddings.vocab_size, spec.hidden_size]);
+        let mut body = Part { all: &mut all, prefix: names.prefix.into(), block: None };
+        body.weight(names.tokens, "token_embd", Role::Table, &table);
+        if let Some(rows) = spec.embeddings.positions {
+            body.weight(names.positions, "position_embd", Role::Table, &[rows, hidden]);
+        }
+        if let Some(own) = spec.gemma4.filter(|own| own.per_layer_size > 0) {
+            let (size, width) = (own.per_layer_size, own.per_layer_size * spec.blocks.len());
+            let (table, matrix) = ([own.per_layer_vocab_size, width], [width, hidden]);
+            body.weight("embed_tokens_per_layer", "per_layer_token_embd", Role::Table, &table);
+            body.weight(
+                "per_layer_model_projection",
+                "per_layer_model_proj",
+                Role::Linear,
+                &matrix,
+            );
+            body.norm("per_layer_projection_norm", "per_layer_proj_norm", spec.norm, size);
+        }
+        for (index, block) in spec.blocks.iter().enumerate() {
+            let prefix = format!("{}.", names.block_path(index));
+            Part { all: body.all, prefix, block: Some(index) }.block(model, block);
+        }
+        body.norm(names.final_norm, "output_norm", spec.norm, hidden);
+        body.prefix.clear();
+        body.weight(HEAD, "output", Role::Linear, &table);
+
+        for weight in &mut all {
+            if let Some(index) = weight.block {
+                self.reorder(weight, &spec.blocks[index].mixer);
+            }
+            let renamed = self.renamed.iter().find(|names| names.0 == weight.layer);
+            weight.layer = renamed.map_or(weight.layer, |names| names.1);
+        }
+        all
+    }
+
+    fn reorder(self, weight: &mut GgufWeight, mixer: &MixerSpec) {
+        let rows = weight.shape[0];
+        match (mixer, weight.layer) {
+            (MixerSpec::Attention(attention), "attn_q" | "attn_k") if self.interleaves_heads => {
+                weight.rows = Some(Order::interleaved(rows, attention.heads.head_dim));
+            }
+            (&MixerSpec::DeltaNet(delta), "attn_qkv" | "attn_gate" | "ssm_conv1d") => {
+                weight.rows = Some(Order::tiled(rows, delta, delta.value_dim));
+            }
+            (&MixerSpec::DeltaNet(delta), "ssm_alpha" | "ssm_beta" | "ssm_a" | "ssm_dt") => {
+                weight.rows = Some(Order::tiled(rows, delta, 1));
+            }
+            (&MixerSpec::DeltaNet(delta), "ssm_out") => {
+                weight.columns = Some(Order::tiled(delta.width(), delta, delta.value_dim));
+            }
+            _ => {}
+        }
+    }
+}
