@@ -28,6 +28,11 @@ impl Json {
         }
     }
 
+    /// Another object, whose errors name the same place.
+    pub fn with_fields(&self, fields: Map<String, Value>) -> Self {
+        Self { fields, place: self.place.clone(), kind: self.kind }
+    }
+
     pub fn error(&self, message: impl Into<String>) -> Error {
         Error::new(self.kind, message).at(&self.place)
     }

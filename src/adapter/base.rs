@@ -97,7 +97,7 @@ impl Stored {
     fn compare_with_named(&self, base: &Checkpoint) -> Result<()> {
         let Some(name) = self.base_model.as_deref() else { return Ok(()) };
         let revision = self.json.get::<String>("revision")?.filter(|text| !text.is_empty());
-        let place = |name: &str| Path::new(name).canonicalize().ok().filter(|path| path.is_dir());
+        let place = |name: &str| Path::new(name).canonicalize().ok();
         let named = match place(name) {
             Some(folder) if Some(&folder) == place(base.name()).as_ref() => return Ok(()),
             Some(folder) => Checkpoint::open(folder).ok(),

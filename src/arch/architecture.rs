@@ -95,7 +95,7 @@ pub(crate) fn model_types(is_wanted: fn(&ModelType) -> bool) -> String {
     Vec::from_iter(ModelType::all().into_iter().filter(is_wanted).map(|one| one.name)).join(", ")
 }
 
-fn named(model_type: &str) -> Option<&'static Family> {
+pub(super) fn named(model_type: &str) -> Option<&'static Family> {
     FAMILIES.iter().find(|family| family.model_type == model_type)
 }
 

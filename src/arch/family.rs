@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::gguf::Gguf;
+use super::dialect::Gguf;
 use super::names::Names;
 use super::reader::Reader;
 use super::spec::Spec;

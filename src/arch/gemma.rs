@@ -2,8 +2,8 @@
 //! scaled embeddings, and windows in most blocks. Gemma 2 caps its scores and logits. Gemma 3 has
 //! norms on queries and keys instead, and another RoPE within the windows.
 
+use super::dialect;
 use super::family::{Family, TokenizerClass};
-use super::gguf;
 use super::llama::{self, LLAMA};
 use super::names::Names;
 use super::reader::Reader;
@@ -19,7 +19,7 @@ pub(super) const GEMMA2: Family = Family {
     computes_as: "gemma2",
     names: &NAMES,
     tokenizer: TokenizerClass::Default("GemmaTokenizer"),
-    gguf: Some(gguf::GEMMA2),
+    gguf: Some(dialect::GEMMA2),
     defaults: r#"{"vocab_size": 256000, "hidden_size": 2304, "intermediate_size": 9216,
         "num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4,
         "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "pad_token_id": 0,
@@ -33,7 +33,7 @@ pub(super) const GEMMA3: Family = Family {
     model_type: "gemma3_text",
     title: "Gemma 3 (270M, 1B)",
     computes_as: "gemma3_text",
-    gguf: Some(gguf::GEMMA3),
+    gguf: Some(dialect::GEMMA3),
     defaults: r#"{"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216,
         "num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4,
         "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "pad_token_id": 0,

@@ -3,9 +3,9 @@
 
 use std::collections::BTreeMap;
 
+use super::dialect;
 use super::family::Family;
 use super::gemma::{self, GEMMA3};
-use super::gguf;
 use super::names::Names;
 use super::reader::Reader;
 use super::rope::{self, FULL};
@@ -20,7 +20,7 @@ pub(super) const GEMMA4: Family = Family {
     title: "Gemma 4 without its towers",
     computes_as: "gemma4_text",
     names: &Names { classifier: "", ..gemma::NAMES },
-    gguf: Some(gguf::GEMMA4),
+    gguf: Some(dialect::GEMMA4),
     defaults: r#"{"vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216,
         "num_hidden_layers": 30, "num_attention_heads": 8, "num_key_value_heads": 4,
         "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "pad_token_id": 0,

@@ -1,7 +1,7 @@
 //! GPT-2.
 
+use super::dialect::{Biases, Gguf};
 use super::family::{Family, TokenizerClass};
-use super::gguf::{Biases, Gguf};
 use super::names::Names;
 use super::reader::Reader;
 use super::spec::*;

@@ -2,8 +2,8 @@
 
 use candle_core::quantized::gguf_file::Value;
 
+use super::dialect::{Gguf, Settings};
 use super::family::{Family, TokenizerClass};
-use super::gguf::{Gguf, Settings};
 use super::llama::{self, LLAMA};
 use super::names::Names;
 use super::reader::Reader;

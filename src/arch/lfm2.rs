@@ -1,7 +1,7 @@
 //! LFM2: most blocks have a short gated convolution in place of attention.
 
+use super::dialect::{Gguf, first_of};
 use super::family::Family;
-use super::gguf::{Gguf, first_of};
 use super::llama::{self, LLAMA};
 use super::names::Names;
 use super::reader::{Reader, positive};

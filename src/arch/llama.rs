@@ -1,7 +1,7 @@
 //! Llama, and the layout that most decoders share with it.
 
+use super::dialect::{Biases, Gguf};
 use super::family::{Family, TokenizerClass};
-use super::gguf::{Biases, Gguf};
 use super::names::Names;
 use super::reader::{Reader, token_ids};
 use super::rope;

@@ -2,8 +2,8 @@
 
 use candle_core::quantized::gguf_file::Value;
 
+use super::dialect::{self, Gguf};
 use super::family::{Family, TokenizerClass};
-use super::gguf::{self, Gguf};
 use super::llama::{self, LLAMA};
 use super::reader::Reader;
 use super::rope;
@@ -32,7 +32,7 @@ pub(super) const MINISTRAL3: Family = Family {
             let (beta, context) = scaling.unwrap_or_default();
             vec![
                 ("attention.temperature_scale", Value::F32(beta)),
-                ("rope.scaling.original_context_length", gguf::size(context as usize)),
+                ("rope.scaling.original_context_length", dialect::size(context as usize)),
             ]
         },
         ..llama::GGUF

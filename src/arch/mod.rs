@@ -4,6 +4,7 @@
 mod architecture;
 mod bert;
 mod deberta;
+mod dialect;
 mod facts;
 mod family;
 mod gemma;
@@ -33,7 +34,9 @@ pub(crate) use facts::{
     can_untie, classifier_has_pooler, context_length, has_token_types, tokenizer_class,
     untiable_types,
 };
-pub(crate) use gguf::{GgufModel, GgufWeight, Order, Role, not_exportable};
+pub(crate) use gguf::{
+    Contents, GgufBase, GgufModel, GgufWeight, Order, Role, gguf_json, not_exportable,
+};
 pub(crate) use maths::Maths;
 pub(crate) use multimodal::{TEXT_MODEL, in_whole_model, is_multimodal, set_tied, set_vocab_size};
 pub(crate) use names::{

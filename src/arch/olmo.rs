@@ -1,8 +1,8 @@
 //! OLMo 2: Llama with each branch's norm after it, and norms over all queries and over all keys.
 //! OLMo 3 adds windows, within which RoPE is not scaled.
 
+use super::dialect::{Gguf, Head, Windows};
 use super::family::{Family, TokenizerClass};
-use super::gguf::{Gguf, Head, Windows};
 use super::llama::{self, LLAMA};
 use super::names::Names;
 use super::reader::Reader;

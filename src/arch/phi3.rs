@@ -1,7 +1,7 @@
 //! Phi-3 and Phi-4: Llama with fused projections, and RoPE that may turn only a part of each head.
 
+use super::dialect::{self, Gguf};
 use super::family::{Family, TokenizerClass};
-use super::gguf::{self, Gguf};
 use super::llama::{self, LLAMA};
 use super::names::Names;
 use super::reader::Reader;
@@ -24,7 +24,7 @@ pub(super) const PHI3: Family = Family {
     gguf: Some(Gguf {
         has_long_rope: true,
         // Older versions of llama.cpp need the key.
-        settings: |_, _| vec![("attention.sliding_window", gguf::size(0))],
+        settings: |_, _| vec![("attention.sliding_window", dialect::size(0))],
         ..Gguf::named("phi3")
     }),
     defaults: r#"{"vocab_size": 32064, "hidden_size": 3072, "intermediate_size": 8192,

@@ -3,8 +3,8 @@
 
 use serde_json::{Map, Value};
 
+use super::dialect::{self, Biases, Gguf};
 use super::family::{Family, TokenizerClass};
-use super::gguf::{self, Biases, Gguf};
 use super::llama::{self, LLAMA};
 use super::names::Names;
 use super::reader::Reader;
@@ -47,8 +47,8 @@ pub(super) const QWEN3_VL: Family = Family {
             let vision = config.fields.get("vision_config");
             let layers = vision.and_then(|it| it.get("deepstack_visual_indexes")?.as_array());
             vec![
-                gguf::sections(spec),
-                ("n_deepstack_layers", gguf::size(layers.map_or(0, Vec::len))),
+                dialect::sections(spec),
+                ("n_deepstack_layers", dialect::size(layers.map_or(0, Vec::len))),
             ]
         },
         ..GGUF

@@ -2,8 +2,8 @@
 //! attention with a gate on its output. For text, the three axes of its RoPE all hold the token's
 //! position.
 
+use super::dialect::{self, Gguf, first_of};
 use super::family::{Family, TokenizerClass};
-use super::gguf::{self, Gguf, first_of};
 use super::llama::{self, LLAMA};
 use super::reader::Reader;
 use super::rope;
@@ -22,8 +22,8 @@ pub(super) const QWEN3_5: Family = Family {
         renamed: &[("ffn_norm", "post_attention_norm")],
         has_head_size: true,
         settings: |spec, _| {
-            let interval = gguf::size(interval(spec).unwrap_or_default());
-            vec![gguf::sections(spec), ("full_attention_interval", interval)]
+            let interval = dialect::size(interval(spec).unwrap_or_default());
+            vec![dialect::sections(spec), ("full_attention_interval", interval)]
         },
         lacks,
         ..Gguf::named("qwen35")
@@ -63,7 +63,7 @@ fn read(config: &mut Reader<'_>) -> Result<Spec> {
 }
 
 fn interval(spec: &Spec) -> Option<usize> {
-    gguf::period(spec, |block| block.attention().is_some())
+    dialect::period(spec, |block| block.attention().is_some())
 }
 
 /// In llama.cpp.

@@ -1,7 +1,7 @@
 //! SmolLM3: Llama with some blocks that have no RoPE, and perhaps a window in those.
 
+use super::dialect::{Biases, Gguf};
 use super::family::Family;
-use super::gguf::{Biases, Gguf};
 use super::llama::{self, LLAMA};
 use super::reader::Reader;
 use super::rope::{FULL, SLIDING};

@@ -7,12 +7,10 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use super::tokenizer::chat::PROCESSOR_TEMPLATE;
+use super::file_names::NAMED_TEMPLATES;
 use super::tokenizer::{ADDED, DECODER, SETTINGS, SPECIAL, TOKENIZER};
 use super::{Checkpoint, GENERATION, TEMPLATE, TokenizerFiles};
-use crate::error::{Error, ErrorKind, Result};
-
-/// The folder of the chat templates that have a name.
-pub(crate) const NAMED_TEMPLATES: &str = "additional_chat_templates";
+use crate::error::{Error, Result};
 
 /// The files that are copied, where a checkpoint has them.
 const COPIED: [&str; 18] = [
@@ -79,10 +77,13 @@ impl Companions {
             }
             // transformers reads these as UTF-8 without a byte order mark.
             let is_text = path.ends_with(".json") || path.ends_with(".jinja");
-            let bytes = checkpoint.source.read(path, |path| match is_text {
-                true => crate::text::read(path, ErrorKind::Model).map(String::into_bytes),
-                false => fs::read(path).map_err(Error::io("read", path)),
-            })?;
+            let source = &checkpoint.source;
+            let bytes = match is_text {
+                true => source.text(path, |_, text| Ok(text.as_bytes().to_vec()))?,
+                false => {
+                    source.read(path, |path| fs::read(path).map_err(Error::io("read", path)))?
+                }
+            };
             files.0.extend(bytes.map(|bytes| (path.into(), bytes)));
         }
         for (path, text) in tokenizer.into_iter().flat_map(TokenizerFiles::iter) {

@@ -2,8 +2,11 @@
 
 pub(crate) mod bitsandbytes;
 mod companions;
+mod file_names;
 mod fp8;
 mod gguf_file;
+mod gguf_rules;
+mod gguf_source;
 #[cfg(feature = "hub")]
 mod hub;
 mod hub_options;
@@ -21,8 +24,11 @@ mod weights;
 
 use std::path::Path;
 
-pub(crate) use companions::{NAMED_TEMPLATES, files_among, is_companion};
+pub(crate) use companions::{files_among, is_companion};
+use file_names::CONFIG;
+pub(crate) use file_names::{GENERATION, NAMED_TEMPLATES};
 pub(crate) use gguf_file::{GgufTensor, check_gguf_place, write_gguf};
+pub(crate) use gguf_source::{NO_CHAT, OWN_CONFIG};
 #[cfg(feature = "hub")]
 pub(crate) use hub::{Destination, Existing};
 pub use hub_options::{Download, HubOptions};
@@ -45,8 +51,6 @@ use crate::arch::{self, Architecture, Maths, token_ids};
 use crate::error::{Error, Result, ensure, error};
 use crate::json::Json;
 
-const CONFIG: &str = "config.json";
-pub(crate) const GENERATION: &str = "generation_config.json";
 const WEIGHTS: &str = "model.safetensors";
 
 /// A model in the layout of transformers: `config.json`, weights and a tokenizer.
@@ -61,7 +65,7 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens a folder, or else a model on the hub such as `openai-community/gpt2`.
+    /// Opens a folder or a GGUF file, or else a model on the hub such as `openai-community/gpt2`.
     ///
     /// Only the config is read now; weights and tokenizer are fetched when they are first needed.
     /// The cache is the one that Python's `huggingface_hub` uses, and `HF_TOKEN`, `HF_HOME`,
@@ -80,8 +84,9 @@ impl Checkpoint {
             let folder = std::path::absolute(path).map_err(Error::io("find", path))?;
             (folder.display().to_string(), Source::Folder(folder))
         } else if path.exists() {
-            let advice = format!("give the folder that holds the model's {CONFIG}");
-            return Err(error!(Model, "{shown} is a file; {advice}"));
+            ensure!(revision.is_none(), Config, "{shown} is a file, so it has no revisions");
+            let file = std::path::absolute(path).map_err(Error::io("find", path))?;
+            (file.display().to_string(), Source::Gguf(gguf_source::GgufSource::open(file)?.into()))
         } else if let Some(id) = path.to_str().filter(|id| is_hub_id(id)) {
             (id.to_owned(), Source::hub(id, "model", CONFIG, options)?)
         } else {
@@ -160,7 +165,7 @@ impl Checkpoint {
     /// The one that its files come from, if they come from the hub.
     pub(crate) fn commit(&self) -> Option<&str> {
         match &self.source {
-            Source::Folder(_) => None,
+            Source::Folder(_) | Source::Gguf(_) => None,
             #[cfg(feature = "hub")]
             Source::Hub(repo) => Some(&repo.revision),
         }

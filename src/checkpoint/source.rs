@@ -1,9 +1,9 @@
-//! Where files come from: a folder, or a repository on the hub.
+//! Where files come from: a folder, a GGUF file, or a repository on the hub.
 
 use std::path::{Path, PathBuf};
-#[cfg(feature = "hub")]
 use std::sync::Arc;
 
+use super::gguf_source::GgufSource;
 #[cfg(feature = "hub")]
 use super::hub;
 use super::hub_options::{HubOptions, stays_inside};
@@ -13,6 +13,7 @@ use crate::json::Json;
 #[derive(Clone, Debug)]
 pub(crate) enum Source {
     Folder(PathBuf),
+    Gguf(Arc<GgufSource>),
     #[cfg(feature = "hub")]
     Hub(Arc<hub::Repo>),
 }
@@ -72,12 +73,27 @@ impl Source {
                 let path = folder.join(name);
                 path.exists().then(|| parse(&path)).transpose()
             }
+            Self::Gguf(_) => Ok(None),
             #[cfg(feature = "hub")]
             Self::Hub(repo) => repo.read(name, parse),
         }
     }
 
+    /// The same for a file of text, which may also be made from a GGUF file's keys.
+    pub(super) fn text<T>(
+        &self,
+        name: &str,
+        parse: impl Fn(&Path, &str) -> Result<T>,
+    ) -> Result<Option<T>> {
+        match self {
+            Self::Gguf(file) => file.text(name)?.map(|text| parse(&file.path, &text)).transpose(),
+            _ => self.read(name, |path| parse(path, &crate::text::read(path, ErrorKind::Model)?)),
+        }
+    }
+
     pub(super) fn json(&self, name: &str) -> Result<Option<Json>> {
-        self.read(name, |path| Json::read(path, ErrorKind::Model))
+        self.text(name, |path, text| {
+            Json::parse(text.as_bytes(), path.display().to_string(), ErrorKind::Model)
+        })
     }
 }

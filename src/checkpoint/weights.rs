@@ -7,7 +7,7 @@ use std::sync::Arc;
 use candle_core::{Device, Tensor};
 use safetensors::Dtype;
 
-use super::{Checkpoint, TensorFile, WEIGHTS, bitsandbytes, fp8};
+use super::{Checkpoint, Source, TensorFile, WEIGHTS, bitsandbytes, fp8};
 use crate::arch;
 use crate::engine::kernels::{Checksum, Values};
 use crate::error::{ErrorKind, Result, ensure, error};
@@ -212,6 +212,9 @@ impl Weights {
 }
 
 fn open_any(checkpoint: &Checkpoint) -> Result<Option<Vec<Shard>>> {
+    if let Source::Gguf(file) = &checkpoint.source {
+        return Ok(Some(vec![(file.tensors()?, BTreeSet::new())]));
+    }
     FILES.iter().find_map(|name| open_files(checkpoint, name).transpose()).transpose()
 }
 

@@ -23,7 +23,7 @@ settings! {
         Local #[expect(dead_code, reason = "it is read before the others are parsed")] config: Option<PathBuf>, "FILE";
     }
     "Model" => {
-        /// A hub id or a folder. Default: the adapter's base model.
+        /// A hub id, a folder or a GGUF file. Default: the adapter's base model.
         Stored model: Option<PathBuf>, "ID|DIR";
         /// The model's branch, tag or commit on the hub.
         Stored revision: Option<String>;

@@ -49,7 +49,7 @@ impl Job {
         if let Some(other) = trained_on.filter(|_| by_name).map(Path::display) {
             warning!(self, "the adapter was trained on {other}, not on {}", model.display());
         }
-        let recorded = info.as_ref().filter(|_| trained_on == Some(model) && !model.is_dir());
+        let recorded = info.as_ref().filter(|_| trained_on == Some(model) && !model.exists());
         let revision = settings.revision.clone().or_else(|| recorded?.revision.clone());
         let checkpoint =
             self.checkpoint(model, revision).map_err(|fault| match settings.model {

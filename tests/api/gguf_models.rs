@@ -1,7 +1,7 @@
 //! Whole models as GGUF files. `tests/interop` runs them in llama.cpp.
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use candle_tune::candle_core::Device;
 use candle_tune::candle_core::quantized::gguf_file::Content;
@@ -132,4 +132,51 @@ fn only_an_earlier_export_and_its_unedited_modelfile_are_replaced() {
     let bytes = fs::read(&other).unwrap();
     assert_fails(export("adapter.gguf"), &["adapter.gguf", "not replaced"]);
     assert_eq!(fs::read(other).unwrap(), bytes);
+}
+
+/// The file for a fixture's model with its adapter.
+fn as_file(case: &str, folder: &TempDir) -> PathBuf {
+    let file = folder.path().join("base.gguf");
+    let merged = Merged::open(&checkpoint(case), fixture(case).join("adapter"), in_f32()).unwrap();
+    merged.save_gguf(&file, GgufType::F32).unwrap();
+    file
+}
+
+#[test]
+fn a_base_that_cannot_be_read_as_it_is_meant_is_refused_by_name() {
+    let folder = TempDir::new().unwrap();
+    let file = as_file("llama", &folder);
+    let bytes = fs::read(&file).unwrap();
+    let changed = |old: &str, new: &str| {
+        let at = bytes.windows(old.len()).position(|text| text == old.as_bytes()).unwrap();
+        [&bytes[..at], new.as_bytes(), &bytes[at + old.len()..]].concat()
+    };
+    for (bytes, words) in [
+        (changed("llama", "mamba"), "`mamba` cannot be read"),
+        (changed("llama.vocab_size", "llama.expert_use"), "`llama.expert_use`"),
+        (changed("blk.1.attn_v", "blk.1.attn_x"), "blk.1.attn_x.weight"),
+        (changed("gpt-2", "olmo9"), "`olmo9`"),
+        (changed("GGUF", "text"), "or a GGUF file"),
+        (bytes[..bytes.len() - 40].into(), "cut short"),
+        (bytes[..200].into(), "cut short"),
+    ] {
+        fs::write(&file, bytes).unwrap();
+        assert_fails(Checkpoint::open(&file).and_then(|base| base.tokenizer()), &[words]);
+    }
+    candle_tune::adapter::export_gguf(
+        &checkpoint("llama"),
+        fixture("llama/adapter"),
+        folder.path().join("a.gguf"),
+    )
+    .unwrap();
+    assert_fails(Checkpoint::open(folder.path().join("a.gguf")), &["`adapter`", "no model"]);
+}
+
+#[test]
+fn an_export_does_not_replace_its_own_base() {
+    let folder = TempDir::new().unwrap();
+    let file = as_file("llama", &folder);
+    let bytes = fs::read(&file).unwrap();
+    assert_fails(export(&file, "llama/adapter", &file), &["is the base model"]);
+    assert_eq!(fs::read(file).unwrap(), bytes);
 }

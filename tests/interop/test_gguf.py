@@ -11,7 +11,7 @@ import numpy
 import pytest
 import sentencepiece
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from support import FIXTURES, GPT2, ORDERS, ROOT, SMOL, binary, tune, write_jsonl
 from tokenizers import (
     AddedToken,
@@ -183,6 +183,8 @@ def test_the_server_words_a_message_as_training_did(row, flags, tmp_path):
     with llama_cpp.server(file) as post:
         ids = tokenize(post, post("apply-template", messages=CHAT[:1])["prompt"])
     example = tune("preview", *flags)["shown"][0]
+    if "--chat-template" not in flags:
+        assert tune("preview", "--model", file, "--data", data)["shown"][0] == example
     assert example["input_ids"][: len(ids)] == ids and example["labels"][len(ids)] != -100
 
 
@@ -233,6 +235,7 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 GEMMA4 = GEMMA | {"global_head_dim": 64, "hidden_size_per_layer_input": 32}
 DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "head_dim": 32}
 DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+QUANTIZABLE = {"hidden_size": 256, "num_hidden_layers": 4}
 ENDS = {"target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["norm"]}
 
 
@@ -349,6 +352,58 @@ def test_a_model_and_an_adapter_give_the_probabilities_of_peft(case, tmp_path):
         assert_same(bare, model, family)
 
 
+BASES = {name: case for name, case in FAMILIES.items() if name not in ["qwen2-yarn", "qwen3vl"]}
+BASES |= {
+    "gpt2": ("gpt2", {"n_inner": 80}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 8192}}),
+    "qwen2": ("qwen2", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
+    "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+}
+
+
+@pytest.mark.parametrize("case", BASES)
+@torch.no_grad()
+def test_a_file_is_the_base_that_it_was_made_from(case, tmp_path):
+    family, settings = BASES[case]
+    original, file = adapted(tmp_path, family, **settings), tmp_path / "base.gguf"
+    export(tmp_path / "adapter", file, "--type", "f32")
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "the cat", "completion": " sat"}])
+    flags = "--steps 1 --warmup 0 --lr 1e-2 --samples 0 --eval-split 0".split()
+    tune("train", "--model", file, "--data", data, *flags, "--out", tmp_path / "new")
+    tune("merge", "--adapter", tmp_path / "new", "--out", tmp_path / "merged")
+
+    # PEFT takes the new adapter away again, which leaves what was read from the file.
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    ids = torch.tensor([IDS])
+    tuned, wanted = merged(ids).logits, original(input_ids=ids).logits
+    undone = PeftModel.from_pretrained(merged, tmp_path / "new")
+    for layer in filter(lambda layer: hasattr(layer, "set_scale"), undone.modules()):
+        layer.set_scale("default", -1)
+    assert (tuned - wanted).abs().max() > 1e-2
+    torch.testing.assert_close(undone(input_ids=ids).logits, wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_a_quantized_file_is_read_as_llama_cpp_reads_it(tmp_path):
+    adapted(tmp_path, "qwen3_5_text", lora={"lora_alpha": 1e-9}, **DELTA | QUANTIZABLE)
+    exact, base, again = (tmp_path / f"{name}.gguf" for name in ["exact", "base", "again"])
+    export(tmp_path / "adapter", exact, "--type", "f32")
+    command = [llama_cpp.program("llama-quantize"), exact, base, "q4_k_m", "1"]
+    subprocess.run(command, check=True, capture_output=True)
+    export(tmp_path / "adapter", again, "--type", "f32", "--model", base, "--allow-other-base")
+    (types, theirs), (_, ours) = read(base), read(again)
+    assert {"Q4_K", "Q6_K", "Q5_0"} <= set(types.values()) and ours.keys() == theirs.keys()
+    for name, values in theirs.items():
+        # They are held in f16.
+        numpy.testing.assert_allclose(ours[name], values, rtol=2**-11, atol=1e-6, err_msg=name)
+
+
+def read_back(folder, file):
+    """The tokenizer that is read from the file."""
+    flags = ["--model", file, "--allow-other-base", "--out", folder / "merged"]
+    tune("merge", "--adapter", folder / "adapter", *flags)
+    return AutoTokenizer.from_pretrained(folder / "merged")
+
+
 def test_longrope_gets_its_long_factors_only_on_request(tmp_path):
     model = adapted(tmp_path, "phi3", **PHI | {"original_max_position_embeddings": 16})
     warnings = export_with_warnings(tmp_path / "adapter", file := tmp_path / "tuned.gguf")
@@ -447,6 +502,7 @@ def test_each_known_way_to_split_text_gives_our_tokens(name, rules, tmp_path):
     export(tmp_path / "adapter", file := tmp_path / "tuned.gguf")
     assert gguf.GGUFReader(file).fields["tokenizer.ggml.pre"].contents() == name
     texts = [*TEXTS, "\n".join(PROSE), " a</s> b"]
+    assert read_back(tmp_path, file)(texts)["input_ids"] == tokenizer(texts)["input_ids"]
     with llama_cpp.server(file) as post:
         assert [tokenize(post, text) for text in texts] == tokenizer(texts)["input_ids"]
 
@@ -498,11 +554,13 @@ def assert_our_tokens(folder, tokenizer, kind):
     assert "other tokens" not in export_with_warnings(folder / "adapter", file)
     assert gguf.GGUFReader(file).fields["tokenizer.ggml.model"].contents() == kind
     texts = [*TEXTS, "\n".join(PROSE), "a" + " " * 11 + "b" + "\n" * 7]
+    again = read_back(folder, file)
     with llama_cpp.server(file) as post:
         for text in texts:
             chat = [{"role": "user", "content": text}]
             ids = tokenize(post, post("apply-template", messages=chat)["prompt"])
             assert ids == tokenizer.apply_chat_template(chat)["input_ids"]
+            assert ids == again.apply_chat_template(chat)["input_ids"]
         pieces = post("tokenize", content="a    b", with_pieces=True)["tokens"]
     assert "".join(one["piece"] for one in pieces).strip() == "a    b"
 

@@ -1,7 +1,8 @@
 //! A decoder as llama.cpp's files describe it: its settings, and its tensors.
 
-mod dialect;
-mod gemma;
+mod base;
+mod config;
+mod keys;
 mod order;
 mod rope;
 mod settings;
@@ -9,14 +10,13 @@ mod weights;
 
 use candle_core::quantized::gguf_file::Value;
 
-pub(crate) use dialect::Gguf;
-pub(super) use dialect::{Biases, Head, Windows, first_of};
-pub(super) use gemma::{GEMMA2, GEMMA3, GEMMA4};
+pub(crate) use base::{GgufBase, gguf_json};
+pub(crate) use keys::Contents;
 pub(crate) use order::Order;
-pub(super) use settings::{Settings, period, sections, size};
 pub(crate) use weights::{GgufWeight, Role};
 
 use super::architecture::{Architecture, model_type, model_types, text_config};
+use super::dialect::{Gguf, Head, Windows, size, window};
 use super::facts::context_length;
 use super::rope::Scaling;
 use super::spec::Spec;
@@ -84,7 +84,7 @@ impl GgufModel {
 
 /// The length up to which llama.cpp computes the same model, and why that is not the `whole`.
 fn context(gguf: Gguf, spec: &Spec, whole: usize) -> (usize, Option<String>) {
-    let window = settings::window(spec).filter(|_| gguf.windows == Windows::None).map(|size| {
+    let window = window(spec).filter(|_| gguf.windows == Windows::None).map(|size| {
         let why = format!(
             "llama.cpp has no sliding window for this model, so the file's context is cut to that window, {} tokens",
             grouped(size)

@@ -21,6 +21,17 @@ impl Order {
         Self((0..first).chain(values).collect())
     }
 
+    pub fn source(&self, place: usize) -> usize {
+        self.0[place]
+    }
+
+    /// The order that undoes this one.
+    pub fn inverse(&self) -> Self {
+        let mut places = Vec::from_iter(0..self.0.len());
+        places.sort_by_key(|&place| self.0[place]);
+        Self(places)
+    }
+
     /// Of a whole matrix.
     pub fn rows<T: Copy>(&self, values: &[T]) -> Vec<T> {
         let width = values.len() / self.0.len();

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use candle_core::quantized::gguf_file::Value;
 
-use super::dialect::{Gguf, Windows};
-use super::settings::{Settings, is_sliding, size};
+use crate::arch::dialect::{Gguf, Settings, Windows, is_sliding, size};
 use crate::arch::rope::{RopeSpec, Scaling, rope_frequencies};
 use crate::arch::spec::Spec;
 
@@ -13,7 +12,7 @@ const FACTOR: &str = "rope.scaling.factor";
 const GAIN: &str = "rope.scaling.attn_factor";
 const ORIGINAL: &str = "rope.scaling.original_context_length";
 /// The factor for a pair of values that is not turned.
-const STILL: f32 = 1e30;
+pub(super) const STILL: f32 = 1e30;
 
 /// Adds the keys, and returns the tensors of factors. It fails with what llama.cpp lacks.
 pub(super) fn describe(

@@ -2,52 +2,13 @@
 
 use candle_core::quantized::gguf_file::Value;
 
-use super::dialect::{Gguf, Windows};
-use crate::arch::spec::{AttentionSpec, BlockSpec, MixerSpec, NormSpec, Spec};
-use crate::engine::kernels::attention::AttnMask;
-
-/// Without the architecture's name in front.
-pub(in crate::arch) type Settings = Vec<(&'static str, Value)>;
-
-pub(in crate::arch) fn size(size: usize) -> Value {
-    Value::U32(size as u32)
-}
-
-fn list(sizes: impl IntoIterator<Item = usize>) -> Value {
-    Value::Array(sizes.into_iter().map(|size| Value::I32(size as i32)).collect())
-}
+use crate::arch::dialect::{Gguf, Settings, Windows, is_sliding, list, period, size, window};
+use crate::arch::spec::{BlockSpec, MixerSpec, NormSpec, Spec};
 
 /// One number if all blocks have the same.
 fn per_block(spec: &Spec, of: impl Fn(&BlockSpec) -> usize) -> Value {
     let sizes = Vec::from_iter(spec.blocks.iter().map(of));
     if sizes.iter().all(|&own| own == sizes[0]) { size(sizes[0]) } else { list(sizes) }
-}
-
-pub(super) fn is_sliding(attention: &AttentionSpec) -> bool {
-    matches!(attention.heads.attn_mask, AttnMask::Sliding(_))
-}
-
-pub(super) fn window(spec: &Spec) -> Option<usize> {
-    spec.attentions().find_map(|attention| match attention.heads.attn_mask {
-        AttnMask::Sliding(size) => Some(size),
-        _ => None,
-    })
-}
-
-/// The n for which `holds` is true of every n-th block, and of no other.
-pub(in crate::arch) fn period(spec: &Spec, holds: impl Fn(&BlockSpec) -> bool) -> Option<usize> {
-    let period = 1 + spec.blocks.iter().position(&holds).unwrap_or(spec.blocks.len());
-    let mut numbered = spec.blocks.iter().zip(1_usize..);
-    numbered.all(|(block, at)| holds(block) == at.is_multiple_of(period)).then_some(period)
-}
-
-/// How many of RoPE's frequencies follow time, height and width. For text all three are the
-/// position. llama.cpp deals the frequencies out in turn, and would leave some unturned unless the
-/// shares are even.
-pub(in crate::arch) fn sections(spec: &Spec) -> (&'static str, Value) {
-    let count = spec.attentions().find_map(|it| Some(it.rope.as_ref()?.frequencies.len()));
-    let shares = [2, 1, 0].map(|extra| (count.unwrap_or(0) + extra) / 3);
-    ("rope.dimension_sections", list(shares.into_iter().chain([0])))
 }
 
 pub(super) fn sizes(spec: &Spec) -> Settings {

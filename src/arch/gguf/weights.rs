@@ -1,8 +1,8 @@
 //! A model's tensors, under the checkpoint's names and llama.cpp's.
 
-use super::dialect::Gguf;
 use super::order::Order;
 use crate::arch::architecture::Architecture;
+use crate::arch::dialect::Gguf;
 use crate::arch::names::*;
 use crate::arch::spec::{BlockSpec, MixerSpec, NormSpec};
 
@@ -44,6 +44,15 @@ impl Role {
         match self {
             Self::ZeroCentered => value + 1.0,
             Self::LogRates => -value.exp(),
+            _ => value,
+        }
+    }
+
+    /// The reverse.
+    pub fn revert(self, value: f32) -> f32 {
+        match self {
+            Self::ZeroCentered => value - 1.0,
+            Self::LogRates => (-value).ln(),
             _ => value,
         }
     }

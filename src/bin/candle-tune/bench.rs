@@ -19,7 +19,7 @@ const MAX_TOKENS: usize = 1 << 26;
 #[derive(clap::Args)]
 #[command(args = flags::of(&[QUANTIZE, DEVICE, "alone rank-timeout"]))]
 pub struct Args {
-    /// A hub id or a folder
+    /// A hub id, a folder or a GGUF file
     #[arg(long, value_name = "ID|DIR", default_value = "HuggingFaceTB/SmolLM2-135M")]
     model: PathBuf,
     /// The rank, on all linear layers but the head

@@ -12,7 +12,7 @@ use crate::flags::{self, PROMPTS, QUANTIZE, TEXTS};
 #[derive(clap::Args)]
 #[command(args = flags::of(&["model revision", QUANTIZE]))]
 #[command(args = flags::of(&[TEXTS, PROMPTS]).map(|arg| arg.requires("data")))]
-#[command(mut_arg("model", |arg| arg.required(true).help("A hub id or a folder")))]
+#[command(mut_arg("model", |arg| arg.required(true).help("A hub id, a folder or a GGUF file")))]
 #[command(mut_arg("quantize", |arg| arg.help("The method; required unless the model is stored quantized")))]
 pub struct Args {
     /// A new folder for the quantized model; without it there is only the report

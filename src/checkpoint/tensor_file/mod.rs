@@ -1,6 +1,7 @@
-//! Reads a safetensors or PyTorch file tensor by tensor. It is not mapped, so no page is in memory
-//! twice.
+//! Reads a safetensors, PyTorch or GGUF file tensor by tensor. It is not mapped, so no page is in
+//! memory twice.
 
+mod gguf;
 mod location;
 mod pickle;
 mod safe;
@@ -10,9 +11,11 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use safetensors::Dtype;
 
+pub(super) use gguf::Packed;
 use location::Location;
 
 use crate::engine::kernels::Values;
@@ -25,6 +28,8 @@ pub(crate) struct TensorFile {
     path: PathBuf,
     file: File,
     tensors: BTreeMap<String, Location>,
+    /// Those of a GGUF file, which have to be decoded.
+    packed: Arc<BTreeMap<String, Packed>>,
     metadata: safe::FileMetadata,
     pub(super) kind: ErrorKind,
 }
@@ -49,7 +54,14 @@ impl TensorFile {
             safe::index(&file, start, size)
         }
         .map_err(fault)?;
-        Ok(Self { path: path.into(), file, tensors, metadata, kind })
+        Ok(Self { path: path.into(), file, tensors, packed: Arc::default(), metadata, kind })
+    }
+
+    pub(super) fn of_gguf(path: &Path, packed: Arc<BTreeMap<String, Packed>>) -> Result<Self> {
+        let file = File::open(path).map_err(Error::io("read", path))?;
+        let tensors = packed.iter().map(|(name, one)| (name.clone(), one.location())).collect();
+        let (metadata, kind) = (safe::FileMetadata::new(), ErrorKind::Model);
+        Ok(Self { path: path.into(), file, tensors, packed, metadata, kind })
     }
 
     pub fn path(&self) -> &Path {
@@ -80,6 +92,9 @@ impl TensorFile {
     /// A tensor's bytes, whatever its type, as `u8` or `i8`.
     pub fn read_bytes<T: bytemuck::Pod>(&self, name: &str) -> Result<Vec<T>> {
         const { assert!(size_of::<T>() == 1) };
+        if self.packed.contains_key(name) {
+            return Ok(bytemuck::cast_slice(self.read(name)?.as_bytes()).into());
+        }
         self.read_as(self.locate(name)?)
     }
 
@@ -87,6 +102,7 @@ impl TensorFile {
     pub fn read(&self, name: &str) -> Result<Values> {
         let tensor = self.locate(name)?;
         let values = match tensor.dtype {
+            _ if self.packed.contains_key(name) => self.packed[name].read(&self.path)?,
             Dtype::F32 => Values::F32(self.read_as(tensor)?),
             Dtype::BF16 => Values::Bf16(self.read_as(tensor)?),
             Dtype::F16 => Values::F16(self.read_as(tensor)?),

@@ -6,14 +6,12 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use crate::checkpoint::Checkpoint;
+pub(crate) use crate::checkpoint::file_names::{SETTINGS, TEMPLATE, TOKENIZER};
 use crate::error::{ErrorKind, Result, unless_it_panics};
 use crate::json::Json;
 
-pub(crate) const TOKENIZER: &str = "tokenizer.json";
-pub(crate) const SETTINGS: &str = "tokenizer_config.json";
 pub(crate) const SPECIAL: &str = "special_tokens_map.json";
 pub(crate) const ADDED: &str = "added_tokens.json";
-pub(crate) const TEMPLATE: &str = "chat_template.jinja";
 
 /// The setting that lists added tokens by their ids.
 pub(crate) const DECODER: &str = "added_tokens_decoder";
@@ -99,10 +97,7 @@ impl Origin {
             Some((path, text)) => parse(&path, text).map(Some),
             None if self.own.as_ref().is_some_and(|(_, files)| files.hides(name)) => Ok(None),
             None if name == ADDED && self.own(TOKENIZER).is_some() => Ok(None),
-            None => self
-                .checkpoint
-                .source
-                .read(name, |path| parse(path, &crate::text::read(path, ErrorKind::Model)?)),
+            None => self.checkpoint.source.text(name, parse),
         }
     }
 

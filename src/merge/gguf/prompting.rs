@@ -4,7 +4,7 @@ use candle_core::quantized::gguf_file::Value;
 
 use crate::Tokenizer;
 use crate::arch::GgufModel;
-use crate::checkpoint::{GgufTokenizer, TEMPLATE, Usage};
+use crate::checkpoint::{GgufTokenizer, NO_CHAT, OWN_CONFIG, TEMPLATE, Usage};
 use crate::error::Result;
 use crate::merge::Merged;
 use crate::prompt::{ChatTemplate, Frame, PromptFormat, Serving};
@@ -46,6 +46,10 @@ impl Prompting {
         let (space, writes_space) = if lacks_first_space { (" ", "{{ ' ' }}") } else { ("", "") };
         let source = |text: String| Value::String(format!("{writes_space}{text}"));
         metadata.push(("tokenizer.chat_template".into(), source(template)));
+        if !is_chat {
+            let record = serde_json::json!(merged.config.get(OWN_CONFIG));
+            metadata.push((NO_CHAT.into(), Value::String(record.to_string())));
+        }
         if let Some(text) = for_tools {
             let names = Value::Array(vec![Value::String("tool_use".into())]);
             metadata.push(("tokenizer.chat_templates".into(), names));

@@ -45,6 +45,13 @@ impl Merged {
         progress: impl Fn(usize, usize),
     ) -> Result<GgufReport> {
         check_gguf_file(file)?;
+        let place = |path: &Path| path.canonicalize().ok();
+        ensure!(
+            !file.exists() || place(file) != place(self.checkpoint.name().as_ref()),
+            Config,
+            "{} is the base model, so it is not replaced; name another file",
+            file.display()
+        );
         let inventory = &self.tensors.inventory;
         ensure!(
             inventory.task.is_none() && !inventory.is_headless,

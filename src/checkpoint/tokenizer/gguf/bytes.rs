@@ -5,27 +5,8 @@ use tokenizers::models::bpe::BPE;
 use tokenizers::{Model, Tokenizer};
 
 use super::refusal::Refusal;
-use crate::checkpoint::tokenizer::rules::{MISTRAL_WORDS, QWEN2_WORDS, steps};
-
-const GPT2_WORDS: &str =
-    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
-const LLAMA3_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const QWEN35_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const GPT4O_WORDS: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const DIGIT: &str = r"\p{N}";
-
-/// llama.cpp's name, the patterns that cut a text in turn, and whether a word that is a token is
-/// taken whole, without any merges.
-const KNOWN: [(&str, &[&str], bool); 8] = [
-    ("gpt-2", &[GPT2_WORDS], false),
-    ("smollm", &[DIGIT, GPT2_WORDS], false),
-    ("qwen2", &[QWEN2_WORDS], false),
-    ("qwen35", &[QWEN35_WORDS], false),
-    ("gpt-4o", &[GPT4O_WORDS], false),
-    ("llama-bpe", &[LLAMA3_WORDS], true),
-    ("dbrx", &[LLAMA3_WORDS], false),
-    ("tekken", &[MISTRAL_WORDS], true),
-];
+use crate::checkpoint::gguf_rules::{DIGIT, GPT2_WORDS, KNOWN};
+use crate::checkpoint::tokenizer::rules::steps;
 
 pub(super) fn is_byte_level(tokenizer: &Tokenizer) -> bool {
     steps(tokenizer.get_pre_tokenizer()).iter().any(|step| step["type"] == "ByteLevel")

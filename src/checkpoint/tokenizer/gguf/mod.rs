@@ -12,16 +12,9 @@ use candle_core::quantized::gguf_file::Value;
 use tokenizers::{Model, ModelWrapper};
 
 use super::Tokenizer;
+use crate::checkpoint::gguf_rules::{BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED};
 use crate::error::Result;
 use refusal::{Refusal, require};
-
-/// llama.cpp's types of tokens.
-const NORMAL: i32 = 1;
-const UNKNOWN: i32 = 2;
-const CONTROL: i32 = 3;
-const USER_DEFINED: i32 = 4;
-const UNUSED: i32 = 5;
-const BYTE: i32 = 6;
 
 /// Gemma 4 marks thoughts and tool calls with these. llama-server sees them only if they are printed.
 const PRINTED: [&str; 7] = [

@@ -3,11 +3,7 @@
 use tokenizers::{AddedToken, Tokenizer};
 
 use super::refusal::{Refusal, require};
-
-/// If a model's name has this in it, llama.cpp drops the white space after its added tokens.
-const PHI3: &str = "phi3";
-/// But not after these.
-const KEEPING: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
+use crate::checkpoint::gguf_rules::{KEEPING, PHI3, strips_after};
 
 /// The name that the model needs, and the texts that llama.cpp splits otherwise all the same.
 /// `example` must not be one of those.
@@ -22,7 +18,7 @@ pub(super) fn settle(
         require(!single_word, &format!("its token {content:?} has `single_word`"))?;
     }
     let differs_after = |token: &AddedToken, as_phi3: bool| {
-        token.rstrip != (as_phi3 && !KEEPING.contains(&&*token.content))
+        token.rstrip != (as_phi3 && strips_after(PHI3, &token.content))
     };
     let count = |as_phi3| added.iter().filter(|token| differs_after(token, as_phi3)).count();
     // llama.cpp fails on such a model if it lacks one of these.

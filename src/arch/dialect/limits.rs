@@ -1,6 +1,6 @@
 //! What llama.cpp computes under one architecture's name.
 
-use super::settings::Settings;
+use super::terms::Settings;
 use crate::arch::spec::Spec;
 use crate::engine::kernels::activation::Function;
 use crate::json::Json;
@@ -84,7 +84,7 @@ impl Gguf {
     }
 
     /// Fails with the words for what llama.cpp lacks.
-    pub(super) fn check(self, spec: &Spec) -> Result<(), &'static str> {
+    pub(in crate::arch) fn check(self, spec: &Spec) -> Result<(), &'static str> {
         let mlp = spec.blocks[0].mlp;
         let has_bias = spec.attentions().any(|it| match self.biases {
             Biases::None => it.qkv_bias || it.output_bias,

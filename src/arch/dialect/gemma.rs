@@ -2,8 +2,8 @@
 
 use candle_core::quantized::gguf_file::Value;
 
-use super::dialect::{Gguf, Head, Windows, first_of};
-use super::settings::{Settings, is_sliding, size, window};
+use super::limits::{Gguf, Head, Windows, first_of};
+use super::terms::{Settings, is_sliding, size, window};
 use crate::arch::rope::Scaling;
 use crate::arch::spec::{HeadSpec, KeyValues, Spec};
 use crate::engine::kernels::activation::Function;
@@ -22,7 +22,7 @@ pub(in crate::arch) const GEMMA2: Gguf = Gguf {
             (is_uncapped, "models without `attn_logit_softcapping` or `final_logit_softcapping`"),
             (window(spec).is_none(), WINDOWLESS),
         ];
-        first_of(lacking).or(lacks_scale(spec, 46))
+        first_of(lacking).or(lacks_scale(spec, "gemma2"))
     },
     ..GEMMA3
 };
@@ -32,7 +32,7 @@ pub(in crate::arch) const GEMMA3: Gguf = Gguf {
     has_head_size: true,
     windows: Windows::Periodic(6),
     settings: |spec, _| caps(spec),
-    lacks: |spec| lacks_yarn(spec).or(lacks_scale(spec, 62)),
+    lacks: |spec| lacks_yarn(spec).or(lacks_scale(spec, "gemma3")),
     ..Gguf::named("gemma3")
 };
 
@@ -55,10 +55,14 @@ fn caps(spec: &Spec) -> Settings {
 }
 
 /// No file holds the scale of the scores. llama.cpp knows the 27B model, which has another than the
-/// rest, by its number of `blocks`.
-fn lacks_scale(spec: &Spec, blocks: usize) -> Option<&'static str> {
+/// rest, by its number of blocks.
+pub(in crate::arch) fn blocks_of_27b(architecture: &str) -> usize {
+    if architecture == "gemma2" { 46 } else { 62 }
+}
+
+fn lacks_scale(spec: &Spec, architecture: &str) -> Option<&'static str> {
     let heads = spec.attentions().next()?.heads;
-    let is_largest = spec.blocks.len() == blocks;
+    let is_largest = spec.blocks.len() == blocks_of_27b(architecture);
     let scalar = if is_largest { spec.hidden_size / heads.num_heads } else { heads.head_dim };
     let differs = (heads.scale * (scalar as f32).sqrt() - 1.0).abs() > 1e-6;
     differs.then_some("this `query_pre_attn_scalar`")
