@@ -6,8 +6,8 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use super::tokenizer::chat::PROCESSOR_TEMPLATE;
 use super::file_names::NAMED_TEMPLATES;
+use super::tokenizer::chat::PROCESSOR_TEMPLATE;
 use super::tokenizer::{ADDED, DECODER, SETTINGS, SPECIAL, TOKENIZER};
 use super::{Checkpoint, GENERATION, TEMPLATE, TokenizerFiles};
 use crate::error::{Error, Result};

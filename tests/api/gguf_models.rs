@@ -95,6 +95,17 @@ fn each_family_names_what_llama_cpp_lacks() {
 }
 
 #[test]
+fn the_context_ends_where_dynamic_scaling_would_begin() {
+    let base = copy("llama/model");
+    let changes = json!({ "rope_scaling": { "rope_type": "dynamic", "factor": 4 }, "max_position_embeddings": 96 });
+    edit_json(base.path().join("config.json"), changes);
+    let file = base.path().join("a.gguf");
+    let report = export(base.path(), "llama/adapter", &file).unwrap();
+    assert_mentions(&report.warnings.concat(), &["dynamic", "96 tokens"]);
+    assert_eq!(Checkpoint::open(file).unwrap().context_length().unwrap(), Some(96));
+}
+
+#[test]
 fn tokens_that_swallow_white_space_are_refused_where_the_prompt_has_some() {
     let base = copy("llama/model");
     let end = read_json(fixture("llama/model/tokenizer.json"))["added_tokens"][0]["id"].to_string();

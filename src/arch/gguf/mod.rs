@@ -91,17 +91,20 @@ fn context(gguf: Gguf, spec: &Spec, whole: usize) -> (usize, Option<String>) {
         );
         (size, why)
     });
-    let original = spec.attentions().find_map(|it| match it.rope.as_ref()?.scaling {
-        Scaling::Long { context, .. } => Some(context),
-        _ => None,
-    });
-    let original = original.map(|size| {
-        let why = format!(
-            "with a context above {} tokens, llama.cpp takes LongRoPE's long factors even for short texts, so the file's context is cut to that; `--override-kv {}.context_length=int:{whole}` undoes this",
-            grouped(size),
-            gguf.architecture
-        );
-        (size, why)
+    let original = spec.attentions().find_map(|it| {
+        let (size, why) = match it.rope.as_ref()?.scaling {
+            Scaling::Long { context, .. } => (context, format!(
+                "with a context above {} tokens, llama.cpp takes LongRoPE's long factors even for short texts, so the file's context is cut to that; `--override-kv {}.context_length=int:{whole}` undoes this",
+                grouped(context),
+                gguf.architecture
+            )),
+            Scaling::Dynamic { context, .. } => (context, format!(
+                "llama.cpp has no dynamic scaling of RoPE, so the file's context is cut to the {} tokens that need none",
+                grouped(context)
+            )),
+            _ => return None,
+        };
+        Some((size, why))
     });
     let shortest = window.into_iter().chain(original).min().filter(|cut| cut.0 < whole);
     shortest.map_or((whole, None), |(size, why)| (size, Some(why)))
