@@ -1,13 +1,13 @@
 //! Whole models as GGUF files. `tests/interop` runs them in llama.cpp.
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use candle_tune::candle_core::Device;
 use candle_tune::candle_core::quantized::gguf_file::Content;
 use candle_tune::merge::{GgufReport, GgufType, MergeOptions, Merged};
 use candle_tune::{Checkpoint, Result};
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -40,7 +40,7 @@ fn candle_reads_the_file_and_finds_the_merged_weights() {
 #[test]
 fn what_llama_cpp_would_read_as_something_else_is_refused_by_name() {
     let prefixed = json!({ "type": "ByteLevel", "add_prefix_space": true, "trim_offsets": true });
-    let stripping = json!({ "content": "<|endoftext|>", "special": true, "lstrip": true });
+    let alone = json!({ "content": "<|endoftext|>", "special": true, "single_word": true });
     let end = read_json(fixture("llama/model/tokenizer.json"))["added_tokens"][0]["id"].to_string();
     for (case, name, changes, words) in [
         ("llama", "config.json", json!({ "hidden_act": "gelu" }), "`hidden_act`"),
@@ -56,8 +56,8 @@ fn what_llama_cpp_would_read_as_something_else_is_refused_by_name() {
         (
             "llama",
             "tokenizer_config.json",
-            json!({ "added_tokens_decoder": { end: stripping } }),
-            "`lstrip`",
+            json!({ "added_tokens_decoder": { end: alone } }),
+            "`single_word`",
         ),
     ] {
         let base = copy(&format!("{case}/model"));
@@ -71,6 +71,54 @@ fn what_llama_cpp_would_read_as_something_else_is_refused_by_name() {
     assert_fails(export("gpt2/model", "classifiers/gpt2/adapter"), &["not for a language model"]);
     assert_fails(export("qwen2/model", "qwen2/adapter"), &["llama.cpp", "`head_dim`"]);
     assert_fails(export("stock/t5/model", "stock/t5/blocks"), &["`t5` cannot be exported"]);
+}
+
+#[test]
+fn each_family_names_what_llama_cpp_lacks() {
+    let plain = json!({ "attention_bias": false, "mlp_bias": false, "hidden_act": "silu" });
+    let yarn = |key: &str, value: Value| json!({ "rope_scaling": { "rope_type": "yarn", "factor": 2, key: value } });
+    for (case, changes, words) in [
+        ("llama", yarn("beta_fast", json!(16)), "`beta_fast`"),
+        ("llama", yarn("truncate", json!(false)), "`truncate`"),
+        ("gemma2", json!({ "attention_bias": true }), "`attention_bias`"),
+        ("gemma2", json!({ "tie_word_embeddings": true }), "a head that differs"),
+        ("gemma3-text", json!({ "query_pre_attn_scalar": 3 }), "`query_pre_attn_scalar`"),
+        ("gemma3-text", json!({ "hidden_activation": "relu" }), "`hidden_activation`"),
+        ("smollm3", json!({ "no_rope_layers": [0, 1, 1, 1] }), "`no_rope_layers`"),
+    ] {
+        let base = copy(&format!("{case}/model"));
+        edit_json(base.path().join("config.json"), plain.clone());
+        edit_json(base.path().join("config.json"), changes);
+        let outcome = export(base.path(), &format!("{case}/adapter"), &base.path().join("a.gguf"));
+        assert_fails(outcome, &["llama.cpp", "lacks", words]);
+    }
+}
+
+#[test]
+fn the_context_ends_where_dynamic_scaling_would_begin() {
+    let base = copy("llama/model");
+    let changes = json!({ "rope_scaling": { "rope_type": "dynamic", "factor": 4 }, "max_position_embeddings": 96 });
+    edit_json(base.path().join("config.json"), changes);
+    let file = base.path().join("a.gguf");
+    let report = export(base.path(), "llama/adapter", &file).unwrap();
+    assert_mentions(&report.warnings.concat(), &["dynamic", "96 tokens"]);
+    assert_eq!(Checkpoint::open(file).unwrap().context_length().unwrap(), Some(96));
+}
+
+#[test]
+fn tokens_that_swallow_white_space_are_refused_where_the_prompt_has_some() {
+    let base = copy("llama/model");
+    let end = read_json(fixture("llama/model/tokenizer.json"))["added_tokens"][0]["id"].to_string();
+    let token = json!({ "content": "<|endoftext|>", "special": true, "rstrip": true });
+    let export = |after: &str| {
+        let turn = format!("{{{{ m.content + '<|endoftext|>{after}' }}}}");
+        let template = ["{% for m in messages %}", &turn, "{% endfor %}"].concat();
+        let changes = json!({ "added_tokens_decoder": { &end: token }, "chat_template": template });
+        edit_json(base.path().join("tokenizer_config.json"), changes);
+        export(base.path(), "llama/adapter", &base.path().join("a.gguf"))
+    };
+    assert_mentions(&export("").unwrap().warnings.concat(), &["white space", "<|endoftext|>"]);
+    assert_fails(export(" "), &["llama.cpp", "`rstrip`"]);
 }
 
 #[test]
@@ -95,4 +143,51 @@ fn only_an_earlier_export_and_its_unedited_modelfile_are_replaced() {
     let bytes = fs::read(&other).unwrap();
     assert_fails(export("adapter.gguf"), &["adapter.gguf", "not replaced"]);
     assert_eq!(fs::read(other).unwrap(), bytes);
+}
+
+/// The file for a fixture's model with its adapter.
+fn as_file(case: &str, folder: &TempDir) -> PathBuf {
+    let file = folder.path().join("base.gguf");
+    let merged = Merged::open(&checkpoint(case), fixture(case).join("adapter"), in_f32()).unwrap();
+    merged.save_gguf(&file, GgufType::F32).unwrap();
+    file
+}
+
+#[test]
+fn a_base_that_cannot_be_read_as_it_is_meant_is_refused_by_name() {
+    let folder = TempDir::new().unwrap();
+    let file = as_file("llama", &folder);
+    let bytes = fs::read(&file).unwrap();
+    let changed = |old: &str, new: &str| {
+        let at = bytes.windows(old.len()).position(|text| text == old.as_bytes()).unwrap();
+        [&bytes[..at], new.as_bytes(), &bytes[at + old.len()..]].concat()
+    };
+    for (bytes, words) in [
+        (changed("llama", "mamba"), "`mamba` cannot be read"),
+        (changed("llama.vocab_size", "llama.expert_use"), "`llama.expert_use`"),
+        (changed("blk.1.attn_v", "blk.1.attn_x"), "blk.1.attn_x.weight"),
+        (changed("gpt-2", "olmo9"), "`olmo9`"),
+        (changed("GGUF", "text"), "or a GGUF file"),
+        (bytes[..bytes.len() - 40].into(), "cut short"),
+        (bytes[..200].into(), "cut short"),
+    ] {
+        fs::write(&file, bytes).unwrap();
+        assert_fails(Checkpoint::open(&file).and_then(|base| base.tokenizer()), &[words]);
+    }
+    candle_tune::adapter::export_gguf(
+        &checkpoint("llama"),
+        fixture("llama/adapter"),
+        folder.path().join("a.gguf"),
+    )
+    .unwrap();
+    assert_fails(Checkpoint::open(folder.path().join("a.gguf")), &["`adapter`", "no model"]);
+}
+
+#[test]
+fn an_export_does_not_replace_its_own_base() {
+    let folder = TempDir::new().unwrap();
+    let file = as_file("llama", &folder);
+    let bytes = fs::read(&file).unwrap();
+    assert_fails(export(&file, "llama/adapter", &file), &["is the base model"]);
+    assert_eq!(fs::read(file).unwrap(), bytes);
 }
