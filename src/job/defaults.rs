@@ -4,7 +4,7 @@
 //! A resumed run chooses again, so a choice depends on nothing that resuming lets change. A change
 //! to any rule needs a new version of the settings file.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{HashMap, HashSet};
 
 use super::builder::{Job, note};
 use super::file::shown;
@@ -84,7 +84,7 @@ pub(super) fn choose<T: Learner>(
             examples: examples.len(),
             tokens: tokens(examples),
             supervised_tokens: sequences.iter().map(|it| it.targets().count()).sum(),
-            novelty: novelty(sequences),
+            novelty: novelty(&sample(sequences)),
             eval_tokens: held_out.map_or(0, tokens),
         };
         settle(&mut job, "eval_split", split);
@@ -101,24 +101,36 @@ pub(super) fn choose<T: Learner>(
     job.check_needs().and_then(|()| job.parsed())
 }
 
+/// Distinct examples with about the same number of supervised tokens for any data, since
+/// [`novelty`] falls with that number.
+fn sample(examples: &[Example]) -> Vec<&Example> {
+    let mut seen = HashSet::new();
+    // One long reply to several wordings of a question is no pattern.
+    let distinct = spread(examples, 2048).map(|(_, example)| example).filter(|example| {
+        let reply = Vec::from_iter(example.targets().map(|(_, id)| id));
+        seen.insert(if reply.len() < 16 { example.ids().to_vec() } else { reply })
+    });
+    let distinct = Vec::from_iter(distinct);
+    let tokens: usize = distinct.iter().map(|example| example.targets().count()).sum();
+    let count = (4096 * distinct.len() / tokens.max(1)).clamp(8, 128);
+    spread(&distinct, count).map(|(_, &example)| example).collect()
+}
+
 /// The share of the supervised tokens that follow the token before them nowhere else: neither
-/// earlier in their example, nor in another. It is taken from up to 128 distinct examples, since it
-/// would fall with their number.
-fn novelty(examples: &[Example]) -> f64 {
-    let sample =
-        BTreeMap::from_iter(spread(examples, 128).map(|(_, example)| (example.ids(), example)));
+/// earlier in their example, nor in another.
+fn novelty(sample: &[&Example]) -> f64 {
     // For each pair of tokens, its example and its first place there, unless several have it.
     let mut firsts = HashMap::new();
-    for (index, ids) in sample.keys().enumerate() {
-        for (at, pair) in ids.windows(2).enumerate() {
+    for (index, example) in sample.iter().enumerate() {
+        for (at, pair) in example.ids().windows(2).enumerate() {
             let first = firsts.entry(pair).or_insert(Some((index, at)));
             first.take_if(|first| first.0 != index);
         }
     }
     let (mut new, mut all) = (0_u32, 0_u32);
-    for (index, (ids, example)) in sample.iter().enumerate() {
+    for (index, example) in sample.iter().enumerate() {
         for (at, _) in example.targets() {
-            new += u32::from(firsts[&ids[at..at + 2]] == Some((index, at)));
+            new += u32::from(firsts[&example.ids()[at..at + 2]] == Some((index, at)));
             all += 1;
         }
     }

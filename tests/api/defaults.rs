@@ -113,6 +113,21 @@ fn replies_that_follow_a_pattern_are_trained_harder_and_free_ones_more_gently() 
 }
 
 #[test]
+fn one_reply_to_several_prompts_is_no_pattern() {
+    let row = |n: usize| {
+        let reply = (0..16).map(|at| 20 + 16 * (n % 10) as i64 + at);
+        let ids = Vec::from_iter([1 + n as i64 / 10].into_iter().chain(reply));
+        json!({ "input_ids": ids, "labels": ([&[-100], &ids[1..]].concat()) })
+    };
+    let folder = TempDir::new().unwrap();
+    let rows = json!(Vec::from_iter((0..40).map(row)));
+    fs::write(folder.path().join("a.json"), rows.to_string()).unwrap();
+    run(&folder, &format!("{} --steps 1 --out a", TRAIN.replace("data.csv", "a.json"))).json();
+    let text = fs::read_to_string(folder.path().join("a/resolved-settings.toml")).unwrap();
+    assert_eq!(text.parse::<toml::Table>().unwrap()["lr"].as_float(), Some(1e-3));
+}
+
+#[test]
 fn the_rate_follows_the_scale_and_the_start() {
     let folder = workspace(40, 40);
     for (flags, rate) in [
