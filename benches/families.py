@@ -41,7 +41,8 @@ def compare(name: str, folder: Path, args: argparse.Namespace) -> None:
         ours, peer = (statistics.median(pair[side][key] for pair in rounds) for side in (0, 1))
         ratio = statistics.median(pair[0][key] / pair[1][key] for pair in rounds)
         print(f"| {name}: {what} | {ours:.0f} | {peer:.0f} | {ratio:.2f} |", flush=True)
-    run = figures(train(model, [256] * args.batch, folder, f"--steps 2 --batch-size {args.batch}"))
+    # The estimate is for a full micro-batch of 768 tokens. Four rows would make two smaller ones.
+    run = figures(train(model, [256] * 3, folder, "--steps 2"))
     estimate, peak = run["estimated_peak_mib"], run["peak_rss_mib"]
     print(f"| {name}: estimate, peak | {estimate:.0f} | {peak:.0f} | {estimate / peak:.2f} |")
 
