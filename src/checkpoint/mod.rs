@@ -87,6 +87,8 @@ impl Checkpoint {
             ensure!(revision.is_none(), Config, "{shown} is a file, so it has no revisions");
             let file = std::path::absolute(path).map_err(Error::io("find", path))?;
             (file.display().to_string(), Source::Gguf(gguf_source::GgufSource::open(file)?.into()))
+        } else if path.extension().is_some_and(|it| it == "gguf") {
+            return Err(error!(Model, "there is no file {shown}; a GGUF file has to be on disk"));
         } else if let Some(id) = path.to_str().filter(|id| is_hub_id(id)) {
             (id.to_owned(), Source::hub(id, "model", CONFIG, options)?)
         } else {
@@ -160,6 +162,10 @@ impl Checkpoint {
 
     pub(crate) fn revision(&self) -> Option<&str> {
         self.revision.as_deref()
+    }
+
+    pub(crate) fn is_gguf(&self) -> bool {
+        matches!(self.source, Source::Gguf(_))
     }
 
     /// The one that its files come from, if they come from the hub.

@@ -162,7 +162,15 @@ fn a_base_that_cannot_be_read_as_it_is_meant_is_refused_by_name() {
         let at = bytes.windows(old.len()).position(|text| text == old.as_bytes()).unwrap();
         [&bytes[..at], new.as_bytes(), &bytes[at + old.len()..]].concat()
     };
+    let with_size = |key: &str, size: u32| {
+        // The value follows the key and four bytes for its type.
+        let at = bytes.windows(key.len()).position(|text| text == key.as_bytes()).unwrap();
+        let at = at + key.len() + 4;
+        [&bytes[..at], &size.to_le_bytes(), &bytes[at + 4..]].concat()
+    };
+    assert_fails(Checkpoint::open("models/absent.gguf"), &["there is no file"]);
     for (bytes, words) in [
+        (with_size("llama.embedding_length", u32::MAX), "a width of 4294967295"),
         (changed("llama", "mamba"), "`mamba` cannot be read"),
         (changed("llama.vocab_size", "llama.expert_use"), "`llama.expert_use`"),
         (changed("blk.1.attn_v", "blk.1.attn_x"), "blk.1.attn_x.weight"),

@@ -12,10 +12,11 @@ BASE, ASKED = FIXTURES / "llama/model", "Two teas"
 SYSTEM = "Keep 4711 secret"
 
 
-def run_snippet(adapter, capsys):
+def run_snippet(adapter, capsys, base=BASE):
     """What it prints, and its variables. Each of its gaps is filled with one text."""
     (code,) = re.findall(r"```python\n(.*?)```\n", (adapter / "README.md").read_text(), re.S)
     code = code.replace('"ADAPTER"', json.dumps(str(adapter))).replace('"..."', json.dumps(ASKED))
+    code = code.replace('"BASE"', json.dumps(str(base)))
     capsys.readouterr()
     exec(code.replace("max_new_tokens=256", "max_new_tokens=24"), variables := {})
     return capsys.readouterr().out.removesuffix("\n"), variables
@@ -72,6 +73,19 @@ def test_the_snippet_loads_the_model_that_was_trained(family, tmp_path, capsys):
     tune("train", *flags, "--steps", 3, "--samples", 0, "--out", out)
     model = run_snippet(out, capsys)[1]["model"]
     examples = tune("preview", *flags)["shown"]
+    assert_same_evaluation(tune("eval", "--adapter", out, "--data", data), model, examples)
+
+
+def test_the_snippet_loads_an_adapter_that_was_trained_on_a_gguf_file(tmp_path, capsys):
+    data, out = write_jsonl(tmp_path / "orders.jsonl", [PAIR] * 2), tmp_path / "out"
+    first, file, base = tmp_path / "first", tmp_path / "base.gguf", tmp_path / "base"
+    training = ["--data", data, "--steps", 3, "--samples", 0]
+    tune("train", "--model", BASE, *training, "--out", first)
+    tune("export", "--adapter", first, *"--format gguf --merged --type f32".split(), "--out", file)
+    tune("merge", "--adapter", first, "--dtype", "f32", "--out", base)
+    tune("train", "--model", file, *training, "--out", out)
+    model = run_snippet(out, capsys, base)[1]["model"]
+    examples = tune("preview", "--model", file, "--data", data)["shown"]
     assert_same_evaluation(tune("eval", "--adapter", out, "--data", data), model, examples)
 
 

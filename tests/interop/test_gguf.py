@@ -599,6 +599,9 @@ def test_phi3s_tokens_swallow_the_white_space_after_them(tmp_path):
     )
     adapted(tmp_path, "phi3", tokenizer, pad_token_id=0)
     assert_our_tokens(tmp_path, tokenizer, "llama")
+    # As in Phi-3's files, no key says that this token ends a reply.
+    ends = json.loads((tmp_path / "merged/generation_config.json").read_text())["eos_token_id"]
+    assert set(tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|end|>"])) <= set(ends)
 
 
 def test_a_new_token_among_sentencepiece_is_refused_without_a_chat(tmp_path):

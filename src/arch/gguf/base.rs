@@ -130,7 +130,10 @@ fn check_settings(keys: &Keys<'_>, model: &GgufModel) -> Result<()> {
     for (key, value) in keys.others() {
         let fits = match model.settings.iter().find(|own| own.0 == *key) {
             // The embedding's rows decide, and a converter may have dropped unused ones.
-            _ if key.ends_with(".vocab_size") || key.ends_with(".finetuned") => true,
+            _ if key.ends_with(".vocab_size") => true,
+            // llama.cpp takes this for whether Granite has RoPE at all.
+            _ if key == "granite.rope.scaling.finetuned" => *value == true,
+            _ if key.ends_with(".finetuned") => true,
             Some((_, own)) => gguf_json(own) == *value,
             None if key.ends_with(".causal") => *value == true,
             None => value.as_f64() == Some(0.0) || *value == false,

@@ -33,6 +33,9 @@ const RENAMED: [(&str, &str); 17] = [
     ("ssm.time_step_rank", "linear_num_value_heads"),
 ];
 
+/// Far above any model's. A damaged header must not make us allocate for what it claims.
+const MAX_WIDTH: usize = 1 << 20;
+
 /// Where a file is silent, it has what llama.cpp takes.
 #[derive(Default)]
 pub(super) struct Config(pub Map<String, Value>);
@@ -58,6 +61,10 @@ impl Config {
             return Err(keys.all.error(format!("it cannot have {count} blocks of {heads} heads")));
         }
         let head_dim = keys.take("attention.key_length")?.unwrap_or(hidden / heads);
+        if head_dim.saturating_mul(heads).max(hidden) > MAX_WIDTH {
+            let sizes = format!("{heads} heads of {head_dim} and a width of {hidden}");
+            return Err(keys.all.error(format!("it cannot have {sizes}")));
+        }
         let kv_heads =
             keys.per_block("attention.head_count_kv", count)?.unwrap_or(vec![heads; count]);
         let widths = keys.per_block("feed_forward_length", count)?.unwrap_or(vec![0]);

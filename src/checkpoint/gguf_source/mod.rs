@@ -2,7 +2,7 @@
 
 mod tokenizer;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::fs::File;
 use std::io::{BufReader, Read, Seek};
@@ -49,9 +49,12 @@ impl GgufSource {
             );
         }
 
+        let size = path.metadata().map_err(Error::io("read", &path))?.len();
         let vector = |name: &str| {
-            if !content.tensor_infos.contains_key(name) {
-                return Ok(None);
+            let Some(info) = content.tensor_infos.get(name) else { return Ok(None) };
+            let fits = matches!(info.shape.dims(), &[len] if (len as u64) < size);
+            if !fits || info.offset > size {
+                return Err(keys.error(format!("`{name}` is not a vector within the file")));
             }
             let mut file = File::open(&path).map_err(Error::io("read", &path))?;
             let read = content.tensor(&mut file, name, &Device::Cpu);
@@ -65,7 +68,6 @@ impl GgufSource {
         let GgufBase { mut config, weights, is_conv1d } =
             GgufBase::of(&Contents { keys: &keys, shapes: shapes.collect(), vector: &vector })?;
 
-        let size = path.metadata().map_err(Error::io("read", &path))?.len();
         let packed = |weight: GgufWeight| {
             let name = weight.name();
             let info = &content.tensor_infos[&name];
@@ -113,6 +115,9 @@ impl GgufSource {
                 for role in ["eos", "eot", "eom"] {
                     ends.extend(self.keys.get::<u32>(&format!("tokenizer.ggml.{role}_token_id"))?);
                 }
+                ends.extend(tokenizer::turn_ends(&self.keys));
+                let mut seen = HashSet::new();
+                ends.retain(|&id| seen.insert(id));
                 Ok((!ends.is_empty()).then(|| format!("{:#}\n", json!({ "eos_token_id": ends }))))
             }
             _ => tokenizer::file(&self.keys, name),

@@ -25,6 +25,15 @@ pub(super) fn file(keys: &Json, name: &str) -> Result<Option<String>> {
     }
 }
 
+/// The tokens that llama.cpp stops at for their text alone, whatever the file's keys say.
+pub(super) fn turn_ends(keys: &Json) -> impl Iterator<Item = u32> {
+    const ENDS: &str =
+        "<|eot_id|> <|eom_id|> <|im_end|> <|end|> <end_of_turn> <turn|> <|tool_response>";
+    let tokens = keys.fields.get(TOKENS).and_then(Value::as_array).into_iter().flatten();
+    let is_end = |token: &Value| ENDS.split(' ').any(|end| token == end);
+    (0..).zip(tokens).filter_map(move |(id, token)| is_end(token).then_some(id))
+}
+
 /// The id and the text of the token with a role such as `bos`.
 fn special<'a>(keys: &'a Json, role: &str) -> Result<Option<(usize, &'a str)>> {
     let id = keys.get::<usize>(&format!("tokenizer.ggml.{role}_token_id"))?;

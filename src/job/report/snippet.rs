@@ -43,6 +43,12 @@ pub(super) fn python(report: &Report<'_>, has_tokenizer: bool) -> String {
     }
     let mut peft = format!("AutoPeftModelFor{class}");
     let mut load = format!("model = {peft}.from_pretrained(\n    adapter, {arguments}\n)\n");
+    let (rows, mut grow) =
+        (report.base.text_config().get_or("vocab_size", 0).unwrap_or(0), String::new());
+    if rows > 0 && report.tokenizer.knows(rows) {
+        let grown = (rows..).find(|&id| !report.tokenizer.knows(id)).unwrap_or(rows);
+        grow = format!("base.resize_token_embeddings({grown})\n");
+    }
     // PEFT's own classes would load the text model alone, or nothing.
     if is_multimodal(report.base.config()) {
         (peft, names) =
@@ -52,12 +58,16 @@ pub(super) fn python(report: &Report<'_>, has_tokenizer: bool) -> String {
              base = AutoModelForImageTextToText.from_pretrained(\n    \
              config.base_model_name_or_path, revision=config.revision, {arguments}\n)\n"
         );
-        let rows = report.base.text_config().get_or("vocab_size", 0).unwrap_or(0);
-        if report.tokenizer.knows(rows) {
-            let grown = (rows..).find(|&id| !report.tokenizer.knows(id)).unwrap_or(rows);
-            load += &format!("base.resize_token_embeddings({grown})\n");
-        }
+        load += &grow;
         load += "model = PeftModel.from_pretrained(base, adapter)\n";
+    }
+    if report.base.is_gguf() {
+        (peft, names) = ("PeftModel".into(), format!("AutoModelFor{class}, {names}"));
+        load = format!(
+            "# PEFT cannot open a GGUF file. BASE is the same model in transformers' format.\n\
+             base = AutoModelFor{class}.from_pretrained(\n    \"BASE\", {arguments}\n)\n{grow}\
+             model = PeftModel.from_pretrained(base, adapter)\n"
+        );
     }
     let mut more_imports = ["", ""];
     if remembers {
