@@ -17,9 +17,13 @@ GEMMA = {"hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 18}
 GEMMA |= {"num_attention_heads": 4, "num_key_value_heads": 1, "sliding_window": 512}
 QWEN = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24}
 QWEN |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
+MIXTURE = {"hidden_size": 1024, "num_hidden_layers": 24, "vocab_size": 49_152}
+MIXTURE |= {"num_attention_heads": 16, "num_key_value_heads": 8, "tie_word_embeddings": True}
+MIXTURE |= {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
 SHAPES = {
     "Gemma-3-270M": GEMMA | {"model_type": "gemma3_text", "vocab_size": 262_144},
     "Qwen3.5-0.8B": QWEN | {"model_type": "qwen3_5_text", "tie_word_embeddings": True},
+    "Mixture-1.3B": MIXTURE | {"model_type": "qwen3_moe", "norm_topk_prob": True},
 }
 
 

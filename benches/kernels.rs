@@ -121,10 +121,17 @@ fn attention(criterion: &mut Criterion) {
         let (x, dy) = (matrix(rows, heads.key_values().end), matrix(rows, HIDDEN));
         let (sequences, triangle) = (Vec::from_iter(even_spans(rows, len)), rows * len * HIDDEN);
         time(criterion, &format!("attention {len} forward"), 2 * triangle, || {
-            black_box(heads.forward(&x, &sequences, &[], &|_, _, _| {}, None));
+            black_box(heads.forward(&x, &sequences, &[], &|_, _, _| {}, Default::default()));
         });
         time(criterion, &format!("attention {len} backward"), 5 * triangle, || {
-            heads.backward(&mut x.clone(), &sequences, &dy, &|_, _, _| {}, None, None);
+            heads.backward(
+                &mut x.clone(),
+                &sequences,
+                &dy,
+                &|_, _, _| {},
+                Default::default(),
+                None,
+            );
         });
     }
 }

@@ -131,7 +131,7 @@ impl Fingerprint {
         let (mut vectors, mut matrices) = <(Checksums, Matrices)>::default();
         let is_built_in = for_each_pretrained(checkpoint, is_classifier, |tensor| match tensor {
             Pretrained::Vector(values) => vectors.push(Some(values.checksum())),
-            Pretrained::Matrix(values) => matrices.add_dense(values.checksum()),
+            Pretrained::Matrix(checksum) => matrices.add_dense(checksum),
             Pretrained::Quantized(matrix, origin) => matrices.add_quantized(&matrix, origin),
         })?;
         Ok(is_built_in.then(|| Self::new(Some((&vectors, &matrices)), None)))

@@ -18,6 +18,7 @@ const UNDERSTOOD: &[&str] = &[
     "use_rslora",
     "use_dora",
     "target_modules",
+    "target_parameters",
     "exclude_modules",
     "layers_to_transform",
     "layers_pattern",
@@ -81,12 +82,15 @@ pub(super) fn lora_config(json: &Json) -> Result<LoraConfig> {
         )));
     }
 
+    let parameters: Vec<String> = json.list("target_parameters")?;
+    let usual = if parameters.is_empty() { Targets::Default } else { Targets::Names(Vec::new()) };
     let mut config = LoraConfig::new(json.get_or("r", 8)?)
         .alpha(json.get_or("lora_alpha", 8.0)?)
         .dropout(json.get_or("lora_dropout", 0.0)?)
         .rslora(json.get_or("use_rslora", false)?)
         .dora(json.get_or("use_dora", false)?)
-        .targets(targets(json, "target_modules")?.unwrap_or(Targets::Default));
+        .targets(targets(json, "target_modules")?.unwrap_or(usual));
+    config.parameters = Some(parameters);
     config.exclude = targets(json, "exclude_modules")?;
     config.layers = Some(json.list("layers_to_transform")?).filter(|layers| !layers.is_empty());
     config.layer_lists = json.list("layers_pattern")?;

@@ -181,7 +181,7 @@ pub fn save(
 }
 
 /// The trained tensors. As in PEFT's converted adapters, A₀ lies below A, and −B₀ beside B. A
-/// [scale](lora::set_scale) goes into B.
+/// [scale](lora::set_scale) goes into B. The B of experts is `[out, rank, experts]`.
 fn tensors(model: &impl ModuleTree, plan: &Plan) -> Result<Vec<(String, Tensor)>> {
     let mut joined = HashMap::new();
     for_each_weight(model, |path, weight| {
@@ -195,6 +195,10 @@ fn tensors(model: &impl ModuleTree, plan: &Plan) -> Result<Vec<(String, Tensor)>
         }
         if *strength != 1.0 {
             b = (b * *strength)?;
+        }
+        if let Kind::Experts(count) = layer.kind {
+            let by_output = b.reshape((count, layer.outputs, layer.rank))?.permute((1, 2, 0))?;
+            b = by_output.force_contiguous()?.flatten_from(1)?;
         }
         joined.extend(plan.tensors_of(layer).into_iter().map(|(name, _)| name).zip([a, b]));
         Ok(())

@@ -73,9 +73,11 @@ impl Stored {
         if self.file.names().iter().all(|key| moved(key) == *key) {
             return Ok(());
         }
+        let parameters = self.config.parameters.iter_mut().flatten();
         let ranks = self.config.rank_patterns.iter_mut().map(|(pattern, _)| pattern);
-        for pattern in
-            ranks.chain(self.config.alpha_patterns.iter_mut().map(|(pattern, _)| pattern))
+        for pattern in ranks
+            .chain(parameters)
+            .chain(self.config.alpha_patterns.iter_mut().map(|(pattern, _)| pattern))
         {
             *pattern = in_whole_model(base.config(), pattern).into_owned();
         }
@@ -161,6 +163,13 @@ impl Stored {
         let Self { config, json, file, record, tokenizer, .. } = self;
         let fit = Fit::new(bare, config, json, file, record, tokenizer.is_some())?;
         check_options(&fit.plan, json)?;
+        let has_experts =
+            fit.plan.parameters.iter().any(|it| it.kind.is_some_and(Kind::is_experts));
+        ensure!(
+            !has_experts || !file.names().iter().any(|key| key.contains(".experts.0.")),
+            Adapter,
+            "{self} has tensors for each expert by itself, as from transformers 4; load it in a current PEFT, and save it again"
+        );
         let faults = fit.faults();
         ensure!(faults.is_empty(), Adapter, "{self} does not fit this model{faults}");
         ensure!(

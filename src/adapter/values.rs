@@ -79,7 +79,12 @@ fn read_factors(
         Ok([a.force_contiguous()?, b.force_contiguous()?])
     };
     (start.factors, start.magnitude) = (Some([a.clone(), b.clone()]), tensors.get(2).cloned());
-    if plan.keeps_initial(layer) {
+    if let Kind::Experts(count) = layer.kind {
+        // PEFT's B is `[out, rank, experts]`.
+        let by_expert = b.reshape((layer.outputs, layer.rank, count))?.permute((2, 0, 1))?;
+        start.factors =
+            Some([a.clone(), by_expert.force_contiguous()?.reshape(&layer.shapes()[1])?]);
+    } else if plan.keeps_initial(layer) {
         let [a0, negated] = half(rank)?;
         (start.factors, start.initial) = (Some(half(0)?), Some([a0, negated.neg()?]));
     }

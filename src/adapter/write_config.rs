@@ -50,6 +50,9 @@ pub(super) fn describe(plan: &Plan) -> (Value, Declared) {
         "use_dora": settings.dora,
         "use_rslora": settings.rslora,
     });
+    if layers.iter().any(PlannedLayer::is_parameter) {
+        config["target_parameters"] = parameters(plan);
+    }
     if let Some(rows) = token_rows(plan) {
         config["trainable_token_indices"] = rows;
     }
@@ -126,20 +129,26 @@ fn number(value: f64) -> Value {
 /// regular expression, where even a whole path is the end of another.
 fn targets(plan: &Plan) -> Value {
     // PEFT matches containers and norms as well, and refuses to adapt them.
-    let (adapted, mut others) = (plan.layers(), BTreeSet::new());
+    let adapted = Vec::from_iter(plan.layers().iter().filter(|layer| !layer.is_parameter()));
+    let mut others = BTreeSet::new();
     for path in plan.parameters.iter().map(|parameter| parameter.path.as_str()) {
         others.extend(path.match_indices('.').map(|(dot, _)| &path[..dot]).chain([path]));
     }
     adapted.iter().for_each(|layer| _ = others.remove(layer.path.as_str()));
 
     let is_exact = |name: &&str| !others.iter().any(|other| ends_in(other, name));
+    // In a mixture, PEFT takes the last name of an MLP's layer for the experts too.
+    let has_experts = plan.parameters.iter().any(|one| one.kind.is_some_and(Kind::is_experts));
     let names: Option<BTreeSet<_>> = adapted
         .iter()
-        .map(|layer| [leaf(&layer.path), &layer.path].into_iter().find(is_exact))
+        .map(|layer| {
+            let mlp = from_mlp(&layer.path).filter(|_| has_experts);
+            [mlp.unwrap_or(leaf(&layer.path)), &layer.path].into_iter().find(is_exact)
+        })
         .collect();
     match names {
         // The towers have layers of the same names.
-        Some(names) if has_towers(plan) => {
+        Some(names) if has_towers(plan) && !names.is_empty() => {
             let names = Vec::from_iter(names.into_iter().map(fancy_regex::escape)).join("|");
             return json!(format!(
                 r"(?={}|{HEAD})(?:.*\.)?(?:{names})",
@@ -153,6 +162,24 @@ fn targets(plan: &Plan) -> Value {
     json!(paths.join("|"))
 }
 
+/// The end of a path that lies within a block's MLP.
+fn from_mlp(path: &str) -> Option<&str> {
+    path.find(".mlp.").map(|dot| &path[dot + 1..])
+}
+
+/// For experts and routers, their name within a block, or their whole one where other blocks lack
+/// the factors.
+fn parameters(plan: &Plan) -> Value {
+    let name = |layer: &PlannedLayer| {
+        let whole = layer.parameter_name();
+        let mut peers =
+            plan.parameters.iter().filter(|it| from_mlp(&it.path) == from_mlp(&layer.path));
+        let everywhere = peers.all(|peer| plan.layer_at(&peer.path).is_some());
+        from_mlp(&whole).filter(|_| everywhere).unwrap_or(&whole).to_owned()
+    };
+    json!(BTreeSet::from_iter(plan.layers().iter().filter(|layer| layer.is_parameter()).map(name)))
+}
+
 /// An entry for each layer whose value is not the usual one; one for all of a name, if they agree.
 fn patterns(
     adapted: &[PlannedLayer],
@@ -163,10 +190,14 @@ fn patterns(
         let name = leaf(&layer.path);
         let agree =
             adapted.iter().all(|other| leaf(&other.path) != name || value(other) == value(layer));
-        let pattern = if agree {
-            fancy_regex::escape(name).into()
-        } else {
-            format!("^{}", fancy_regex::escape(&layer.path))
+        let whole = if layer.is_parameter() { layer.parameter_name() } else { layer.path.clone() };
+        let mut namesakes = adapted.iter().filter(|other| leaf(&other.path) == name);
+        let pattern = match from_mlp(&whole).filter(|_| layer.is_parameter()) {
+            Some(end) if namesakes.all(|it| it.kind != layer.kind || value(it) == value(layer)) => {
+                fancy_regex::escape(end).into()
+            }
+            None if agree => fancy_regex::escape(name).into(),
+            _ => format!("^{}", fancy_regex::escape(&whole)),
         };
         (pattern, number(value(layer)))
     };

@@ -5,12 +5,12 @@ use std::cmp::Reverse;
 use super::family::Family;
 use super::maths::Maths;
 use super::multimodal::{MULTIMODAL, Multimodal, TEXT_MODEL};
-use super::names::{HEAD, Names, is_constant};
+use super::names::{HEAD, Names, SHARED_GATE, is_constant};
 use super::reader::Reader;
 use super::spec::{BlockSpec, KeyValues, Spec};
 use super::{
-    bert, deberta, gemma, gemma4, gpt2, granite, lfm2, llama, mistral, olmo, phi3, qwen, qwen3_5,
-    smollm3,
+    bert, deberta, gemma, gemma4, gpt_oss, gpt2, granite, lfm2, llama, mistral, mixtral, olmo,
+    phi3, qwen, qwen_moe, qwen3_5, smollm3,
 };
 use crate::error::Result;
 use crate::json::Json;
@@ -33,6 +33,10 @@ static FAMILIES: &[Family] = &[
     olmo::OLMO2,
     olmo::OLMO3,
     lfm2::LFM2,
+    qwen_moe::QWEN3_MOE,
+    qwen_moe::QWEN3_5_MOE,
+    mixtral::MIXTRAL,
+    gpt_oss::GPT_OSS,
     bert::BERT,
     bert::ROBERTA,
     bert::XLM_ROBERTA,
@@ -205,7 +209,14 @@ impl Architecture {
     pub fn has_more_than_layers(&self) -> bool {
         self.names.prefix == TEXT_MODEL
             || self.spec.gemma4.is_some()
+            || self.spec.attentions().any(|attention| attention.has_sinks)
             || self.spec.attentions().count() < self.spec.blocks.len()
+    }
+
+    /// Whether the layer at `path` weighs experts.
+    pub fn is_router(&self, path: &str) -> bool {
+        self.spec.experts().is_some()
+            && [self.names.router, SHARED_GATE].iter().any(|end| path.ends_with(end))
     }
 
     /// Whether it is for the keys and values of a block that uses another's.
@@ -226,9 +237,9 @@ impl Architecture {
 /// model under a built-in `model_type`. Many ordinary models bring code too, under the usual names.
 fn check_code(json: &Json, model_type: &str) -> Result<()> {
     let Some(code) = json.object("auto_map")? else { return Ok(()) };
-    let family = model_type.trim_end_matches("_text").replace('-', "");
+    let family = model_type.trim_end_matches("_text").replace(['-', '_'], "");
     let is_built_in = |class: &str| {
-        let class = class.to_lowercase();
+        let class = class.to_lowercase().replace('_', "");
         let heads = ["model", "for", "lmhead"];
         class.strip_prefix(&family).is_some_and(|rest| heads.iter().any(|to| rest.starts_with(to)))
     };

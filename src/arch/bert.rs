@@ -61,10 +61,12 @@ pub(super) const NAMES: Names = Names {
     mlp_norm: "output.LayerNorm",
     mlp_inputs: &["intermediate.dense"],
     mlp_output: "output.dense",
+    router: "",
     output_norms: ["", ""],
     pooler: "bert.pooler.dense",
     classifier: "classifier",
     is_conv1d: false,
+    has_transposed_experts: false,
     buffers: &["_ids"],
 };
 
@@ -143,6 +145,7 @@ pub(super) fn read_encoder(
             activation: config.activation("hidden_act", "gelu")?,
             gated: false,
             bias: true,
+            experts: None,
         },
         branches: BranchSpec { norm, pre_norm: false, scale: 1.0, dropout },
     };

@@ -7,8 +7,7 @@ use crate::error::Result;
 use crate::json::Json;
 
 /// Like the built-in decoders, these call their head `lm_head`, and use the embedding nowhere else.
-const CAN_UNTIE: [&str; 8] =
-    ["mixtral", "gemma", "phi", "starcoder2", "opt", "bloom", "falcon", "mamba"];
+const CAN_UNTIE: [&str; 7] = ["gemma", "phi", "starcoder2", "opt", "bloom", "falcon", "mamba"];
 
 /// Whether a tied head can be given a matrix of its own.
 pub(crate) fn can_untie(json: &Json) -> bool {
@@ -35,7 +34,7 @@ pub(crate) fn has_token_types(json: &Json) -> bool {
 pub(crate) fn tokenizer_class<'a>(json: &Json, declared: Option<&'a str>) -> &'a str {
     let class = match family_of(json) {
         Some(family) => family.tokenizer,
-        // transformers does not believe Mixtral and many others that claim Llama's class.
+        // transformers does not believe the many families that claim Llama's class.
         None if declared.is_some_and(|name| name.trim_end_matches("Fast") == "LlamaTokenizer") => {
             TokenizerClass::Always(TokenizerClass::GENERIC)
         }

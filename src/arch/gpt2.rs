@@ -45,10 +45,12 @@ const NAMES: Names = Names {
     mlp_norm: "ln_2",
     mlp_inputs: &["mlp.c_fc"],
     mlp_output: "mlp.c_proj",
+    router: "",
     output_norms: ["", ""],
     pooler: "",
     classifier: "score",
     is_conv1d: true,
+    has_transposed_experts: false,
     buffers: &[".attn.bias", ".attn.masked_bias"],
 };
 
@@ -74,6 +76,7 @@ fn read(config: &mut Reader<'_>) -> Result<Spec> {
         activation: config.activation("activation_function", "gelu_new")?,
         gated: false,
         bias: true,
+        experts: None,
     };
     let norm = NormSpec::Layer { epsilon: config.number("layer_norm_epsilon", 1e-5)? };
     let dropout = config.dropout("resid_pdrop", 0.1)?;

@@ -51,10 +51,12 @@ pub(super) const NAMES: Names = Names {
     mlp_norm: "post_attention_layernorm",
     mlp_inputs: &["mlp.gate_proj", "mlp.up_proj"],
     mlp_output: "mlp.down_proj",
+    router: "",
     output_norms: ["", ""],
     pooler: "",
     classifier: "score",
     is_conv1d: false,
+    has_transposed_experts: false,
     buffers: &[".inv_freq"],
 };
 
@@ -98,6 +100,7 @@ pub(super) fn read_variant(config: &mut Reader<'_>, mut variant: Variant) -> Res
         },
         gated: true,
         bias: mlp_bias,
+        experts: None,
     };
     let branches = BranchSpec { norm, pre_norm: true, scale: 1.0, dropout: 0.0 };
     let mixers = variant.mixers(config, attention)?;

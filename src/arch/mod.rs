@@ -5,23 +5,27 @@ mod architecture;
 mod bert;
 mod deberta;
 mod dialect;
+mod experts;
 mod facts;
 mod family;
 mod gemma;
 mod gemma4;
 mod gguf;
 mod gpt2;
+mod gpt_oss;
 mod granite;
 mod lfm2;
 mod llama;
 mod maths;
 mod mistral;
+mod mixtral;
 mod multimodal;
 mod names;
 mod olmo;
 mod phi3;
 mod qwen;
 mod qwen3_5;
+mod qwen_moe;
 mod reader;
 mod rope;
 mod smollm3;
@@ -34,17 +38,16 @@ pub(crate) use facts::{
     can_untie, classifier_has_pooler, context_length, has_token_types, tokenizer_class,
     untiable_types,
 };
-pub(crate) use gguf::{
-    Contents, GgufBase, GgufModel, GgufWeight, Order, Role, gguf_json, not_exportable,
-};
+pub(crate) use gguf::{Contents, GgufBase, GgufModel, GgufWeight, Role, gguf_json, not_exportable};
 pub(crate) use maths::Maths;
 pub(crate) use multimodal::{TEXT_MODEL, in_whole_model, is_multimodal, set_tied, set_vocab_size};
 pub(crate) use names::{
-    DELTA_BIASES, DELTA_CONV, DELTA_RATES, HEAD, LAYER_SCALAR, LinearSpec, Names, SHORT_CONV,
+    DELTA_BIASES, DELTA_CONV, DELTA_RATES, EXPERT_BIASES, EXPERTS, HEAD, LAYER_SCALAR, LinearRole,
+    LinearSpec, Names, SHARED_GATE, SHORT_CONV, SINKS,
 };
 pub(crate) use reader::{positive, token_ids};
 pub(crate) use rope::{RopeSpec, rope_frequencies};
 pub(crate) use spec::{
-    AttentionSpec, BlockSpec, BranchSpec, DeltaSpec, EmbeddingSpec, Gemma4Spec, HeadSpec,
-    KeyValues, MixerSpec, NormSpec, RelativeSpec, Spec,
+    AttentionSpec, BlockSpec, BranchSpec, DeltaSpec, EmbeddingSpec, ExpertsSpec, Gemma4Spec,
+    HeadSpec, KeyValues, MixerSpec, NormSpec, RelativeSpec, Spec,
 };

@@ -31,6 +31,7 @@ pub(super) static MULTIMODAL: &[Multimodal] = &[
     },
     Multimodal::new("gemma4", "Gemma 4 (E2B, E4B, 31B)", "gemma4_text", true),
     Multimodal::new("qwen3_5", "Qwen3.5", "qwen3_5_text", false),
+    Multimodal::new("qwen3_5_moe", "Qwen3.5 with experts", "qwen3_5_moe_text", false),
     Multimodal::new("qwen3_vl", "Qwen3-VL", "qwen3_vl_text", false),
     Multimodal::new("mistral3", "Ministral 3, Mistral Small 3.1 and 3.2", "mistral", true),
 ];
@@ -106,14 +107,12 @@ pub(crate) fn in_whole_model<'a>(config: &Json, name: &'a str) -> Cow<'a, str> {
         ("vision_tower.", "model.vision_tower."),
         ("multi_modal_projector.", "model.multi_modal_projector."),
     ];
+    let model_type = config.fields.get("model_type").and_then(Value::as_str).unwrap_or_default();
     // transformers saves a text model that it took from a whole one under the names from there.
-    let is_taken_out = config
-        .fields
-        .get("model_type")
-        .and_then(Value::as_str)
-        .is_some_and(|it| it.ends_with("_text"));
-    if let Some(rest) = name.strip_prefix(TEXT_MODEL).filter(|_| is_taken_out) {
+    if let Some(rest) = name.strip_prefix(TEXT_MODEL).filter(|_| model_type.ends_with("_text")) {
         return format!("model.{rest}").into();
+    } else if model_type == "mixtral" {
+        return name.replace("block_sparse_moe.", "mlp.").into();
     }
     let mut moved = MOVED.iter().filter(|_| is_multimodal(config));
     moved

@@ -1,6 +1,6 @@
 //! What a checkpoint and llama.cpp call a model's layers.
 
-use super::spec::{BlockSpec, KeyValues, MixerSpec};
+use super::spec::{BlockSpec, KeyValues, MixerSpec, MlpSpec};
 
 /// A language model's last layer.
 pub(crate) const HEAD: &str = "lm_head";
@@ -11,11 +11,20 @@ pub(crate) const DELTA_CONV: &str = "linear_attn.conv1d";
 pub(crate) const DELTA_RATES: &str = "linear_attn.A_log";
 pub(crate) const DELTA_BIASES: &str = "linear_attn.dt_bias";
 pub(crate) const LAYER_SCALAR: &str = "layer_scalar";
+pub(crate) const SINKS: &str = "self_attn.sinks";
+pub(crate) const EXPERT_BIASES: [&str; 2] =
+    ["mlp.experts.gate_up_proj_bias", "mlp.experts.down_proj_bias"];
+
+/// The two layers of all experts. To transformers each is a parameter, here it is a layer's weight.
+pub(crate) const EXPERTS: [&str; 2] = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"];
+/// The layer that weighs a shared expert's output.
+pub(crate) const SHARED_GATE: &str = "mlp.shared_expert_gate";
 
 /// Whether a block's tensor is one of those above, which are read as numbers and not as layers.
 pub(super) fn is_constant(name: &str) -> bool {
     let path = name.trim_end_matches(".weight").trim_end_matches(".bias");
-    [SHORT_CONV, DELTA_CONV, DELTA_RATES, DELTA_BIASES, LAYER_SCALAR].iter().any(|end| {
+    let ends = [SHORT_CONV, DELTA_CONV, DELTA_RATES, DELTA_BIASES, LAYER_SCALAR, SINKS];
+    ends.iter().chain(&EXPERT_BIASES).any(|end| {
         path.strip_suffix(end).is_some_and(|block| {
             block.trim_end_matches('.').ends_with(|c: char| c.is_ascii_digit())
         })
@@ -47,6 +56,8 @@ pub(crate) struct Names {
     /// The gate and the up projection, or one layer.
     pub mlp_inputs: &'static [&'static str],
     pub mlp_output: &'static str,
+    /// The layer that chooses a token's experts.
+    pub router: &'static str,
     /// The norms on the outputs of attention and of the MLP, before these are added to their input.
     pub output_norms: [&'static str; 2],
 
@@ -56,6 +67,8 @@ pub(crate) struct Names {
 
     /// Whether the blocks' weights are stored as `[in, out]`, as GPT-2's `Conv1D` has them.
     pub is_conv1d: bool,
+    /// Whether one tensor for all experts is `[experts, in, out]`, and not `[experts, out, in]`.
+    pub has_transposed_experts: bool,
     /// The endings of tensors that files hold, but that are no weights.
     pub buffers: &'static [&'static str],
 }
@@ -68,6 +81,23 @@ pub(crate) struct LinearSpec {
     pub inputs: usize,
     pub outputs: usize,
     pub bias: bool,
+    pub role: LinearRole,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum LinearRole {
+    Plain,
+    /// It weighs experts.
+    Router,
+    /// It stands for so many layers of its shape. Their biases are [apart](EXPERT_BIASES).
+    Experts(usize),
+}
+
+impl LinearSpec {
+    /// A plain one without a bias.
+    pub fn new(name: &'static str, gguf_name: &'static str, inputs: usize, outputs: usize) -> Self {
+        Self { name, gguf_name, inputs, outputs, bias: false, role: LinearRole::Plain }
+    }
 }
 
 impl Names {
@@ -85,20 +115,14 @@ impl Names {
     pub fn linears(&self, block: &BlockSpec, hidden: usize) -> [(Vec<LinearSpec>, LinearSpec); 2] {
         let inputs = |names: &[&'static str], layers: &[(&'static str, usize)], bias| {
             let layer = |(&name, &(gguf_name, outputs))| LinearSpec {
-                name,
-                gguf_name,
-                inputs: hidden,
-                outputs,
                 bias,
+                ..LinearSpec::new(name, gguf_name, hidden, outputs)
             };
             names.iter().zip(layers).map(layer).collect()
         };
         let output = |name, gguf_name, inputs, bias| LinearSpec {
-            name,
-            gguf_name,
-            inputs,
-            outputs: hidden,
             bias,
+            ..LinearSpec::new(name, gguf_name, inputs, hidden)
         };
         let mixer = match block.mixer {
             MixerSpec::Attention(ref attention) => {
@@ -144,6 +168,15 @@ impl Names {
             }
         };
         let (mlp, inner) = (block.mlp, block.mlp.intermediate_size);
+        if let Some(experts) = mlp.experts {
+            let role = LinearRole::Experts(experts.routing.experts);
+            let [up, down] = [
+                LinearSpec::new(EXPERTS[0], "ffn_up_exps", hidden, 2 * inner),
+                LinearSpec::new(EXPERTS[1], "ffn_down_exps", inner, hidden),
+            ]
+            .map(|layer| LinearSpec { role, ..layer });
+            return [mixer, (vec![up], down)];
+        }
         let up: &[_] = match self.mlp_inputs {
             [_] => &[("ffn_up", if mlp.gated { 2 * inner } else { inner })],
             _ => &[("ffn_gate", inner), ("ffn_up", inner)],
@@ -155,5 +188,26 @@ impl Names {
                 output(self.mlp_output, "ffn_down", inner, mlp.bias),
             ),
         ]
+    }
+
+    /// The other layers of a block with experts: the router, and any shared expert's gate, up and
+    /// down projections and the layer that weighs it.
+    pub fn beside_experts(&self, mlp: MlpSpec, hidden: usize) -> Vec<LinearSpec> {
+        let Some(experts) = mlp.experts else { return Vec::new() };
+        let router = |name, gguf_name, outputs, bias| LinearSpec {
+            bias,
+            role: LinearRole::Router,
+            ..LinearSpec::new(name, gguf_name, hidden, outputs)
+        };
+        let shared = experts.shared_size.into_iter().flat_map(|size| {
+            [
+                LinearSpec::new("mlp.shared_expert.gate_proj", "ffn_gate_shexp", hidden, size),
+                LinearSpec::new("mlp.shared_expert.up_proj", "ffn_up_shexp", hidden, size),
+                LinearSpec::new("mlp.shared_expert.down_proj", "ffn_down_shexp", size, hidden),
+                router(SHARED_GATE, "ffn_gate_inp_shexp", 1, false),
+            ]
+        });
+        let first = router(self.router, "ffn_gate_inp", experts.routing.experts, mlp.bias);
+        [first].into_iter().chain(shared).collect()
     }
 }

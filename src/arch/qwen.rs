@@ -76,7 +76,7 @@ fn read_qwen3_vl(config: &mut Reader<'_>) -> Result<Spec> {
     llama::read_variant(config, variant)
 }
 
-fn normed(config: &Reader<'_>) -> Result<Variant> {
+pub(super) fn normed(config: &Reader<'_>) -> Result<Variant> {
     Ok(Variant { qk_norm: Some(QkNorm::PerHead), ..Variant::with_attention_bias(config)? })
 }
 

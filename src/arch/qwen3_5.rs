@@ -18,21 +18,23 @@ pub(super) const QWEN3_5: Family = Family {
     title: "Qwen3.5 without its towers",
     computes_as: "qwen3_5_text",
     tokenizer: TokenizerClass::Always("Qwen3_5Tokenizer"),
-    gguf: Some(Gguf {
-        renamed: &[("ffn_norm", "post_attention_norm")],
-        has_head_size: true,
-        settings: |spec, _| {
-            let interval = dialect::size(interval(spec).unwrap_or_default());
-            vec![dialect::sections(spec), ("full_attention_interval", interval)]
-        },
-        lacks,
-        ..Gguf::named("qwen35")
-    }),
+    gguf: Some(GGUF),
     defaults: r#"{"vocab_size": 248320, "intermediate_size": 12288, "num_attention_heads": 16,
         "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32768,
         "partial_rotary_factor": 0.25}"#,
     read,
     ..LLAMA
+};
+
+pub(super) const GGUF: Gguf = Gguf {
+    renamed: &[("ffn_norm", "post_attention_norm")],
+    has_head_size: true,
+    settings: |spec, _| {
+        let interval = dialect::size(interval(spec).unwrap_or_default());
+        vec![dialect::sections(spec), ("full_attention_interval", interval)]
+    },
+    lacks,
+    ..Gguf::named("qwen35")
 };
 
 fn read(config: &mut Reader<'_>) -> Result<Spec> {

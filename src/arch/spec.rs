@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::rope::RopeSpec;
-use crate::engine::kernels::activation::Function;
+use crate::engine::kernels::activation::{ClampedSwiglu, Function};
 use crate::engine::kernels::attention::{AttnMask, Heads};
+use crate::ops::Routing;
 
 pub(crate) struct Spec {
     pub hidden_size: usize,
@@ -114,6 +115,8 @@ pub(crate) struct AttentionSpec {
     pub has_gate: bool,
     /// `(β, n)`, for Llama 4's factor `1 + β ln(1 + ⌊position / n⌋)` on the queries.
     pub query_scaling: Option<(f32, u32)>,
+    /// Whether each head has a learned score that takes its share of the softmax, and has no value.
+    pub has_sinks: bool,
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub dropout: f64,
@@ -126,6 +129,18 @@ pub(crate) struct MlpSpec {
     /// Whether it is `down(activation(gate) * up)`, and not `down(activation(up))`.
     pub gated: bool,
     pub bias: bool,
+    /// In a mixture, the other fields describe each expert.
+    pub experts: Option<ExpertsSpec>,
+}
+
+/// A router sends each token through some of many MLPs, and adds up what these give.
+#[derive(Clone, Copy)]
+pub(crate) struct ExpertsSpec {
+    pub routing: Routing,
+    /// The intermediate size of one more MLP, which takes every token and has a gate of its own.
+    pub shared_size: Option<usize>,
+    /// In place of the usual activation.
+    pub clamped: Option<ClampedSwiglu>,
 }
 
 /// What surrounds each of a block's two branches.
@@ -209,6 +224,11 @@ impl Spec {
         self.blocks.iter_mut().filter_map(BlockSpec::attention_mut)
     }
 
+    /// Those of the first block that has any.
+    pub fn experts(&self) -> Option<ExpertsSpec> {
+        self.blocks.iter().find_map(|block| block.mlp.experts)
+    }
+
     /// Whether a language model's head is its token embedding.
     pub fn is_tied(&self) -> bool {
         matches!(self.head, HeadSpec::LanguageModel { tied: true, .. })
@@ -284,6 +304,7 @@ impl AttentionSpec {
             key_values: KeyValues::Projected,
             has_gate: false,
             query_scaling: None,
+            has_sinks: false,
             qkv_bias: true,
             output_bias: true,
             dropout: 0.0,

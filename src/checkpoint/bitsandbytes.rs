@@ -49,7 +49,7 @@ pub(super) fn check_config(config: &Json) -> Result<()> {
         Some("bitsandbytes") => Ok(()),
         None if early => Ok(()),
         other => Err(settings.error(format!(
-            "the method `{}` is not supported; bitsandbytes and FP8 are, and so is quantizing the original model here",
+            "the method `{}` is not supported; bitsandbytes, FP8 and gpt-oss's MXFP4 are, and so is quantizing the original model here",
             other.unwrap_or("unnamed")
         ))),
     }

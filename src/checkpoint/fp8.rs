@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::json::Json;
 
 /// Each tensor's file, and its name there.
-type Places = BTreeMap<String, (usize, String)>;
+pub(super) type Places = BTreeMap<String, (usize, String)>;
 
 /// Whatever its name says, a weight is its code times its scale.
 const SCALES: [&str; 2] = ["weight_scale_inv", "weight_scale"];

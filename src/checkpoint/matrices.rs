@@ -1,5 +1,7 @@
 //! Reads a layer's weight, which is one dense tensor or several in the format of bitsandbytes.
 
+use std::sync::Arc;
+
 use safetensors::Dtype;
 
 use super::Weights;
@@ -11,7 +13,8 @@ use crate::engine::kernels::quantized::{
 use crate::error::{ErrorKind, Result, ensure};
 use crate::json::Json;
 
-/// A tensor as a model knows it. A quantized one is made of several in the files.
+/// A tensor as a model knows it. A quantized one is made of several in the files, and so may be
+/// the weight of a [stack](super::Stack).
 pub(crate) struct Listed {
     pub name: String,
     /// `[out, in]` if it is quantized.
@@ -23,7 +26,7 @@ pub(crate) struct Listed {
 impl Weights {
     /// All tensors, by their names without the prefix.
     pub fn list(&mut self) -> Result<Vec<Listed>> {
-        let names = self.names.keys().filter(|name| !is_state(name));
+        let names = self.single_keys().filter(|name| !is_state(name));
         let mut all = Vec::new();
         for name in Vec::from_iter(names.cloned()) {
             let quantized = name.strip_suffix(".weight").map(|path| shape(self, path));
@@ -34,18 +37,27 @@ impl Weights {
                 quantized.map_or_else(|| file.shape(&stored).unwrap_or_default().into(), Vec::from);
             all.push(Listed { name, shape, dtype });
         }
+        all.extend(self.stacks.iter().map(|(path, stack)| Listed {
+            name: format!("{path}.weight"),
+            shape: stack.shape.into(),
+            dtype: Some(stack.dtype),
+        }));
         Ok(all)
     }
 
     /// The weight of the layer at `path`, quantized or not. If `transposed`, a dense one is stored
-    /// as `[cols, rows]`; a quantized one never is.
+    /// as `[cols, rows]`; a quantized one never is. The matrices of experts lie one below another.
     pub fn matrix(
         &mut self,
         path: &str,
         [rows, cols]: [usize; 2],
         transposed: bool,
     ) -> Result<Matrix> {
-        if let Some(method) = method(self, path)? {
+        if let Some(count) = self.stack(path).map(|stack| stack.shape[0]) {
+            let stack = self.stack_shaped(path, [count, rows / count, cols])?;
+            let parts = (0..count).map(|expert| stack.read(self, path, expert).map(Arc::new));
+            return parts.collect::<Result<_>>().map(Matrix::stack);
+        } else if let Some(method) = method(self, path)? {
             let codes = match method {
                 Quantization::Int8 => Quantized::Int8(read_int8(self, path, [rows, cols])?),
                 _ => Quantized::FourBit(read_four_bit(self, path, [rows, cols], method)?),

@@ -2,6 +2,7 @@
 
 pub(crate) mod bitsandbytes;
 mod companions;
+mod experts;
 mod file_names;
 mod fp8;
 mod gguf_file;
@@ -11,10 +12,12 @@ mod gguf_source;
 mod hub;
 mod hub_options;
 mod matrices;
+mod mxfp4;
 mod save;
 mod shared;
 mod signature;
 mod source;
+mod stack;
 mod stage;
 mod stamp;
 mod tensor_file;
@@ -37,6 +40,7 @@ pub(crate) use save::{Contents, check_empty, is_model_file, set_dtype};
 pub(crate) use shared::Shared;
 pub(crate) use signature::Signature;
 pub(crate) use source::{Source, data_set_file, is_hub_id, repository};
+pub(crate) use stack::{Piece, Stack};
 pub(crate) use stage::{Leftover, Stage, replace_file, sync_folder, write_synced};
 pub(crate) use stamp::stamp;
 pub(crate) use tensor_file::TensorFile;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use candle_core::{Device, Tensor};
 use safetensors::Dtype;
 
-use super::{Checkpoint, Source, TensorFile, WEIGHTS, bitsandbytes, fp8};
+use super::{Checkpoint, Source, Stack, TensorFile, WEIGHTS, bitsandbytes, fp8, mxfp4};
 use crate::arch;
 use crate::engine::kernels::{Checksum, Values};
 use crate::error::{ErrorKind, Result, ensure, error};
@@ -27,18 +27,20 @@ pub(crate) struct Weights {
     prefix: String,
     files: Arc<[TensorFile]>,
     /// The tensors by their names without the prefix: the file, and the name in it.
-    pub(super) names: BTreeMap<String, (usize, String)>,
+    names: Arc<fp8::Places>,
+    /// The layers of experts, by their paths without the prefix.
+    pub(super) stacks: Arc<BTreeMap<String, Stack>>,
     /// The scales of those that are stored in FP8. These are read as `bf16`.
-    scales: BTreeMap<String, (usize, String)>,
+    scales: Arc<fp8::Places>,
     /// The rows and columns that share a scale, if the config says.
     block: Option<[usize; 2]>,
-    /// The keys of those that have not been read.
-    unused: BTreeSet<String>,
+    /// The keys of those that have been read.
+    used: BTreeSet<String>,
 }
 
 impl Weights {
     pub fn open(checkpoint: &Checkpoint, prefix: &str) -> Result<Self> {
-        if !fp8::is_declared(&checkpoint.config) {
+        if checkpoint.is_quantized() {
             bitsandbytes::check_config(&checkpoint.config)?;
         }
         let shards = open_any(checkpoint)?.ok_or_else(|| {
@@ -64,16 +66,51 @@ impl Weights {
             files.push(file);
         }
         let scales = fp8::take_scales(&mut names, &files)?;
-        let (model, unused) = (checkpoint.name.clone(), names.keys().cloned().collect());
+        let family = arch::family_of(&checkpoint.config).map(|family| family.names);
+        let mixture = family.filter(|family| !family.router.is_empty());
+        let stacks = mixture.map(|it| Stack::find_all(&names, &files, it.has_transposed_experts));
         Ok(Self {
-            model,
+            model: checkpoint.name.clone(),
             prefix: prefix.into(),
             files: files.into(),
-            names,
-            scales,
+            names: names.into(),
+            stacks: stacks.transpose()?.unwrap_or_default().into(),
+            scales: scales.into(),
             block: fp8::block(&checkpoint.config)?,
-            unused,
+            used: BTreeSet::new(),
         })
+    }
+
+    /// The experts' layer at `path`, if there is one.
+    pub fn stack(&self, path: &str) -> Option<Stack> {
+        self.stacks.get(self.key(path)).copied()
+    }
+
+    /// Like [`stack`](Self::stack), for one that must be there in this shape.
+    pub fn stack_shaped(&self, path: &str, shape: [usize; 3]) -> Result<Stack> {
+        let model = &self.model;
+        let stack = self.stack(path);
+        let stack =
+            stack.ok_or_else(|| error!(Model, "{model}: the weights have no experts `{path}`"))?;
+        ensure!(
+            stack.shape == shape,
+            Model,
+            "{model}: the experts `{path}` have shape {:?}, but config.json calls for {shape:?}",
+            stack.shape
+        );
+        Ok(stack)
+    }
+
+    /// The keys of the tensors that are no part of a [`Stack`].
+    pub(super) fn single_keys(&self) -> impl Iterator<Item = &String> {
+        let parts = self.stacks.iter().flat_map(|(path, stack)| stack.sources(path));
+        let parts = BTreeSet::from_iter(parts);
+        self.names.keys().filter(move |key| !parts.contains(*key))
+    }
+
+    fn shape(&self, key: &str) -> &[usize] {
+        let (file, stored) = &self.names[key];
+        self.files[*file].shape(stored).unwrap_or_default()
     }
 
     fn key<'a>(&self, name: &'a str) -> &'a str {
@@ -106,19 +143,20 @@ impl Weights {
 
     /// The paths of the layers whose weight is a matrix, as if all were in the base model.
     pub fn matrix_paths(&self) -> impl Iterator<Item = String> {
-        self.names.iter().filter_map(|(key, (file, stored))| {
-            let is_matrix = self.files[*file].shape(stored)?.len() == 2;
-            key.strip_suffix(".weight")
-                .filter(|_| is_matrix)
-                .map(|path| format!("{}{path}", self.prefix))
-        })
+        let matrices = self.single_keys().filter(|key| self.shape(key).len() == 2);
+        let paths = matrices.filter_map(|key| key.strip_suffix(".weight"));
+        let paths = paths.chain(self.stacks.keys().map(String::as_str));
+        paths.map(|path| format!("{}{path}", self.prefix))
     }
 
-    /// Each tensor's name without the prefix, its shape, and the bits of an element.
+    /// Each tensor's name without the prefix, its shape, and the bits of an element. A stack counts
+    /// as one tensor, under its path.
     pub fn sizes(&self) -> impl Iterator<Item = (&str, &[usize], usize)> {
-        self.names.iter().filter_map(|(key, (file, stored))| {
-            Some((key.as_str(), self.files[*file].shape(stored)?, self.dtype(key)?.bitsize()))
-        })
+        let stacks = self.stacks.iter().map(|(path, stack)| {
+            (&**path, &stack.shape[..], if stack.is_packed() { 4 } else { stack.dtype.bitsize() })
+        });
+        let single = |key| Some((key, self.shape(key), self.dtype(key)?.bitsize()));
+        self.single_keys().map(String::as_str).filter_map(single).chain(stacks)
     }
 
     /// A tensor's bytes, whatever its type.
@@ -156,7 +194,7 @@ impl Weights {
 
     /// The same, for a tensor that counts as used from here on.
     pub(super) fn claim(&mut self, name: &str) -> Result<(&TensorFile, String)> {
-        self.unused.remove(self.key(name));
+        self.used.insert(self.key(name).into());
         self.find(name)
     }
 
@@ -196,10 +234,12 @@ impl Weights {
     pub fn finish(self, layers: &str, is_spare: impl Fn(&str) -> bool) -> Result<()> {
         let layers = self.key(layers);
         let is_weight = |name: &&String| {
-            name.starts_with(layers) && !is_spare(&format!("{}{name}", self.prefix))
+            name.starts_with(layers)
+                && !self.used.contains(*name)
+                && !is_spare(&format!("{}{name}", self.prefix))
         };
         let unused: Vec<_> =
-            self.unused.iter().filter(is_weight).map(|key| &self.names[key].1).collect();
+            self.names.keys().filter(is_weight).map(|key| &self.names[key].1).collect();
         ensure!(
             unused.is_empty(),
             Model,
@@ -246,9 +286,13 @@ fn open_files(checkpoint: &Checkpoint, name: &str) -> Result<Option<Vec<Shard>>>
 
 impl Checkpoint {
     /// Whether its config says that the weights are stored quantized. FP8 does not count, since it is
-    /// read as `bf16`.
+    /// read as `bf16`. Nor does MXFP4, since gpt-oss has no more precise weights.
     pub fn is_quantized(&self) -> bool {
-        self.config.is_set(bitsandbytes::CONFIG_KEY) && !fp8::is_declared(&self.config)
+        let has_experts =
+            arch::family_of(&self.config).is_some_and(|it| it.names.has_transposed_experts);
+        self.config.is_set(bitsandbytes::CONFIG_KEY)
+            && !fp8::is_declared(&self.config)
+            && !(has_experts && mxfp4::is_declared(&self.config))
     }
 
     /// Whether it has files of weights, which are downloaded if need be.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor};
 
 use super::args::*;
+use super::kernels::activation::ClampedSwiglu;
 use super::{Array, Gradients};
 
 /// The calls are coarse, so that an engine is free to fuse. It may work in place in an array that
@@ -20,6 +21,10 @@ pub(crate) trait Engine: Send + Sync {
     /// Multiplies each row by the first value in its row of `factors`, which may have one for all.
     fn scale_rows(&self, x: Array, factors: &Array) -> Result<Array>;
     fn sum_rows(&self, x: &Array) -> Result<Array>;
+    /// One column: each row's dot product with its row of `y`, which may have one for all.
+    fn dot_rows(&self, x: &Array, y: &Array) -> Result<Array>;
+    /// Each row is the sum of `count` rows among those of all `parts`. `places` lists them.
+    fn sum_picked(&self, parts: Vec<Array>, places: &[u32], count: usize) -> Result<Array>;
 
     fn narrow(&self, x: &Array, dim: usize, range: Range<usize>) -> Result<Array>;
     fn cat(&self, parts: Vec<Array>, dim: usize) -> Result<Array>;
@@ -47,6 +52,8 @@ pub(crate) trait Engine: Send + Sync {
     fn rope(&self, x: Array, rope: &Arc<Rope>, sign: f32) -> Result<Array>;
     fn activation(&self, x: &Array, activation: Activation) -> Result<Array>;
     fn activation_backward(&self, of: PointwiseBackward<'_>, how: Activation) -> Result<Array>;
+    fn clamped_swiglu(&self, x: &Array, how: ClampedSwiglu) -> Result<Array>;
+    fn clamped_swiglu_backward(&self, x: Array, dy: &Array, how: ClampedSwiglu) -> Result<Array>;
 
     fn norm(&self, x: &Array, norm: &Normalize) -> Result<Array>;
     /// `x + y`, and the norm of that.

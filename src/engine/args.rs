@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::{Error, Result, Tensor};
+use candle_core::{Device, Error, Result, Tensor};
 
 use super::{Angles, Array, Floats, Gradients, Kept, KvCache, Operand, State, Waiting};
 use crate::engine::kernels::activation::Function;
@@ -93,6 +93,24 @@ pub(crate) struct LinearLayer {
     pub weight: Operand,
     pub bias: Option<Tensor>,
     pub factors: Option<Factors>,
+}
+
+impl LinearLayer {
+    /// One expert's layer, where this is that of all experts. Their weights, their biases and each
+    /// of their factors lie one below another. The bias may be on another device.
+    pub fn expert(&self, index: usize, device: &Device) -> Result<Self> {
+        let Operand::Frozen(stack) = &self.weight else { unreachable!("experts stay frozen") };
+        let own = |all: &Tensor| {
+            let len = all.dim(0)? / stack.parts().len();
+            all.narrow(0, index * len, len)
+        };
+        let factors = self.factors.as_ref().map(|all| -> Result<_> {
+            Ok(Factors { a: own(&all.a)?, b: own(&all.b)?, ..all.clone() })
+        });
+        let bias = self.bias.as_ref().map(|all| own(all)?.force_contiguous()?.to_device(device));
+        let weight = Operand::Frozen(stack.parts()[index].clone());
+        Ok(Self { weight, bias: bias.transpose()?, factors: factors.transpose()? })
+    }
 }
 
 /// Each layer with its columns of the joint output.
@@ -222,6 +240,8 @@ pub(crate) struct AttentionCall {
     /// DeBERTa's table of relative positions, and which of its rows serves which distance.
     pub relative: Option<(Array, Arc<Distances>)>,
     pub needs_dtable: bool,
+    /// See [`Extras`](crate::engine::kernels::attention::Extras).
+    pub sinks: Arc<[f32]>,
 }
 
 /// The targets of a whole loss, and the range of them that some logits are for.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, Tensor};
 
-use crate::engine::kernels::Buffer;
+use crate::engine::kernels::{Buffer, Pool, View};
 
 /// A matrix that no graph tracks, contiguous unless it is one that an engine has saved for itself.
 /// A clone shares the values.
@@ -32,6 +32,16 @@ impl Array {
             Self::Buffer(buffer) => Tensor::from_slice(buffer, &self.shape(), &Device::Cpu),
             Self::Tensor(tensor) => Ok(tensor.clone()),
         }
+    }
+
+    /// In `f32`. It waits for a device.
+    pub fn on_host(&self) -> Result<Arc<Buffer>> {
+        let (tensor, [rows, cols]) = match self {
+            Self::Buffer(buffer) => return Ok(buffer.clone()),
+            Self::Tensor(tensor) => (tensor, self.shape()),
+        };
+        let values = tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
+        Ok(Pool::default().copy(View::new(&values, rows, cols)).into())
     }
 
     /// A copy in `f32`, as the output of a custom op.

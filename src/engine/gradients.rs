@@ -51,6 +51,29 @@ impl Gradients {
         if of.track_op() { self.add_tensor(of.id(), part()?.reshape(of.shape())?) } else { Ok(()) }
     }
 
+    /// Takes the gradients of some of the `count` equal slices of `whole` out of `from`, and adds
+    /// them to that of the whole. Each slice comes with its index.
+    pub fn add_slices<'a>(
+        &mut self,
+        (whole, count): (&Tensor, usize),
+        slices: impl Iterator<Item = (usize, &'a Tensor)>,
+        from: &mut Self,
+    ) -> Result<()> {
+        let (len, mut parts) = (whole.elem_count() / count, vec![None; count]);
+        for (index, slice) in slices {
+            match from.floats.remove(&slice.id()) {
+                Some(part) => {
+                    vector::add_scaled(&mut self.of(whole)[index * len..][..len], 1.0, &part)
+                }
+                None => parts[index] = from.remove(slice)?,
+            }
+        }
+        let Some(first) = parts.iter().flatten().next() else { return Ok(()) };
+        let zeros = first.zeros_like()?;
+        let parts = Vec::from_iter(parts.iter().map(|part| part.as_ref().unwrap_or(&zeros)));
+        self.add_with(whole, || Tensor::cat(&parts, 0))
+    }
+
     /// The whole gradient, on the tensor's device. A matrix may be some columns of a wider one.
     pub fn remove(&mut self, tensor: &Tensor) -> Result<Option<Tensor>> {
         for (stacked, sum) in std::mem::take(&mut self.stacks) {

@@ -189,6 +189,8 @@ pub(crate) struct Softmax<'a> {
     pub queries: &'a Queries,
     pub scale: f32,
     pub dropout: Option<&'a DeviceMask>,
+    /// One for each head, or none. Only the formulas take any.
+    pub sinks: &'a [f32],
     /// That of the results.
     pub dtype: DType,
 }

@@ -55,6 +55,8 @@ struct Sizes {
     /// The least width of any linear layer.
     narrowest: usize,
     blocks: usize,
+    /// Those that a token goes through in a block, if the model has any.
+    experts: Option<usize>,
     examples: usize,
     tokens: usize,
     supervised_tokens: usize,
@@ -81,6 +83,7 @@ pub(super) fn choose<T: Learner>(
             width: spec.hidden_size,
             narrowest: widths.fold(spec.hidden_size, usize::min),
             blocks: spec.blocks.len(),
+            experts: spec.experts().map(|experts| experts.routing.per_token),
             examples: examples.len(),
             tokens: tokens(examples),
             supervised_tokens: sequences.iter().map(|it| it.targets().count()).sum(),
@@ -149,9 +152,15 @@ impl Sizes {
     fn fill(&self, job: &mut Job) -> Result<()> {
         let is_length_open = !job.has("epochs") && !job.has("steps");
         if !job.has("adapter") {
+            let narrows =
+                ["targets", "exclude", "layers", "train_fully"].iter().any(|it| job.has(it));
             settle(job, "targets", Some(Targets::AllLinear));
             let rank = self.rank(&job.parsed()?.init);
             settle(job, "rank", Some(rank));
+            // A token's experts together get the rank of one MLP.
+            let (rank, experts) = (job.parsed()?.rank, self.experts.filter(|_| !narrows));
+            let share = experts.map(|count| ("experts.*".to_owned(), rank.div_ceil(count)));
+            settle(job, "rank_pattern", share);
         }
         settle(job, "batch_size", Some(self.batch_size()));
         let settings = job.parsed()?;

@@ -9,7 +9,7 @@ use super::config::check_rank;
 use super::{Plan, Start, attach, current};
 use crate::engine::kernels::{parallel, spectrum};
 use crate::error::{Result, ensure, error};
-use crate::nn::{ModuleTree, Settings, Update, Weight, for_each_part, weights_by_index};
+use crate::nn::{Kind, ModuleTree, Settings, Update, Weight, for_each_part, weights_by_index};
 
 /// How [`Adapters::combine`](crate::adapter::Adapters::combine) makes one adapter of several.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,9 +69,11 @@ impl<'a> Source<'a> {
         Some(all.find(|part| part.training.is_some() || part.replaced.is_some())?.name())
     }
 
-    fn update(&self, index: usize) -> Option<Update> {
-        let weight = self.matrices.get(&index)?;
-        Some(Update::new(weight.lora()?, weight.kind))
+    /// Of a matrix that has factors. `expert` counts only if it is that of experts.
+    fn update(&self, index: usize, expert: usize) -> Result<Option<Update>> {
+        let Some(weight) = self.matrices.get(&index) else { return Ok(None) };
+        let own = weight.kind.is_experts().then(|| weight.expert(expert)).transpose()?;
+        Ok(own.as_ref().unwrap_or(weight).lora().map(|lora| Update::new(lora, weight.kind)))
     }
 }
 
@@ -95,11 +97,11 @@ pub(crate) fn combine<M: ModuleTree>(
     let (mut lost, mut whole) = (0.0, 0.0);
     for ((parameter, start), part) in plan.parameters.iter().zip(&mut starts).zip(parts) {
         let Some(Combined { factors: [a, b], squares }) = part? else { continue };
-        let rank = a.dims()[0];
+        let rank = b.dims()[1];
         check_rank(rank)?;
-        let layer = parameter.layer(rank, rank as f64).filter(|layer| {
-            !parameter.is_whole() && [layer.inputs, layer.outputs] == [a.dims()[1], b.dims()[0]]
-        });
+        let layer = parameter
+            .layer(rank, rank as f64)
+            .filter(|layer| !parameter.is_whole() && layer.shapes() == [a.dims(), b.dims()]);
         plan.layers.push(layer.ok_or_else(|| clash(&parameter.path))?);
         start.factors = Some([a, b]);
         (lost, whole) = (lost + squares[0], whole + squares[1]);
@@ -142,12 +144,27 @@ struct Combined {
     squares: [f64; 2],
 }
 
+/// Each expert is combined by itself.
 fn layer(sources: &[Source<'_>], index: usize, how: Combination) -> Result<Option<Combined>> {
+    let count = sources[0].plan.parameters[index].kind.map_or(1, Kind::count);
+    let parts = (0..count).map(|expert| matrix(sources, [index, expert], how));
+    let Some(parts) = parts.collect::<Result<Option<Vec<_>>>>()? else { return Ok(None) };
+    let [a, b] =
+        [0, 1].map(|at| Tensor::cat(&Vec::from_iter(parts.iter().map(|it| &it.factors[at])), 0));
+    let squares = [0, 1].map(|at| parts.iter().map(|part| part.squares[at]).sum());
+    Ok(Some(Combined { factors: [a?, b?], squares }))
+}
+
+fn matrix(
+    sources: &[Source<'_>],
+    [index, expert]: [usize; 2],
+    how: Combination,
+) -> Result<Option<Combined>> {
     let path = &sources[0].plan.parameters[index].path;
     // A row of A and a column of B for each rank of each source.
     let (mut rows, mut columns) = (Vec::<Vec<f64>>::new(), Vec::<Vec<f64>>::new());
     for source in sources {
-        let Some(Update { a, b, rank, .. }) = source.update(index) else { continue };
+        let Some(Update { a, b, rank, .. }) = source.update(index, expert)? else { continue };
         rows.extend(a.chunks(a.len() / rank).map(|row| row.iter().map(|&v| v.into()).collect()));
         let column = |j| b.chunks(rank).map(|row| source.weight * f64::from(row[j])).collect();
         columns.extend((0..rank).map(column));

@@ -14,7 +14,7 @@ pub enum Targets {
     /// PEFT's choice for the architecture: `c_attn` for GPT-2, and elsewhere the projections of
     /// queries and values.
     Default,
-    /// Every linear layer except the model's [head](crate::nn::ModelInfo::head).
+    /// Every linear layer, experts too, except routers and the model's [head](crate::nn::ModelInfo::head).
     AllLinear,
     /// Layers whose path is one of these, or ends in a dot and one of these.
     Names(Vec<String>),
@@ -33,7 +33,8 @@ impl Targets {
 /// embedding, as in PEFT, A is always zero and B standard normal.
 ///
 /// PiSSA, OLoRA and CorDA start at a part of each weight. They keep a copy of these initial factors
-/// and subtract it, so the base stays as it is, and the adapter is saved at twice its rank.
+/// and subtract it, so the base stays as it is, and the adapter is saved at twice its rank. Under
+/// these and LoftQ, experts get the default start.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub enum Init {
@@ -117,6 +118,8 @@ impl fmt::Debug for Chooser {
 pub struct LoraConfig {
     pub(crate) settings: Settings,
     pub(crate) targets: Targets,
+    /// PEFT's `target_parameters`, in a config from its file. The targets then take no experts.
+    pub(crate) parameters: Option<Vec<String>>,
     pub(crate) exclude: Option<Targets>,
     pub(crate) layers: Option<Vec<usize>>,
     /// The names that a block's index may follow in a path; any name if empty.
@@ -139,6 +142,7 @@ impl LoraConfig {
         Self {
             settings: Settings { rank, alpha: 2.0 * rank as f64, ..Settings::default() },
             targets: Targets::Default,
+            parameters: None,
             exclude: None,
             layers: None,
             layer_lists: Vec::new(),

@@ -36,11 +36,11 @@ pub(crate) struct Target {
 /// A layer's path and its `[A, B]`.
 pub(crate) type Started = (String, [Tensor; 2]);
 
-/// Embeddings have no inputs to multiply, and keep their usual start, as in PEFT.
+/// Embeddings and experts keep their usual start.
 pub(crate) fn targets(model: &impl ModuleTree, plan: &Plan) -> Result<Vec<Target>> {
     let mut targets = Vec::new();
     for_each_weight(model, |path, weight| {
-        if let Some(layer) = plan.layer_at(path).filter(|layer| layer.kind != Kind::Embedding) {
+        if let Some(layer) = plan.layer_at(path).filter(|layer| layer.kind.is_decomposable()) {
             targets.push(Target { layer: layer.clone(), base: weight.base.clone() });
         }
         Ok(())

@@ -14,7 +14,7 @@ use crate::nn::{Kind, Part, PartRef};
 /// `[A, B]`, of which one is zero.
 pub(super) fn factors(layer: &PlannedLayer, config: &LoraConfig) -> Result<[Tensor; 2]> {
     let mut rng = ChaCha8Rng::seed_from_u64(derive(config.seed, key_of(&layer.path)));
-    let [a, b] = layer.factors().map(|(_, shape)| shape);
+    let [a, b] = layer.shapes();
     let zeros = |shape: [usize; 2]| Tensor::zeros(&shape, DType::F32, &Device::Cpu);
     let mut draw = |shape: [usize; 2], sample: &dyn Fn(&mut ChaCha8Rng) -> f32| {
         let values = (0..shape[0] * shape[1]).map(|_| sample(&mut rng)).collect();

@@ -192,7 +192,8 @@ pub fn count(model: &impl ModuleTree) -> Result<ParameterCount> {
 }
 
 /// The adapter's trained tensors under PEFT's names, such as
-/// `model.layers.0.mlp.up_proj.lora_A.weight`. One that tied layers share is listed once.
+/// `model.layers.0.mlp.up_proj.lora_A.weight`. One that tied layers share is listed once. The B of
+/// experts is `[experts · out, rank]` here, and has PEFT's layout only in a file.
 pub fn parameters(model: &impl ModuleTree) -> Result<Vec<(String, Var)>> {
     let plan = current(model)?;
     let (mut found, mut index) = (Vec::new(), 0);

@@ -4,7 +4,9 @@ use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
+use crate::arch::{EXPERTS, SHARED_GATE};
 use crate::engine::kernels::Precision;
+use crate::nn::matching::ends_in;
 use crate::nn::{Kind, ModelInfo, Origin, Settings, Vocabulary};
 use crate::wording::grouped;
 
@@ -116,7 +118,9 @@ impl Parameter {
 
     /// Factors for it, if it is a matrix.
     pub fn layer(&self, rank: usize, alpha: f64) -> Option<PlannedLayer> {
-        let (kind, first, rest) = (self.kind?, self.shape[0], self.shape[1..].iter().product());
+        let kind = self.kind?;
+        let shape = &self.shape[kind.is_experts().into()..];
+        let (first, rest) = (shape[0], shape[1..].iter().product());
         let (inputs, outputs) = if matches!(kind, Kind::Embedding | Kind::Conv1D) {
             (first, rest)
         } else {
@@ -126,7 +130,7 @@ impl Parameter {
     }
 }
 
-/// A layer that has factors.
+/// A layer that has factors. One that stands for the experts of a block has the sizes of one expert.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PlannedLayer {
     /// The layer's path in the model.
@@ -143,14 +147,33 @@ pub struct PlannedLayer {
 }
 
 impl PlannedLayer {
-    /// PEFT's names for A and B, and their shapes.
-    pub(super) fn factors(&self) -> [(String, [usize; 2]); 2] {
-        [("A", [self.rank, self.inputs]), ("B", [self.outputs, self.rank])].map(
-            |(factor, shape)| match self.kind {
-                Kind::Embedding => (format!("{}.lora_embedding_{factor}", self.path), shape),
-                _ => (format!("{}.lora_{factor}.weight", self.path), shape),
-            },
-        )
+    /// The shapes of A and B in a model.
+    pub(crate) fn shapes(&self) -> [[usize; 2]; 2] {
+        let count = self.kind.count();
+        [[count * self.rank, self.inputs], [count * self.outputs, self.rank]]
+    }
+
+    /// Whether a target of this name takes it. Experts also go by `experts`, and by the names of
+    /// the two projections that their first layer joins.
+    pub(super) fn is_named(&self, name: &str) -> bool {
+        let is_joined = ends_in(&self.path, EXPERTS[0]) && ["gate_proj", "up_proj"].contains(&name);
+        ends_in(&self.path, name)
+            || (self.kind.is_experts() && (is_joined || ends_in(self.parent(), name)))
+    }
+
+    fn parent(&self) -> &str {
+        self.path.rsplit_once('.').map_or("", |(parent, _)| parent)
+    }
+
+    /// Whether transformers has its weight outside any linear layer, so that PEFT reaches it only
+    /// by `target_parameters`.
+    pub(crate) fn is_parameter(&self) -> bool {
+        self.kind.is_experts() || (self.kind == Kind::Router && !ends_in(&self.path, SHARED_GATE))
+    }
+
+    /// That of its weight in transformers.
+    pub(crate) fn parameter_name(&self) -> String {
+        if self.kind.is_experts() { self.path.clone() } else { format!("{}.weight", self.path) }
     }
 }
 
@@ -186,9 +209,24 @@ impl Plan {
         ParameterCount { trainable: factors + trained, total: factors + own }
     }
 
-    /// PEFT's names and the shapes for a layer's A and B, and with DoRA for its magnitudes.
+    /// PEFT's names and shapes for a layer's A and B, and with DoRA for its magnitudes.
     pub(crate) fn tensors_of(&self, layer: &PlannedLayer) -> Vec<(String, Vec<usize>)> {
-        let mut tensors = Vec::from(layer.factors().map(|(name, shape)| (name, shape.into())));
+        // PEFT wraps the experts' module once for each adapted layer, the first layer innermost.
+        let is_wrapped_again = || {
+            let block = layer.path.strip_suffix(EXPERTS[0]);
+            block.is_some_and(|block| self.layer_at(&format!("{block}{}", EXPERTS[1])).is_some())
+        };
+        let name = |factor| match layer.kind {
+            Kind::Embedding => format!("{}.lora_embedding_{factor}", layer.path),
+            Kind::Experts(_) if is_wrapped_again() => {
+                format!("{}.base_layer.lora_{factor}.weight", layer.parent())
+            }
+            Kind::Experts(_) => format!("{}.lora_{factor}.weight", layer.parent()),
+            _ => format!("{}.lora_{factor}.weight", layer.path),
+        };
+        let ranks = layer.kind.count() * layer.rank;
+        let mut tensors =
+            vec![(name("A"), vec![ranks, layer.inputs]), (name("B"), vec![layer.outputs, ranks])];
         if self.settings.dora {
             tensors.push((format!("{}.lora_magnitude_vector", layer.path), vec![layer.outputs]));
         }
@@ -197,7 +235,7 @@ impl Plan {
 
     /// Whether the layer keeps its initial factors.
     pub(crate) fn keeps_initial(&self, layer: &PlannedLayer) -> bool {
-        self.settings.origin == Origin::Decomposition && layer.kind != Kind::Embedding
+        self.settings.origin == Origin::Decomposition && layer.kind.is_decomposable()
     }
 
     /// The plan as a file has it. Initial factors lie beside the trained ones there, which doubles

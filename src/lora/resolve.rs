@@ -6,8 +6,8 @@ use super::config::{Chooser, check_rank};
 use super::{Bias, Choice, LoraConfig, Plan, Training, Unmatched, bare, select};
 use crate::Tokenizer;
 use crate::error::{Result, ensure};
-use crate::nn::matching::{advice, has_part};
-use crate::nn::{BIAS, Kind, ModuleTree, Origin, Vocabulary};
+use crate::nn::matching::{advice, has_part, leaf};
+use crate::nn::{BIAS, Kind, ModuleTree, Origin, Settings, Vocabulary};
 
 /// What [`inject`](super::inject) would do. A target, block index, pattern or other choice that has
 /// no effect is an error, since it is most likely a mistake; so is an exclusion that names no layer.
@@ -42,6 +42,7 @@ pub fn plan(model: &impl ModuleTree, config: &LoraConfig) -> Result<Plan> {
         add_rows(&mut plan, tokenizer)?;
     }
     plan.layers = select(&plan, config, &choices, Unmatched::Refuse)?;
+    check_experts(&plan)?;
     if plan.settings.origin != Origin::Plain {
         check_decomposable(&plan)?;
     }
@@ -63,12 +64,35 @@ pub fn plan(model: &impl ModuleTree, config: &LoraConfig) -> Result<Plan> {
     Ok(plan)
 }
 
+/// Refuses what PEFT could not load.
+fn check_experts(plan: &Plan) -> Result<()> {
+    for parameter in plan.parameters.iter().filter(|it| it.kind.is_some_and(Kind::is_experts)) {
+        ensure!(
+            !parameter.is_whole(),
+            Config,
+            "the experts `{}` cannot be trained fully; give them factors instead",
+            parameter.path
+        );
+    }
+    let Settings { dora, dropout, .. } = plan.settings;
+    let Some(layer) = plan.layers.iter().find(|layer| layer.is_parameter()) else { return Ok(()) };
+    ensure!(
+        !dora && dropout == 0.0,
+        Config,
+        "PEFT has no {} for experts and routers such as `{}`; go without it, or exclude `{}`",
+        if dora { "DoRA" } else { "dropout" },
+        layer.path,
+        if layer.kind.is_experts() { "experts" } else { leaf(&layer.path) }
+    );
+    Ok(())
+}
+
 fn check_decomposable(plan: &Plan) -> Result<()> {
-    let linear = || plan.layers.iter().filter(|layer| layer.kind != Kind::Embedding);
+    let linear = || plan.layers.iter().filter(|layer| layer.kind.is_decomposable());
     ensure!(
         linear().count() > 0,
         Config,
-        "this start decomposes linear layers, but all the targets are embeddings"
+        "this start decomposes linear layers, but all the targets are embeddings or experts"
     );
     for parameter in plan.parameters.iter().filter(|parameter| parameter.kind.is_some()) {
         let Some(layer) = linear().find(|layer| layer.path == parameter.path) else { continue };

@@ -6,7 +6,7 @@ use super::config::check_rank;
 use super::{Choice, LoraConfig, Plan, PlannedLayer, Targets};
 use crate::error::{Result, ensure};
 use crate::nn::matching::{Pattern, advice, block_index, ends_in};
-use crate::nn::{Kind, ModelInfo, Settings};
+use crate::nn::{ModelInfo, Settings};
 
 /// What to do about a part of a config that matches nothing.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,8 +26,9 @@ pub(crate) fn select(
 ) -> Result<Vec<PlannedLayer>> {
     let Settings { rank, alpha, .. } = config.settings;
     let all = plan.parameters.iter().filter_map(|parameter| parameter.layer(rank, alpha));
-    let resolver =
-        Resolver { all: all.collect(), info: &plan.info, lenient: unmatched == Unmatched::Ignore };
+    let (parameters, lenient) =
+        (config.parameters.as_deref().unwrap_or_default(), unmatched == Unmatched::Ignore);
+    let resolver = Resolver { all: all.collect(), info: &plan.info, parameters, lenient };
     if let Some(head) = &plan.info.head {
         ensure!(
             paths(&resolver.all).any(|path| path == head),
@@ -58,6 +59,12 @@ pub(crate) fn select(
     if let Some(blocks) = &config.layers {
         layers = resolver.within(layers, blocks, config)?;
     }
+    if config.parameters.is_some() {
+        let is_taken = |layer: &&PlannedLayer| {
+            resolver.is_parameter(layer) || (!layer.kind.is_experts() && layers.contains(layer))
+        };
+        layers = resolver.all.iter().filter(is_taken).cloned().collect();
+    }
     let whole =
         plan.parameters.iter().filter(|parameter| parameter.kind.is_some() && parameter.is_whole());
     let whole: HashSet<_> = whole.map(|parameter| &parameter.path).collect();
@@ -67,7 +74,7 @@ pub(crate) fn select(
         if let Targets::Names(names) = &config.targets {
             for name in names {
                 ensure!(
-                    paths(&layers).any(|path| ends_in(path, name)),
+                    layers.iter().any(|layer| layer.is_named(name)),
                     Config,
                     "the target `{name}` is left out everywhere: it is excluded, outside the chosen blocks, or trained fully"
                 );
@@ -96,6 +103,8 @@ struct Resolver<'a> {
     /// Every layer that can carry an adapter.
     all: Vec<PlannedLayer>,
     info: &'a ModelInfo,
+    /// PEFT's `target_parameters`.
+    parameters: &'a [String],
     lenient: bool,
 }
 
@@ -104,6 +113,10 @@ fn paths(layers: &[PlannedLayer]) -> impl Iterator<Item = &str> + Clone {
 }
 
 impl Resolver<'_> {
+    fn is_parameter(&self, layer: &PlannedLayer) -> bool {
+        self.parameters.iter().any(|name| ends_in(&layer.parameter_name(), name))
+    }
+
     fn select(&self, targets: &Targets, role: &str) -> Result<Vec<PlannedLayer>> {
         let mut layers = self.all.clone();
         let must_match = |found: bool, name: &str| {
@@ -127,14 +140,13 @@ impl Resolver<'_> {
                 return self.select(&Targets::names(names), role);
             }
             Targets::AllLinear => layers.retain(|layer| {
-                matches!(layer.kind, Kind::Linear | Kind::Conv1D)
-                    && Some(&layer.path) != self.info.head.as_ref()
+                layer.kind.is_linear() && Some(&layer.path) != self.info.head.as_ref()
             }),
             Targets::Names(names) => {
                 names.iter().try_for_each(|name| {
-                    must_match(paths(&layers).any(|path| ends_in(path, name)), name)
+                    must_match(layers.iter().any(|layer| layer.is_named(name)), name)
                 })?;
-                layers.retain(|layer| names.iter().any(|name| ends_in(&layer.path, name)));
+                layers.retain(|layer| names.iter().any(|name| layer.is_named(name)));
             }
             Targets::Regex(text) => {
                 let pattern = Pattern::whole(text)?;
@@ -197,7 +209,8 @@ impl Resolver<'_> {
             let pattern = Pattern::ending(text)?;
             let (mut matched, mut won) = (false, false);
             for (layer, taken) in layers.iter_mut().zip(&mut taken) {
-                if pattern.matches(&layer.path)? {
+                let name = self.is_parameter(layer).then(|| layer.parameter_name());
+                if pattern.matches(name.as_ref().unwrap_or(&layer.path))? {
                     matched = true;
                     if !std::mem::replace(taken, true) {
                         won = true;

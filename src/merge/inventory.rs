@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 use safetensors::Dtype;
 
 use crate::adapter::{Reason, Stored, StoredTensor};
-use crate::arch::{self, Architecture, HEAD};
+use crate::arch::{self, Architecture, EXPERTS, HEAD};
 use crate::checkpoint::{Checkpoint, Listed, Weights, precision_of};
 use crate::engine::kernels::Precision;
 use crate::error::{Result, ensure};
@@ -126,7 +126,10 @@ impl Inventory {
         });
         let factors = HashMap::from_iter(factors);
         let (config, model) = (checkpoint.config(), Architecture::describe(checkpoint.config())?);
-        let is_moved = |one: &Listed| arch::in_whole_model(config, &one.name) != one.name;
+        let is_moved = |Listed { name, .. }: &Listed| {
+            arch::in_whole_model(config, name).split("layers.").next()
+                != name.split("layers.").next()
+        };
         let naming = if arch::is_multimodal(config) || listed.iter().any(is_moved) {
             Naming::default()
         } else {
@@ -161,7 +164,13 @@ impl Inventory {
                 {
                     Some(Kind::Conv1D)
                 }
+                [_, _] if model.as_ref().is_some_and(|model| model.is_router(path)) => {
+                    Some(Kind::Router)
+                }
                 [_, _] => Some(Kind::Linear),
+                [count, _, _] if EXPERTS.iter().any(|end| path.ends_with(end)) => {
+                    Some(Kind::Experts(count))
+                }
                 [_, _, kernel_size] => Some(Kind::Convolution(kernel_size)),
                 _ => None,
             });

@@ -29,7 +29,8 @@ impl Merged {
                 continue;
             }
             let mut rounding = Rounding::default();
-            let rounding_error = match tensors.values(index, precision, Some(&mut rounding)) {
+            let rounding_error = match tensors.values((index, None), precision, Some(&mut rounding))
+            {
                 Err(fault) if fault.kind() == ErrorKind::NonFinite => f64::INFINITY,
                 outcome => outcome.map(|_| rounding.error_share())?,
             };
@@ -66,12 +67,15 @@ impl Merged {
             // RoPE's frequencies and the delta rule's rates are no weights, and need all their bits.
             let chosen = chosen.filter(|_| !name.ends_with("inv_freq") && !name.ends_with("A_log"));
             let precision = chosen.or(slot.precision()).unwrap_or(usual);
-            entries.push(Entry::later(name.clone(), shape, precision, move || {
-                let mut rounding = Rounding::default();
-                let values = tensors.values(index, precision, Some(&mut rounding))?;
-                losses.borrow_mut().push((name, rounding));
-                Ok(values)
-            }));
+            for (name, shape, piece) in tensors.outputs(index) {
+                entries.push(Entry::later(name.clone(), &shape, precision, move || {
+                    let mut rounding = Rounding::default();
+                    let values =
+                        tensors.values((index, piece.as_ref()), precision, Some(&mut rounding))?;
+                    losses.borrow_mut().push((name, rounding));
+                    Ok(values)
+                }));
+            }
         }
         let bytes = entries.iter().map(Entry::bytes).sum();
         let mut config = self.config.clone();
@@ -89,8 +93,7 @@ impl Merged {
         let losses = losses.borrow();
         let total =
             losses.iter().map(|(_, rounding)| *rounding).fold(Rounding::default(), Rounding::plus);
-        let shares =
-            losses.iter().map(|(name, rounding)| ((*name).clone(), rounding.error_share()));
+        let shares = losses.iter().map(|(name, rounding)| (name.clone(), rounding.error_share()));
         Ok(Report {
             dtype: dtype_of(usual),
             bytes,

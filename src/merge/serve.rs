@@ -11,6 +11,7 @@ use candle_nn::{Init, VarBuilder};
 use super::Merged;
 use super::options::precision_of;
 use super::tensors::Tensors;
+use crate::checkpoint::Piece;
 use crate::engine::kernels::{Precision, Values};
 use crate::error::{Result, ensure};
 use crate::wording::some_of;
@@ -31,8 +32,12 @@ impl Merged {
     ) -> Result<M> {
         let (tensors, inventory) = (&self.tensors, &self.tensors.inventory);
         let asked: Arc<[_]> = inventory.slots.iter().map(|_| AtomicBool::new(false)).collect();
-        let indices = inventory.slots.iter().map(|slot| slot.name.clone()).zip(0..).collect();
-        let backend = Backend { tensors: tensors.clone(), indices, asked: asked.clone() };
+        let outputs = (0..asked.len()).flat_map(|index| {
+            let own = tensors.outputs(index).into_iter();
+            own.map(move |(name, shape, piece)| (name, Served { index, shape, piece }))
+        });
+        let backend =
+            Backend { tensors: tensors.clone(), served: outputs.collect(), asked: asked.clone() };
         let model =
             constructor(VarBuilder::from_backend(Box::new(backend), dtype, device.clone()))?;
 
@@ -62,26 +67,33 @@ impl Merged {
     }
 }
 
+/// A slot's tensor, or a piece of it.
+struct Served {
+    index: usize,
+    shape: Vec<usize>,
+    piece: Option<Piece>,
+}
+
 struct Backend {
     tensors: Arc<Tensors>,
-    indices: HashMap<String, usize>,
+    served: HashMap<String, Served>,
     asked: Arc<[AtomicBool]>,
 }
 
 impl Backend {
     /// By its name in the merged model, or in the checkpoint.
-    fn find(&self, name: &str) -> candle_core::Result<usize> {
-        let prefixed = || self.indices.get(&format!("{}{name}", self.tensors.inventory.prefix));
+    fn find(&self, name: &str) -> candle_core::Result<&Served> {
+        let prefixed = || self.served.get(&format!("{}{name}", self.tensors.inventory.prefix));
         let missing = || candle_core::Error::CannotFindTensor { path: name.into() };
-        self.indices.get(name).or_else(prefixed).copied().ok_or_else(missing)
+        self.served.get(name).or_else(prefixed).ok_or_else(missing)
     }
 
-    fn tensor(&self, index: usize, dtype: DType, device: &Device) -> Result<Tensor> {
-        let shape = &*self.tensors.shapes[index];
+    fn tensor(&self, served: &Served, dtype: DType, device: &Device) -> Result<Tensor> {
+        let (index, shape) = (served.index, &*served.shape);
         let precision = precision_of(dtype).unwrap_or(Precision::F32);
         let tensor = match self.tensors.foreign(index)? {
             Some((own, bytes)) => Tensor::from_raw_buffer(&bytes, own.try_into()?, shape, device),
-            None => match self.tensors.values(index, precision, None)? {
+            None => match self.tensors.values((index, served.piece.as_ref()), precision, None)? {
                 Values::F32(values) => Tensor::from_vec(values, shape, device),
                 Values::Bf16(values) => Tensor::from_vec(values, shape, device),
                 Values::F16(values) => Tensor::from_vec(values, shape, device),
@@ -101,7 +113,7 @@ impl SimpleBackend for Backend {
         dtype: DType,
         device: &Device,
     ) -> candle_core::Result<Tensor> {
-        let (own, wanted) = (&self.tensors.shapes[self.find(name)?], shape.dims());
+        let (own, wanted) = (&self.find(name)?.shape, shape.dims());
         if own != wanted {
             return Err(candle_core::Error::Msg(format!(
                 "`{name}` is {own:?} with the adapter, but the model asks for {wanted:?}; give it the config from `Merged::config`, and see that it reads every size there"

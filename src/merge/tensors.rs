@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::inventory::{Inventory, Slot};
 use super::report::Rounding;
 use crate::adapter::Checksums;
-use crate::checkpoint::{Weights, precision_of};
+use crate::checkpoint::{Piece, Stack, Weights, precision_of};
 use crate::engine::Floats;
 use crate::engine::kernels::{Matrix, Precision, Values};
 use crate::error::{Result, ensure};
@@ -81,7 +81,10 @@ impl Tensors {
         let (first, rest) = (shape[0], shape[1..].iter().product());
         let path = source.strip_suffix(".weight").unwrap_or(source);
         match kind {
-            Some(Kind::Linear | Kind::Embedding) => {
+            Some(Kind::Experts(_)) => {
+                self.weights.lock().matrix(path, [first * shape[1], shape[2]], false)
+            }
+            Some(Kind::Linear | Kind::Embedding | Kind::Router) => {
                 self.weights.lock().matrix(path, [first, rest], false)
             }
             Some(Kind::Conv1D) => self.weights.lock().matrix(path, [rest, first], true),
@@ -127,8 +130,14 @@ impl Tensors {
         index: usize,
         mut take: impl FnMut(&[f32], &[f32]) -> Result<()>,
     ) -> Result<()> {
-        let (base, adapter) = (self.base(index)?, self.adapters[index].clone());
         let kind = self.inventory.slots[index].kind.unwrap_or(Kind::Linear);
+        if let Kind::Experts(count) = kind {
+            return (0..count).try_for_each(|expert| {
+                let [before, exact] = self.expert(index, expert)?;
+                take(&before, &exact)
+            });
+        }
+        let (base, adapter) = (self.base(index)?, self.adapters[index].clone());
         let (earlier, mut outcome) = (if adapter.is_some() { base.rows() } else { 0 }, Ok(()));
         Weight { adapter, ..Weight::new(kind, base.clone()) }.merged_rows(|first, block| {
             let rows = earlier.saturating_sub(first).min(block.len() / base.cols());
@@ -139,10 +148,41 @@ impl Tensors {
         outcome
     }
 
-    /// Any other tensor. What `precision` does to the adapter's part in it goes into `rounding`.
+    /// The slot's layer of experts, if it is one, and its path in the checkpoint.
+    fn stack(&self, index: usize) -> Option<(Stack, &str)> {
+        let path = self.source(index).strip_suffix(".weight")?;
+        Some((self.weights.lock().stack(path)?, path))
+    }
+
+    /// All that [`merged_rows`](Self::merged_rows) gives for one expert.
+    fn expert(&self, index: usize, expert: usize) -> Result<[Vec<f32>; 2]> {
+        let (stack, path) = self.stack(index).expect("the slot is that of experts");
+        let (matrix, count) = (stack.read(&mut self.weights.lock(), path, expert)?, stack.shape[0]);
+        let (paths, config) = ([self.inventory.slots[index].path()], self.quantization.as_ref());
+        let base = as_loaded(matrix, Kind::Experts(count), &paths, config, self.came_quantized)?;
+        let Some(adapter) = &self.adapters[index] else { return Ok([Vec::new(), base.to_f32()]) };
+        let (before, adapter) = (base.to_f32(), Some(adapter.of_expert(expert, count)?));
+        let mut exact = Vec::with_capacity(before.len());
+        Weight { adapter, ..Weight::new(Kind::Linear, base) }
+            .merged_rows(|_, block| exact.extend_from_slice(block));
+        Ok([before, exact])
+    }
+
+    /// The tensors that a file has for the slot, each with its name and shape. Only experts are
+    /// stored in [pieces](Piece).
+    pub fn outputs(&self, index: usize) -> Vec<(String, Vec<usize>, Option<Piece>)> {
+        let name = &self.inventory.slots[index].name;
+        let Some((stack, _)) = self.stack(index) else {
+            return vec![(name.clone(), self.shapes[index].clone(), None)];
+        };
+        let pieces = stack.pieces(name.trim_end_matches(".weight")).into_iter();
+        pieces.map(|piece| (piece.name.clone(), piece.shape.clone(), Some(piece))).collect()
+    }
+
+    /// Any other tensor, or a `piece` of it. What `precision` does to the adapter's part in it goes into `rounding`.
     pub fn values(
         &self,
-        index: usize,
+        (index, piece): (usize, Option<&Piece>),
         precision: Precision,
         mut rounding: Option<&mut Rounding>,
     ) -> Result<Values> {
@@ -150,9 +190,20 @@ impl Tensors {
         let stored = || self.weights.lock().take(self.source(index), &slot.shape);
         let is_plain = adapter.is_none()
             && slot.dtype.is_some()
+            && !slot.kind.is_some_and(Kind::is_experts)
             && (self.quantization.is_none() || slot.kind.is_none());
         let whole = adapter.and_then(|adapter| adapter.trained.as_ref());
-        let values = if is_plain {
+        let values = if let Some(piece) = piece {
+            piece.fill(precision, |expert| {
+                let [before, exact] = self.expert(index, expert)?;
+                if let (Some(rounding), Some(before)) =
+                    (&mut rounding, before.get(piece.values.clone()))
+                {
+                    rounding.add(before, &exact[piece.values.clone()], precision);
+                }
+                Ok(exact)
+            })?
+        } else if is_plain {
             stored()?.to(precision)
         } else if let Some(trained) = whole.filter(|_| slot.kind.is_none() || slot.source.is_none())
         {

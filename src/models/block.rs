@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::loader::Loader;
 use super::mixer::Mixer;
+use super::mixture::Mixture;
 use super::named::{Group, Named};
 use super::tokens::Tokens;
 use crate::arch::{Architecture, BlockSpec, BranchSpec, LinearSpec};
@@ -22,7 +23,9 @@ pub(super) struct Block {
     /// The layers around the `mixer`.
     pub mixing: Branch,
     pub mixer: Mixer,
+    /// With a `mixture`, its two layers are those of all experts.
     mlp: Branch,
+    mixture: Option<Mixture>,
 }
 
 /// The layers of one branch.
@@ -40,7 +43,7 @@ pub(super) struct Branch {
     post_norm: Option<Named<Norm>>,
 }
 
-module_tree!(Block { mixing as "", mixer as "", mlp as "" });
+module_tree!(Block { mixing as "", mixer as "", mlp as "", mixture as "" });
 module_tree!(Branch { pre_norm as "", inputs as "", relative as "", output as "", output_norm as "", post_norm as "" });
 
 impl Branch {
@@ -64,6 +67,10 @@ impl Branch {
             output_norm: output_norm?,
             post_norm,
         })
+    }
+
+    fn around(&self, core: AnyOp, pass: &Pass, rows: usize) -> AnyOp {
+        chain([self.opening(pass, rows), core, self.closing(pass, rows)])
     }
 
     /// Its first layers.
@@ -93,6 +100,7 @@ impl Block {
             )?,
             mlp: Branch::load(weights, (model, index), [names.mlp_norm, after_mlp], mlp)?,
             mixer: Mixer::load(weights, names, (index, spec), hidden)?,
+            mixture: Mixture::load(weights, model, index)?,
             spec: spec.clone(),
             index,
         })
@@ -115,7 +123,8 @@ impl Block {
     ) -> AnyOp {
         let (pass, core) = (&tokens.pass, self.mixer.op(tokens, relative));
         let second = self.mlp.pre_norm.as_ref().map(|norm| norm.op(pass));
-        let branch = self.branch(&self.mixing, "attention", core, pass, tokens.len());
+        let branch = self.mixing.around(core, pass, tokens.len());
+        let branch = self.finish(branch, "attention", pass, tokens.len());
         let mut ops = vec![with_skip(branch, [first, second.clone().filter(|_| wanted.is_none())])];
 
         ops.extend(wanted.map(|rows| Arc::new(Rows(rows.into())) as AnyOp));
@@ -140,15 +149,20 @@ impl Block {
     fn mlp_branch(&self, pass: &Pass, rows: usize) -> AnyOp {
         let activation =
             Activation { function: self.spec.mlp.activation, gated: self.spec.mlp.gated };
-        self.branch(&self.mlp, "mlp", Arc::new(activation), pass, rows)
+        let branch = match &self.mixture {
+            Some(mixture) => {
+                mixture.op([&self.mlp.inputs.0[0], &self.mlp.output], activation, pass, rows)
+            }
+            None => self.mlp.around(Arc::new(activation), pass, rows),
+        };
+        self.finish(branch, "mlp", pass, rows)
     }
 
-    /// `scale · dropout(closing(core(opening(x))))`. `name` keys the dropout mask.
-    fn branch(&self, branch: &Branch, name: &str, core: AnyOp, pass: &Pass, rows: usize) -> AnyOp {
+    /// `scale · dropout(branch(x))`. `name` keys the dropout mask.
+    fn finish(&self, branch: AnyOp, name: &str, pass: &Pass, rows: usize) -> AnyOp {
         let BranchSpec { scale, dropout, .. } = self.spec.branches;
-        let ops = [branch.opening(pass, rows), core, branch.closing(pass, rows)];
         let mask = pass.mask(&format!("{name} {}", self.index), dropout, rows);
-        Scale::after(Mask::after(chain(ops), mask), scale)
+        Scale::after(Mask::after(branch, mask), scale)
     }
 }
 

@@ -10,6 +10,7 @@ use super::tokens::run;
 use crate::arch::HEAD;
 use crate::checkpoint::Weights;
 use crate::data::Example;
+use crate::engine::Array;
 use crate::engine::kernels::{Buffer, Matrix};
 use crate::error::{Result, ensure};
 use crate::nn::matching::block_index;
@@ -138,5 +139,14 @@ impl Probe for Originals {
             let mut error = original.error.lock();
             error.add(&original.dense, &original.quantized, x);
         }
+    }
+
+    fn expert_input(&self, weight: &Arc<Matrix>, x: &Array) -> candle_core::Result<()> {
+        for Original { dense, quantized, error, .. } in &self.0 {
+            if let Some(at) = dense.parts().iter().position(|part| Arc::ptr_eq(part, weight)) {
+                error.lock().add(weight, &quantized.parts()[at], &*x.on_host()?);
+            }
+        }
+        Ok(())
     }
 }

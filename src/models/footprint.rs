@@ -1,7 +1,7 @@
 //! What a model's weights will take in memory, from the headers of its files.
 
 use super::LoadOptions;
-use crate::arch::{Architecture, HEAD, in_whole_model};
+use crate::arch::{Architecture, EXPERTS, HEAD, in_whole_model};
 use crate::checkpoint::{Checkpoint, Weights};
 use crate::engine::Backend;
 use crate::error::Result;
@@ -35,10 +35,13 @@ impl LoadOptions {
             {
                 paths.push(HEAD.into());
             }
-            let is_end = block_index(path, &[])?.is_none();
-            let config =
-                config.filter(|config| shape.len() == 2 && config.selects_layers(&paths, is_end));
+            let is_end = block_index(path, &[])?.is_none()
+                || decoder.as_ref().is_some_and(|model| model.is_router(path));
+            let is_matrix = shape.len() == 2 || EXPERTS.iter().any(|end| ends_in(path, end));
+            let config = config.filter(|config| is_matrix && config.selects_layers(&paths, is_end));
             let bits_in_64 = match config.map(|config| config.method()) {
+                // MXFP4 has a byte for every 32 values.
+                _ if bits == 4 => 64 * 4 + 16,
                 Some(Quantization::Int8) => 64 * 8,
                 Some(_) => 64 * 4 + 8,
                 None if bits >= 16 && shape.len() > 1 && !backend.is_fused() => {

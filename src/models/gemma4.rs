@@ -75,13 +75,7 @@ impl Gemma4 {
                 norm: weights.norm(names.prefix, "per_layer_projection_norm", size, spec.norm)?,
             });
         }
-        let layer = |name, gguf_name, inputs, outputs| LinearSpec {
-            name,
-            gguf_name,
-            inputs,
-            outputs,
-            bias: false,
-        };
+        let layer = LinearSpec::new;
         for index in 0..count {
             let gate = layer("per_layer_input_gate", "inp_gate", hidden, size);
             let layers = (vec![gate], layer("per_layer_projection", "proj", size, hidden));
@@ -165,7 +159,7 @@ impl Gemma4 {
             (input.end, input.end + width)
         };
         let qkv = columns([q..q + width, kv..kv + kv_width]);
-        let attend = tokens.attend(index, heads, attention.dropout, None);
+        let attend = Arc::new(tokens.attend(index, heads, attention.dropout));
         let attended =
             sum(chain([qkv, attend, block.mixing.closing(pass, rows)]), columns([hidden.clone()]));
         let shared = shared_width(blocks, index);

@@ -11,7 +11,7 @@ use rand_distr::StandardNormal;
 
 use super::LoadOptions;
 use super::named::Named;
-use crate::arch::{self, Architecture, HEAD, LinearSpec, Names, NormSpec};
+use crate::arch::{self, Architecture, HEAD, LinearRole, LinearSpec, Names, NormSpec};
 use crate::checkpoint::{Checkpoint, Weights, label_name};
 use crate::data::Labels;
 use crate::engine::Backend;
@@ -81,16 +81,29 @@ impl<'a> Loader<'a> {
         stored: &str,
         paths: &[&str],
     ) -> Result<Arc<Matrix>> {
+        let (stored, shape) = (stored.to_owned(), [matrix.rows(), matrix.cols()]);
+        self.place_from(matrix, kind, paths, move |weights| {
+            weights.matrix(&stored, shape, kind == Kind::Conv1D)
+        })
+    }
+
+    /// The same for a matrix that `read` gives again.
+    fn place_from(
+        &self,
+        matrix: Matrix,
+        kind: Kind,
+        paths: &[&str],
+        read: impl Fn(&mut Weights) -> Result<Matrix> + Send + Sync + 'static,
+    ) -> Result<Arc<Matrix>> {
         let mut matrix = self.origin.prepare(matrix, kind, paths)?;
         if self.backend.is_fused() {
             return Ok(matrix);
         }
         self.backend.tensors.upload(&matrix)?;
-        let (origin, shape) = (self.origin.clone(), [matrix.rows(), matrix.cols()]);
-        let (stored, paths) =
-            (stored.to_owned(), Vec::from_iter(paths.iter().map(|&path| path.to_owned())));
+        let (origin, paths) =
+            (self.origin.clone(), Vec::from_iter(paths.iter().map(|&path| path.to_owned())));
         Arc::get_mut(&mut matrix).expect("it is new").release(move || {
-            let matrix = origin.weights.clone().matrix(&stored, shape, kind == Kind::Conv1D)?;
+            let matrix = read(&mut origin.weights.clone())?;
             origin.prepare(matrix, kind, &Vec::from_iter(paths.iter().map(String::as_str)))
         });
         Ok(matrix)
@@ -99,6 +112,19 @@ impl<'a> Loader<'a> {
     fn weight(&mut self, kind: Kind, path: &str, shape: [usize; 2]) -> Result<Weight> {
         let matrix = self.weights.matrix(path, shape, kind == Kind::Conv1D)?;
         Ok(Weight::new(kind, self.place(matrix, kind, path, &[path])?))
+    }
+
+    /// One layer of all experts, an expert at a time.
+    fn experts(&mut self, path: &str, shape: [usize; 3]) -> Result<Weight> {
+        let (stack, kind) = (self.weights.stack_shaped(path, shape)?, Kind::Experts(shape[0]));
+        let mut parts = Vec::new();
+        for expert in 0..shape[0] {
+            let stored = path.to_owned();
+            let read = move |weights: &mut Weights| stack.read(weights, &stored, expert);
+            let matrix = read(&mut self.weights)?;
+            parts.push(self.place_from(matrix, kind, &[path], read)?);
+        }
+        Ok(Weight::new(kind, Matrix::stack(parts)))
     }
 
     fn bias(&mut self, path: &str, len: usize) -> Result<Vector> {
@@ -163,10 +189,14 @@ impl<'a> Loader<'a> {
 
     /// A layer of the block whose path, with a dot, is `parent`.
     pub fn block_linear(&mut self, parent: &str, spec: LinearSpec) -> Result<Named<Linear>> {
-        let LinearSpec { name, inputs, outputs, bias, .. } = spec;
+        let LinearSpec { name, inputs, outputs, bias, role, .. } = spec;
         let kind = if self.names.is_conv1d { Kind::Conv1D } else { Kind::Linear };
         let path = format!("{parent}{name}");
-        let weight = self.weight(kind, &path, [outputs, inputs])?;
+        let weight = match role {
+            LinearRole::Plain => self.weight(kind, &path, [outputs, inputs])?,
+            LinearRole::Router => self.weight(Kind::Router, &path, [outputs, inputs])?,
+            LinearRole::Experts(count) => self.experts(&path, [count, outputs, inputs])?,
+        };
         let bias = bias.then(|| self.bias(&path, outputs)).transpose()?;
         Ok(Named(name, Linear { weight, bias }))
     }
@@ -293,8 +323,7 @@ pub(crate) fn as_loaded(
     config: Option<&QuantConfig>,
     came_quantized: bool,
 ) -> Result<Arc<Matrix>> {
-    let is_end = !matches!(kind, Kind::Linear | Kind::Conv1D)
-        || [HEAD, "score", "classifier"].contains(&root(paths[0]));
+    let is_end = !kind.is_linear() || [HEAD, "score", "classifier"].contains(&root(paths[0]));
     let (is_dense, matrix) = (matrix.format().is_none(), Arc::new(matrix));
     let Some(config) = config.filter(|_| !(came_quantized && is_dense && !is_end)) else {
         return Ok(matrix);

@@ -15,8 +15,8 @@ use crate::error::Result;
 use crate::module_tree;
 use crate::nn::Norm;
 use crate::ops::{
-    Activation, AnyOp, CausalConv, DeltaRule, Filter, PerHead, Positions, ScaleRows, Unweighted,
-    chain, columns, concat, gated,
+    Activation, AnyOp, Attention, CausalConv, DeltaRule, Filter, PerHead, Positions, ScaleRows,
+    Unweighted, chain, columns, concat, gated,
 };
 
 #[derive(Clone)]
@@ -26,6 +26,8 @@ pub(super) struct Mixer {
     block: usize,
     /// On attention's queries and keys, or on the delta rule's output.
     norms: Group<Norm>,
+    /// Attention's, if it has any.
+    sinks: Arc<[f32]>,
 }
 
 #[derive(Clone)]
@@ -47,10 +49,14 @@ impl Mixer {
         let (path, norm, mut norms) =
             (names.block_path(block) + ".", spec.branches.norm, Vec::new());
         let named = |name: &str| format!("{path}{name}");
+        let mut sinks = Vec::new();
         let kind = match spec.mixer {
             MixerSpec::Attention(ref attention) => {
                 for (name, width) in names.qk_norms.into_iter().zip(attention.norm_widths()) {
                     norms.extend(weights.norm(&path, name, width, norm)?);
+                }
+                if attention.has_sinks {
+                    sinks = weights.numbers(&named(arch::SINKS), &[attention.heads.num_heads])?;
                 }
                 Kind::Attention(attention.clone(), norm)
             }
@@ -81,14 +87,19 @@ impl Mixer {
                 )
             }
         };
-        Ok(Self { kind, block, norms: Group(norms) })
+        Ok(Self { kind, block, norms: Group(norms), sinks: sinks.into() })
     }
 
     /// From the outputs of the branch's first layers to the input of its last.
     pub fn op(&self, tokens: &Tokens<'_>, relative: Option<Positions>) -> AnyOp {
         match &self.kind {
             Kind::Attention(attention @ AttentionSpec { heads, has_gate, .. }, _) => {
-                let attend = tokens.attend(self.block, *heads, attention.dropout, relative);
+                let attend = tokens.attend(self.block, *heads, attention.dropout);
+                let attend = Arc::new(Attention {
+                    positions: relative,
+                    sinks: self.sinks.clone(),
+                    ..attend
+                });
                 let plain = chain([self.before_attention(tokens), attend]);
                 if !has_gate {
                     return plain;

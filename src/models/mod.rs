@@ -13,6 +13,7 @@ mod footprint;
 mod gemma4;
 mod loader;
 mod mixer;
+mod mixture;
 mod named;
 mod options;
 mod pretrained;

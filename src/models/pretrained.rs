@@ -9,7 +9,8 @@ use crate::nn::matching::root;
 /// One of them, laid out as the model holds it.
 pub(crate) enum Pretrained {
     Vector(Values),
-    Matrix(Values),
+    /// A dense one's.
+    Matrix(Checksum),
     /// With the checksum of the dense matrix that it came from, if the files tell.
     Quantized(Box<Matrix>, Option<Checksum>),
 }
@@ -46,18 +47,22 @@ pub(crate) fn for_each_pretrained(
     let origins = weights.origins()?;
     for Listed { name, shape, dtype } in weights.list()?.into_iter().filter(is_used) {
         let is_conv1d = names.is_conv1d && root(&name) == names.blocks;
+        let path = name.trim_end_matches(".weight");
         take(match shape[..] {
             [rows, cols] if dtype.is_none() => {
-                let path = name.trim_end_matches(".weight");
                 let origin = origins.get(path).or(origins.get(&format!("{prefix}{path}")));
                 let matrix = weights.matrix(path, [rows, cols], false)?;
                 Pretrained::Quantized(matrix.into(), origin.copied())
             }
+            [count, rows, cols] if weights.stack(path).is_some() => {
+                let stack = weights.matrix(path, [count * rows, cols], false)?;
+                Pretrained::Matrix(stack.checksum().expect("it is dense or packed"))
+            }
             [] | [_] => Pretrained::Vector(weights.take(&name, &shape)?),
             [_, outputs] if is_conv1d && outputs > 0 => {
-                Pretrained::Matrix(weights.take(&name, &shape)?.transposed(outputs))
+                Pretrained::Matrix(weights.take(&name, &shape)?.transposed(outputs).checksum())
             }
-            _ => Pretrained::Matrix(weights.take(&name, &shape)?),
+            _ => Pretrained::Matrix(weights.take(&name, &shape)?.checksum()),
         });
     }
     Ok(true)

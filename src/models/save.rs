@@ -12,6 +12,7 @@ use crate::checkpoint::{Contents, Entry, Listed, Tokenizer, Weights, bitsandbyte
 use crate::engine::kernels::{Matrix, Precision, Storage, Values};
 use crate::error::{Result, ensure};
 use crate::nn::{Adapter, Kind, Part, Pass, Weight, for_each_part, for_each_weight};
+use crate::ops::Operand;
 use crate::quant::{self, TiedMatrix};
 
 impl CausalLm {
@@ -23,8 +24,8 @@ impl CausalLm {
     ///
     /// # Errors
     ///
-    /// An adapter must be merged or switched off, since it would be lost. Embeddings must be dense,
-    /// since transformers has no quantized ones. The checkpoint must not be a classifier's.
+    /// An adapter must be merged or switched off, since it would be lost. Embeddings and experts
+    /// must be dense, since transformers has no quantized ones. The checkpoint must not be a classifier's.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         ensure!(
             self.checkpoint.has_classifier() != Some(true),
@@ -61,9 +62,12 @@ impl CausalLm {
 
         let precision = common_precision(&matrices, &vectors);
         let mut entries = Vec::new();
-        for shared in &matrices {
+        let (experts, others): (Vec<_>, Vec<_>) =
+            matrices.iter().partition(|it| it.kind.is_experts());
+        for shared in others {
             entries.extend(matrix_entries(shared, precision)?);
         }
+        self.add_experts(&experts, precision, &mut entries)?;
         entries.extend(vectors.into_iter().map(|(name, values)| {
             Entry::owned(name, &[values.len()], Values::rounded(&values, precision))
         }));
@@ -91,6 +95,37 @@ impl CausalLm {
             texts,
         };
         self.checkpoint.save_as(folder.as_ref(), contents).map(drop)
+    }
+
+    /// Adds them in the form that the checkpoint has.
+    fn add_experts<'a>(
+        &self,
+        all: &[&'a TiedMatrix],
+        precision: Precision,
+        entries: &mut Vec<Entry<'a>>,
+    ) -> Result<()> {
+        if all.is_empty() {
+            return Ok(());
+        }
+        let weights = Weights::open(&self.checkpoint, &format!("{}.", self.body.0))?;
+        for TiedMatrix { matrix, paths, kind, .. } in all {
+            let (path, count, cols) = (&paths[0], kind.count(), matrix.cols());
+            ensure!(
+                matrix.format().is_none(),
+                Config,
+                "`{path}` holds quantized experts, which transformers could not load; quantize the model whenever you load it, or skip `experts`"
+            );
+            let rows = matrix.rows() / count;
+            for piece in weights.stack_shaped(path, [count, rows, cols])?.pieces(path) {
+                let values =
+                    move |at| Ok(Operand::Frozen(matrix.clone()).rows(at * rows..(at + 1) * rows));
+                let (name, shape) = (piece.name.clone(), piece.shape.clone());
+                entries.push(Entry::later(name, &shape, precision, move || {
+                    piece.fill(precision, values)
+                }));
+            }
+        }
+        Ok(())
     }
 
     /// Adds the checkpoint's tensors that the model has no layers for. Returns the towers among
@@ -180,10 +215,8 @@ impl CausalLm {
 /// otherwise `f32`. transformers does not convert the weights of a quantized checkpoint, and fails
 /// on a mixture.
 fn common_precision(matrices: &[TiedMatrix], vectors: &[(String, Vec<f32>)]) -> Precision {
-    let mut precisions = matrices.iter().filter_map(|shared| match shared.matrix.storage() {
-        Storage::Dense(values) => Some(values.precision()),
-        Storage::Quantized(_) => None,
-    });
+    let dense = matrices.iter().filter(|shared| shared.matrix.format().is_none());
+    let mut precisions = dense.map(|shared| shared.matrix.precision());
     let first = precisions.next().unwrap_or(Precision::F32);
     let exact = |(_, values): &(_, Vec<f32>)| Values::rounded(values, first).to_f32() == *values;
     if precisions.all(|other| other == first) && vectors.iter().all(exact) {

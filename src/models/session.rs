@@ -68,7 +68,7 @@ impl<'a> Session<'a> {
     ///
     /// The CPU's kernels round one way for a few rows, and another for more. So there a few tokens
     /// always go with few others, and many only with many, but for few sequences, since the head
-    /// gets a row for each. A sequence's logits then do not depend on the others at all.
+    /// gets a row for each. Where experts get some of the rows, many tokens go alone. A sequence's logits then do not depend on the others at all.
     pub fn feed(&self, batch: &mut [(&mut Past, &[u32])]) -> Result<Vec<Vec<f32>>> {
         let mut unread = Vec::new();
         for (past, ids) in batch.iter_mut() {
@@ -82,7 +82,9 @@ impl<'a> Session<'a> {
         let (backend, mut logits) = (self.model.backend(), vec![Vec::new(); batch.len()]);
         let is_short = |&index: &usize| backend.is_fused() && unread[index].len() <= FEW_ROWS;
         let (short, long): (Vec<_>, Vec<_>) = (0..batch.len()).partition(is_short);
-        for (members, most) in [(short, FEW_ROWS), (long, FEW_ROWS * (FEW_ROWS + 1))] {
+        let has_experts = self.model.body.blocks.iter().any(|it| it.spec.mlp.experts.is_some());
+        let many = if has_experts { 1 } else { FEW_ROWS * (FEW_ROWS + 1) };
+        for (members, most) in [(short, FEW_ROWS), (long, many)] {
             let lengths = members.iter().map(|&index| unread[index].len());
             let most = if backend.is_fused() { most } else { tokens::part_tokens(None, backend) };
             for members in tokens::parts(lengths, most).into_iter().map(|part| &members[part]) {

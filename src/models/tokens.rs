@@ -12,7 +12,7 @@ use crate::engine::Backend;
 use crate::engine::kernels::attention::Heads;
 use crate::error::Result;
 use crate::nn::Pass;
-use crate::ops::{self, Angles, AnyOp, Attention, KvCache, Positions, Rope, State, chain};
+use crate::ops::{self, Angles, AnyOp, Attention, KvCache, Rope, State, chain};
 
 /// Sequences laid end to end, without padding.
 pub(super) struct Tokens<'a> {
@@ -84,20 +84,12 @@ impl Tokens<'_> {
     }
 
     /// Attention from `[q | k | v]` in the given block.
-    pub fn attend(
-        &self,
-        block: usize,
-        heads: Heads,
-        dropout: f64,
-        positions: Option<Positions>,
-    ) -> AnyOp {
-        Arc::new(Attention {
-            heads,
-            sequences: self.sequences.clone(),
+    pub fn attend(&self, block: usize, heads: Heads, dropout: f64) -> Attention {
+        Attention {
             dropout: self.pass.mask(&format!("attention weights {block}"), dropout, self.len()),
             caches: self.cached(block, |cache| &cache.keys_and_values),
-            positions,
-        })
+            ..Attention::new(heads, self.sequences.clone())
+        }
     }
 }
 

@@ -112,6 +112,19 @@ impl Adapter {
         (self.replacement.as_ref().map(Arc::as_ptr), [trained, factors])
     }
 
+    /// A copy of the part for one of `count` experts.
+    pub fn of_expert(&self, index: usize, count: usize) -> candle_core::Result<Self> {
+        let own = |all: &Var| {
+            let len = all.dim(0)? / count;
+            Var::from_tensor(&all.as_detached_tensor().narrow(0, index * len, len)?)
+        };
+        let mut adapter = self.clone();
+        if let Some(lora) = &mut adapter.lora {
+            (lora.a, lora.b) = (own(&lora.a)?, own(&lora.b)?);
+        }
+        Ok(adapter)
+    }
+
     /// Whether its parts are used as they are, in a forward pass.
     pub fn is_live(&self) -> bool {
         self.enabled && self.merged.is_none()
@@ -120,7 +133,7 @@ impl Adapter {
 
 impl Lora {
     pub fn rank(&self) -> usize {
-        self.a.dims()[0]
+        self.b.dims()[1]
     }
 
     /// As `pass` uses them, without dropout or DoRA.

@@ -4,7 +4,7 @@ use candle_core::Tensor;
 
 use super::forward::forward_rows;
 use super::{Kind, Pass, Vector, Weight};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::ops::{AnyOp, LinearLayer, Projection, projections};
 
 /// `x·Wᵀ + bias` with a frozen weight and bias, until an adapter changes them.
@@ -25,6 +25,11 @@ impl Linear {
 
     /// Maps `[.., in]` to `[.., out]`.
     pub fn forward(&self, x: &Tensor, pass: &Pass) -> Result<Tensor> {
+        ensure!(
+            !self.weight.kind.is_experts(),
+            Model,
+            "this layer stands for all experts of a block, so only its model can run it"
+        );
         forward_rows(x, self.weight.base.cols(), pass, &self.weight.backend, |rows| {
             Self::op(&[self], pass, rows)
         })

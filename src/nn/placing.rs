@@ -99,7 +99,10 @@ impl Mover {
             };
             weight.base = both[1].clone();
         } else {
-            backend.tensors.upload(weight.matrix())?;
+            let (whole, parts) = (std::slice::from_ref(weight.matrix()), weight.matrix().parts());
+            for matrix in if parts.is_empty() { whole } else { parts } {
+                backend.tensors.upload(matrix)?;
+            }
         }
         self.adapter(weight, backend.device())?;
         weight.backend = backend;

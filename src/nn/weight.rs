@@ -52,10 +52,18 @@ impl Weight {
     pub fn stored_shape(&self) -> Vec<usize> {
         let (rows, cols) = (self.base.rows(), self.base.cols());
         match self.kind {
-            Kind::Linear | Kind::Embedding => vec![rows, cols],
+            Kind::Linear | Kind::Embedding | Kind::Router => vec![rows, cols],
+            Kind::Experts(count) => vec![count, rows / count, cols],
             Kind::Conv1D => vec![cols, rows],
             Kind::Convolution(kernel_size) => vec![rows, cols / kernel_size, kernel_size],
         }
+    }
+
+    /// One expert's layer, with a copy of its factors.
+    pub fn expert(&self, index: usize) -> Result<Self> {
+        let adapter = self.adapter.as_ref().map(|all| all.of_expert(index, self.kind.count()));
+        let (base, adapter) = (self.base.parts()[index].clone(), adapter.transpose()?);
+        Ok(Self { adapter, backend: self.backend.clone(), ..Self::new(Kind::Linear, base) })
     }
 
     /// The adapter, if there is one and it is on.
@@ -119,8 +127,8 @@ impl Weight {
             return (Operand::Frozen(self.matrix().clone()), None);
         }
         let factors = self.active().and_then(|adapter| adapter.lora.as_ref()).map(|lora| {
-            let probability =
-                if self.kind == Kind::Embedding { 0.0 } else { lora.settings.dropout };
+            let has_dropout = !matches!(self.kind, Kind::Embedding | Kind::Experts(_));
+            let probability = if has_dropout { lora.settings.dropout } else { 0.0 };
             let dropout = pass.mask(&lora.path, probability, rows);
             Factors { dropout, magnitude: self.magnitude(lora, pass), ..lora.factors(pass) }
         });
@@ -161,6 +169,10 @@ impl Weight {
 
     /// The matrix with all of its adapter, in `f32` because fewer bits would round much of that away.
     pub fn merged(&self) -> Result<Matrix> {
+        if let Kind::Experts(count) = self.kind {
+            let parts = (0..count).map(|index| Ok(Arc::new(self.expert(index)?.merged()?)));
+            return parts.collect::<Result<_>>().map(Matrix::stack);
+        }
         let (rows, cols) = self.without_factors().shape();
         let mut values = Vec::with_capacity(rows * cols);
         self.on_cpu()?.merged_rows(|_, block| values.extend_from_slice(block));
@@ -168,7 +180,7 @@ impl Weight {
     }
 
     /// Hands `take` the rows of [`merged`](Self::merged) a few at a time, after the first one's index.
-    /// It must be [on the CPU](Self::on_cpu).
+    /// It must be [on the CPU](Self::on_cpu), and not that of several experts.
     pub fn merged_rows(&self, mut take: impl FnMut(usize, &[f32])) {
         const VALUES: usize = 1 << 20;
         let operand = self.without_factors();
@@ -205,7 +217,10 @@ impl Weight {
 
 impl fmt::Debug for Weight {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (rows, cols) = (self.rows(), self.base.cols());
+        if let Kind::Experts(count) = self.kind {
+            write!(f, "{count} experts of ")?;
+        }
+        let (rows, cols) = (self.rows() / self.kind.count(), self.base.cols());
         let (inputs, outputs) =
             if self.kind == Kind::Embedding { (rows, cols) } else { (cols, rows) };
         write!(f, "{inputs} -> {outputs}")?;

@@ -20,6 +20,8 @@ pub(crate) struct Attention {
     /// backward pass.
     pub caches: Vec<Arc<KvCache>>,
     pub positions: Option<Positions>,
+    /// gpt-oss's, one for each head, or none. They are frozen.
+    pub sinks: Arc<[f32]>,
 }
 
 /// For DeBERTa's attention, whose scores also depend on how far apart two tokens are.
@@ -31,7 +33,8 @@ pub(crate) struct Positions {
 
 impl Attention {
     pub fn new(heads: Heads, sequences: Arc<[Range<usize>]>) -> Self {
-        Self { heads, sequences, dropout: None, caches: Vec::new(), positions: None }
+        let (caches, sinks) = Default::default();
+        Self { heads, sequences, dropout: None, caches, positions: None, sinks }
     }
 }
 
@@ -50,6 +53,7 @@ impl Op for Attention {
             caches: self.caches.clone(),
             relative,
             needs_dtable: table_backward.is_some(),
+            sinks: self.sinks.clone(),
         };
         let (y, saved) = cx.engine.attention(&x.data, &call)?;
         let backward = cx.backward(needs_dx || call.needs_dtable, move |engine, dy, gradients| {

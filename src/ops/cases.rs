@@ -9,7 +9,7 @@ use half::bf16;
 use super::join::{Add, Concat, join};
 use super::*;
 use crate::engine::Backend;
-use crate::engine::kernels::activation::Function;
+use crate::engine::kernels::activation::{ClampedSwiglu, Function};
 use crate::engine::kernels::attention::{AttnMask, Heads};
 use crate::engine::kernels::delta::DeltaHeads;
 use crate::engine::kernels::norm::Normalizer;
@@ -23,7 +23,7 @@ pub(crate) type Case = (AnyOp, Tensor);
 type Cases = Result<Vec<Case>>;
 type Make = fn(&Maker) -> Cases;
 
-pub(crate) const ALL: [(&str, Make); 23] = [
+pub(crate) const ALL: [(&str, Make); 25] = [
     ("linear layers", Maker::linear_layers),
     ("stacked layers", Maker::stacked),
     ("int8 and 4-bit weights", Maker::quantized),
@@ -40,6 +40,8 @@ pub(crate) const ALL: [(&str, Make); 23] = [
     ("capped scores and logits", Maker::capped),
     ("gates", Maker::gates),
     ("short convolutions and the delta rule", Maker::recurrent),
+    ("attention sinks", Maker::sinks),
+    ("experts", Maker::experts),
     ("convolutions", Maker::unfolding),
     ("loss", Maker::losses),
     ("log-probabilities", Maker::log_probs),
@@ -443,6 +445,58 @@ impl Maker {
             let op = attention(heads, &[0..53, 53..54, 54..61], true);
             cases.extend(self.both(Arc::new(Attention { positions, ..op }), [61, 60])?);
         }
+        Ok(cases)
+    }
+
+    fn sinks(&self) -> Cases {
+        let case = |(head_dim, attn_mask)| {
+            let (heads, sinks) =
+                (Heads { head_dim, attn_mask, ..HEADS }, [3.0, -2.0, 0.5, 0.0, 9.0, 1.0]);
+            let op = attention(heads, &[0..53, 53..54, 54..61], true);
+            self.case(
+                Arc::new(Attention { sinks: sinks.into(), ..op }),
+                [61, heads.key_values().end],
+            )
+        };
+        [(10, AttnMask::Causal), (16, AttnMask::Sliding(9))].into_iter().map(case).collect()
+    }
+
+    /// The router reads five columns of the input as they are, so every engine makes the same choices.
+    /// With one row, most experts get none. The limit is out of the reach of rounding.
+    fn experts(&self) -> Cases {
+        let stacked = |from: usize, to: usize| -> Result<_> {
+            let part = |key| {
+                let values = numbers(to * from, key).into_iter().map(|value| value / 4.0);
+                Arc::new(Matrix::new(Values::F32(values.collect()), to, from))
+            };
+            let weight = Operand::Frozen(Matrix::stack((0..5).map(part).collect()).into());
+            let mut layer = LinearLayer { weight, ..self.layer(from, 5 * to, None)? };
+            let a = self.var(&[5 * 3, from], 5)?;
+            layer.factors = layer.factors.map(|factors| Factors { a, scale: 0.125, ..factors });
+            Ok(layer)
+        };
+        let silu = Gate::Plain(Activation { function: Function::Silu, gated: true });
+        let clamped = Gate::Clamped(ClampedSwiglu { alpha: 1.702, limit: 7.0 });
+        let mut cases = Vec::new();
+        for (gate, renormalizes, rows) in [(silu, false, 1), (silu, true, 70), (clamped, true, 9)] {
+            let mut layers = [stacked(13, 38)?, stacked(19, 13)?];
+            if let Gate::Clamped(_) = gate {
+                let biases = [20.0_f32, 0.5, 0.25, -20.0, 0.0].into_iter().cycle().take(5 * 38);
+                layers[0].bias = Some(Tensor::from_iter(biases, &self.device)?);
+            }
+            let routing = Routing { experts: 5, per_token: 2, renormalizes };
+            let op: AnyOp = Arc::new(Experts {
+                router: columns(std::iter::once(3..8)),
+                routing,
+                layers,
+                gate,
+                probe: None,
+            });
+            cases.push(self.case(checkpointed(op.clone()), [rows, 13])?);
+            cases.extend(self.both(op, [rows, 13])?);
+        }
+        let [value, weight] = [13, 1].map(|to| self.layer(13, to, None).map(|it| linear(vec![it])));
+        cases.extend(self.both(weighted(value?, weight?), [8, 13])?);
         Ok(cases)
     }
 

@@ -95,6 +95,26 @@ pub(crate) fn gated(function: Function, gate: AnyOp, value: AnyOp) -> AnyOp {
     chain([concat([gate, value]), Arc::new(Activation { function, gated: true })])
 }
 
+/// `value(x)`, with each row multiplied by the one number that `weight` makes of it.
+pub(crate) fn weighted(value: AnyOp, weight: AnyOp) -> AnyOp {
+    join(Weighted, [value, weight])
+}
+
+struct Weighted;
+
+impl MultiOp for Weighted {
+    fn forward(&self, mut inputs: Vec<Value>, needs_dx: Vec<bool>, cx: &Context) -> MultiOutput {
+        let (value, weights) = (inputs.remove(0), inputs.remove(0).data);
+        let kept = needs_dx[1].then(|| value.clone().keep());
+        let y = cx.engine.scale_rows(value.data, &weights)?;
+        let backward = cx.backward(true, move |engine, dy, _| {
+            let dweights = kept.map(|value| engine.dot_rows(&dy, &value()?)).transpose()?;
+            Ok(vec![Some(engine.scale_rows(dy, &weights)?), dweights])
+        });
+        Ok((y.into(), backward))
+    }
+}
+
 pub(super) struct Add;
 
 impl MultiOp for Add {

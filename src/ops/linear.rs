@@ -96,7 +96,7 @@ impl Op for Projections {
     }
 }
 
-fn a_and_b(factors: &Option<Factors>) -> impl Iterator<Item = &Tensor> {
+pub(super) fn a_and_b(factors: &Option<Factors>) -> impl Iterator<Item = &Tensor> {
     factors.iter().flat_map(|factors| [&factors.a, &factors.b])
 }
 

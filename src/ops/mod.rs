@@ -8,6 +8,7 @@ mod attention;
 pub(crate) mod cases;
 mod collector;
 mod compose;
+mod experts;
 mod graph;
 mod join;
 mod linear;
@@ -19,6 +20,7 @@ mod pointwise;
 mod probe;
 mod recurrent;
 mod rerun;
+mod routing;
 mod rows;
 #[cfg(test)]
 mod tests;
@@ -26,8 +28,9 @@ mod tests;
 pub(crate) use attention::{Attention, Positions};
 pub(crate) use collector::Collector;
 pub(crate) use compose::{F32Output, chain, checkpointed};
+pub(crate) use experts::{Experts, Gate};
 pub(crate) use graph::{apply, nothing};
-pub(crate) use join::{concat, gated, residual, sum};
+pub(crate) use join::{concat, gated, residual, sum, weighted};
 pub(crate) use linear::{ForwardHook, Projection, projections};
 pub(crate) use loss::{CrossEntropy, LogProbs, Total};
 pub(crate) use norm::{PreNorm, Unweighted};
@@ -36,6 +39,7 @@ pub use pass::Pass;
 pub(crate) use pointwise::{Scale, ScaleRows, softcapped};
 pub(crate) use probe::{Probe, RowOwners};
 pub(crate) use rerun::rerun_in_backward;
+pub(crate) use routing::Routing;
 pub(crate) use rows::{PerHead, Rows, columns};
 
 pub(crate) use crate::engine::{

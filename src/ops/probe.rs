@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
-use crate::engine::kernels::{Buffer, Matrix, Pool, View, end_to_end};
+use crate::engine::kernels::{Buffer, Matrix, end_to_end};
 use crate::engine::{Array, Backend, LinearLayer, Operand};
 
 /// No adapter takes part in a pass with a probe.
@@ -26,8 +26,12 @@ pub(crate) trait Probe: Send + Sync {
         rows: &RowOwners,
         _: &Backend,
     ) -> Result<()> {
-        let values = x.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
-        self.input(weights, &Pool::default().copy(View::new(&values, x.dim(0)?, x.dim(1)?)), rows);
+        self.input(weights, &*Array::from(x.clone()).on_host()?, rows);
+        Ok(())
+    }
+
+    /// Sees what one expert is about to multiply by its `weight`, which is part of such a matrix.
+    fn expert_input(&self, _weight: &Arc<Matrix>, _x: &Array) -> Result<()> {
         Ok(())
     }
 

@@ -124,7 +124,7 @@ impl QuantConfig {
 
     /// The matrix quantized, if it is to be and is not yet.
     pub(crate) fn encode(&self, shared: &TiedMatrix) -> Result<Option<Matrix>> {
-        if !self.selects(shared) {
+        if !self.selects(shared) || shared.matrix.is_packed() {
             return Ok(None);
         }
         let path = &shared.paths[0];

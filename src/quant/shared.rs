@@ -12,7 +12,7 @@ pub(crate) struct TiedMatrix {
     pub paths: Vec<String>,
     /// The kind of the first.
     pub kind: Kind,
-    /// Whether one of them is an embedding, a head or a layer that is trained whole anyway, which
+    /// Whether one of them is an embedding, a head, a router or a layer that is trained whole anyway, which
     /// are quantized only on request.
     pub is_end: bool,
 }
@@ -25,9 +25,7 @@ pub(crate) fn matrices(
     let (mut all, info) = (Vec::<TiedMatrix>::new(), model.info());
     for_each_weight(model, |path, weight| {
         let matrix = of(weight);
-        let is_end = !matches!(weight.kind, Kind::Linear | Kind::Conv1D)
-            || weight.is_new
-            || info.is_head(path);
+        let is_end = !weight.kind.is_linear() || weight.is_new || info.is_head(path);
         match all.iter_mut().find(|shared| Arc::ptr_eq(&shared.matrix, matrix)) {
             Some(shared) => {
                 shared.paths.push(path.into());

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::TrainConfig;
-use crate::arch::{Architecture, BlockSpec, HeadSpec, MixerSpec, Spec};
+use crate::arch::{Architecture, BlockSpec, ExpertsSpec, HeadSpec, MixerSpec, Spec};
 use crate::engine::Backend;
 use crate::engine::kernels::attention::Heads;
 use crate::lora::Plan;
@@ -136,6 +136,8 @@ impl TrainConfig {
     fn values_per_token(&self, plan: &Plan, backend: &Backend) -> [PerToken; 2] {
         let mut blocks = BTreeMap::<_, Block>::new();
         let mut has_trained_input = false;
+        let experts = model_of(plan).and_then(|model| model.spec.experts());
+        let per_token = experts.map_or(1, |experts| experts.routing.per_token);
         for parameter in &plan.parameters {
             let adapter = plan.layer_at(&parameter.path);
             let is_trained = adapter.is_some() || parameter.training.is_some();
@@ -147,7 +149,8 @@ impl TrainConfig {
             block.is_trained |= is_trained;
             if let Some(layer) = parameter.layer(0, 0.0) {
                 block.outputs += layer.outputs;
-                block.adapters += adapter.map_or(0, |adapter| adapter.rank);
+                let uses = if layer.kind.is_experts() { per_token } else { 1 };
+                block.adapters += adapter.map_or(0, |adapter| uses * adapter.rank);
                 // DoRA keeps the output before its gains, and with dropout the dropped input.
                 if adapter.is_some() && plan.settings.dora {
                     block.adapters +=
@@ -171,13 +174,17 @@ impl TrainConfig {
         // Only the CPU's kernels work in place. Elsewhere a gated activation's way back holds the
         // gradient of both halves of its input, its output, and that one's gradient.
         let spread = blocks.values().map(|block| 4 * block.widest + block.width).max();
-        let working = spread.filter(|_| !backend.is_fused()).unwrap_or(largest);
+        let mut working = spread.filter(|_| !backend.is_fused()).unwrap_or(largest);
+        // All experts' outputs wait to be added up, and on a device are copied side by side for that.
+        let width = blocks.values().map(|block| block.width).max().filter(|_| experts.is_some());
+        let outputs = per_token * width.unwrap_or(0) * if backend.is_fused() { 1 } else { 2 };
+        working += outputs;
         let training = if self.gradient_checkpointing {
             PerToken { kept: kept.map(|block| block.width).sum(), working: largest + working }
         } else {
             PerToken { kept: kept.map(size).sum(), working }
         };
-        [training, PerToken { kept: 0, working: largest + largest / 2 }]
+        [training, PerToken { kept: 0, working: largest + largest / 2 + outputs }]
     }
 }
 
@@ -208,7 +215,13 @@ fn kept_per_token(Architecture { spec, names, .. }: &Architecture) -> impl Itera
                 2 * (delta.channels() + delta.value_heads) + 3 * delta.width()
             }
         };
-        mixer + hidden + (1 + usize::from(mlp.gated)) * mlp.intermediate_size + norms + own_input
+        let inner = (1 + usize::from(mlp.gated)) * mlp.intermediate_size;
+        let mlp = mlp.experts.map_or(inner, |ExpertsSpec { routing, shared_size, .. }| {
+            routing.per_token * inner
+                + routing.experts
+                + shared_size.map_or(0, |it| 2 * it + hidden)
+        });
+        mixer + hidden + mlp + norms + own_input
     })
 }
 
@@ -224,7 +237,11 @@ fn block_scratch(plan: &Plan, backend: &Backend, pairs: usize) -> usize {
     let heads = spec.iter().flat_map(|spec| {
         let stores_scores = |heads: &Heads| {
             let flash = backend.primitives().flash_attention(heads.head_dim, backend.dtype());
-            flash.is_none() || heads.softcap.is_some() || spec.deberta.relative.is_some()
+            let has_sinks = spec.attentions().any(|attention| attention.has_sinks);
+            flash.is_none()
+                || heads.softcap.is_some()
+                || spec.deberta.relative.is_some()
+                || has_sinks
         };
         spec.attentions().map(|attention| attention.heads).filter(stores_scores)
     });

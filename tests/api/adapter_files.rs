@@ -27,7 +27,7 @@ fn saving_gives_back_the_factors_that_peft_wrote_and_reloads_exactly() {
                 .map(|(name, tensor)| (name, (tensor.dims().to_vec(), values(&tensor))))
                 .collect::<std::collections::BTreeMap<_, _>>()
         });
-        theirs.retain(|name, _| !name.contains("base_layer"));
+        theirs.retain(|name, _| !name.contains("base_layer") || name.contains(".lora_"));
         assert_eq!(ours, theirs);
 
         let mut reloaded = base(case);

@@ -11,7 +11,7 @@ use crate::support::*;
 #[test]
 fn configs_that_we_cannot_honour_are_refused_by_name() {
     let cases: [(&str, serde_json::Value, &[&str]); 12] = [
-        ("llama", json!({ "model_type": "mamba" }), &["`mamba`", "gpt2, llama, mistral"]),
+        ("llama", json!({ "model_type": "mamba" }), &["`mamba`", "lfm2, llama, ministral3"]),
         ("llama", json!({ "rope_parameters": { "rope_type": "yarn" } }), &["RoPE type `yarn`"]),
         (
             "llama",

@@ -35,6 +35,19 @@ fn left(folder: &TempDir, flags: &str, keys: &str) -> Value {
 const CHOSEN: &str = "targets rank lr warmup batch-size epochs eval-split eval-every keep-best";
 
 #[test]
+fn the_experts_of_a_token_share_the_rank() {
+    let folder = workspace(8, 8);
+    for (flags, pattern) in
+        [("", json!(6)), ("--rank 4", json!(2)), ("--targets experts", json!(null))]
+    {
+        run(&folder, &format!("{} --steps 1 --out a {flags}", TRAIN.replace("llama", "gpt-oss")))
+            .json();
+        let config = read_json(folder.path().join("a/adapter_config.json"));
+        assert_eq!(config["rank_pattern"][r"mlp\.experts\.down_proj"], pattern, "{flags}");
+    }
+}
+
+#[test]
 fn a_run_says_what_it_chooses_and_what_is_given_wins() {
     let folder = workspace(120, 120);
     assert_eq!(left(&folder, "", CHOSEN), json!(["all-linear", 16, 3e-3, 4, 4, 3, 12, 9, true]));
@@ -98,7 +111,7 @@ fn copies_do_not_add_to_what_is_held_out_and_a_trained_adapter_gets_no_split() {
 fn replies_that_follow_a_pattern_are_trained_harder_and_free_ones_more_gently() {
     // Of each row's 22 tokens, `new` are in no other row.
     for (new, chosen) in [(1, json!([3e-3, 10])), (6, json!([2e-3, 5])), (12, json!([1e-3, 5]))] {
-        let row = |n: usize| json!({ "input_ids": Vec::from_iter((0..22).map(|at| if at < new { 20 + 12 * n + at } else { at % 9 + 1 })) });
+        let row = |n: usize| json!({ "input_ids": Vec::from_iter((0..22).map(|at| if at >= 22 - new { 12 * n + at } else { at % 9 + 1 })) });
         let folder = TempDir::new().unwrap();
         fs::write(
             folder.path().join("a.json"),

@@ -7,7 +7,7 @@ use candle_tune::generate::{Batch, GenerateConfig};
 use candle_tune::lora::{Init, LoraConfig, Targets};
 use candle_tune::nn::{self, Pass};
 use candle_tune::prompt::{PromptFormat, Request};
-use candle_tune::quant::Quantization;
+use candle_tune::quant::{QuantConfig, Quantization};
 use candle_tune::{Backend, Checkpoint, ModelType};
 use serde_json::json;
 use tempfile::TempDir;
@@ -79,8 +79,9 @@ fn corda_starts_every_family_at_its_base() {
 #[test]
 fn a_saved_model_keeps_the_tensors_that_it_has_no_layers_for() {
     for case in newer() {
-        let (model, folder) =
-            (quantized(case, Quantization::Nf4).unwrap(), TempDir::new().unwrap());
+        let experts = MIXTURES.contains(&case).then_some("experts");
+        let config = QuantConfig::new(Quantization::Nf4).skip(experts);
+        let (model, folder) = (quantized(case, config).unwrap(), TempDir::new().unwrap());
         model.save(&folder).unwrap();
         assert_eq!(logits(&load(&folder).unwrap()), logits(&model), "{case}");
         let read = |folder: &std::path::Path| {
@@ -131,6 +132,9 @@ fn what_a_newer_family_lacks_is_refused_by_name() {
             json!({ "text_config": { "model_type": "gemma3n_text" } }),
             "nearest by name is `gemma3`",
         ),
+        ("mixtral", json!({ "output_router_logits": true }), "balances the experts"),
+        ("mixtral", json!({ "router_jitter_noise": 0.1 }), "router_jitter_noise"),
+        ("gpt-oss", json!({ "num_experts_per_tok": 6 }), "(6) is above `num_local_experts` (5)"),
         ("llama", json!({ "model_type": "phimoe" }), "nearest by name is `phi3`"),
     ] {
         let folder = copy(&format!("{case}/model"));

@@ -22,6 +22,7 @@ mod data;
 #[cfg(feature = "cli")]
 mod defaults;
 mod exclusion;
+mod experts;
 mod exporting;
 mod extremes;
 mod families;

@@ -251,7 +251,7 @@ fn a_tied_embedding_is_changed_only_where_the_head_is_known() {
     let (adapter, other) = (saved(&model), copy("gpt2/model"));
     edit_json(other.path().join("config.json"), json!({ "model_type": "biogpt" }));
     let merged = Merged::open(&Checkpoint::open(&other).unwrap(), &adapter, in_f32());
-    assert_fails(merged, &["shares between layers", "gpt2, granite"]);
+    assert_fails(merged, &["shares between layers", "gpt2, gpt_oss"]);
 }
 
 #[test]

@@ -58,7 +58,7 @@ fn heads_and_embeddings_stay_unless_they_are_named() {
 #[test]
 fn quantizing_in_memory_equals_quantizing_while_loading() {
     for case in CASES {
-        let config = QuantConfig::new(Nf4).skip(["1.mlp"]).include(["lm_head"]);
+        let config = QuantConfig::new(Nf4).skip(["0"]).include(["lm_head"]);
         let (mut late, mut early) = (adapted(case), quantized(case, config.clone()).unwrap());
         // Some of PEFT's adapters hold a dense copy of the head.
         adapter::load(&mut early, fixture(case).join("adapter")).unwrap();

@@ -15,7 +15,7 @@ use candle_tune::{CausalLm, Checkpoint, LoadOptions, adapter, lora};
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub const CASES: [&str; 22] = [
+pub const CASES: [&str; 26] = [
     "gpt2",
     "gpt2-original",
     "llama",
@@ -38,7 +38,13 @@ pub const CASES: [&str; 22] = [
     "qwen3-vl",
     "qwen3.5",
     "gemma4",
+    "qwen3-moe",
+    "mixtral",
+    "qwen3.5-moe",
+    "gpt-oss",
 ];
+
+pub const MIXTURES: [&str; 4] = ["qwen3-moe", "mixtral", "qwen3.5-moe", "gpt-oss"];
 
 pub type Named = BTreeMap<String, Vec<f32>>;
 

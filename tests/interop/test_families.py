@@ -1,4 +1,4 @@
-"""The files of each newer family, in transformers and PEFT: adapters, merged models and FP8."""
+"""Each newer family's files, in transformers and PEFT: adapters, merged models, FP8 and MXFP4."""
 
 import json
 import re
@@ -10,14 +10,18 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from support import FIXTURES, assert_same_evaluation, load_strictly, tune, write_jsonl
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
     FineGrainedFP8Config,
+    Mxfp4Config,
 )
 
-ALONE = "gemma2 gemma3-text phi3 smollm3 olmo2 olmo3 lfm2 gemma4-text".split()
-MULTIMODAL = "gemma3 mistral3 qwen3-vl qwen3.5 gemma4".split()
+ALONE = (
+    "gemma2 gemma3-text phi3 smollm3 olmo2 olmo3 lfm2 gemma4-text qwen3-moe mixtral gpt-oss".split()
+)
+MULTIMODAL = "gemma3 mistral3 qwen3-vl qwen3.5 gemma4 qwen3.5-moe".split()
 TOWER = re.compile("vision|visual|multi_modal")
 EXAMPLES = json.loads((FIXTURES / "llama/expected.json").read_text())["examples"][:4]
 ROWS = [{key: ids[:48] for key, ids in row.items()} for row in EXAMPLES]  # the shortest context
@@ -33,6 +37,7 @@ def load(family, folder=None):
         folder or base(family),
         dtype=torch.float32,
         attn_implementation="eager",
+        experts_implementation="eager",
         output_loading_info=True,
     )
     assert not report["missing_keys"] and not report["unexpected_keys"]
@@ -66,6 +71,13 @@ def assert_merges(family, adapter, theirs, data):
         ("gemma3", "--targets q_proj,lm_head --train-fully norm"),
         ("qwen3.5", "--init corda-ipm"),
         ("gemma4", "--init corda-ipm --rank 2"),
+        ("qwen3-moe", "--exclude experts --dora --dropout 0.1 --train-fully gate"),
+        ("qwen3-moe", "--init corda-ipm --rank 2 --rslora"),
+        (
+            "mixtral",
+            "--targets gate,down_proj --rank-pattern gate=2 --alpha-pattern .*0.mlp.ex.*=3",
+        ),
+        ("qwen3.5-moe", "--targets experts,shared_expert_gate --layers 1 --rank 2"),
     ],
 )
 def test_our_adapter_loads_in_peft_and_merges(family, flags, data, tmp_path):
@@ -74,7 +86,7 @@ def test_our_adapter_loads_in_peft_and_merges(family, flags, data, tmp_path):
     tune("train", "--model", base(family), "--data", data, "--out", adapter, *flags)
     theirs = load_strictly(lambda: PeftModel.from_pretrained(load(family), adapter), adapter)
     assert_same_evaluation(tune("eval", "--adapter", adapter, "--data", data), theirs, ROWS)
-    if "--targets" in flags:  # PEFT would merge the head's update into the embedding too
+    if "q_proj,lm_head" in flags:  # PEFT would merge the head's update into the embedding too
         head = theirs.get_output_embeddings().base_layer
         head.weight = torch.nn.Parameter(head.weight.clone())
     assert_merges(family, adapter, theirs, data)
@@ -199,3 +211,43 @@ def test_fp8_weights_are_those_that_transformers_decodes(block, data, tmp_path):
     tune("merge", "--adapter", adapter, "--out", tmp_path / "merged")
     ours = tune("eval", "--adapter", adapter, "--data", data)
     assert_same_evaluation(ours, load("qwen3", tmp_path / "merged"), ROWS)
+
+
+def test_mxfp4_experts_stay_packed_and_are_those_that_transformers_decodes(data, tmp_path):
+    folder = shutil.copytree(base("gpt-oss"), tmp_path / "packed")
+    config = AutoConfig.from_pretrained(folder, hidden_size=64, intermediate_size=96)
+    config.initializer_range = 0.1
+    torch.manual_seed(0)
+    tensors = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).state_dict()
+    for name in [name for name in tensors if name.endswith(("up_proj", "down_proj"))]:
+        count, inputs, outputs = tensors.pop(name).shape
+        blocks = (count, outputs, inputs // 32)
+        tensors[f"{name}_blocks"] = torch.randint(256, (*blocks, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(119, 124, blocks, dtype=torch.uint8)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    settings = config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(settings))
+
+    decoding = {"dtype": torch.bfloat16, "quantization_config": Mxfp4Config(dequantize=True)}
+    dense = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    dense.load_state_dict(AutoModelForCausalLM.from_pretrained(folder, **decoding).state_dict())
+    assert_same_evaluation(tune("eval", "--model", folder, "--data", data), dense, ROWS)
+
+    adapter, flags = tmp_path / "adapter", ["--data", data, "--samples", 0, "--lr", 0.01]
+    tune("train", "--model", folder, *flags, "--out", adapter)
+    ours = tune("eval", "--adapter", adapter, "--data", data)
+    tune("merge", "--adapter", adapter, "--out", tmp_path / "merged")
+    assert_same_evaluation(ours, load("gpt-oss", tmp_path / "merged"), ROWS)
+    # The decoded model is the same base to the adapter.
+    dense.save_pretrained(tmp_path / "dense")
+    for file in folder.glob("tokenizer*"):
+        shutil.copy(file, tmp_path / "dense")
+    again = tune("eval", "--model", tmp_path / "dense", "--adapter", adapter, "--data", data)
+    theirs = load_strictly(lambda: PeftModel.from_pretrained(dense, adapter), adapter)
+    for found in [ours, again]:
+        assert_same_evaluation(found, theirs, ROWS)
+
+    tensors[f"{name}_scales"][3, 2, 1] = 255
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(AssertionError, match="_scales` holds NaN"):
+        tune("eval", "--model", folder, "--data", data)

@@ -209,7 +209,7 @@ def adapted(folder, family, tokenizer=None, lora=(), whole=None, **settings):
         )
     model = kind.from_config(config)
     for name, tensor in model.state_dict().items():
-        if tensor.dim() == 1 and tensor.is_floating_point():
+        if (tensor.dim() == 1 and tensor.is_floating_point()) or name.endswith("_bias"):
             tensor += torch.randn_like(tensor) * 0.2
         if name.endswith("A_log"):  # or all heads would forget at once
             tensor -= 3
@@ -332,15 +332,31 @@ FAMILIES = {
         DELTA | {"num_hidden_layers": 4} | within("qwen3_5", QWEN_TOWER),
     ),
 }
+ROUTED = {"num_experts": 5, "num_experts_per_tok": 2}
+QWEN_ROUTED = ROUTED | {"moe_intermediate_size": 32, "head_dim": 32}
+MIXTURES = {
+    "mixtral": ("mixtral", ROUTED),
+    "qwen3moe": ("qwen3_moe", QWEN_ROUTED | {"norm_topk_prob": True}),
+    "qwen35moe": (
+        "qwen3_5_moe_text",
+        DELTA
+        | QWEN_ROUTED
+        | {"num_hidden_layers": 4, "shared_expert_intermediate_size": 96}
+        | within("qwen3_5_moe", QWEN_TOWER),
+    ),
+    "gpt-oss": ("gpt_oss", ROUTED | GEMMA | {"rope_parameters": YARN}),
+}
 
 
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize("case", FAMILIES | MIXTURES)
 @torch.no_grad()
 def test_a_model_and_an_adapter_give_the_probabilities_of_peft(case, tmp_path):
     """The merged file is also the base for the adapter's, which at a scale of -1 undoes it."""
-    family, settings = FAMILIES[case]
+    family, settings = (FAMILIES | MIXTURES)[case]
     # llama.cpp applies no factors to this layer.
     lora = {"exclude_modules": ["per_layer_model_projection"]} if case == "gemma4" else {}
+    if case in ["qwen35moe", "gpt-oss"]:  # PEFT takes these of the others for linear layers
+        lora = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj", "router.weight"]}
     model = adapted(tmp_path, family, lora=lora, **settings)
     merged, adapter = tmp_path / "tuned.gguf", tmp_path / "adapter.gguf"
     export(tmp_path / "adapter", merged, "--type", "f32")
@@ -429,6 +445,8 @@ def read(file):
         ("qwen3_5_text", DELTA | {"hidden_size": 256}, "q4_k_m"),
         ("lfm2", {"hidden_size": 256, "full_attn_idxs": [2, 5, 7]}, "q4_k_m"),
         ("gemma4_text", GEMMA4 | {"hidden_size_per_layer_input": 256}, "q4_k_m"),
+        ("mixtral", {"hidden_size": 256, "intermediate_size": 32, "num_experts": 8}, "q4_k_m"),
+        ("qwen3_moe", MIXTURES["qwen3moe"][1] | {"moe_intermediate_size": 256}, "q4_k_m"),
     ],
 )
 def test_types_and_errors_are_those_of_llama_quantize(family, settings, kind, tmp_path):

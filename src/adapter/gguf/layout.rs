@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::arch::{self, Architecture, GgufWeight, HEAD, Order, Role};
+use crate::arch::{self, Architecture, GgufWeight, HEAD, Role};
 use crate::checkpoint::{Checkpoint, Weights};
 use crate::engine::kernels::Matrix;
 use crate::error::Result;
@@ -19,14 +19,12 @@ pub(super) struct Layout {
 
 pub(super) struct Layer {
     pub path: String,
-    /// Its weight's in llama.cpp, or why it would not apply factors here.
-    pub name: Result<String, &'static str>,
+    /// What llama.cpp has for its weight, or why it would not apply factors here. The first layer of
+    /// experts is two tensors there.
+    pub weights: Result<Vec<GgufWeight>, &'static str>,
     pub kind: Kind,
     /// As in the checkpoint.
-    shape: [usize; 2],
-    /// Where llama.cpp's converter puts the outputs or the inputs in another order.
-    pub outputs: Option<Order>,
-    pub inputs: Option<Order>,
+    shape: Vec<usize>,
 }
 
 impl Layout {
@@ -35,27 +33,32 @@ impl Layout {
         let known = Architecture::describe(config)?.and_then(|one| Some((one.family.gguf?, one)));
         let (gguf, model) = known.ok_or_else(|| arch::not_exportable(config))?;
         let (names, tied) = (model.names, model.spec.is_tied());
-        let layer = |weight: GgufWeight| {
-            let name = match weight.layer {
+        let layer = |all: &[GgufWeight]| {
+            let (weight, mut shape) = (&all[0], all[0].source_shape());
+            let weights = match weight.layer {
                 "token_embd" | "output" if tied => {
                     Err("which is one tensor with its tied twin in llama.cpp")
                 }
                 "position_embd" | "per_layer_token_embd" | "per_layer_model_proj" => {
                     Err("where llama.cpp applies none")
                 }
-                _ => Ok(weight.name()),
+                _ => Ok(all.into()),
             };
-            let (rows, cols) = (weight.shape[0], weight.shape[1]);
-            let (kind, shape) = match weight.role {
-                Role::Table => (Kind::Embedding, [rows, cols]),
-                _ if names.is_conv1d && weight.block.is_some() => (Kind::Conv1D, [cols, rows]),
-                _ => (Kind::Linear, [rows, cols]),
+            let kind = match weight.role {
+                Role::Table => Kind::Embedding,
+                Role::Router => Kind::Router,
+                Role::Experts => Kind::Experts(shape[0]),
+                _ if names.is_conv1d && weight.block.is_some() => Kind::Conv1D,
+                _ => Kind::Linear,
             };
-            let path = weight.source.trim_end_matches(".weight").into();
-            Layer { path, name, kind, shape, outputs: weight.rows, inputs: weight.columns }
+            if kind == Kind::Conv1D {
+                shape.reverse();
+            }
+            Layer { path: weight.source.trim_end_matches(".weight").into(), weights, kind, shape }
         };
-        let matrices = gguf.weights(&model).into_iter().filter(|weight| weight.role.is_matrix());
-        let layers = matrices.map(layer).collect();
+        let mut matrices = gguf.weights(&model);
+        matrices.retain(|weight| weight.role.is_matrix());
+        let layers = matrices.chunk_by(|one, next| one.source == next.source).map(layer).collect();
         Ok(Self { architecture: gguf.architecture, prefix: names.prefix, layers, tied })
     }
 
@@ -67,15 +70,17 @@ impl Layout {
     pub fn bare(&self) -> Plan {
         let parameters = self.layers.iter().enumerate().map(|(index, layer)| {
             let Layer { path, kind, shape, .. } = layer;
-            Parameter::frozen(path, WEIGHT, Some(*kind), shape.into(), self.tie(index))
+            Parameter::frozen(path, WEIGHT, Some(*kind), shape.clone(), self.tie(index))
         });
         let info = ModelInfo { task: Some("CAUSAL_LM"), ..ModelInfo::new().head(HEAD) };
         Plan::bare(parameters.collect(), info)
     }
 
     pub fn matrix(&self, base: &Checkpoint, index: usize) -> Result<Arc<Matrix>> {
-        let Layer { path, kind, shape: [first, second], .. } = &self.layers[self.tie(index)];
-        let shape = if *kind == Kind::Conv1D { [*second, *first] } else { [*first, *second] };
+        let Layer { path, kind, shape, .. } = &self.layers[self.tie(index)];
+        let (&last, others) = shape.split_last().expect("it is a matrix");
+        let rows = others.iter().product();
+        let shape = if *kind == Kind::Conv1D { [last, rows] } else { [rows, last] };
         Weights::open(base, self.prefix)?.matrix(path, shape, *kind == Kind::Conv1D).map(Arc::new)
     }
 }

@@ -7,9 +7,10 @@ use std::path::Path;
 use candle_core::quantized::GgmlDType;
 use candle_core::quantized::gguf_file::Value;
 
-use layout::{Layer, Layout};
+use layout::Layout;
 
 use super::{Fingerprint, Reason, Stored};
+use crate::arch::GgufWeight;
 use crate::checkpoint::{Checkpoint, GgufTensor, check_gguf_place, write_gguf};
 use crate::engine::kernels::transpose;
 use crate::error::{Error, Result, error};
@@ -75,8 +76,10 @@ fn export(base: &Checkpoint, adapter: &Path, file: &Path, same_base: bool) -> Re
         let (layer, Some(adapter)) = (&layout.layers[index], adapter) else { continue };
         adapted.push(index);
         let path = &layer.path;
-        match (adapter.lora.filter(|_| adapter.replacement.is_none()), &layer.name) {
-            (Some(lora), Ok(name)) => tensors.extend(factors(layer, name, &lora)),
+        match (adapter.lora.filter(|_| adapter.replacement.is_none()), &layer.weights) {
+            (Some(lora), Ok(weights)) => {
+                tensors.extend(weights.iter().flat_map(|weight| factors(layer.kind, weight, &lora)))
+            }
             (Some(_), Err(why)) => {
                 return Err(refusal(&stored, &format!("factors on `{path}`, {why}")));
             }
@@ -100,7 +103,7 @@ fn export(base: &Checkpoint, adapter: &Path, file: &Path, same_base: bool) -> Re
     let data = |index: usize| Ok(bytemuck::cast_slice(&values[index]).into());
     let bytes =
         write_gguf(file, &metadata.map(|(key, value)| (key.into(), value)), &tensors, data)?;
-    Ok(Exported { architecture: layout.architecture.into(), layers: tensors.len() / 2, bytes })
+    Ok(Exported { architecture: layout.architecture.into(), layers: adapted.len(), bytes })
 }
 
 /// Of the base's weights, if it has any. `adapted` are the layers with factors.
@@ -154,20 +157,22 @@ fn check_expressible(stored: &Stored) -> Result<()> {
     if causes.is_empty() { Ok(()) } else { Err(refusal(stored, &causes.join("; "))) }
 }
 
-fn factors(layer: &Layer, name: &str, lora: &Lora) -> [(GgufTensor, Vec<f32>); 2] {
-    let Update { mut a, mut b, rank, .. } = Update::new(lora, layer.kind);
-    let (mut a_shape, b_shape) = ((rank, a.len() / rank), (b.len() / rank, rank));
-    if layer.kind == Kind::Embedding {
-        (a, a_shape) = (transpose(&a, a_shape.1), (a_shape.1, rank));
-    }
-    if let Some(order) = &layer.outputs {
+fn factors(kind: Kind, weight: &GgufWeight, lora: &Lora) -> [(GgufTensor, Vec<f32>); 2] {
+    let Update { mut a, mut b, rank, .. } = Update::new(lora, kind);
+    if let Some(order) = &weight.rows {
         b = order.rows(&b);
     }
-    if let Some(order) = &layer.inputs {
+    if let Some(order) = &weight.columns {
         a = order.columns(&a);
     }
-    [("a", a, a_shape), ("b", b, b_shape)].map(|(factor, values, (rows, cols))| {
-        let name = format!("{name}.lora_{factor}");
-        (GgufTensor { name, shape: vec![rows, cols], dtype: GgmlDType::F32 }, values)
+    let [inputs, outputs] = [&a, &b].map(|all| all.len() / (kind.count() * rank));
+    let mut a_shape = [rank, inputs];
+    if kind == Kind::Embedding {
+        (a, a_shape) = (transpose(&a, inputs), [inputs, rank]);
+    }
+    [("a", a, a_shape), ("b", b, [outputs, rank])].map(|(factor, values, shape)| {
+        let name = format!("{}.lora_{factor}", weight.name());
+        let shape = kind.is_experts().then(|| kind.count()).into_iter().chain(shape).collect();
+        (GgufTensor { name, shape, dtype: GgmlDType::F32 }, values)
     })
 }

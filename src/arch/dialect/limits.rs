@@ -25,6 +25,8 @@ pub(crate) struct Gguf {
     pub(in crate::arch) has_long_rope: bool,
     /// Whether it reads YaRN's betas and `mscale_all_dim`.
     pub(in crate::arch) has_yarn_options: bool,
+    /// Whether the family's own files have YaRN without `truncate`, which llama.cpp runs as if with.
+    pub(in crate::arch) is_published_truncated: bool,
     /// Its own keys, from the spec and the whole config. They replace the usual ones.
     pub(in crate::arch) settings: fn(&Spec, &Json) -> Settings,
     /// What else a model has that llama.cpp would not compute.
@@ -78,6 +80,7 @@ impl Gguf {
             has_rope_factors: false,
             has_long_rope: false,
             has_yarn_options: false,
+            is_published_truncated: false,
             settings: |_, _| Vec::new(),
             lacks: |_| None,
         }

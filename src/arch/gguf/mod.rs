@@ -12,7 +12,6 @@ use candle_core::quantized::gguf_file::Value;
 
 pub(crate) use base::{GgufBase, gguf_json};
 pub(crate) use keys::Contents;
-pub(crate) use order::Order;
 pub(crate) use weights::{GgufWeight, Role};
 
 use super::architecture::{Architecture, model_type, model_types, text_config};
@@ -37,7 +36,7 @@ pub(crate) struct GgufModel {
     pub needs_head: bool,
     /// The tensors that say what each frequency of RoPE is divided by.
     pub rope_factors: Vec<(&'static str, Vec<f32>)>,
-    /// Why the file's context is shorter than the model's.
+    /// Why the file's context is shorter than the model's, or how its positions differ.
     pub warning: Option<String>,
     /// The body's place in the task model, which files may leave out.
     pub prefix: &'static str,
@@ -62,6 +61,7 @@ impl GgufModel {
         let whole =
             spec.embeddings.positions.or(context_length(&text_config(json)?)?).unwrap_or(CONTEXT);
         let (context, warning) = context(gguf, spec, whole);
+        let warning = warning.or_else(|| truncation(spec));
         let mut all = vec![("context_length", size(context))];
         all.extend(settings::sizes(spec));
         all.extend(settings::windows(gguf, spec).map_err(refusal)?);
@@ -108,4 +108,12 @@ fn context(gguf: Gguf, spec: &Spec, whole: usize) -> (usize, Option<String>) {
     });
     let shortest = window.into_iter().chain(original).min().filter(|cut| cut.0 < whole);
     shortest.map_or((whole, None), |(size, why)| (size, Some(why)))
+}
+
+/// The warning for a YaRN that llama.cpp computes a little otherwise.
+fn truncation(spec: &Spec) -> Option<String> {
+    let mut ropes = spec.attentions().filter_map(|it| it.rope.as_ref());
+    ropes.any(|rope| matches!(rope.scaling, Scaling::Yarn { truncates: false, .. })).then(|| {
+        "llama.cpp rounds the bounds of YaRN's ramp, as it does for the base model, so its results differ slightly".into()
+    })
 }

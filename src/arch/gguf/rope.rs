@@ -51,7 +51,7 @@ pub(super) fn describe(
             }
         }
         Scaling::Yarn { factor, context, betas, truncates } => {
-            if !truncates {
+            if !truncates && !gguf.is_published_truncated {
                 return Err("YaRN without `truncate`");
             } else if gguf.has_yarn_options {
                 let keys = ["rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"];

@@ -3,7 +3,7 @@
 use candle_core::quantized::gguf_file::Value;
 
 use crate::arch::dialect::{Gguf, Settings, Windows, is_sliding, list, period, size, window};
-use crate::arch::spec::{BlockSpec, MixerSpec, NormSpec, Spec};
+use crate::arch::spec::{BlockSpec, ExpertsSpec, MixerSpec, NormSpec, Spec};
 
 /// One number if all blocks have the same.
 fn per_block(spec: &Spec, of: impl Fn(&BlockSpec) -> usize) -> Value {
@@ -35,6 +35,14 @@ pub(super) fn sizes(spec: &Spec) -> Settings {
         ("attention.value_length", size(heads.head_dim)),
         (epsilon, Value::F32(spec.norm.epsilon() as f32)),
     ];
+    if let Some(ExpertsSpec { routing, shared_size, .. }) = spec.experts() {
+        all.extend([
+            ("expert_count", size(routing.experts)),
+            ("expert_used_count", size(routing.per_token)),
+            ("expert_feed_forward_length", size(spec.blocks[0].mlp.intermediate_size)),
+        ]);
+        all.extend(shared_size.map(|own| ("expert_shared_feed_forward_length", size(own))));
+    }
     let mut mixers = spec.blocks.iter().map(|block| &block.mixer);
     match mixers.find(|mixer| !matches!(mixer, MixerSpec::Attention(_))) {
         Some(&MixerSpec::ShortConv { kernel_size, .. }) => {

@@ -4,8 +4,9 @@ use super::order::Order;
 use crate::arch::architecture::Architecture;
 use crate::arch::dialect::Gguf;
 use crate::arch::names::*;
-use crate::arch::spec::{BlockSpec, MixerSpec, NormSpec};
+use crate::arch::spec::{BlockSpec, ExpertsSpec, MixerSpec, MlpSpec, NormSpec};
 
+#[derive(Clone)]
 pub(crate) struct GgufWeight {
     /// Its whole name in the checkpoint.
     pub source: String,
@@ -14,9 +15,11 @@ pub(crate) struct GgufWeight {
     pub block: Option<usize>,
     /// What follows the layer's name in llama.cpp.
     ending: &'static str,
-    /// `[out, in]` for a matrix.
+    /// `[out, in]` for a matrix, and `[experts, out, in]` for those of all experts.
     pub shape: Vec<usize>,
     pub role: Role,
+    /// Whether it is only the gate or the up projection of experts that have both in one tensor.
+    is_half: bool,
     pub rows: Option<Order>,
     pub columns: Option<Order>,
 }
@@ -25,6 +28,9 @@ pub(crate) struct GgufWeight {
 pub(crate) enum Role {
     Table,
     Linear,
+    /// It weighs experts, and llama.cpp never quantizes it.
+    Router,
+    Experts,
     /// A convolution's. The checkpoint has it as `[channels, 1, size]`.
     Kernel,
     Vector,
@@ -36,7 +42,7 @@ pub(crate) enum Role {
 
 impl Role {
     pub fn is_matrix(self) -> bool {
-        matches!(self, Self::Table | Self::Linear)
+        matches!(self, Self::Table | Self::Linear | Self::Router | Self::Experts)
     }
 
     /// What llama.cpp's file has for a value of the checkpoint.
@@ -67,6 +73,7 @@ impl GgufWeight {
     pub fn source_shape(&self) -> Vec<usize> {
         match self.role {
             Role::Kernel => vec![self.shape[0], 1, self.shape[1]],
+            _ if self.is_half => [&[self.shape[0], 2 * self.shape[1]], &self.shape[2..]].concat(),
             _ => self.shape.clone(),
         }
     }
@@ -89,8 +96,18 @@ impl Part<'_> {
         shape: &[usize],
     ) {
         let (source, block, shape) = (format!("{}{name}", self.prefix), self.block, shape.into());
-        let (rows, columns) = (None, None);
-        self.all.push(GgufWeight { source, layer, block, ending, shape, role, rows, columns });
+        let (is_half, rows, columns) = (false, None, None);
+        self.all.push(GgufWeight {
+            source,
+            layer,
+            block,
+            ending,
+            shape,
+            role,
+            is_half,
+            rows,
+            columns,
+        });
     }
 
     fn weight(&mut self, name: &str, layer: &'static str, role: Role, shape: &[usize]) {
@@ -101,10 +118,30 @@ impl Part<'_> {
         self.tensor(&format!("{name}.bias"), (layer, ".bias"), Role::Vector, &[size]);
     }
 
-    fn linear(&mut self, LinearSpec { name, gguf_name, inputs, outputs, bias }: LinearSpec) {
-        self.weight(name, gguf_name, Role::Linear, &[outputs, inputs]);
+    fn linear(&mut self, LinearSpec { name, gguf_name, inputs, outputs, bias, role }: LinearSpec) {
+        let role = if role == LinearRole::Router { Role::Router } else { Role::Linear };
+        self.weight(name, gguf_name, role, &[outputs, inputs]);
         if bias {
             self.bias(name, gguf_name, outputs);
+        }
+    }
+
+    /// llama.cpp has a tensor for the gates and one for the up projections.
+    fn experts(&mut self, mlp: MlpSpec, experts: ExpertsSpec, hidden: usize) {
+        let (count, inner) = (experts.routing.experts, mlp.intermediate_size);
+        let period = if experts.clamped.is_some() { 2 } else { 2 * inner };
+        for (at, layer) in ["ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"].into_iter().enumerate()
+        {
+            let (first, is_half) = (self.all.len(), at < 2);
+            let shape = if is_half { [count, inner, hidden] } else { [count, hidden, inner] };
+            self.weight(EXPERTS[at / 2], layer, Role::Experts, &shape);
+            if mlp.bias {
+                self.tensor(EXPERT_BIASES[at / 2], (layer, ".bias"), Role::Vector, &shape[..2]);
+            }
+            for weight in &mut self.all[first..] {
+                weight.is_half = is_half;
+                weight.rows = is_half.then(|| Order::halves(2 * count * inner, period, at));
+            }
         }
     }
 
@@ -131,11 +168,19 @@ impl Part<'_> {
             norms.into_iter().zip(names.linears(block, hidden))
         {
             self.norm(before.0, before.1, norm, hidden);
-            inputs.into_iter().chain([output]).for_each(|layer| self.linear(layer));
+            match block.mlp.experts.filter(|_| output.role != LinearRole::Plain) {
+                Some(experts) => self.experts(block.mlp, experts, hidden),
+                None => inputs.into_iter().chain([output]).for_each(|layer| self.linear(layer)),
+            }
             self.norm(after.0, after.1, norm, hidden);
         }
+        names.beside_experts(block.mlp, hidden).into_iter().for_each(|layer| self.linear(layer));
         match block.mixer {
             MixerSpec::Attention(ref attention) => {
+                if attention.has_sinks {
+                    let heads = [attention.heads.num_heads];
+                    self.tensor(SINKS, ("attn_sinks", ".weight"), Role::Vector, &heads);
+                }
                 let layers = names.qk_norms.into_iter().zip(["attn_q_norm", "attn_k_norm"]);
                 for ((name, layer), width) in layers.zip(attention.norm_widths()) {
                     self.norm(name, layer, norm, width);

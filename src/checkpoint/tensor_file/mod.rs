@@ -98,9 +98,21 @@ impl TensorFile {
         self.read_as(self.locate(name)?)
     }
 
+    /// The bytes at one `index` of a tensor's first dimension.
+    pub(super) fn read_slice_bytes(&self, name: &str, index: usize) -> Result<Vec<u8>> {
+        self.read_as(&self.locate(name)?.slice(index))
+    }
+
     /// A tensor's values, which must all be finite.
     pub fn read(&self, name: &str) -> Result<Values> {
-        let tensor = self.locate(name)?;
+        self.read_slice(name, None)
+    }
+
+    /// The same, or only those at one `index` of its first dimension.
+    pub(super) fn read_slice(&self, name: &str, index: Option<usize>) -> Result<Values> {
+        let whole = self.locate(name)?;
+        let slice = index.map(|index| whole.slice(index));
+        let tensor = slice.as_ref().unwrap_or(whole);
         let values = match tensor.dtype {
             _ if self.packed.contains_key(name) => self.packed[name].read(&self.path)?,
             Dtype::F32 => Values::F32(self.read_as(tensor)?),

@@ -9,6 +9,8 @@ use super::linear::{add_to_bias, dropout};
 use super::{convolution, embedding, linear};
 use crate::engine::api::{Engine, WithGrad};
 use crate::engine::args::*;
+use crate::engine::kernels::activation::ClampedSwiglu;
+use crate::engine::kernels::attention::Extras;
 use crate::engine::kernels::relative::Relative;
 use crate::engine::kernels::{Pool, View, activation, end_to_end, parallel, vector};
 use crate::engine::{Array, Floats, Gradients};
@@ -22,9 +24,11 @@ fn map_rows(x: Array, change: impl Fn(usize, &mut [f32]) + Sync) -> Result<Array
     Ok(x.into())
 }
 
-fn relative(call: &AttentionCall) -> Option<Relative<'_>> {
-    let (table, distances) = call.relative.as_ref()?;
-    Some(Relative { table: table.buffer().view(), distances })
+fn extras(call: &AttentionCall) -> Extras<'_> {
+    let relative = call.relative.as_ref();
+    let relative =
+        relative.map(|(table, distances)| Relative { table: table.buffer().view(), distances });
+    Extras { relative, sinks: &call.sinks }
 }
 
 fn attention_dropout(call: &AttentionCall) -> impl Fn(usize, usize, &mut [f32]) + Sync {
@@ -62,6 +66,24 @@ impl Engine for Cpu {
         let (x, [rows, cols]) = (x.buffer(), x.shape());
         let sum = |j| (0..rows).map(|i| f64::from(x.row(i)[j])).sum::<f64>() as f32;
         Ok(self.0.copy(View::new(&Vec::from_iter((0..cols).map(sum)), 1, cols)).into())
+    }
+
+    fn dot_rows(&self, x: &Array, y: &Array) -> Result<Array> {
+        let (x, y) = (x.buffer(), y.buffer());
+        map_rows(x.with_cols(1).into(), |i, dot| {
+            dot[0] = vector::dot(x.row(i), y.row(i % y.rows()))
+        })
+    }
+
+    fn sum_picked(&self, parts: Vec<Array>, places: &[u32], count: usize) -> Result<Array> {
+        let cols = parts[0].shape()[1];
+        let rows = Vec::from_iter(parts.iter().flat_map(|part| part.buffer().chunks(cols)));
+        map_rows(self.0.take(places.len() / count, cols).into(), |i, sum| {
+            sum.fill(0.0);
+            for &place in &places[i * count..][..count] {
+                vector::add_scaled(sum, 1.0, rows[place as usize]);
+            }
+        })
     }
 
     fn narrow(&self, x: &Array, dim: usize, range: Range<usize>) -> Result<Array> {
@@ -182,6 +204,16 @@ impl Engine for Cpu {
         Ok(dx.into())
     }
 
+    fn clamped_swiglu(&self, x: &Array, how: ClampedSwiglu) -> Result<Array> {
+        Ok(how.forward(x.buffer()).into())
+    }
+
+    fn clamped_swiglu_backward(&self, x: Array, dy: &Array, how: ClampedSwiglu) -> Result<Array> {
+        let mut dx = x.into_buffer();
+        how.backward(&mut dx, dy.buffer());
+        Ok(dx.into())
+    }
+
     fn norm(&self, x: &Array, norm: &Normalize) -> Result<Array> {
         let norm = norm.with_gain()?;
         let bias = norm.bias.as_ref().map(Floats::of);
@@ -267,15 +299,15 @@ impl Engine for Cpu {
         let cached = Vec::from_iter(cached.map(|(cache, rows)| cache.push_floats(new(rows))));
         let cols = heads.key_values().len();
         let pasts = Vec::from_iter(cached.iter().map(|all| View::new(all, all.len() / cols, cols)));
-        Ok((heads.forward(x, sequences, &pasts, &dropout, relative(call)).into(), Saved::new()))
+        Ok((heads.forward(x, sequences, &pasts, &dropout, extras(call)).into(), Saved::new()))
     }
 
     fn attention_backward(&self, x: Array, dy: &Array, call: &AttentionCall, _: Saved) -> WithGrad {
         let (mut dx, dy) = (x.into_buffer(), dy.buffer());
-        let (relative, dropout) = (relative(call), attention_dropout(call));
-        let trained = relative.filter(|_| call.needs_dtable);
+        let (extras, dropout) = (extras(call), attention_dropout(call));
+        let trained = extras.relative.filter(|_| call.needs_dtable);
         let mut dtable = trained.map(|of| self.0.zeros(of.table.rows(), of.table.cols()));
-        call.heads.backward(&mut dx, &call.sequences, dy, &dropout, relative, dtable.as_mut());
+        call.heads.backward(&mut dx, &call.sequences, dy, &dropout, extras, dtable.as_mut());
         Ok((dx.into(), dtable.map(Array::from)))
     }
 

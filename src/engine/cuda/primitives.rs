@@ -118,7 +118,8 @@ impl<D: Driver> Primitives for Kernels<D> {
     }
 
     fn softmax(&self, scores: &Tensor, dweights: Option<&Tensor>, how: Softmax<'_>) -> WithGrad {
-        let Softmax { queries, scale, dropout, dtype } = how;
+        let Softmax { queries, scale, dropout, dtype, sinks } = how;
+        assert!(sinks.is_empty());
         let dscores = dweights.map(|_| self.like(scores, dtype)).transpose()?;
         let (y, keys) = (self.like(scores, dtype)?, dropout.map(|mask| &mask.row_keys));
         let views =

@@ -207,3 +207,63 @@ pub(crate) fn backward(function: Function, x: &mut Buffer, dy: &Buffer) {
     }
     x.for_each_row(|i, x| row(function, x, dy.row(i)));
 }
+
+/// gpt-oss's `(up + 1) · gate · sigmoid(alpha · gate)`, for rows in which gate and up take turns.
+/// First the gate is kept below the `limit`, and up within it on both sides.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct ClampedSwiglu {
+    pub alpha: f32,
+    pub limit: f32,
+}
+
+/// The most values in a register.
+const WIDEST: usize = 16;
+
+impl ClampedSwiglu {
+    /// For as many of the `pairs` as fit a register: the value, and its slopes along gate and up.
+    #[inline(always)]
+    fn at<S: Simd>(self, simd: S, pairs: &[[f32; 2]]) -> [Lanes<S>; 3] {
+        let (mut gate, mut up) = ([0.0; WIDEST], [0.0; WIDEST]);
+        for (i, pair) in pairs.iter().take(S::F32_LANES).enumerate() {
+            [gate[i], up[i]] = *pair;
+        }
+        let (gate, up) = (read(simd, &gate), read(simd, &up));
+        // A NaN must not be clamped away.
+        let (zero, limit) = (gate.all(0.0), (gate + up) * 0.0 + self.limit);
+        let (above, outside) = (gate - limit, up.abs() - limit);
+        let gate = above.by_sign(gate, limit);
+        let up = outside.by_sign(up, up.by_sign(limit * -1.0, limit)) + 1.0;
+        let (value, slope) = Function::Silu.at(gate * self.alpha);
+        let value = value / self.alpha;
+        [value * up, above.by_sign(slope * up, zero), outside.by_sign(value, zero)]
+    }
+
+    pub fn forward(self, x: &Buffer) -> Buffer {
+        dispatched! {
+            fn row<'a, S>(simd, how: ClampedSwiglu, x: &'a [[f32; 2]], y: &'a mut [f32]) {
+                for at in (0..y.len()).step_by(S::F32_LANES) {
+                    write(&mut y[at..], how.at(simd, &x[at..])[0]);
+                }
+            }
+        }
+        let mut y = x.with_cols(x.cols() / 2);
+        y.for_each_row(|i, y| row(self, x.row(i).as_chunks().0, y));
+        y
+    }
+
+    /// Replaces the input `x` of [`forward`](Self::forward) by its gradient.
+    pub fn backward(self, x: &mut Buffer, dy: &Buffer) {
+        dispatched! {
+            fn row<'a, S>(simd, how: ClampedSwiglu, x: &'a mut [[f32; 2]], dy: &'a [f32]) {
+                let (mut gate, mut up) = ([0.0; WIDEST], [0.0; WIDEST]);
+                for (pairs, dy) in x.chunks_mut(S::F32_LANES).zip(dy.chunks(S::F32_LANES)) {
+                    let (slopes, dy) = (how.at(simd, pairs), read(simd, dy));
+                    write(&mut gate, slopes[1] * dy);
+                    write(&mut up, slopes[2] * dy);
+                    pairs.iter_mut().enumerate().for_each(|(i, pair)| *pair = [gate[i], up[i]]);
+                }
+            }
+        }
+        x.for_each_row(|i, x| row(self, x.as_chunks_mut().0, dy.row(i)));
+    }
+}

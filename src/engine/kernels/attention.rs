@@ -58,6 +58,14 @@ impl AttnMask {
 /// Applies dropout to the weights of one token (a row of the input) and head.
 pub(crate) type Dropout<'a> = &'a (dyn Fn(usize, usize, &mut [f32]) + Sync);
 
+/// What some families add to plain attention.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Extras<'a> {
+    pub relative: Option<Relative<'a>>,
+    /// For each head or for none, a score that takes its share of the softmax and has no value.
+    pub sinks: &'a [f32],
+}
+
 /// The inputs of one task. The queries are those of the last of the keys' tokens.
 struct Head<'a> {
     q: View<'a>,
@@ -68,6 +76,7 @@ struct Head<'a> {
     index: usize,
     dropout: Dropout<'a>,
     relative: Option<Relative<'a>>,
+    sink: Option<f32>,
 }
 
 /// A head's keys and values, as its products need them.
@@ -121,7 +130,7 @@ impl Heads {
         past: Option<View<'a>>,
         tile: &Tile<'_>,
         dropout: Dropout<'a>,
-        relative: Option<Relative<'a>>,
+        Extras { relative, sinks }: Extras<'a>,
     ) -> Head<'a> {
         let index = tile.cols.start / tile.cols.len();
         let kv = past.unwrap_or_else(|| x.view().block(tile.rows.clone(), self.key_values()));
@@ -133,6 +142,7 @@ impl Heads {
             v: kv.columns(columns(self.num_kv_heads + kv_head)),
             heads: self,
             relative,
+            sink: sinks.get(index).copied(),
             first_token: tile.rows.start,
             index,
             dropout,
@@ -146,13 +156,13 @@ impl Heads {
         sequences: &[Range<usize>],
         pasts: &[View<'_>],
         dropout: Dropout<'_>,
-        relative: Option<Relative<'_>>,
+        extras: Extras<'_>,
     ) -> Buffer {
         let mut y = x.with_cols(self.width());
         let tiles = y.view_mut().tiles(sequences.iter().cloned(), self.head_dim);
         parallel::for_each(tiles, |tile| {
             let sequence = sequences.partition_point(|rows| rows.end <= tile.rows.start);
-            let head = self.head(x, pasts.get(sequence).copied(), &tile, dropout, relative);
+            let head = self.head(x, pasts.get(sequence).copied(), &tile, dropout, extras);
             with_idle(&SCRATCH, |scratch| head.forward(tile.view, scratch));
         });
         y
@@ -166,7 +176,7 @@ impl Heads {
         sequences: &[Range<usize>],
         dy: &Buffer,
         dropout: Dropout<'_>,
-        relative: Option<Relative<'_>>,
+        extras: Extras<'_>,
         table_gradient: Option<&mut Buffer>,
     ) {
         // Each query head writes its own `[dq | dk | dv]`; those that share keys are added below.
@@ -175,7 +185,7 @@ impl Heads {
         let tiles = parts.view_mut().tiles(sequences.iter().cloned(), 3 * size);
         let wanted = table_gradient.is_some();
         let blocks = parallel::map(tiles, |tile| {
-            let head = self.head(x, None, &tile, dropout, relative);
+            let head = self.head(x, None, &tile, dropout, extras);
             let dy = dy.view().block(tile.rows, head.index * size..(head.index + 1) * size);
             with_idle(&SCRATCH, |scratch| head.backward(dy, tile.view, wanted, scratch))
         });
@@ -217,6 +227,14 @@ impl<'a> Head<'a> {
         self.heads.attn_mask.seen(self.k.rows() - self.q.rows() + row, self.k.rows())
     }
 
+    fn softmax(&self, scores: &mut [f32]) {
+        let (largest, total) = vector::softmax(scores, self.heads.scale);
+        if let Some(sink) = self.sink {
+            let share = f64::from(sink - largest * self.heads.scale).exp();
+            vector::scale(scores, (total / (total + share)) as f32);
+        }
+    }
+
     /// Fills `weights` for the given queries, before dropout, and any `slopes` of the cap on their
     /// scores. Returns how many keys they span.
     fn weigh(
@@ -243,7 +261,7 @@ impl<'a> Head<'a> {
             if let Some(terms) = terms {
                 terms.add_to(row, &mut weights[..end]);
             }
-            vector::softmax(&mut weights[start..end], self.heads.scale);
+            self.softmax(&mut weights[start..end]);
             weights[..start].fill(0.0);
             weights[end..].fill(0.0);
         }
@@ -298,7 +316,7 @@ impl<'a> Head<'a> {
         if let Some(cap) = self.heads.unscaled_cap() {
             softcap(&mut weights, cap, &mut []);
         }
-        vector::softmax(&mut weights[seen.clone()], self.heads.scale);
+        self.softmax(&mut weights[seen.clone()]);
         self.apply_dropout(0..1, &mut weights);
         vector::weighted_sum(out, &weights[seen.clone()], self.v.block(seen, 0..self.v.cols()));
     }

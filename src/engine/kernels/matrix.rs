@@ -9,6 +9,7 @@ use rayon::prelude::*;
 
 use super::copies::Copies;
 use super::quantized::{Format, Quantized};
+use super::random::derive;
 use super::simd::dispatched;
 use super::values::CHUNK;
 use super::{Checksum, Precision, Values};
@@ -23,6 +24,8 @@ pub(crate) enum Storage {
 enum Held {
     Here(Storage),
     Released(Box<Released>),
+    /// One matrix for each expert, one below another. Products and devices take only these parts.
+    Stack(Vec<Arc<Matrix>>),
 }
 
 /// What is known of a matrix whose values only a device has.
@@ -42,6 +45,8 @@ pub(crate) struct Matrix {
     cols: usize,
     /// See [`Quantized::is_uneven`].
     pub(super) is_uneven: bool,
+    /// See [`packed`](Self::packed).
+    is_packed: bool,
     /// The steps that round it to integers, as it is and transposed, once a product needs them.
     pub(super) steps: [OnceLock<Vec<bf16>>; 2],
     /// The checksum of the dense matrix that it was quantized from, if that is known. Once a dense
@@ -54,24 +59,56 @@ pub(crate) struct Matrix {
 impl PartialEq for Matrix {
     fn eq(&self, other: &Self) -> bool {
         (self.rows, self.cols, self.origin) == (other.rows, other.cols, other.origin)
-            && self.storage() == other.storage()
+            && self.parts() == other.parts()
+            && (!self.parts().is_empty() || self.storage() == other.storage())
     }
 }
 
 impl Matrix {
     pub fn new(values: Values, rows: usize, cols: usize) -> Self {
         assert_eq!(values.len(), rows * cols);
-        Self::holding(Storage::Dense(values), rows, cols)
+        Self::holding(Held::Here(Storage::Dense(values)), rows, cols)
     }
 
     pub fn from_codes(codes: Quantized, rows: usize, cols: usize) -> Self {
-        Self::holding(Storage::Quantized(codes), rows, cols)
+        Self::holding(Held::Here(Storage::Quantized(codes)), rows, cols)
     }
 
-    fn holding(storage: Storage, rows: usize, cols: usize) -> Self {
+    /// Codes that are a model's own weights, as in gpt-oss, and not a rounded copy of them. They must
+    /// be exact in `bf16`. But for its size and its products, it counts as a dense matrix of that type.
+    pub fn packed(codes: Quantized, rows: usize, cols: usize) -> Self {
+        Self { is_packed: true, ..Self::from_codes(codes, rows, cols) }
+    }
+
+    /// Of matrices of one shape.
+    pub fn stack(parts: Vec<Arc<Self>>) -> Self {
+        let (rows, cols, is_packed) =
+            (parts.len() * parts[0].rows, parts[0].cols, parts[0].is_packed);
+        Self { is_packed, ..Self::holding(Held::Stack(parts), rows, cols) }
+    }
+
+    /// Those of a [`stack`](Self::stack), or none.
+    pub fn parts(&self) -> &[Arc<Self>] {
+        if let Held::Stack(parts) = &self.held { parts } else { &[] }
+    }
+
+    pub fn is_packed(&self) -> bool {
+        self.is_packed
+    }
+
+    /// The matrix that holds a row's values, and the row's index there.
+    fn home(&self, row: usize) -> (&Self, usize) {
+        match self.parts() {
+            [] => (self, row),
+            parts => (&parts[row / parts[0].rows], row % parts[0].rows),
+        }
+    }
+
+    fn holding(held: Held, rows: usize, cols: usize) -> Self {
         Self {
-            is_uneven: matches!(&storage, Storage::Quantized(codes) if codes.is_uneven()),
-            held: Held::Here(storage),
+            is_uneven: matches!(&held, Held::Here(Storage::Quantized(codes)) if codes.is_uneven()),
+            is_packed: false,
+            held,
             rows,
             cols,
             steps: Default::default(),
@@ -94,6 +131,7 @@ impl Matrix {
         match &self.held {
             Held::Here(storage) => storage,
             Held::Released(_) => unreachable!("a released matrix is read through `on_host`"),
+            Held::Stack(_) => unreachable!("a stack is read through its parts"),
         }
     }
 
@@ -109,6 +147,10 @@ impl Matrix {
 
     /// The matrix itself, or if it is [released](Self::release), a copy that has the values.
     pub fn on_host(self: &Arc<Self>) -> Result<Arc<Self>> {
+        let parts = self.parts().iter().map(Self::on_host).collect::<Result<Vec<_>>>()?;
+        if !parts.iter().zip(self.parts()).all(|(copy, part)| Arc::ptr_eq(copy, part)) {
+            return Ok(Self::stack(parts).into());
+        }
         let Held::Released(known) = &self.held else { return Ok(self.clone()) };
         let copy = (known.read_again)()?;
         let is_same = copy.checksum() == self.origin
@@ -125,8 +167,12 @@ impl Matrix {
     pub fn format(&self) -> Option<Format> {
         match &self.held {
             Held::Here(Storage::Dense(_)) => None,
-            Held::Here(Storage::Quantized(codes)) => Some(codes.format()),
+            Held::Here(Storage::Quantized(codes)) => (!self.is_packed).then(|| codes.format()),
             Held::Released(known) => known.format,
+            // Single parts may have kept plain scales.
+            Held::Stack(parts) => {
+                parts.iter().filter_map(|part| part.format()).max_by_key(|format| format.double)
+            }
         }
     }
 
@@ -136,11 +182,16 @@ impl Matrix {
             Held::Here(Storage::Dense(values)) => values.as_bytes().len(),
             Held::Here(Storage::Quantized(codes)) => codes.bytes(),
             Held::Released(known) => known.bytes,
+            Held::Stack(parts) => parts.iter().map(|part| part.bytes()).sum(),
         }
     }
 
     /// A copy in `format`, or `None` if this is not a dense matrix of finite values.
     pub fn quantized(&self, format: Format) -> Option<Self> {
+        if let Held::Stack(parts) = &self.held {
+            let parts = parts.iter().map(|part| part.quantized(format).map(Arc::new));
+            return parts.collect::<Option<_>>().map(Self::stack);
+        }
         let Storage::Dense(values) = self.storage() else { return None };
         let codes = values.is_finite().then(|| Quantized::encode(values, self.cols, format))?;
         Some(Self { origin: self.checksum(), ..Self::from_codes(codes, self.rows, self.cols) })
@@ -150,6 +201,10 @@ impl Matrix {
     pub fn checksum(&self) -> Option<Checksum> {
         match &self.held {
             Held::Here(Storage::Dense(values)) => Some(values.checksum()),
+            Held::Here(_) if self.is_packed => Some(self.decoded_checksum()),
+            Held::Stack(parts) => {
+                parts.iter().map(|part| part.checksum()).collect::<Option<_>>().map(in_order)
+            }
             _ => self.origin,
         }
     }
@@ -160,6 +215,8 @@ impl Matrix {
             && let Some(decoded) = known.decoded
         {
             return decoded;
+        } else if let Held::Stack(parts) = &self.held {
+            return in_order(parts.iter().map(|part| part.decoded_checksum()).collect());
         }
         // The fewest rows that fill whole chunks.
         let band = CHUNK >> self.cols.trailing_zeros().min(CHUNK.trailing_zeros());
@@ -180,8 +237,12 @@ impl Matrix {
     pub fn precision(&self) -> Precision {
         match &self.held {
             Held::Here(Storage::Dense(values)) => values.precision(),
-            Held::Here(Storage::Quantized(_)) => Precision::F32,
+            Held::Here(_) if self.is_packed => Precision::Bf16,
             Held::Released(known) => known.precision,
+            Held::Stack(parts) if parts.iter().all(|it| it.precision() == parts[0].precision()) => {
+                parts[0].precision()
+            }
+            _ => Precision::F32,
         }
     }
 
@@ -204,7 +265,8 @@ impl Matrix {
                 matrix.read_on(simd, row, cols, scratch)
             }
         }
-        read(self, row, cols, scratch)
+        let (home, row) = self.home(row);
+        read(home, row, cols, scratch)
     }
 
     #[inline(always)]
@@ -236,10 +298,11 @@ impl Matrix {
     }
 
     pub fn copy_row(&self, row: usize, out: &mut [f32]) {
-        if let Storage::Dense(Values::F32(values)) = self.storage() {
-            out.copy_from_slice(&values[self.flat(row, 0..self.cols)]);
+        let (home, row) = self.home(row);
+        if let Storage::Dense(Values::F32(values)) = home.storage() {
+            out.copy_from_slice(&values[home.flat(row, 0..self.cols)]);
         } else {
-            self.read(row, 0..self.cols, out);
+            home.read(row, 0..self.cols, out);
         }
     }
 
@@ -248,4 +311,12 @@ impl Matrix {
         assert!(cols.end <= self.cols);
         row * self.cols + cols.start..row * self.cols + cols.end
     }
+}
+
+/// One checksum for several, which depends on their order.
+fn in_order(all: Vec<Checksum>) -> Checksum {
+    all.into_iter().fold(Checksum { plain: 0, in_f16: 0 }, |sum, next| Checksum {
+        plain: derive(sum.plain, next.plain),
+        in_f16: derive(sum.in_f16, next.in_f16),
+    })
 }

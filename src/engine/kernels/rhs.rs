@@ -61,7 +61,7 @@ impl<'a> Rhs<'a> {
     /// The matrix, if it is quantized and loses next to nothing more as 16-bit integers.
     pub(super) fn for_integers(&self) -> Option<&'a Matrix> {
         let Stored::Frozen(matrix) = self.stored else { return None };
-        let suits = matrix.format().is_some() && !matrix.is_uneven;
+        let suits = matches!(matrix.storage(), Storage::Quantized(_)) && !matrix.is_uneven;
         (suits || self.int8_columns().is_some()).then_some(matrix)
     }
 

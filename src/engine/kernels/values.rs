@@ -58,6 +58,16 @@ impl Values {
         }
     }
 
+    /// The parts end to end, in their precision if they have only one.
+    pub fn joined(parts: Vec<Self>) -> Self {
+        let join = |all, part| match (all, part) {
+            (Self::Bf16(all), Self::Bf16(part)) => Self::Bf16([all, part].concat()),
+            (Self::F16(all), Self::F16(part)) => Self::F16([all, part].concat()),
+            (all, part) => Self::F32([all, part].map(|one: Self| one.to_f32()).concat()),
+        };
+        parts.into_iter().reduce(join).expect("there is a part")
+    }
+
     pub fn zeros(len: usize, precision: Precision) -> Self {
         match precision {
             Precision::F32 => Self::F32(bytemuck::zeroed_vec(len)),

@@ -93,14 +93,15 @@ impl Tiled<'_> {
 
     /// The weights, and given their gradient, that of the scores.
     fn softmax(&self, tile: &Tile, parts: &Parts, dweights: Option<&Tensor>) -> WithGrad {
-        let (scale, dropout) = (self.heads.scale, self.dropout.as_ref());
-        let how = Softmax { queries: &tile.queries, scale, dropout, dtype: self.on.dtype };
+        let (scale, dropout, sinks) = (self.heads.scale, self.dropout.as_ref(), &*self.call.sinks);
+        let how = Softmax { queries: &tile.queries, scale, dropout, sinks, dtype: self.on.dtype };
+        let primitives = if sinks.is_empty() { self.on.primitives() } else { &self.on.formulas };
         let (mut scores, cap) =
             (self.scores(tile, parts)?, self.heads.unscaled_cap().map(f64::from));
         if let Some(cap) = cap {
             scores = ((scores / cap)?.tanh()? * cap)?;
         }
-        let (weights, mut dscores) = self.on.primitives().softmax(&scores, dweights, how)?;
+        let (weights, mut dscores) = primitives.softmax(&scores, dweights, how)?;
         if let (Some(cap), Some(capped)) = (cap, &dscores) {
             let slopes = (scores / cap)?.sqr()?.affine(-1.0, 1.0)?;
             dscores = Some((capped.to_dtype(F32)? * slopes)?.to_dtype(capped.dtype())?);
@@ -183,7 +184,7 @@ fn route<'a>(
     let dropout = call.dropout.as_ref().map(|mask| on.mask(mask)).transpose()?;
     let table = call.relative.as_ref().map(|(table, _)| table.tensor());
     let flash = on.primitives().flash_attention(heads.head_dim, on.dtype);
-    if let (Some(flash), None, None) = (flash, table, heads.softcap) {
+    if let (Some(flash), None, None, []) = (flash, table, heads.softcap, &*call.sinks) {
         let blocks =
             on.once(&call.sequences, tokens as u64, || flash.blocks(sequences, x.device()))?;
         return Ok(Route::Flash(flash, FlashInputs { heads, x, cached, blocks, dropout }));

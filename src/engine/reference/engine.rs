@@ -6,11 +6,12 @@ use std::sync::Arc;
 use candle_core::DType::F32;
 use candle_core::{Result, Tensor};
 
-use super::formulas::{normalized, pick};
+use super::formulas::{clamped_swiglu, differentiate, normalized, pick};
 use super::stack::Stack;
 use super::{Tensors, attention, convolution, delta, embedding, linear};
 use crate::engine::api::{Engine, WithGrad};
 use crate::engine::args::*;
+use crate::engine::kernels::activation::ClampedSwiglu;
 use crate::engine::primitives::{Back, WithOutput};
 use crate::engine::stacked::Addition;
 use crate::engine::{Array, Gradients};
@@ -67,6 +68,20 @@ impl Engine for Tensors {
 
     fn sum_rows(&self, x: &Array) -> Result<Array> {
         in_f32(x, |x| x.sum_keepdim(0))
+    }
+
+    fn dot_rows(&self, x: &Array, y: &Array) -> Result<Array> {
+        in_f32(x, |x| x.broadcast_mul(&wide(y)?)?.sum_keepdim(1))
+    }
+
+    fn sum_picked(&self, parts: Vec<Array>, places: &[u32], count: usize) -> Result<Array> {
+        let all = self.cat(parts, 0)?;
+        let term = |at: usize| {
+            let rows = Vec::from_iter(places[at..].iter().step_by(count).copied());
+            pick(all.tensor(), &rows)?.to_dtype(F32)
+        };
+        let sum = (1..count).try_fold(term(0)?, |sum, at| sum + term(at)?)?;
+        Ok(sum.to_dtype(all.tensor().dtype())?.into())
     }
 
     fn narrow(&self, x: &Array, dim: usize, range: Range<usize>) -> Result<Array> {
@@ -160,6 +175,16 @@ impl Engine for Tensors {
 
     fn activation_backward(&self, of: PointwiseBackward<'_>, how: Activation) -> Result<Array> {
         back(of, |of| self.primitives().activation_backward(of, how))
+    }
+
+    fn clamped_swiglu(&self, x: &Array, how: ClampedSwiglu) -> Result<Array> {
+        in_f32(x, |x| clamped_swiglu(&x, how))
+    }
+
+    fn clamped_swiglu_backward(&self, x: Array, dy: &Array, how: ClampedSwiglu) -> Result<Array> {
+        in_f32(&x, |x| {
+            Ok(differentiate(&[x], dy.tensor(), |x| clamped_swiglu(&x[0], how))?.remove(0))
+        })
     }
 
     fn norm(&self, x: &Array, norm: &Normalize) -> Result<Array> {

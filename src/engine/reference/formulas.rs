@@ -7,7 +7,7 @@ use candle_core::{DType, Result, Tensor, Var};
 
 use crate::engine::args::{Activation, Normalize};
 use crate::engine::device_matrix::{DeviceCodes, DeviceMatrix, Form, NestedScales, as_range};
-use crate::engine::kernels::activation::Function;
+use crate::engine::kernels::activation::{ClampedSwiglu, Function};
 use crate::engine::kernels::even_spans;
 use crate::engine::kernels::norm::Normalizer;
 use crate::engine::primitives::*;
@@ -157,6 +157,17 @@ fn positions(like: &Tensor) -> Result<Tensor> {
     Tensor::arange(0, like.dim(1)? as u32, like.device())?.to_dtype(F32)?.unsqueeze(0)
 }
 
+/// Of `f32` rows, in a form that candle differentiates as PyTorch does, at the limit too.
+pub(super) fn clamped_swiglu(x: &Tensor, how: ClampedSwiglu) -> Result<Tensor> {
+    let pairs = x.reshape((x.dim(0)?, (), 2))?;
+    let below =
+        |x: Tensor| x.gt(how.limit)?.where_cond(&(x.zeros_like()? + f64::from(how.limit))?, &x);
+    let gate = below(pairs.get_on_dim(2, 0)?.contiguous()?)?;
+    let negated = below(below(pairs.get_on_dim(2, 1)?.contiguous()?)?.neg()?)?;
+    let sigmoid = (&gate * f64::from(how.alpha / 2.0))?.tanh()?.affine(0.5, 0.5)?;
+    (gate * sigmoid)? * negated.affine(-1.0, 1.0)?
+}
+
 impl Softmax<'_> {
     /// The weights before dropout, and what that multiplies them by.
     fn weights(self, scores: &Tensor) -> Result<(Tensor, Option<Tensor>)> {
@@ -165,8 +176,15 @@ impl Softmax<'_> {
         let from_start = cols.broadcast_ge(&bounds.narrow(1, 0, 1)?)?.to_dtype(F32)?;
         let seen = (from_start * cols.broadcast_lt(&bounds.narrow(1, 1, 1)?)?.to_dtype(F32)?)?;
         let scores = ((scores * f64::from(self.scale))? + seen.affine(1e30, -1e30)?)?;
-        let exps = scores.broadcast_sub(&scores.max_keepdim(1)?)?.exp()?;
-        let weights = (exps.broadcast_div(&exps.sum_keepdim(1)?)? * seen)?;
+        let largest = scores.max_keepdim(1)?;
+        let exps = scores.broadcast_sub(&largest)?.exp()?;
+        let mut total = exps.sum_keepdim(1)?;
+        if !self.sinks.is_empty() {
+            let sinks = rows.iter().map(|&[.., head]| self.sinks[head as usize]);
+            let sinks = Tensor::from_iter(sinks, scores.device())?.unsqueeze(1)?;
+            total = (total + (sinks - largest)?.exp()?)?;
+        }
+        let weights = (exps.broadcast_div(&total)? * seen)?;
         let owners = rows.iter().map(|&[.., token, head]| (token as usize, head as usize));
         let cols = first..first + scores.dim(1)?;
         Ok((weights, self.dropout.map(|dropout| mask(dropout, owners, cols)).transpose()?))

@@ -3,7 +3,7 @@
 use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{Device, Tensor};
 
-use crate::arch::GgufWeight;
+use crate::arch::{GgufWeight, Role};
 use crate::engine::kernels::{Precision, parallel};
 use crate::error::{Result, ensure};
 use crate::merge::tensors::Tensors;
@@ -50,13 +50,14 @@ pub(super) fn encode(
     let (bytes, loss) = if weight.role.is_matrix() {
         encode_matrix(tensors, (weight, index), dtype)?
     } else {
-        let values = tensors.values(index, Precision::F32, None)?;
+        let values = tensors.values((index, None), Precision::F32, None)?;
         let values = values.to_f32();
         let converted = values.iter().flat_map(|&value| weight.role.convert(value).to_le_bytes());
         (converted.collect(), Loss::default())
     };
     // Each row is rounded on its own, so the rows may change places afterwards.
-    Ok((weight.rows.as_ref().map(|order| order.rows(&bytes)).unwrap_or(bytes), loss))
+    let order = weight.rows.as_ref().filter(|_| weight.role != Role::Experts);
+    Ok((order.map(|order| order.rows(&bytes)).unwrap_or(bytes), loss))
 }
 
 fn encode_matrix(
@@ -67,12 +68,16 @@ fn encode_matrix(
     /// The values that one thread takes at a time. It is a multiple of every type's block.
     const CHUNK: usize = 1 << 14;
     let slot = &tensors.inventory.slots[index];
-    let size = tensors.shapes[index].iter().product::<usize>();
+    let size = weight.shape.iter().product::<usize>();
     let mut bytes = Vec::with_capacity(size / dtype.block_size() * dtype.type_size());
     let mut loss = Loss::default();
+    // Experts come one at a time, and only some of their rows may be wanted.
+    let rows = weight.rows.as_ref().filter(|_| weight.role == Role::Experts);
+    let rows = rows.map(|order| order.per_part(weight.shape[0]));
     tensors.merged_rows(index, |before, exact| {
         let moved =
             weight.columns.as_ref().map(|order| [before, exact].map(|it| order.columns(it)));
+        let moved = moved.or(rows.as_ref().map(|order| [before, exact].map(|it| order.rows(it))));
         let (before, exact) = moved.as_ref().map_or((before, exact), |[old, new]| (old, new));
         let chunk = |(at, exact): (usize, &[f32])| {
             let rounded = quantize(exact, dtype)?;

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use candle_core::quantized::GgmlDType;
 
-use crate::arch::{GgufModel, GgufWeight};
+use crate::arch::{GgufModel, GgufWeight, Role};
 use crate::error::{Error, Result, error};
 
 /// How a GGUF file stores its matrices. Norms and biases are always `f32`.
@@ -47,6 +47,7 @@ impl GgufType {
     ) -> [GgmlDType; 2] {
         let wanted = match self {
             _ if !weight.role.is_matrix() || weight.layer == "position_embd" => GgmlDType::F32,
+            _ if weight.role == Role::Router => GgmlDType::F32,
             Self::F32 => GgmlDType::F32,
             Self::F16 => GgmlDType::F16,
             _ if weight.layer == "per_layer_model_proj" => GgmlDType::F16,
@@ -78,8 +79,16 @@ fn in_medium_mix(weight: &GgufWeight, model: &GgufModel) -> GgmlDType {
         at < count / 8 || at >= 7 * count / 8 || (at - count / 8) % 3 == 2
     };
     let earlier = values().filter(|other| other.block < weight.block).count();
+    // Beside eight experts, attention is so small a part that more bits cost little.
+    let has_eight = model.spec.experts().is_some_and(|experts| experts.routing.experts == 8);
     match weight.layer {
-        "ffn_down" if weight.block.is_some_and(|at| is_sensitive(at, count)) => GgmlDType::Q6K,
+        "attn_k" | "attn_v" | "attn_qkv" if has_eight => GgmlDType::Q8_0,
+        "attn_output" if has_eight => GgmlDType::Q5K,
+        "ffn_down" | "ffn_down_exps" | "ffn_down_shexp"
+            if weight.block.is_some_and(|at| is_sensitive(at, count)) =>
+        {
+            GgmlDType::Q6K
+        }
         "attn_v" | "attn_qkv" if is_sensitive(earlier, values().count()) => GgmlDType::Q6K,
         // In a 70B model many heads share these, so another bit costs little.
         "attn_v" if count == 80 && shares_heads => GgmlDType::Q5K,
