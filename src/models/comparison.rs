@@ -98,6 +98,8 @@ impl CausalLm {
                 }
             }
         }
+        let place = |path: &str| quantized.iter().position(|shared| shared.paths[0] == path);
+        report.layers.sort_by_cached_key(|layer| place(&layer.path));
         report.loss_before = mean(activations)?;
         Ok(report)
     }

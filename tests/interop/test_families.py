@@ -236,7 +236,7 @@ def test_mxfp4_experts_stay_packed_and_are_those_that_transformers_decodes(data,
     adapter, flags = tmp_path / "adapter", ["--data", data, "--samples", 0, "--lr", 0.01]
     tune("train", "--model", folder, *flags, "--out", adapter)
     ours = tune("eval", "--adapter", adapter, "--data", data)
-    tune("merge", "--adapter", adapter, "--out", tmp_path / "merged")
+    tune("merge", "--adapter", adapter, "--dtype", "f32", "--out", tmp_path / "merged")
     assert_same_evaluation(ours, load("gpt-oss", tmp_path / "merged"), ROWS)
     # The decoded model is the same base to the adapter.
     dense.save_pretrained(tmp_path / "dense")
