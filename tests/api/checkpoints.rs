@@ -12,12 +12,12 @@ use crate::support::*;
 fn configs_that_we_cannot_honour_are_refused_by_name() {
     let cases: [(&str, serde_json::Value, &[&str]); 12] = [
         ("llama", json!({ "model_type": "mamba" }), &["`mamba`", "lfm2, llama, ministral3"]),
-        ("llama", json!({ "rope_parameters": { "rope_type": "mrope" } }), &["`mrope` is not supported"]),
         (
             "llama",
-            json!({ "rope_scaling": { "type": "dynamic" } }),
-            &["`factor` is missing"],
+            json!({ "rope_parameters": { "rope_type": "mrope" } }),
+            &["`mrope` is not supported"],
         ),
+        ("llama", json!({ "rope_scaling": { "type": "dynamic" } }), &["`factor` is missing"]),
         ("llama", json!({ "rope_scaling": { "type": "linear" } }), &["`factor` is missing"]),
         ("llama", json!({ "partial_rotary_factor": 0.5 }), &["partial_rotary_factor"]),
         ("llama", json!({ "num_key_value_heads": 4 }), &["no multiple"]),

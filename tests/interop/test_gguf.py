@@ -368,7 +368,8 @@ def test_a_model_and_an_adapter_give_the_probabilities_of_peft(case, tmp_path):
         assert_same(bare, model, family)
 
 
-BASES = {name: case for name, case in FAMILIES.items() if name not in ["qwen2-yarn", "qwen3vl"]}
+NO_BASES = ["qwen2-yarn", "qwen3vl", "gpt-oss"]
+BASES = {name: case for name, case in (FAMILIES | MIXTURES).items() if name not in NO_BASES}
 BASES |= {
     "gpt2": ("gpt2", {"n_inner": 80}),
     "llama3": ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 8192}}),
@@ -400,7 +401,8 @@ def test_a_file_is_the_base_that_it_was_made_from(case, tmp_path):
 
 
 def test_a_quantized_file_is_read_as_llama_cpp_reads_it(tmp_path):
-    adapted(tmp_path, "qwen3_5_text", lora={"lora_alpha": 1e-9}, **DELTA | QUANTIZABLE)
+    settings = DELTA | QUANTIZABLE | QWEN_ROUTED | {"shared_expert_intermediate_size": 96}
+    adapted(tmp_path, "qwen3_5_moe_text", lora={"lora_alpha": 1e-9}, **settings)
     exact, base, again = (tmp_path / f"{name}.gguf" for name in ["exact", "base", "again"])
     export(tmp_path / "adapter", exact, "--type", "f32")
     command = [llama_cpp.program("llama-quantize"), exact, base, "q4_k_m", "1"]
@@ -410,7 +412,7 @@ def test_a_quantized_file_is_read_as_llama_cpp_reads_it(tmp_path):
     assert {"Q4_K", "Q6_K", "Q5_0"} <= set(types.values()) and ours.keys() == theirs.keys()
     for name, values in theirs.items():
         # They are held in f16.
-        numpy.testing.assert_allclose(ours[name], values, rtol=2**-11, atol=1e-6, err_msg=name)
+        numpy.testing.assert_allclose(ours[name].squeeze(), values.squeeze(), rtol=2**-11, atol=1e-6, err_msg=name)
 
 
 def read_back(folder, file):

@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::wording::some_of;
 
 /// llama.cpp's architecture, and transformers' `model_type` and class.
-const KNOWN: [(&str, &str, &str); 14] = [
+const KNOWN: [(&str, &str, &str); 16] = [
     ("gemma2", "gemma2", "Gemma2ForCausalLM"),
     ("gemma3", "gemma3_text", "Gemma3ForCausalLM"),
     ("gemma4", "gemma4_text", "Gemma4ForCausalLM"),
@@ -28,12 +28,14 @@ const KNOWN: [(&str, &str, &str); 14] = [
     ("qwen2", "qwen2", "Qwen2ForCausalLM"),
     ("qwen3", "qwen3", "Qwen3ForCausalLM"),
     ("qwen35", "qwen3_5_text", "Qwen3_5ForCausalLM"),
+    ("qwen35moe", "qwen3_5_moe_text", "Qwen3_5MoeForCausalLM"),
+    ("qwen3moe", "qwen3_moe", "Qwen3MoeForCausalLM"),
     ("smollm3", "smollm3", "SmolLM3ForCausalLM"),
 ];
 
 pub(crate) struct GgufBase {
     pub config: Map<String, Value>,
-    /// The file has each of these, in that shape.
+    /// The file has each of these, in that shape, or for an expert as a part of a tensor.
     pub weights: Vec<GgufWeight>,
     /// Whether the blocks' matrices are `[in, out]` in transformers.
     pub is_conv1d: bool,
@@ -76,6 +78,8 @@ impl GgufBase {
         let mut config = Config::read(family.gguf.expect("it has one"), &mut keys, file)?;
         if model_type == "olmo2" && config.0.contains_key("sliding_window") {
             (model_type, class) = ("olmo3", "Olmo3ForCausalLM");
+        } else if config.0.contains_key("num_local_experts") {
+            (model_type, class) = ("mixtral", "MixtralForCausalLM");
         }
         config.set("model_type", model_type);
         config.set("architectures", [class]);
@@ -115,12 +119,15 @@ impl GgufBase {
                 .shapes
                 .get(&name)
                 .ok_or_else(|| all.error(format!("it has no tensor `{name}`")))?;
-            if found != wanted {
+            // llama.cpp writes a matrix of one row as a vector.
+            if found != wanted && wanted.strip_prefix(&[1]) != Some(found) {
                 return Err(all.error(format!(
                     "`{name}` is {found:?}, but its settings call for {wanted:?}"
                 )));
             }
         }
+        let apart = |weight: GgufWeight| weight.apart(model_type == "mixtral");
+        let weights = weights.into_iter().flat_map(apart).collect();
         Ok(Self { config: config.0, weights, is_conv1d: family.names.is_conv1d })
     }
 }

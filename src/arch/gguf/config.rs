@@ -89,6 +89,9 @@ impl Config {
                 config.set(key, true);
             }
         }
+        if file.shapes.contains_key("blk.0.ffn_gate_inp.weight") {
+            config.experts(architecture, keys)?;
+        }
         let rope = rope(gguf, keys, file, head_dim)?;
         let slides = config.windows(gguf, keys, count)?;
         config.set("rope_parameters", rope.0.clone());
@@ -143,7 +146,7 @@ impl Config {
                 let kinds = kv_heads.iter().map(|&heads| if heads == 0 { "conv" } else { FULL });
                 config.set("layer_types", Vec::from_iter(kinds));
             }
-            "qwen35" => {
+            "qwen35" | "qwen35moe" => {
                 let period = keys.take("full_attention_interval")?.unwrap_or(4);
                 let listed = keys.take::<Vec<bool>>("attention.recurrent_layers")?;
                 let periodic = || (1..=count).map(|at| !at.is_multiple_of(period)).collect();
@@ -155,6 +158,24 @@ impl Config {
         }
         config.0.retain(|key, value| key != FINAL_CAP || value.as_f64() != Some(0.0));
         Ok(config)
+    }
+
+    fn experts(&mut self, architecture: &str, keys: &mut Keys<'_>) -> Result<()> {
+        let count = if architecture == "llama" { "num_local_experts" } else { "num_experts" };
+        for (key, own) in [
+            ("expert_count", count),
+            ("expert_used_count", "num_experts_per_tok"),
+            ("expert_feed_forward_length", "moe_intermediate_size"),
+            ("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
+        ] {
+            self.0.extend(keys.take::<Value>(key)?.map(|value| (own.into(), value)));
+        }
+        match architecture {
+            "qwen3moe" => self.set("norm_topk_prob", true),
+            "qwen35moe" => _ = self.0.shift_remove("intermediate_size"),
+            _ => _ = self.0.shift_remove("moe_intermediate_size"),
+        }
+        Ok(())
     }
 
     /// Returns whether each block has a window.
@@ -195,7 +216,7 @@ fn rope(gguf: Gguf, keys: &mut Keys<'_>, file: &Contents<'_>, head_dim: usize) -
     rope.set("rope_theta", keys.take("rope.freq_base")?.unwrap_or(1e4));
     // This one is not taken, so it is compared with what the config makes of it.
     let turned = keys.all.get_or(&keys.whole("rope.dimension_count"), head_dim)?;
-    if turned != head_dim || gguf.architecture == "qwen35" {
+    if turned != head_dim || gguf.architecture.starts_with("qwen35") {
         rope.set(PARTIAL, turned as f64 / head_dim as f64);
     }
     if let Some(sections) = keys.take::<Vec<usize>>("rope.dimension_sections")? {

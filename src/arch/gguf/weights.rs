@@ -6,6 +6,8 @@ use crate::arch::dialect::Gguf;
 use crate::arch::names::*;
 use crate::arch::spec::{BlockSpec, ExpertsSpec, MixerSpec, MlpSpec, NormSpec};
 
+const EXPERT_LAYERS: [&str; 3] = ["ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"];
+
 #[derive(Clone)]
 pub(crate) struct GgufWeight {
     /// Its whole name in the checkpoint.
@@ -13,6 +15,8 @@ pub(crate) struct GgufWeight {
     /// llama.cpp's name for its layer, such as `attn_q`.
     pub layer: &'static str,
     pub block: Option<usize>,
+    /// Its index in llama.cpp's tensor, if it is one expert's matrix.
+    pub expert: Option<usize>,
     /// What follows the layer's name in llama.cpp.
     ending: &'static str,
     /// `[out, in]` for a matrix, and `[experts, out, in]` for those of all experts.
@@ -70,6 +74,30 @@ impl GgufWeight {
         format!("{block}{}{}", self.layer, self.ending)
     }
 
+    /// Itself, or for experts each one's matrix, as Mixtral's or as Qwen's checkpoints name it.
+    pub(super) fn apart(self, is_mixtral: bool) -> Vec<Self> {
+        let (module, names) = match is_mixtral {
+            true => ("block_sparse_moe", ["w1", "w3", "w2"]),
+            false => ("mlp", ["gate_proj", "up_proj", "down_proj"]),
+        };
+        let Some((block, rest)) = self.source.split_once(".mlp.") else { return vec![self] };
+        if self.role != Role::Experts {
+            return vec![Self { source: format!("{block}.{module}.{rest}"), ..self }];
+        }
+        let name = names[EXPERT_LAYERS.iter().position(|it| *it == self.layer).expect("it is one")];
+        let of_expert = |expert| Self {
+            source: format!("{block}.{module}.experts.{expert}.{name}.weight"),
+            expert: Some(expert),
+            shape: self.shape[1..].into(),
+            role: Role::Linear,
+            is_half: false,
+            rows: None,
+            columns: None,
+            ..self
+        };
+        (0..self.shape[0]).map(of_expert).collect()
+    }
+
     pub fn source_shape(&self) -> Vec<usize> {
         match self.role {
             Role::Kernel => vec![self.shape[0], 1, self.shape[1]],
@@ -101,6 +129,7 @@ impl Part<'_> {
             source,
             layer,
             block,
+            expert: None,
             ending,
             shape,
             role,
@@ -130,8 +159,7 @@ impl Part<'_> {
     fn experts(&mut self, mlp: MlpSpec, experts: ExpertsSpec, hidden: usize) {
         let (count, inner) = (experts.routing.experts, mlp.intermediate_size);
         let period = if experts.clamped.is_some() { 2 } else { 2 * inner };
-        for (at, layer) in ["ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"].into_iter().enumerate()
-        {
+        for (at, layer) in EXPERT_LAYERS.into_iter().enumerate() {
             let (first, is_half) = (self.all.len(), at < 2);
             let shape = if is_half { [count, inner, hidden] } else { [count, hidden, inner] };
             self.weight(EXPERTS[at / 2], layer, Role::Experts, &shape);

@@ -76,12 +76,14 @@ impl GgufSource {
             let is_transposed = is_conv1d && weight.block.is_some() && weight.role.is_matrix();
             let fills_blocks =
                 weight.shape[weight.shape.len() - 1].is_multiple_of(dtype.block_size());
-            let packed = Packed { weight, dtype, start, is_transposed };
+            let (count, earlier) = (weight.shape.iter().product(), weight.expert.unwrap_or(0));
+            let mut packed = Packed { weight, dtype, start, is_transposed };
+            packed.start = start.saturating_add(packed.bytes(earlier * count));
             if !fills_blocks {
                 return Err(
                     keys.error(format!("the rows of `{name}` do not fill the blocks of its type"))
                 );
-            } else if start.saturating_add(packed.bytes(info.shape.elem_count())) > size {
+            } else if packed.start.saturating_add(packed.bytes(count)) > size {
                 return Err(
                     keys.error(format!("it is cut short within `{name}`; download it again"))
                 );
