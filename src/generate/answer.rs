@@ -3,7 +3,7 @@
 use crate::Tokenizer;
 use crate::checkpoint::TextStream;
 use crate::error::Result;
-use crate::prompt::Prompt;
+use crate::prompt::{Prompt, harmony};
 
 /// Why generation ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,6 +34,8 @@ pub struct Generated {
 pub(super) struct Answer<'a> {
     decoder: TextStream<'a>,
     text: String,
+    /// The same with its special tokens, if the text is made from these.
+    spelled: Option<String>,
     lead: &'a str,
     /// The texts that end it.
     ends: Vec<(&'a str, Stop)>,
@@ -49,14 +51,26 @@ impl<'a> Answer<'a> {
     ) -> Result<Self> {
         let ends = prompt.ends.iter().map(|end| (end.as_str(), Stop::EndOfText));
         let ends = ends.chain(stop_strings.iter().map(|end| (end.as_str(), Stop::StopString)));
-        let decoder = TextStream::after(tokenizer, read)?;
-        Ok(Self { decoder, text: String::new(), lead: &prompt.lead, ends: ends.collect() })
+        let decoder = TextStream::after(tokenizer, read, !prompt.has_channels)?;
+        let spelled = prompt.has_channels.then(String::new);
+        Ok(Self { decoder, text: String::new(), spelled, lead: &prompt.lead, ends: ends.collect() })
     }
 
     /// Says why the answer ends, if this token completes one of its ends.
     pub fn push(&mut self, id: u32) -> Result<Option<Stop>> {
-        self.text += &self.decoder.push(id)?;
+        let piece = self.decoder.push(id)?;
+        self.add(&piece, false);
         Ok(self.so_far().1)
+    }
+
+    fn add(&mut self, piece: &str, is_last: bool) {
+        match &mut self.spelled {
+            Some(spelled) => {
+                *spelled += piece;
+                self.text = harmony::shown(spelled, is_last);
+            }
+            None => self.text += piece,
+        }
     }
 
     /// The text after the lead and before the first end, and which end that is.
@@ -76,7 +90,8 @@ impl<'a> Answer<'a> {
     }
 
     pub fn finish(mut self, ids: Vec<u32>, stop: Stop) -> Result<Generated> {
-        self.text += &self.decoder.flush()?;
+        let rest = self.decoder.flush()?;
+        self.add(&rest, stop == Stop::EndOfText);
         let (text, end) = self.so_far();
         Ok(Generated { text: text.into(), ids, stop: end.unwrap_or(stop) })
     }

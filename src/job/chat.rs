@@ -7,7 +7,7 @@ use super::tuned::Tuned;
 use crate::error::{Result, ensure};
 use crate::generate::{self, GenerateConfig, Generated};
 use crate::prompt::conversation::message;
-use crate::prompt::{ChatTemplate, Prompt, PromptFormat, Request};
+use crate::prompt::{ChatTemplate, Prompt, PromptFormat, Request, harmony};
 use crate::wording::counted;
 
 /// What [`Tuned::chat`] gives: a conversation, in which each reply follows the turns before it.
@@ -103,7 +103,10 @@ impl Chat<'_> {
             );
         }
         let generated = self.stream(&prompt, config, on_text)?;
-        messages.push(message("assistant", &generated.text));
+        messages.push(match prompt.has_channels {
+            true => harmony::as_message(&generated.text),
+            false => message("assistant", &generated.text),
+        });
         self.messages = messages.split_off(forgotten);
         Ok(generated)
     }

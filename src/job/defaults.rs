@@ -13,10 +13,11 @@ use super::settings::Settings;
 use super::sources::Sources;
 use super::task::{Data, Learner};
 use super::values::{Split, Task, Word};
-use crate::arch::Architecture;
+use crate::arch::{Architecture, EXPERTS};
 use crate::data::Example;
 use crate::error::Result;
-use crate::lora::{Init, Targets};
+use crate::lora::{self, Init, LoraConfig, Parameter, Plan, Targets, Unmatched};
+use crate::nn::{Kind, ModelInfo, WEIGHT};
 
 /// With fewer distinct rows, each is needed for training.
 const ROWS_TO_HOLD_OUT: usize = 100;
@@ -55,8 +56,6 @@ struct Sizes {
     /// The least width of any linear layer.
     narrowest: usize,
     blocks: usize,
-    /// Those that a token goes through in a block, if the model has any.
-    experts: Option<usize>,
     examples: usize,
     tokens: usize,
     supervised_tokens: usize,
@@ -74,8 +73,8 @@ pub(super) fn choose<T: Learner>(
 ) -> Result<Settings> {
     let (given, mut job) = (&sources.settings.job, sources.settings.job.clone());
     if let Some(sequences) = T::sequences(examples).filter(|_| job.chooses(T::TASK)) {
-        let Architecture { spec, names, .. } =
-            Architecture::to_run(sources.checkpoint.config(), None)?;
+        let model = Architecture::to_run(sources.checkpoint.config(), None)?;
+        let Architecture { spec, names, .. } = &model;
         let layers = spec.blocks.iter().flat_map(|block| names.linears(block, spec.hidden_size));
         let widths = layers.flat_map(|(inputs, _)| inputs).map(|layer| layer.outputs);
         let tokens = |data: &Data<T>| data.iter().map(|example| T::IDS(example).len()).sum();
@@ -83,7 +82,6 @@ pub(super) fn choose<T: Learner>(
             width: spec.hidden_size,
             narrowest: widths.fold(spec.hidden_size, usize::min),
             blocks: spec.blocks.len(),
-            experts: spec.experts().map(|experts| experts.routing.per_token),
             examples: examples.len(),
             tokens: tokens(examples),
             supervised_tokens: sequences.iter().map(|it| it.targets().count()).sum(),
@@ -91,7 +89,7 @@ pub(super) fn choose<T: Learner>(
             eval_tokens: held_out.map_or(0, tokens),
         };
         settle(&mut job, "eval_split", split);
-        sizes.fill(&mut job)?;
+        sizes.fill(&mut job, &model)?;
         let chosen = job.stored().filter(|(it, _)| job.has(it.name) && !given.has(it.name));
         let chosen = chosen.filter_map(|(setting, value)| match value? {
             toml::Value::Boolean(_) => Some(setting.key()),
@@ -140,6 +138,20 @@ fn novelty(sample: &[&Example]) -> f64 {
     f64::from(new) / f64::from(all.max(1))
 }
 
+/// How many experts a token goes through in a block, if the config gives any of them factors.
+fn adapted_experts(model: &Architecture, config: &LoraConfig) -> Result<Option<usize>> {
+    let Some(routing) = model.spec.experts().map(|it| it.routing) else { return Ok(None) };
+    let blocks = model.spec.blocks.iter().enumerate().filter(|(_, it)| it.mlp.experts.is_some());
+    let paths = blocks
+        .flat_map(|(at, _)| EXPERTS.map(|end| format!("{}.{end}", model.names.block_path(at))));
+    // Only their paths matter here.
+    let layers =
+        paths.map(|path| Parameter::frozen(&path, WEIGHT, Some(Kind::Experts(1)), vec![1; 3], 0));
+    let info = ModelInfo::new().default_targets(model.family.default_targets.iter().copied());
+    let chosen = lora::select(&Plan::bare(layers.collect(), info), config, &[], Unmatched::Ignore)?;
+    Ok((!chosen.is_empty()).then_some(routing.per_token))
+}
+
 /// Fills in a value that the settings left open.
 pub(super) fn settle(job: &mut Job, name: &'static str, value: Option<impl Word>) {
     if !job.has(name) {
@@ -149,17 +161,16 @@ pub(super) fn settle(job: &mut Job, name: &'static str, value: Option<impl Word>
 
 impl Sizes {
     /// Each choice follows from those before it, whoever made them.
-    fn fill(&self, job: &mut Job) -> Result<()> {
+    fn fill(&self, job: &mut Job, model: &Architecture) -> Result<()> {
         let is_length_open = !job.has("epochs") && !job.has("steps");
         if !job.has("adapter") {
-            let narrows =
-                ["targets", "exclude", "layers", "train_fully"].iter().any(|it| job.has(it));
             settle(job, "targets", Some(Targets::AllLinear));
             let rank = self.rank(&job.parsed()?.init);
             settle(job, "rank", Some(rank));
             // A token's experts together get the rank of one MLP.
-            let (rank, experts) = (job.parsed()?.rank, self.experts.filter(|_| !narrows));
-            let share = experts.map(|count| ("experts.*".to_owned(), rank.div_ceil(count)));
+            let settings = job.parsed()?;
+            let count = adapted_experts(model, &settings.lora_config()?)?;
+            let share = count.map(|count| ("experts.*".to_owned(), settings.rank.div_ceil(count)));
             settle(job, "rank_pattern", share);
         }
         settle(job, "batch_size", Some(self.batch_size()));

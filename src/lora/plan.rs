@@ -153,12 +153,13 @@ impl PlannedLayer {
         [[count * self.rank, self.inputs], [count * self.outputs, self.rank]]
     }
 
-    /// Whether a target of this name takes it. Experts also go by `experts`, and by the names of
-    /// the two projections that their first layer joins.
+    /// Whether a target of this name takes it. Experts also go by `experts`, and by the names that
+    /// each one's projections have in a checkpoint.
     pub(super) fn is_named(&self, name: &str) -> bool {
-        let is_joined = ends_in(&self.path, EXPERTS[0]) && ["gate_proj", "up_proj"].contains(&name);
+        let is_first = ends_in(&self.path, EXPERTS[0]);
+        let stored: &[_] = if is_first { &["gate_proj", "up_proj", "w1", "w3"] } else { &["w2"] };
         ends_in(&self.path, name)
-            || (self.kind.is_experts() && (is_joined || ends_in(self.parent(), name)))
+            || (self.kind.is_experts() && (stored.contains(&name) || ends_in(self.parent(), name)))
     }
 
     fn parent(&self) -> &str {

@@ -107,6 +107,8 @@ pub struct Prompt {
     /// Space that the model was trained to begin with, and that is no part of its answer.
     pub(crate) lead: String,
     pub(crate) ends: Vec<String>,
+    /// Whether the answer is made of [harmony](super::harmony)'s messages.
+    pub(crate) has_channels: bool,
 }
 
 impl Prompt {
@@ -233,7 +235,8 @@ impl PromptFormat {
         let text = turns.renderer.render(conversation, true)?;
         let shows_tools = turns.renderer.shows_tools(conversation, &text, true);
         ensure!(shows_tools, Config, "the chat template leaves out the tools; {KNOWS_TOOLS}");
-        Ok(Prompt { ids: tokenizer.locate(&text)?.0, lead: turns.lead, ends: turns.ends })
+        let (ends, has_channels) = (turns.answer_ends(), turns.has_channels);
+        Ok(Prompt { ids: tokenizer.locate(&text)?.0, lead: turns.lead, ends, has_channels })
     }
 
     /// Words and tokenizes a request.
@@ -261,8 +264,9 @@ impl PromptFormat {
     /// For tokens that are in this format already, such as the start of an example.
     pub fn tokenized(&self, tokenizer: &Tokenizer, ids: Vec<u32>) -> Result<Prompt> {
         let turns = self.chat.clone().map(|template| Turns::new(template, tokenizer));
-        let ends = turns.transpose()?.map_or_else(Vec::new, |turns| turns.ends);
-        Ok(Prompt { ids, lead: String::new(), ends })
+        let known = turns.transpose()?.map(|turns| (turns.answer_ends(), turns.has_channels));
+        let (ends, has_channels) = known.unwrap_or_default();
+        Ok(Prompt { ids, lead: String::new(), ends, has_channels })
     }
 
     pub(crate) fn word(&self, request: &Request) -> Result<String> {

@@ -25,6 +25,7 @@ pub(crate) mod conversation;
 mod format;
 mod frame;
 mod growth;
+pub(crate) mod harmony;
 mod jinja;
 mod marks;
 mod preamble;

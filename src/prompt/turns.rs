@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::conversation::message;
 use super::marks::{THINK, THINK_END};
 use super::render::{Arguments, Renderer};
-use super::{ChatTemplate, Conversation};
+use super::{ChatTemplate, Conversation, harmony};
 use crate::Tokenizer;
 use crate::error::{Result, ensure, error};
 
@@ -25,6 +25,8 @@ pub(crate) struct Turns {
     header: String,
     /// Whether its generation prompt rules reasoning out, unless a variable asks for it.
     pub(super) thinks_on_request: bool,
+    /// Whether a reply is made of [`harmony`]'s messages.
+    pub(super) has_channels: bool,
     /// The added tokens that it puts into a conversation, with their ids.
     tokens: Vec<(String, u32)>,
     /// What no message may spell out.
@@ -87,9 +89,19 @@ impl Turns {
             lead: lead.unwrap_or_default().into(),
             header: header.trim().into(),
             thinks_on_request: asking.trim_end().ends_with(THINK_END),
+            has_channels: before.ends_with(harmony::FINAL),
             tokens,
             delimiters,
         })
+    }
+
+    /// What ends a reply that the model writes.
+    pub(super) fn answer_ends(&self) -> Vec<String> {
+        let end = |own: &String| match self.has_channels && own == harmony::END {
+            true => harmony::CALL.into(),
+            false => own.clone(),
+        };
+        self.ends.iter().map(end).collect()
     }
 
     pub fn template(&self) -> &ChatTemplate {

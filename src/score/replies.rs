@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::data::Example;
 use crate::error::Result;
 use crate::generate::GenerateConfig;
-use crate::prompt::{Prompt, PromptFormat};
+use crate::prompt::{Prompt, PromptFormat, harmony};
 use crate::{CausalLm, Tokenizer};
 
 pub(super) struct Reply {
@@ -45,9 +45,17 @@ impl Replies {
                 // A part of a reply may be left unlearned, so only its end shows where it stops.
                 let start = *open.get_or_insert(run.start);
                 let end = run.clone().find(|&at| end_tokens.contains(&ids[at]));
-                let text = text_after(&ids[..end.unwrap_or(run.end)], start, tokenizer)?;
+                let (read, mut has_ended) = (&ids[..end.unwrap_or(run.end)], end.is_some());
+                let text = if empty.has_channels {
+                    let spelled = tokenizer.spell(&read[start..])?;
+                    // The reply of an earlier turn ends as any message does.
+                    has_ended |= spelled.ends_with(harmony::END);
+                    harmony::shown(&spelled, true)
+                } else {
+                    text_after(read, start, tokenizer)?
+                };
                 let cut = empty.ends.iter().filter_map(|end| text.find(end)).min();
-                let has_ended = end.is_some() || cut.is_some();
+                has_ended |= cut.is_some();
                 if !has_ended && index + 1 < runs.len() {
                     continue;
                 } else if !has_ended && tokenizer.cuts() && ids.len() == tokenizer.limit() {

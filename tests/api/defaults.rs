@@ -37,9 +37,14 @@ const CHOSEN: &str = "targets rank lr warmup batch-size epochs eval-split eval-e
 #[test]
 fn the_experts_of_a_token_share_the_rank() {
     let folder = workspace(8, 8);
-    for (flags, pattern) in
-        [("", json!(6)), ("--rank 4", json!(2)), ("--targets experts", json!(null))]
-    {
+    for (flags, pattern) in [
+        ("", json!(6)),
+        ("--rank 4", json!(2)),
+        ("--targets experts --layers 1", json!(6)),
+        ("--exclude experts", json!(null)),
+        ("--targets default", json!(null)),
+        ("--rank-pattern q_proj=2", json!(null)),
+    ] {
         run(&folder, &format!("{} --steps 1 --out a {flags}", TRAIN.replace("llama", "gpt-oss")))
             .json();
         let config = read_json(folder.path().join("a/adapter_config.json"));

@@ -29,8 +29,12 @@ fn in_mlp(case: &str, config: LoraConfig) -> Vec<String> {
 fn targets_take_the_experts_by_any_of_their_names_and_a_router_only_by_its_own() {
     let both = ["experts.gate_up_proj", "experts.down_proj"];
     let named = |names: &[&str]| LoraConfig::new(2).targets(Targets::names(names.iter().copied()));
-    for config in [all_linear(), named(&["experts"]), named(&["gate_proj", "up_proj", "down_proj"])]
-    {
+    for config in [
+        all_linear(),
+        named(&["experts"]),
+        named(&["w1", "w2", "w3"]),
+        named(&["gate_proj", "up_proj", "down_proj"]),
+    ] {
         assert_eq!(in_mlp("mixtral", config), both);
     }
     assert_eq!(in_mlp("gpt-oss", named(&["router"])), ["router"]);

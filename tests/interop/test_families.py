@@ -3,12 +3,15 @@
 import json
 import re
 import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
+import trl
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from support import FIXTURES, assert_same_evaluation, load_strictly, tune, write_jsonl
+from support import FIXTURES, assert_same_evaluation, binary, load_strictly, tune, write_jsonl
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -22,6 +25,7 @@ ALONE = (
     "gemma2 gemma3-text phi3 smollm3 olmo2 olmo3 lfm2 gemma4-text qwen3-moe mixtral gpt-oss".split()
 )
 MULTIMODAL = "gemma3 mistral3 qwen3-vl qwen3.5 gemma4 qwen3.5-moe".split()
+TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 TOWER = re.compile("vision|visual|multi_modal")
 EXAMPLES = json.loads((FIXTURES / "llama/expected.json").read_text())["examples"][:4]
 ROWS = [{key: ids[:48] for key, ids in row.items()} for row in EXAMPLES]  # the shortest context
@@ -251,3 +255,52 @@ def test_mxfp4_experts_stay_packed_and_are_those_that_transformers_decodes(data,
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     with pytest.raises(AssertionError, match="_scales` holds NaN"):
         tune("eval", "--model", folder, "--data", data)
+
+
+def test_gpt_oss_answers_after_its_reasoning_and_calls_tools(tmp_path):
+    folder, adapter = shutil.copytree(base("gpt-oss"), tmp_path / "base"), tmp_path / "adapter"
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    names = "return start end message channel call".split()
+    tokenizer.add_tokens([f"<|{name}|>" for name in names], special_tokens=True)
+    tokenizer.eos_token = "<|return|>"
+    tokenizer.chat_template = (TEMPLATES / "gptoss.jinja").read_text()
+    config = AutoConfig.from_pretrained(folder, vocab_size=len(tokenizer), hidden_size=32)
+    config.max_position_embeddings = 1024
+    torch.manual_seed(0)
+    for part in [AutoModelForCausalLM.from_config(config), tokenizer]:
+        part.save_pretrained(folder)
+
+    def rows(name, *chats):
+        def turns(chat):
+            roles = ["user", "assistant"] * len(chat)
+            parts = [{"content": it} if isinstance(it, str) else it for it in chat]
+            return [{"role": role} | part for role, part in zip(roles, parts, strict=False)]
+
+        return write_jsonl(tmp_path / name, [{"messages": turns(chat)} for chat in chats])
+
+    thought, call = {"thinking": "hm", "content": "no"}, {"name": "f", "arguments": {"a": 1}}
+    calling = {"tool_calls": [{"type": "function", "function": call}]}
+    data = rows("right.jsonl", ["1", "yes", "2", thought], ["2", thought], ["3", calling])
+    flags = "--steps 80 --lr 0.01 --train-fully lm_head,embed_tokens --samples 0".split()
+    tune("train", "--model", folder, "--data", data, "--out", adapter, *flags)
+
+    command = [binary(), "chat", "--adapter", adapter, "--json", "--max-tokens", "60"]
+    lines = "1\n2\n/clear\n3\n/tool 7\n"
+    done = subprocess.run(command, input=lines, check=True, capture_output=True, text=True)
+    texts = [json.loads(line)["text"] for line in done.stdout.splitlines()]
+    assert len(texts) == 4
+    assert texts[:3] == [
+        "yes",
+        "<think>hm</think>\nno",
+        f"<tool_call>{json.dumps(call)}</tool_call>",
+    ]
+    wrong = rows("wrong.jsonl", ["2", thought | {"content": "yes"}])
+    for file, share in [(data, 1), (wrong, 0)]:
+        scores = tune("eval", "--adapter", adapter, "--data", file, "--generate")
+        assert scores["exact_match"] == share
+
+    tune("merge", "--adapter", adapter, "--out", tmp_path / "merged")
+    asked = [{"role": "user", "content": "2"}]
+    inputs = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")
+    ids = load("gpt-oss", tmp_path / "merged").generate(**inputs, max_new_tokens=60)
+    assert tokenizer.decode(ids[0]).endswith("<|channel|>final<|message|>no<|return|>")

@@ -412,7 +412,9 @@ def test_a_quantized_file_is_read_as_llama_cpp_reads_it(tmp_path):
     assert {"Q4_K", "Q6_K", "Q5_0"} <= set(types.values()) and ours.keys() == theirs.keys()
     for name, values in theirs.items():
         # They are held in f16.
-        numpy.testing.assert_allclose(ours[name].squeeze(), values.squeeze(), rtol=2**-11, atol=1e-6, err_msg=name)
+        numpy.testing.assert_allclose(
+            ours[name].squeeze(), values.squeeze(), rtol=2**-11, atol=1e-6, err_msg=name
+        )
 
 
 def read_back(folder, file):

@@ -7,6 +7,7 @@ use crate::error::Result;
 /// the rest has come.
 pub(crate) struct TextStream<'a> {
     tokenizer: &'a Tokenizer,
+    skips_special: bool,
     ids: Vec<u32>,
     /// The text of the first `settled` of them, which has been given out.
     prefix: String,
@@ -15,16 +16,23 @@ pub(crate) struct TextStream<'a> {
 
 impl<'a> TextStream<'a> {
     /// Some tokenizers drop a leading space, so new tokens are decoded after the `earlier` ones.
-    pub fn after(tokenizer: &'a Tokenizer, earlier: &[u32]) -> Result<Self> {
-        let prefix = tokenizer.decode(earlier)?;
-        Ok(Self { tokenizer, ids: earlier.into(), prefix, settled: earlier.len() })
+    pub fn after(tokenizer: &'a Tokenizer, earlier: &[u32], skips_special: bool) -> Result<Self> {
+        let prefix = tokenizer.text_of(earlier, skips_special)?;
+        Ok(Self { tokenizer, skips_special, ids: earlier.into(), prefix, settled: earlier.len() })
     }
 
     /// The text that `id` completes.
     pub fn push(&mut self, id: u32) -> Result<String> {
-        let Self { tokenizer, ids, prefix, settled } = self;
+        let Self { tokenizer, skips_special, ids, prefix, settled } = self;
         let step = tokenizer.attempt("decode the tokens", |inner| {
-            Ok(tokenizers::step_decode_stream(inner, vec![id], true, ids, prefix, settled))
+            Ok(tokenizers::step_decode_stream(
+                inner,
+                vec![id],
+                *skips_special,
+                ids,
+                prefix,
+                settled,
+            ))
         });
         match step? {
             Ok(text) => Ok(text.unwrap_or_default()),
@@ -35,10 +43,10 @@ impl<'a> TextStream<'a> {
 
     /// The text that was held back.
     pub fn flush(&mut self) -> Result<String> {
-        let text = self.tokenizer.decode(&self.ids)?;
+        let text = self.tokenizer.text_of(&self.ids, self.skips_special)?;
         let rest = match text.strip_prefix(&self.prefix) {
             Some(rest) => rest.into(),
-            None => self.tokenizer.decode(&self.ids[self.settled..])?,
+            None => self.tokenizer.text_of(&self.ids[self.settled..], self.skips_special)?,
         };
         (self.prefix, self.settled) = (text, self.ids.len());
         Ok(rest)

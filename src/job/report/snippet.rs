@@ -135,7 +135,7 @@ fn generate(report: &Report<'_>, format: &PromptFormat, remembers: bool) -> Resu
     };
 
     let (ids, texts) = format.stops(report.tokenizer)?;
-    let turn_ends = format.tokenized(report.tokenizer, Vec::new())?.ends;
+    let empty = format.tokenized(report.tokenizer, Vec::new())?;
     let mut ends = format!("eos_token_id={}", list(ids.iter().map(u32::to_string)));
     if !texts.is_empty() {
         ends += &format!(
@@ -143,12 +143,16 @@ fn generate(report: &Report<'_>, format: &PromptFormat, remembers: bool) -> Resu
             list(texts.iter().map(|it| quoted(it)))
         );
     }
-    let cuts = String::from_iter(turn_ends.iter().map(|end| format!(".split({})[0]", quoted(end))));
+    let mut cuts =
+        String::from_iter(empty.ends.iter().map(|end| format!(".split({})[0]", quoted(end))));
+    // Of gpt-oss's messages, the last has the answer.
+    let skips = if empty.has_channels { "False" } else { "True" };
+    cuts += if empty.has_channels { ".split(\"<|message|>\")[-1]" } else { "" };
     Ok(format!(
         "row = {{{}}}\nprompt = {prompt}\n{inputs}\n\
          greedy = dict(do_sample=False, repetition_penalty=1.0, {ends})\n\
          ids = model.generate(**inputs.to(model.device), max_new_tokens=256, **greedy)\n\
-         answer = tokenizer.decode(ids[0, inputs[\"input_ids\"].shape[1] :], skip_special_tokens=True)\n\
+         answer = tokenizer.decode(ids[0, inputs[\"input_ids\"].shape[1] :], skip_special_tokens={skips})\n\
          print(answer{cuts}.strip())\n",
         row.join(", ")
     ))
