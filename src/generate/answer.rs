@@ -60,7 +60,8 @@ impl<'a> Answer<'a> {
     pub fn push(&mut self, id: u32) -> Result<Option<Stop>> {
         let piece = self.decoder.push(id)?;
         self.add(&piece, false);
-        Ok(self.so_far().1)
+        let has_answered = self.spelled.as_deref().is_some_and(harmony::has_answered);
+        Ok(self.so_far().1.or(has_answered.then_some(Stop::EndOfText)))
     }
 
     fn add(&mut self, piece: &str, is_last: bool) {

@@ -45,6 +45,11 @@ pub(crate) fn shown(spelled: &str, is_whole: bool) -> String {
     text
 }
 
+/// Whether the answer itself has ended as a message does, which is how earlier turns teach it.
+pub(crate) fn has_answered(spelled: &str) -> bool {
+    spelled.ends_with(END) && spelled.contains(FINAL)
+}
+
 /// The assistant's message that the template takes for a reply which was [`shown`] as `text`.
 pub(crate) fn as_message(text: &str) -> Value {
     let (thinking, answer) = text.rsplit_once(THINK_END).unwrap_or(("", text));
