@@ -26,6 +26,8 @@ pub enum ErrorKind {
     NonFinite,
     /// A run was [asked to stop](crate::train::Trainer::stop_on).
     Interrupted,
+    /// A [reward](crate::reward) could not be given.
+    Reward,
     /// The operating system refused to read or write a file.
     Io,
     /// A candle operation failed.

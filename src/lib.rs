@@ -37,6 +37,7 @@
 //!
 //! To ask an adapter that was trained on chats or with a template, see [`prompt`].
 //! To classify texts, see [`Classifier`]. For QLoRA, see [`quant`]. For a start from the data, see [`corda`].
+//! For DPO, KTO and GRPO, see [`objective`].
 //! For GPUs, see [`Backend`], and for several machines, [`train::Cluster`].
 //! To run an adapter on any candle model, see [`merge`], and to train one there, [`host`].
 //! To build a model from this crate's layers, see [`train::Model`]; to write your own loop, see
@@ -58,10 +59,11 @@ pub mod lora;
 pub mod merge;
 mod models;
 pub mod nn;
-mod objective;
+pub mod objective;
 mod ops;
 pub mod prompt;
 pub mod quant;
+pub mod reward;
 pub mod score;
 mod text;
 pub mod train;
@@ -98,6 +100,14 @@ struct Elsewhere;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/evaluating.md")]
 struct Evaluating;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/preferences.md")]
+struct Preferences;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rewards.md")]
+struct Rewards;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]

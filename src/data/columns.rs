@@ -39,7 +39,7 @@ const OTHER_TASKS: [(&[&str], &[&str], &str); 5] = [
     (
         &["chosen", "chosen_response", "response_j", "messages", "conversations", "prompt"],
         &["rejected", "rejected_response", "rejected_messages", "response_k"],
-        "preferences for DPO, which candle-tune cannot train on; to learn the better replies, name their column (`.completion_column(..)` or `.messages_column(..)`)",
+        "preferences (`.task(Task::Dpo)`); to learn only the better replies, name their column (`.completion_column(..)` or `.messages_column(..)`)",
     ),
     (
         &["anchor", "query", "text", "sentence"],

@@ -10,7 +10,8 @@ use super::examples::row_key;
 use super::files::{DataFile, Remarks};
 use super::forms::Record;
 use super::tally::Tally;
-use super::{Examples, ReadOptions, document};
+use super::{Examples, Feedback, Preference, Problem, ReadOptions};
+use super::{document, feedback, preferences, problems};
 use crate::Tokenizer;
 use crate::error::{Result, ensure, error};
 use crate::prompt::Wording;
@@ -98,12 +99,7 @@ impl Dataset {
     /// text becomes several examples. A few other rows that exceed the model's context are left
     /// out, and more are an error.
     pub fn tokenize(&self, tokenizer: &Tokenizer) -> Result<Examples> {
-        let max_length = tokenizer.max_length();
-        ensure!(
-            max_length >= 2,
-            Config,
-            "the maximum length must be at least 2 tokens, not {max_length}"
-        );
+        self.options.check_has_no_labels().and_then(|()| check_length(tokenizer))?;
         match &self.source {
             Source::File(file) if file.is_plain() => {
                 self.document(file, tokenizer).map_err(|fault| fault.at(&file.name))
@@ -124,6 +120,39 @@ impl Dataset {
         }
     }
 
+    /// For [DPO](crate::objective::Dpo): rows with a `chosen` and a `rejected` reply, as texts or as
+    /// messages. They follow a prompt in any usual form, or else the beginning that both share. A
+    /// row whose replies are the same is left out.
+    pub fn preferences(&self, tokenizer: &Tokenizer) -> Result<Examples<Preference>> {
+        self.options.check_has_no_labels()?;
+        self.rows(tokenizer, preferences::read)
+    }
+
+    /// For [KTO](crate::objective::Kto): a prompt and its completion in any usual form, with a `label`
+    /// that is true or false. A row of [`preferences`](Self::preferences) gives one of each.
+    pub fn feedback(&self, tokenizer: &Tokenizer) -> Result<Examples<Feedback>> {
+        self.rows(tokenizer, feedback::read)
+    }
+
+    /// For [GRPO](crate::objective::Grpo): prompts in any usual form, with any other columns for
+    /// the rewards. A prompt is never cut; one that leaves no room for a completion is left out.
+    pub fn problems(&self, tokenizer: &Tokenizer) -> Result<Examples<Problem>> {
+        self.options.check_has_no_labels()?;
+        self.rows(tokenizer, problems::read)
+    }
+
+    fn rows<E>(
+        &self,
+        tokenizer: &Tokenizer,
+        read: fn(&DataFile, &ReadOptions, &Tokenizer) -> Result<Examples<E>>,
+    ) -> Result<Examples<E>> {
+        check_length(tokenizer)?;
+        let Source::File(file) = &self.source else {
+            return Err(error!(Data, "this needs a file, or `Dataset::from_rows`"));
+        };
+        read(file, &self.options, tokenizer).map_err(|fault| fault.at(&file.name))
+    }
+
     fn table(&self, file: &DataFile, tokenizer: &Tokenizer) -> Result<Examples> {
         let options = &self.options;
         let table = file.table(options, options)?;
@@ -133,7 +162,7 @@ impl Dataset {
         let (form, mut tally) = (table.form.to_string(), Tally::new(tokenizer));
         let remarks = table.read(
             |row, form| encoder.encode(&form.read(row, options, encoder.wraps)?),
-            |chunk| tally.add(chunk),
+            |chunk| _ = tally.add(chunk),
         )?;
         tally.finish(form, &encoder, remarks, options.skip_bad_rows)
     }
@@ -157,4 +186,10 @@ impl Dataset {
         let keys = windows.iter().map(|window| row_key([window.ids()])).collect();
         Ok(Examples::new(windows, keys, "running text".into()))
     }
+}
+
+fn check_length(tokenizer: &Tokenizer) -> Result<()> {
+    let length = tokenizer.max_length();
+    ensure!(length >= 2, Config, "the maximum length must be at least 2 tokens, not {length}");
+    Ok(())
 }

@@ -9,8 +9,8 @@ use crate::Tokenizer;
 use crate::error::{Error, Result, ensure, error};
 use crate::prompt::conversation::content;
 use crate::prompt::{
-    ChatTemplate, Conversation, Preamble, PromptFormat, Template, TrainingText, Turns, Wording,
-    alpaca,
+    Asker, ChatTemplate, Conversation, Preamble, Prompt, PromptFormat, Request, Template,
+    TrainingText, Turns, Wording, alpaca,
 };
 
 pub(super) struct Encoder<'a> {
@@ -36,6 +36,8 @@ pub(super) struct Encoded {
     pub examples: Vec<Example>,
     /// Whether they are the windows of one text.
     pub are_windows: bool,
+    /// Whether they are two replies to compare, which are of no use unless both remain and differ.
+    pub is_a_pair: bool,
     /// The column that marks it as not to be learned.
     pub excluded_by: Option<String>,
     /// Whether all that it learns is where to stop.
@@ -174,7 +176,28 @@ impl<'a> Encoder<'a> {
         Ok(Encoded { examples, are_windows: true, ..Encoded::default() })
     }
 
-    fn pair(&self, prompt: &str, completion: &str) -> Result<Encoded> {
+    /// A record's prompt as generation words it, and as an example with nothing but an end to learn.
+    pub fn ask(&self, record: Record) -> Result<(Prompt, Encoded)> {
+        let (prompt, encoded) = match record {
+            Record::Chat(mut conversation) => {
+                conversation.messages.pop_if(|last| last["role"] == "assistant");
+                let (conversation, encoded) = self.completed_chat(&conversation)?;
+                (self.turns()?.ask(self.tokenizer, &conversation)?, encoded)
+            }
+            Record::Pair { prompt, .. } => {
+                let (text, encoded) = self.completed_prompt(&prompt)?;
+                let (format, request) = (PromptFormat::new(), &Request::new());
+                let asker = Asker { format, tokenizer: self.tokenizer, request };
+                (asker.worded(&text, self.wording.clone())?, encoded)
+            }
+            _ => return Err(error!(Data, "prompts have to be texts or conversations")),
+        };
+        let example = Example::completion(prompt.ids(), &[self.tokenizer.end_token()?]);
+        Ok((prompt, Encoded { examples: vec![example], ..encoded }))
+    }
+
+    /// With what the adapter's format remembers, and what is known of its row so far.
+    fn completed_prompt(&self, prompt: &str) -> Result<(String, Encoded)> {
         ensure!(
             !self.is_rendered || self.turns()?.has_rendered(prompt),
             Data,
@@ -195,7 +218,14 @@ impl<'a> Encoder<'a> {
         } else if self.wording == Some(Wording::AsGiven) {
             own.ending = ending(prompt);
         }
-        let prompt = completed.as_deref().unwrap_or(prompt);
+        let (is_completed, prompt) = (completed.is_some(), completed.unwrap_or(prompt.into()));
+        let has_empty_prompt = prompt.trim().is_empty();
+        Ok((prompt, Encoded { has_empty_prompt, is_completed, own, ..Encoded::default() }))
+    }
+
+    fn pair(&self, prompt: &str, completion: &str) -> Result<Encoded> {
+        let (prompt, encoded) = self.completed_prompt(prompt)?;
+        let prompt = &*prompt;
         self.check_ends_once(prompt, completion)?;
         // A token that spans the seam holds part of the completion, so it is learned.
         let ids = self.with_end(&format!("{prompt}{completion}"))?;
@@ -207,14 +237,8 @@ impl<'a> Encoder<'a> {
         })?;
         let shared = asked.iter().zip(&ids).take_while(|(a, b)| a == b).count();
         let is_mute = completion.trim().is_empty();
-        Ok(Encoded {
-            is_mute,
-            has_empty_reply: is_mute,
-            has_empty_prompt: prompt.trim().is_empty(),
-            is_completed: completed.is_some(),
-            own,
-            ..Encoded::of(Example::learning(ids, |at| at >= shared))
-        })
+        let examples = vec![Example::learning(ids, |at| at >= shared)];
+        Ok(Encoded { examples, is_mute, has_empty_reply: is_mute, ..encoded })
     }
 
     /// Refuses a completion that would teach the model to stop in its middle. One that was rendered
@@ -242,13 +266,13 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
-    fn chat(&self, conversation: &Conversation) -> Result<Encoded> {
+    /// As [`completed_prompt`](Self::completed_prompt), for a conversation.
+    fn completed_chat(&self, conversation: &Conversation) -> Result<(Conversation, Encoded)> {
         ensure!(
             self.options.chat != Some(false),
             Config,
             "conversations need a chat template, but chats are turned off"
         );
-        let (turns, mut examples) = (self.turns()?, Vec::new());
         let (mut conversation, given) = (conversation.clone(), Preamble::of(conversation));
         self.remembered.complete(&mut conversation);
         let is_completed = Preamble::of(&conversation) != given;
@@ -261,6 +285,13 @@ impl<'a> Encoder<'a> {
             own.ending = ending(last.map_or("", content));
         }
         self.has_chats.get_or_init(|| ());
+        let has_empty_prompt = conversation.has_empty_request();
+        Ok((conversation, Encoded { has_empty_prompt, is_completed, own, ..Encoded::default() }))
+    }
+
+    fn chat(&self, conversation: &Conversation) -> Result<Encoded> {
+        let (conversation, encoded) = self.completed_chat(conversation)?;
+        let (turns, mut examples) = (self.turns()?, Vec::new());
         let limit = self.tokenizer.limit();
         let is_hopeless = |text: &str| {
             Ok(!self.tokenizer.cuts() && self.tokenizer.locate_start(text)?.0.len() > limit)
@@ -289,10 +320,7 @@ impl<'a> Encoder<'a> {
             examples,
             is_mute: conversation.empty_replies().all(|is_empty| is_empty),
             has_empty_reply: conversation.empty_replies().any(|is_empty| is_empty),
-            has_empty_prompt: conversation.has_empty_request(),
-            is_completed,
-            own,
-            ..Encoded::default()
+            ..encoded
         })
     }
 

@@ -68,6 +68,24 @@ impl Example {
         Ok(Self::labelled(ids, |_, at| Some(labels[at]).filter(|&label| label != NO_LABEL)))
     }
 
+    /// An example in which the `completion` is learned, and the `prompt` only read.
+    pub fn completion(prompt: &[u32], completion: &[u32]) -> Self {
+        Self::learning([prompt, completion].concat(), |at| at >= prompt.len())
+    }
+
+    /// The tokens before the first that is learned.
+    pub(crate) fn prompt(&self) -> &[u32] {
+        &self.ids()[..self.targets().next().map_or(self.len as usize, |(at, _)| at + 1)]
+    }
+
+    /// What follows its prompt, after another `prompt`, and within `limit` tokens.
+    pub(crate) fn after(&self, prompt: &[u32], limit: usize) -> Self {
+        let own = self.prompt().len();
+        let mut ids = [prompt, &self.ids()[own..]].concat();
+        ids.truncate(limit);
+        Self::labelled(ids, |_, at| self.label(own + at.checked_sub(prompt.len())?))
+    }
+
     /// Learns the ids at the positions that `is_learned` picks.
     pub(super) fn learning(ids: Vec<u32>, is_learned: impl Fn(usize) -> bool) -> Self {
         Self::labelled(ids, |id, at| is_learned(at).then_some(id))

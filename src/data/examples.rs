@@ -44,6 +44,18 @@ impl<E> Examples<E> {
         }
     }
 
+    /// With the examples that `make` gives for these. Those of one `prompt` count as copies of a row.
+    pub(super) fn remade<T>(
+        self,
+        make: impl FnOnce(Vec<E>) -> Vec<T>,
+        prompt: impl Fn(&T) -> &[u32],
+    ) -> Examples<T> {
+        let Self { examples, form, format, truncated, dropped, remarks, .. } = self;
+        let examples = make(examples);
+        let keys = examples.iter().map(|example| row_key([prompt(example)])).collect();
+        Examples { examples, keys, form, format, truncated, dropped, remarks }
+    }
+
     /// The form that was recognized, in words.
     pub fn form(&self) -> &str {
         &self.form

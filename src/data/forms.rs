@@ -14,6 +14,7 @@ use crate::error::{Result, ensure, error};
 use crate::prompt::{Conversation, Template, Wording, alpaca};
 
 const COMPLETIONS: [&str; 3] = ["completion", "output", "response"];
+pub(super) const MESSAGES: [&str; 3] = ["messages", "conversations", "conversation"];
 
 /// What a row holds.
 #[derive(Clone, Debug)]
@@ -31,7 +32,7 @@ pub(super) enum Record {
 
 impl Record {
     /// All that it says, in no useful order.
-    fn words(&self, with_reply: bool) -> String {
+    pub fn words(&self, with_reply: bool) -> String {
         fn add(value: &Value, words: &mut String) {
             match value {
                 Value::String(text) => *words += text,
@@ -110,7 +111,7 @@ impl Schema for ReadOptions {
             Ok(Form::Pair(needed(self.named.prompt.as_deref().unwrap_or("prompt"))?, completion()?))
         } else if has("input_ids") {
             Ok(Form::Tokens(BESIDE_IDS.map(has)))
-        } else if let Some(name) = first(&["messages", "conversations", "conversation"]) {
+        } else if let Some(name) = first(&MESSAGES) {
             Ok(Form::Messages(name.into()))
         } else if has("prompt") && has("completion") {
             Ok(Form::Pair("prompt".into(), "completion".into()))
@@ -135,9 +136,8 @@ impl Schema for ReadOptions {
 impl Form {
     /// `wraps` says whether a prompt and its completion become turns.
     pub fn read(&self, row: &Row<'_>, options: &ReadOptions, wraps: bool) -> Result<Record> {
-        let text = if let Self::Text(column) = self { Some(&**column) } else { None };
         // Rows of JSON need not have the same keys, and `text` often lies beside a richer form.
-        if text.is_some()
+        if matches!(self, Self::Text(_))
             && let Ok(own) = options.form(row.names)
         {
             ensure!(
@@ -146,7 +146,17 @@ impl Form {
                 "this row holds {own}, but the first holds {self}; give each form a file of its own"
             );
         }
-        let mut record = self.cells(row, options, wraps)?;
+        self.checked(row, options, self.cells(row, options, wraps)?)
+    }
+
+    /// What has been read of a row, unless its other columns say otherwise.
+    pub fn checked(
+        &self,
+        row: &Row<'_>,
+        options: &ReadOptions,
+        mut record: Record,
+    ) -> Result<Record> {
+        let text = if let Self::Text(column) = self { Some(&**column) } else { None };
         if options.refuses_other_tasks
             && !options.names_a_pair()
             && options.named.messages.is_none()
@@ -184,7 +194,7 @@ impl Form {
         row.text(prompt).map(Some)
     }
 
-    fn cells(&self, row: &Row<'_>, options: &ReadOptions, wraps: bool) -> Result<Record> {
+    pub fn cells(&self, row: &Row<'_>, options: &ReadOptions, wraps: bool) -> Result<Record> {
         let reply = |column, is_listed| match is_listed {
             true => Ok(Source::Column(column)),
             false => row.text(column).map(|text| Source::Text("assistant", text)),
@@ -232,6 +242,16 @@ impl Form {
             }
             Self::Messages(name) => chat(None, Source::Column(name)),
             Self::Tokens(present) => token_ids::read(row, *present).map(Record::Tokens),
+        }
+    }
+
+    /// Where its prompts come from, for people.
+    pub fn prompt_name(&self) -> String {
+        match self {
+            Self::Text(name) | Self::Pair(name, _) | Self::Messages(name) => format!("`{name}`"),
+            Self::Template(template, _) => format!("{:?}", template.text()),
+            Self::Alpaca { input, .. } => format!("`instruction`, `{input}`"),
+            Self::Tokens(_) => "`input_ids`".into(),
         }
     }
 

@@ -131,6 +131,7 @@ fn listed(row: &Row<'_>, source: Source<'_>) -> Result<Vec<Message>> {
     let list = match row.nested(name)?.into_owned() {
         Value::Null => return Err(error!(Data, "`{name}` is missing or null")),
         Value::Array(list) => Some(list),
+        one if is_message(&one) => Some(vec![one]),
         Value::Object(columns) => transposed(&columns),
         _ => None,
     };
@@ -230,15 +231,24 @@ pub(super) fn apply(marks: &RowMarks, conversation: &mut Conversation) -> Result
     Ok(())
 }
 
+fn is_message(item: &Value) -> bool {
+    let mut item = item.clone();
+    decode(&mut item);
+    [["role", "content"], ["from", "value"]]
+        .iter()
+        .any(|[role, content]| item[role].is_string() && item.get(content).is_some())
+}
+
+/// If the cell holds one message or several: whether they begin with a reply.
+pub(super) fn start_with_a_reply(row: &Row<'_>, column: &str) -> Result<Option<bool>> {
+    if !are_in(row, column) && !is_message(row.peek(column)?) {
+        return Ok(None);
+    }
+    Ok(Some(listed(row, Source::Column(column))?[0].value["role"] == "assistant"))
+}
+
 /// Whether the cell holds messages, as a list or as text that spells one.
 pub(super) fn are_in(row: &Row<'_>, column: &str) -> bool {
-    let is_message = |item: &Value| {
-        let mut item = item.clone();
-        decode(&mut item);
-        [["role", "content"], ["from", "value"]]
-            .iter()
-            .any(|[role, content]| item[role].is_string() && item.get(content).is_some())
-    };
     match row.peek(column) {
         Ok(Value::String(text)) if text.starts_with('[') => decoded(text).is_ok_and(|list| {
             list.as_array().is_some_and(|items| !items.is_empty() && items.iter().all(is_message))

@@ -73,7 +73,7 @@ impl ReadOptions {
         messages_column(name) => named.messages,
         /// For a classifier, the column of each pair's second text.
         text_pair_column(name) => named.text_pair,
-        /// For a classifier, the column of labels.
+        /// For a classifier or for KTO, the column of labels.
         label_column(name) => named.label,
         /// Makes each prompt from columns, as in `"Q: {question}\n"`. `{{` and `}}` are braces.
         prompt_template(template) => prompt_template,
@@ -207,12 +207,17 @@ impl ReadOptions {
             || self.chat_template.is_some()
     }
 
+    pub(super) fn check_has_no_labels(&self) -> Result<()> {
+        ensure!(self.named.label.is_none(), Config, "labels are for the task `classify`, or `kto`");
+        Ok(())
+    }
+
     /// For a language model.
     pub(super) fn validate(&self) -> Result<()> {
         ensure!(
-            self.named.label.is_none() && self.named.text_pair.is_none(),
+            self.named.text_pair.is_none(),
             Config,
-            "labels and pairs of texts are for the task `classify`"
+            "pairs of texts are for the task `classify`"
         );
         let forms = [self.named.text.is_some(), self.names_a_pair(), self.named.messages.is_some()];
         ensure!(

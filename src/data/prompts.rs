@@ -25,7 +25,7 @@ pub struct Prompts {
 }
 
 /// The forms of training data, in which a column that is there anyway stands in for the reply.
-struct Unanswered<'a>(&'a ReadOptions);
+pub(super) struct Unanswered<'a>(pub &'a ReadOptions);
 
 impl Schema for Unanswered<'_> {
     type Form = Form;
@@ -43,6 +43,17 @@ impl Schema for Unanswered<'_> {
             }
             Form::Alpaca { input, .. } => Form::Alpaca { input, output: "instruction" },
             other => other,
+        })
+    }
+}
+
+impl Unanswered<'_> {
+    /// The same, where a column such as `question` is the prompt if there is no usual one.
+    pub fn lenient_form(&self, names: &[&str]) -> Result<Form> {
+        let other = ["question", "problem", "query"].into_iter().find(|it| self.0.sees(it, names));
+        self.form(names).or_else(|fault| match other.filter(|_| !self.0.names_columns()) {
+            Some(prompt) => Ok(Form::Pair(prompt.into(), prompt.into())),
+            None => Err(fault),
         })
     }
 }
@@ -66,7 +77,7 @@ impl Prompts {
     /// A table in any form of training data, or a text with a prompt on each line. `-` stands for
     /// JSON Lines on standard input.
     pub(crate) fn read(path: &Path, options: &ReadOptions, asker: &Asker<'_>) -> Result<Self> {
-        options.validate()?;
+        options.validate().and_then(|()| options.check_has_no_labels())?;
         let file = match path.to_str() {
             Some("-") => standard_input()?,
             _ => DataFile::find(path, options)?,

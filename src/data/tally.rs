@@ -67,13 +67,18 @@ impl Tally {
         Self { limit: tokenizer.limit(), cuts: tokenizer.cuts(), ..Self::default() }
     }
 
-    pub fn add(&mut self, chunk: Vec<(usize, Encoded)>) {
-        let mut kept = Vec::with_capacity(chunk.len());
+    /// Returns how many examples each row has given.
+    pub fn add(&mut self, chunk: Vec<(usize, Encoded)>) -> Vec<usize> {
+        let (mut kept, mut counts) = (Vec::with_capacity(chunk.len()), Vec::new());
         for (line, row) in chunk {
             let is_too_long = row.examples.iter().any(|example| example.ids().len() > self.limit);
             let examples = row.examples.into_iter().filter(|_| self.cuts || !is_too_long);
             let examples = examples.map(|example| example.cut(self.limit, line));
-            let examples: Vec<_> = examples.filter(Example::is_supervised).collect();
+            let mut examples: Vec<_> = examples.filter(Example::is_supervised).collect();
+            if row.is_a_pair && !matches!(&examples[..], [one, other] if one != other) {
+                examples.clear();
+            }
+            counts.push(examples.len());
             self.rows += 1;
             if examples.is_empty() {
                 let is_excluded = row.excluded_by.is_some();
@@ -96,6 +101,7 @@ impl Tally {
             kept.extend(examples);
         }
         self.examples.extend(Example::packed(kept, Some(self.provenance.clone())));
+        counts
     }
 
     /// `skips` allows any number of rows that do not fit.
@@ -126,7 +132,7 @@ impl Tally {
         let reason = if too_long.count > 0 {
             format!("within the maximum length of {limit}")
         } else {
-            "(the text is empty, the assistant never speaks, all is marked as not to be learned, or all labels after the first are -100)".into()
+            "(the text is empty, the assistant never speaks, two replies to compare are the same, all is marked as not to be learned, or all labels after the first are -100)".into()
         };
         ensure!(
             !examples.is_empty(),

@@ -242,6 +242,8 @@ pub(crate) struct AttentionCall {
     pub needs_dtable: bool,
     /// See [`Extras`](crate::engine::kernels::attention::Extras).
     pub sinks: Arc<[f32]>,
+    /// Likewise. An engine may compute those outputs all the same.
+    pub unasked: Arc<[usize]>,
 }
 
 /// The targets of a whole loss, and the range of them that some logits are for.

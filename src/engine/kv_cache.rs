@@ -20,6 +20,16 @@ impl KvCache {
         Self { room, floats: Mutex::default(), tensor: Mutex::default() }
     }
 
+    /// A copy, for a sequence that goes on in another way.
+    pub fn fork(&self) -> Result<Self> {
+        let (floats, tensor) = (self.floats.lock(), self.tensor.lock());
+        let mut own = Vec::with_capacity(floats.capacity());
+        own.extend_from_slice(&floats);
+        let tensor =
+            tensor.as_ref().map(|(all, len)| all.force_contiguous().map(|all| (all, *len)));
+        Ok(Self { room: self.room, floats: own.into(), tensor: tensor.transpose()?.into() })
+    }
+
     /// Appends rows, and returns all.
     pub(super) fn push_floats(&self, new: View<'_>) -> MutexGuard<'_, Vec<f32>> {
         let mut all = self.floats.lock();
@@ -51,4 +61,14 @@ impl KvCache {
 pub(crate) struct State {
     pub(super) floats: Mutex<Vec<f32>>,
     pub(super) tensor: Mutex<Option<Tensor>>,
+}
+
+impl State {
+    /// A copy. The tensor is never written to, but replaced.
+    pub fn fork(&self) -> Self {
+        Self {
+            floats: self.floats.lock().clone().into(),
+            tensor: self.tensor.lock().clone().into(),
+        }
+    }
 }

@@ -29,6 +29,8 @@ pub struct Generated {
     pub ids: Vec<u32>,
     /// Why there is no more.
     pub stop: Stop,
+    /// The token that ended it, if one did.
+    pub(crate) end: Option<u32>,
 }
 
 pub(super) struct Answer<'a> {
@@ -90,10 +92,10 @@ impl<'a> Answer<'a> {
         &text[..text.char_indices().map(|(at, _)| at).find(may_end).unwrap_or(text.len())]
     }
 
-    pub fn finish(mut self, ids: Vec<u32>, stop: Stop) -> Result<Generated> {
+    pub fn finish(mut self, (ids, end): (Vec<u32>, Option<u32>), stop: Stop) -> Result<Generated> {
         let rest = self.decoder.flush()?;
         self.add(&rest, stop == Stop::EndOfText);
-        let (text, end) = self.so_far();
-        Ok(Generated { text: text.into(), ids, stop: end.unwrap_or(stop) })
+        let (text, found) = self.so_far();
+        Ok(Generated { text: text.into(), ids, stop: found.unwrap_or(stop), end })
     }
 }

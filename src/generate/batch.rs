@@ -8,7 +8,7 @@ use super::answer::{Generated, Stop};
 use super::sequence::{Sequence, opening};
 use crate::engine::kernels::parallel;
 use crate::error::Result;
-use crate::models::{Session, part_tokens};
+use crate::models::{Past, Session, part_tokens};
 use crate::prompt::Prompt;
 use crate::{CausalLm, Tokenizer};
 
@@ -47,6 +47,8 @@ pub struct Batch<'a> {
     given: usize,
     running: Vec<Sequence<'a>>,
     finished: BTreeMap<usize, Generated>,
+    /// If the next prompt repeats the last: what the model has read of it, and the logits after it.
+    repeated: Option<(Past, Vec<f32>)>,
 }
 
 impl<'a> Batch<'a> {
@@ -76,6 +78,7 @@ impl<'a> Batch<'a> {
             given: 0,
             running,
             finished,
+            repeated: None,
         })
     }
 
@@ -100,12 +103,16 @@ impl<'a> Batch<'a> {
         // Reading many prompts at once is no faster, and the caller could not stop meanwhile.
         let (most, mut tokens) = (part_tokens(None, model.backend()), 0);
         while self.joined < prompts.len() && tokens < most && self.has_place() {
-            tokens += prompts[self.joined].ids.len();
+            tokens += if self.repeated.is_some() { 0 } else { prompts[self.joined].ids.len() };
             let (index, past) = (self.joined, self.session.start(self.room(self.joined)));
-            let sequence = Sequence::new(model, tokenizer, (index, &prompts[index]), config, past)?;
+            let mut sequence =
+                Sequence::new(model, tokenizer, (index, &prompts[index]), config, past)?;
             self.joined += 1;
             if config.limit() == 0 {
                 self.finished.insert(index, sequence.finish(Stop::MaxTokens)?);
+            } else if let Some(logits) = self.read_once(&mut sequence)? {
+                let stop = sequence.advance(logits, config)?;
+                self.place(sequence, stop)?;
             } else {
                 self.running.push(sequence);
             }
@@ -116,10 +123,32 @@ impl<'a> Batch<'a> {
             sequence.advance(logits, config)
         });
         for (sequence, stop) in std::mem::take(&mut self.running).into_iter().zip(stops) {
-            match stop?.or(self.session.is_full(&sequence.past).then_some(Stop::ContextFull)) {
-                Some(stop) => _ = self.finished.insert(sequence.index, sequence.finish(stop)?),
-                None => self.running.push(sequence),
-            }
+            self.place(sequence, stop?)?;
+        }
+        Ok(())
+    }
+
+    /// The logits after a prompt that comes several times in a row, which the model reads only once.
+    fn read_once(&mut self, sequence: &mut Sequence<'a>) -> Result<Option<Vec<f32>>> {
+        let own = &self.prompts[sequence.index];
+        let comes_again = self.prompts.get(sequence.index + 1).is_some_and(|it| it.ids == own.ids);
+        let logits;
+        match self.repeated.take() {
+            Some(read) => (sequence.past, logits) = read,
+            None if comes_again => logits = self.session.feed(&mut [sequence.unread()])?.remove(0),
+            None => return Ok(None),
+        }
+        if comes_again {
+            self.repeated = Some((sequence.past.fork()?, logits.clone()));
+        }
+        Ok(Some(logits))
+    }
+
+    /// Among the running or the finished.
+    fn place(&mut self, sequence: Sequence<'a>, stop: Option<Stop>) -> Result<()> {
+        match stop.or(self.session.is_full(&sequence.past).then_some(Stop::ContextFull)) {
+            Some(stop) => _ = self.finished.insert(sequence.index, sequence.finish(stop)?),
+            None => self.running.push(sequence),
         }
         Ok(())
     }

@@ -1,6 +1,8 @@
 //! The settings of generation.
 
+use crate::CausalLm;
 use crate::error::{Result, ensure};
+use crate::models::Session;
 
 /// How much to generate, and how to choose each token.
 #[derive(Clone, Debug, PartialEq)]
@@ -14,6 +16,8 @@ pub struct GenerateConfig {
     pub(super) repetition_penalty: f64,
     pub(super) stop_strings: Vec<String>,
     pub(super) seed: u64,
+    /// The first prompt's stream of random numbers. The others take those after it.
+    pub(super) first_stream: u64,
     pub(super) batch_size: Option<usize>,
     /// Unless a batch size is given, no prompt joins if the caches would then take more than this.
     pub(super) cache_bytes: usize,
@@ -30,6 +34,7 @@ impl Default for GenerateConfig {
             repetition_penalty: 1.0,
             stop_strings: Vec::new(),
             seed: 0,
+            first_stream: 0,
             batch_size: None,
             cache_bytes: 2 << 30,
         }
@@ -102,6 +107,19 @@ impl GenerateConfig {
     /// Seeds the sampling, by default with 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
+    }
+
+    /// For prompts that come after so many others, which are answered elsewhere.
+    pub(crate) fn after(self, prompts: usize) -> Self {
+        Self { first_stream: prompts as u64, ..self }
+    }
+
+    /// The most that the caches take, for prompts of up to `longest` tokens.
+    pub(crate) fn cache_bytes(&self, model: &CausalLm, prompts: usize, longest: usize) -> usize {
+        let session = Session::new(model);
+        let tokens = longest.saturating_add(self.limit()).min(model.max_len().unwrap_or(1 << 20));
+        let one = session.bytes(tokens);
+        (one * prompts.min(session.batch_size())).min(self.cache_bytes).max(one)
     }
 
     /// Refuses values that make no sense. Generation does that too, but needs a model first.

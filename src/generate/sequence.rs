@@ -33,6 +33,8 @@ pub(super) struct Sequence<'a> {
     ids: Vec<u32>,
     start: usize,
     end_tokens: Vec<u32>,
+    /// The one of them that has come.
+    end: Option<u32>,
     rng: ChaCha8Rng,
 }
 
@@ -48,8 +50,8 @@ impl<'a> Sequence<'a> {
         let answer = Answer::new(tokenizer, &ids, prompt, &config.stop_strings)?;
         let end_tokens = [model.stop_tokens(), &prompt.end_tokens(tokenizer)?].concat();
         let mut rng = ChaCha8Rng::seed_from_u64(config.seed);
-        rng.set_stream(index as u64);
-        Ok(Self { index, past, answer, start: ids.len(), ids, end_tokens, rng })
+        rng.set_stream(config.first_stream + index as u64);
+        Ok(Self { index, past, answer, start: ids.len(), ids, end_tokens, end: None, rng })
     }
 
     /// Its cache, and the tokens that are not in it yet.
@@ -62,6 +64,7 @@ impl<'a> Sequence<'a> {
     pub fn advance(&mut self, logits: Vec<f32>, config: &GenerateConfig) -> Result<Option<Stop>> {
         let id = sample::next(logits, &self.ids, config, &mut self.rng)?;
         if self.end_tokens.contains(&id) {
+            self.end = Some(id);
             return Ok(Some(Stop::EndOfText));
         }
         self.ids.push(id);
@@ -70,6 +73,6 @@ impl<'a> Sequence<'a> {
     }
 
     pub fn finish(mut self, stop: Stop) -> Result<Generated> {
-        self.answer.finish(self.ids.split_off(self.start), stop)
+        self.answer.finish((self.ids.split_off(self.start), self.end), stop)
     }
 }

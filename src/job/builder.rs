@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicBool;
 
 use super::samples::Sample;
 use super::values::Word;
+use crate::reward::Reward;
 use crate::train::{self, Cluster};
 use crate::{Download, HubOptions, corda};
 
@@ -25,6 +26,7 @@ pub struct Job {
     pub(super) is_version_1: bool,
     /// Whether they are those of version 1 or 2, under which a run chooses nothing.
     pub(super) has_fixed_defaults: bool,
+    pub(super) rewards: Vec<Reward>,
     pub(super) cluster: Cluster,
     pub(super) stop: Arc<AtomicBool>,
     pub(super) handler: Option<Handler>,
@@ -94,6 +96,12 @@ impl Job {
     /// Is called with each event, from any thread. Without it, notes and warnings are dropped.
     pub fn on_event(self, handle: impl Fn(Event<'_>) + Send + Sync + 'static) -> Self {
         Self { handler: Some(Handler(Arc::new(handle))), ..self }
+    }
+
+    /// Adds a reward of your own for GRPO. No settings file holds it, so a resumed run needs it again.
+    pub fn reward_with(mut self, reward: Reward) -> Self {
+        self.rewards.push(reward);
+        self
     }
 
     /// Trains as one of the ranks of `cluster`, which [`join`](Self::join) gives.

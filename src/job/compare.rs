@@ -86,6 +86,9 @@ impl Job {
                 entry.scores.extend(Score::new(Metric::Loss, losses.collect()));
                 Ok(entry)
             }),
+            Task::Dpo | Task::Kto | Task::Grpo => {
+                Err(error!(Config, "for this task, measure one adapter at a time"))
+            }
         }
     }
 }

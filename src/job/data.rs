@@ -113,6 +113,10 @@ impl<'a> Reader<'a> {
             shown.extend((labels.len() > shown.len()).then(|| "...".into()));
             note!(job, "  {} ({})", counted(labels.len(), "label"), shown.join(", "));
         }
+        if let all @ [_, ..] = T::feedback(&examples) {
+            let good = all.iter().filter(|feedback| feedback.is_desirable).count();
+            note!(job, "  {good} marked good, {} bad", all.len() - good);
+        }
         if let unused @ [_, ..] = examples.unused_columns() {
             let mut shown = Vec::from_iter(unused.iter().take(20).map(|name| format!("`{name}`")));
             shown.extend((unused.len() > 20).then(|| format!("and {} more", unused.len() - 20)));
@@ -120,7 +124,7 @@ impl<'a> Reader<'a> {
         }
 
         let context = self.sources.checkpoint.context_length()?.unwrap_or(usize::MAX);
-        let too_long = examples.iter().filter(|example| T::IDS(example).len() > context).count();
+        let too_long = examples.iter().filter(|it| T::lengths(it).any(|len| len > context)).count();
         let counts = [
             (examples.truncated(), "example", "cut to `.max_length(..)`"),
             (too_long, "example", "longer than the context in the model's config"),
@@ -294,9 +298,9 @@ pub struct Counts {
 
 impl Counts {
     pub(super) fn of<T: Learner>(examples: &Data<T>) -> Self {
-        let tokens = examples.iter().map(|example| T::IDS(example).len()).sum();
-        let learned =
-            T::sequences(examples).map(|all| all.iter().flat_map(|it| it.targets()).count());
+        let tokens = examples.iter().flat_map(T::lengths).sum();
+        let replies = T::sequences(examples).filter(|_| T::TASK != Task::Grpo);
+        let learned = replies.map(|all| all.iter().flat_map(|it| it.targets()).count());
         Self {
             examples: examples.len(),
             tokens,

@@ -14,7 +14,7 @@ use super::sources::Sources;
 use super::task::{Data, Learner};
 use super::values::{Split, Task, Word};
 use crate::arch::{Architecture, EXPERTS};
-use crate::data::Example;
+use crate::data::{Example, Feedback};
 use crate::error::Result;
 use crate::lora::{self, Init, LoraConfig, Parameter, Plan, Targets, Unmatched};
 use crate::nn::{Kind, ModelInfo, WEIGHT};
@@ -31,7 +31,7 @@ const FREE: f64 = 0.5;
 
 impl Job {
     pub(super) fn chooses(&self, task: Task) -> bool {
-        task == Task::CausalLm && !self.has_fixed_defaults
+        task != Task::Classify && !(task == Task::CausalLm && self.has_fixed_defaults)
     }
 }
 
@@ -51,6 +51,7 @@ pub(super) fn split<T: Learner>(settings: &Settings, parts: &[Data<T>]) -> Optio
 
 /// What the choices depend on.
 struct Sizes {
+    task: Task,
     /// The hidden size.
     width: usize,
     /// The least width of any linear layer.
@@ -77,19 +78,21 @@ pub(super) fn choose<T: Learner>(
         let Architecture { spec, names, .. } = &model;
         let layers = spec.blocks.iter().flat_map(|block| names.linears(block, spec.hidden_size));
         let widths = layers.flat_map(|(inputs, _)| inputs).map(|layer| layer.outputs);
-        let tokens = |data: &Data<T>| data.iter().map(|example| T::IDS(example).len()).sum();
+        let tokens = |data: &Data<T>| data.iter().flat_map(T::lengths).sum();
         let sizes = Sizes {
+            task: T::TASK,
             width: spec.hidden_size,
             narrowest: widths.fold(spec.hidden_size, usize::min),
             blocks: spec.blocks.len(),
             examples: examples.len(),
             tokens: tokens(examples),
             supervised_tokens: sequences.iter().map(|it| it.targets().count()).sum(),
-            novelty: novelty(&sample(sequences)),
+            novelty: novelty(&sample(&sequences)),
             eval_tokens: held_out.map_or(0, tokens),
         };
         settle(&mut job, "eval_split", split);
         sizes.fill(&mut job, &model)?;
+        balance(&mut job, T::feedback(examples));
         let chosen = job.stored().filter(|(it, _)| job.has(it.name) && !given.has(it.name));
         let chosen = chosen.filter_map(|(setting, value)| match value? {
             toml::Value::Boolean(_) => Some(setting.key()),
@@ -99,7 +102,19 @@ pub(super) fn choose<T: Learner>(
             note!(job, "chosen for this model and data: {chosen}");
         }
     }
+    job.settle_objective(T::TASK);
     job.check_needs().and_then(|()| job.parsed())
+}
+
+/// Weighs the rarer of KTO's labels up, if the other is over twice as frequent.
+fn balance(job: &mut Job, all: &[Feedback]) {
+    let good = all.iter().filter(|feedback| feedback.is_desirable).count();
+    let mut sides = [(good, "desirable_weight"), (all.len() - good, "undesirable_weight")];
+    sides.sort_unstable();
+    let [(few, name), (many, other)] = sides;
+    if few > 0 && many > 2 * few && !job.has(other) {
+        settle(job, name, Some((10.0 * many as f64 / few as f64).round() / 10.0));
+    }
 }
 
 /// Distinct examples with about the same number of supervised tokens for any data, since
@@ -180,6 +195,7 @@ impl Sizes {
         let per_epoch = self.examples.div_ceil(settings.step_size());
         settle(job, "epochs", is_length_open.then(|| self.epochs(per_epoch)));
         let epochs = job.parsed()?.epochs;
+        let per_epoch = per_epoch.saturating_mul(settings.iterations.unwrap_or(1));
         let steps = settings.steps.unwrap_or(per_epoch.saturating_mul(epochs));
         settle(job, "warmup", Some((steps.saturating_add(10) / 20).min(100)));
 
@@ -199,20 +215,26 @@ impl Sizes {
     /// 18 times its width in inputs and outputs.
     fn rank(&self, init: &Init) -> usize {
         let wanted = self.supervised_tokens.div_ceil((18 * self.width * self.blocks).max(1));
+        // A preference or a reward says far less than a token does.
+        let wanted = if self.task == Task::CausalLm { wanted } else { 0 };
         let rank = wanted.clamp(16, 64).next_power_of_two();
         // A weight has no more components to start from than that.
         if matches!(init, Init::Default | Init::Gaussian) { rank } else { rank.min(self.narrowest) }
     }
 
     fn batch_size(&self) -> usize {
-        match self.examples {
-            ..1_000 => 4,
-            1_000..10_000 => 8,
+        match (self.task, self.examples) {
+            (Task::CausalLm, ..1_000) | (Task::Grpo, _) => 4,
+            (_, ..10_000) => 8,
             _ => 16,
         }
     }
 
     fn epochs(&self, steps_per_epoch: usize) -> usize {
+        if self.task != Task::CausalLm {
+            let steps: usize = if self.task == Task::Grpo { 100 } else { 50 };
+            return steps.div_ceil(steps_per_epoch).clamp(1, 10);
+        }
         let enough = match self.novelty {
             ..PATTERNED => 100 / steps_per_epoch.max(1),
             _ => 24_usize.div_ceil(steps_per_epoch),
@@ -226,6 +248,7 @@ impl Sizes {
         let of_size =
             (2.4e-3 * (9216.0 / (self.width * self.blocks) as f64).powf(0.85)).clamp(1e-4, 2e-3);
         let of_data = match self.novelty {
+            _ if self.task != Task::CausalLm => 0.15 * of_size,
             ..PATTERNED => 1.5 * of_size,
             FREE.. => (0.5 * of_size).max(of_size.min(CAREFUL_RATE)),
             _ => of_size,
@@ -238,7 +261,8 @@ impl Sizes {
             _ => 1.0,
         };
         let mut rate = of_data * (32.0 / gain).sqrt().min(2.0) * of_init;
-        if settings.adapter.is_some() || !settings.train_fully.is_empty() {
+        let goes_on = settings.adapter.is_some() && self.task == Task::CausalLm;
+        if goes_on || !settings.train_fully.is_empty() {
             rate = rate.min(CAREFUL_RATE);
         }
         format!("{rate:.1e}").parse().unwrap_or(rate)
@@ -247,6 +271,8 @@ impl Sizes {
     /// Up to ten, as far as they add no more than a fifth to a run of so many `epochs`. A token
     /// takes about a third as long to evaluate as to train on.
     fn evaluations(&self, epochs: f64) -> usize {
+        // GRPO trains on several completions of a prompt, and evaluates one.
+        let epochs = if self.task == Task::Grpo { 4.0 * epochs } else { epochs };
         ((0.6 * epochs * self.tokens as f64 / self.eval_tokens as f64) as usize).min(10)
     }
 }

@@ -28,7 +28,7 @@ const REPLACES: [(&str, &str); 8] = [
 ];
 /// What PEFT, transformers and TRL call our settings. By spelling alone, `lora_dropout` would be
 /// taken for `model_dropout`.
-const OTHER_NAMES: [(&str, &str); 26] = [
+const OTHER_NAMES: [(&str, &str); 30] = [
     ("rank", "r lora_r lora_rank"),
     ("alpha", "lora_alpha"),
     ("dropout", "lora_dropout"),
@@ -54,6 +54,10 @@ const OTHER_NAMES: [(&str, &str); 26] = [
     ("save_every", "save_steps"),
     ("keep_checkpoints", "save_total_limit"),
     ("keep_best", "load_best_model_at_end"),
+    ("generations", "num_generations"),
+    ("max_tokens", "max_completion_length"),
+    ("iterations", "num_iterations"),
+    ("reward", "reward_funcs"),
     ("quantize", "load_in_4bit load_in_8bit bnb_4bit_quant_type"),
 ];
 

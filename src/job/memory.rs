@@ -127,6 +127,8 @@ pub(super) struct Needs<'a> {
     pub plan: &'a Plan,
     /// Of the examples to train on, and of those held out.
     pub lengths: [Vec<usize>; 2],
+    /// What sampling takes beside that.
+    pub cache_bytes: usize,
 }
 
 /// What a run is estimated to take, in bytes. It prints as a sentence.
@@ -239,6 +241,7 @@ impl Needs<'_> {
             self.plan.head().filter(|_| self.weights.has_packed_end && !self.backend.is_fused());
         let head = head.map_or(0, |head| self.plan.parameters[head].shape.iter().product());
         let activations = activations.saturating_add(head * self.backend.dtype().size_in_bytes());
+        let activations = activations.saturating_add(self.cache_bytes);
         (adapter, activations.max(self.weights.passing.saturating_sub(adapter)))
     }
 

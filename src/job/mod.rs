@@ -20,6 +20,7 @@ mod data;
 mod defaults;
 mod file;
 mod memory;
+mod objectives;
 mod preview;
 mod push;
 mod report;

@@ -8,7 +8,8 @@ use super::samples::{spelled, spread};
 use super::sources::Sources;
 use super::task::Learner;
 use super::values::Task;
-use crate::data::{Example, TextExample};
+use crate::data::{Example, Feedback, Preference, Problem, TextExample};
+use crate::objective::{Dpo, Grpo, Kto};
 use crate::{CausalLm, Classifier, Error, ErrorKind, Result, Tokenizer};
 
 /// What a job would train on.
@@ -20,7 +21,8 @@ pub struct Preview {
     pub counts: Counts,
     /// What its rows were read as.
     pub form: String,
-    /// Some examples, each with its `line`, `text`, `input_ids`, and `labels` or `label`.
+    /// Some examples, each with its `line`, `text`, `input_ids`, and `labels` or `label`. A pair
+    /// has these under `chosen` and `rejected`, and a prompt for GRPO has its `answer`.
     pub shown: Vec<Value>,
     /// The same for people, with marks around what is learned.
     #[serde(skip)]
@@ -35,6 +37,9 @@ impl Job {
         let preview = match sources.task() {
             Task::CausalLm => preview::<CausalLm>(&sources, count, sequence),
             Task::Classify => preview::<Classifier>(&sources, count, labelled),
+            Task::Dpo => preview::<Dpo>(&sources, count, pair),
+            Task::Kto => preview::<Kto>(&sources, count, marked),
+            Task::Grpo => preview::<Grpo>(&sources, count, problem),
         };
         // A preview needs only the tokenizer. If it fails, the architecture is the likely cause.
         preview.map_err(|fault| match sources.checkpoint.check_architecture() {
@@ -58,14 +63,16 @@ fn preview<T: Learner>(
     labels.filter(|_| from_data && label_counts(T::texts(&examples)).len() > 1).transpose()?;
     let (counts, mut text, mut shown) = (Counts::of::<T>(&examples), String::new(), Vec::new());
     for (index, example) in spread(&examples, count) {
-        let ((own, json), tokens) = (show(example, &tokenizer), T::IDS(example).len());
+        let ((own, json), tokens) = (show(example, &tokenizer), T::lengths(example).sum::<usize>());
         let place = json["line"].as_u64().map_or(String::new(), |line| format!(", line {line}"));
         text += &format!("--- example {}{place}, {tokens} tokens\n{own}\n\n", index + 1);
         shown.push(json);
     }
-    if T::TASK == Task::CausalLm && !shown.is_empty() {
-        text += "The model learns what is between ⟦ and ⟧.\n";
-    }
+    text += match T::TASK {
+        Task::CausalLm if !shown.is_empty() => "The model learns what is between ⟦ and ⟧.\n",
+        Task::Dpo | Task::Kto if !shown.is_empty() => "A reply is what is between ⟦ and ⟧.\n",
+        _ => "",
+    };
     Ok(Preview { text: format!("{text}{counts}"), counts, form: examples.form().into(), shown })
 }
 
@@ -93,4 +100,23 @@ fn labelled(example: &TextExample, tokenizer: &Tokenizer) -> (String, Value) {
     let (ids, label, text) = (example.ids(), example.label(), spelled(example.ids(), 0, tokenizer));
     let json = json!({ "text": text, "label": label, "input_ids": ids, "line": example.line() });
     (format!("{text}\nlabel: {}", label.unwrap_or("none")), json)
+}
+
+fn pair(pair: &Preference, tokenizer: &Tokenizer) -> (String, Value) {
+    let [chosen, rejected] = [pair.chosen(), pair.rejected()].map(|side| sequence(side, tokenizer));
+    let json = json!({ "line": pair.chosen().line(), "chosen": chosen.1, "rejected": rejected.1 });
+    (format!("chosen:\n{}\nrejected:\n{}", chosen.0, rejected.0), json)
+}
+
+fn marked(feedback: &Feedback, tokenizer: &Tokenizer) -> (String, Value) {
+    let (text, mut json) = sequence(&feedback.example, tokenizer);
+    json["label"] = feedback.is_desirable.into();
+    (format!("{text}\nlabel: {}", if feedback.is_desirable { "good" } else { "bad" }), json)
+}
+
+fn problem(problem: &Problem, tokenizer: &Tokenizer) -> (String, Value) {
+    let (ids, answer) = (problem.prompt().ids(), problem.answer());
+    let text = spelled(ids, 0, tokenizer);
+    let json = json!({ "text": text, "answer": answer, "input_ids": ids, "line": problem.line() });
+    (format!("{text}\nanswer: {}", answer.unwrap_or("none")), json)
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Example, TextExample};
+use crate::data::{Example, Problem, TextExample};
 use crate::generate::{self, GenerateConfig, Stop};
 use crate::prompt::PromptFormat;
 use crate::{CausalLm, Classifier, Result, Tokenizer};
@@ -38,13 +38,31 @@ pub(super) fn answer(
     let prompt = format.tokenized(tokenizer, ids[..start].into())?;
     let config = GenerateConfig::new().max_tokens(most);
     let generated = generate::stream(model, tokenizer, &prompt, &config, |_| Ok(()))?;
-    let ellipsis = |is_cut| if is_cut { " …" } else { "" };
     Ok(Sample {
         prompt: tokenizer.spell(&ids[..start])?,
         expected: spelled(&ids[..end.min(start + most)], start, tokenizer)
             + ellipsis(start + most < end),
         answer: generated.text + ellipsis(generated.stop != Stop::EndOfText),
     })
+}
+
+pub(super) fn solution(
+    model: &CausalLm,
+    problem: &Problem,
+    tokenizer: &Tokenizer,
+    max_tokens: usize,
+) -> Result<Sample> {
+    let config = GenerateConfig::new().max_tokens(max_tokens.min(ANSWER_TOKENS));
+    let generated = generate::stream(model, tokenizer, problem.prompt(), &config, |_| Ok(()))?;
+    Ok(Sample {
+        prompt: tokenizer.spell(problem.prompt().ids())?,
+        expected: problem.answer().unwrap_or_default().into(),
+        answer: generated.text + ellipsis(generated.stop != Stop::EndOfText),
+    })
+}
+
+fn ellipsis(is_cut: bool) -> &'static str {
+    if is_cut { " …" } else { "" }
 }
 
 pub(super) fn guess(

@@ -110,10 +110,12 @@ macro_rules! settings {
     (@argument Option<$item:ident>) => { settings!(@argument $item) };
     (@argument String) => { impl Into<String> };
     (@argument PathBuf) => { impl Into<PathBuf> };
+    (@argument RewardName) => { impl Into<String> };
     (@argument Method) => { impl Into<Method> };
     (@argument $type:ident) => { $type };
-    (@items Vec $value:ident) => { $value.into_iter() };
-    (@items $type:ident $value:ident) => { std::iter::once($value) };
+    (@items Vec<RewardName> $value:ident) => { $value.into_iter().map(|name| RewardName(name.into())) };
+    (@items Vec<$item:ident> $value:ident) => { $value.into_iter() };
+    (@items $type:ident $(<$item:ident>)? $value:ident) => { std::iter::once($value) };
     (@parser $type:ty) => { <<$type as Field>::Item as Word>::parse };
     (@parser $type:ty, $parser:ident) => { values::$parser };
     ($($group:expr => {$(
@@ -145,7 +147,7 @@ macro_rules! settings {
             $($(
                 #[doc = concat!($help $(, " Default: `", $default, "`.")?)]
                 pub fn $name(mut self, value: settings!(@argument $type $(<$item>)?)) -> Self {
-                    let items = settings!(@items $type value).map(Into::into);
+                    let items = settings!(@items $type $(<$item>)? value).map(Into::into);
                     self.put::<<$type $(<$item>)? as Field>::Item>(stringify!($name), items);
                     self
                 }

@@ -7,10 +7,13 @@ use candle_core::DType;
 
 use super::builder::Job;
 use super::setting::{Field, Role, Setting, settings};
-use super::values::{self, AlphaPattern, Blocks, Form, Method, RankPattern, Split, Task, Word};
+use super::values::{
+    self, AlphaPattern, Blocks, Form, Method, RankPattern, RewardName, Split, Task, Word,
+};
 use crate::adapter::EmbeddingPolicy;
 use crate::error::{Result, ensure, error};
 use crate::lora::{Bias, Init, Targets};
+use crate::objective::DpoLoss;
 use crate::train::Schedule;
 use crate::wording::option;
 
@@ -67,7 +70,7 @@ settings! {
         Pinned prompt_column: Option<String>, "NAME";
         /// Make each prompt from columns instead, as in "Q: {question}\n".
         Pinned prompt_template: Option<String>, "TEXT";
-        /// The column of completions, which follow their prompts with nothing in between.
+        /// The column of completions, which follow their prompts with nothing in between; for GRPO, that of the right answers.
         Pinned completion_column: Option<String>, "NAME";
         /// The column of conversations, in OpenAI's or ShareGPT's form.
         Pinned messages_column: Option<String>, "NAME";
@@ -83,7 +86,7 @@ settings! {
         Pinned template_date: Option<String>, "YYYY-MM-DD";
         /// For a classifier, the column of each pair's second text.
         Pinned text_pair_column: Option<String>, "NAME";
-        /// For a classifier, the column of labels.
+        /// For a classifier or for KTO, the column of labels.
         Pinned label_column: Option<String>, "NAME";
         /// Each file's share of the examples; small files repeat. Default: every example once.
         Pinned weights: Vec<f64>, "A,B";
@@ -171,7 +174,7 @@ settings! {
         Pinned epochs: usize or "1", "N" by count;
         /// Optimizer steps; overrides `.epochs(..)`, and repeats the data as needed.
         Pinned steps: Option<usize>, "N" by count;
-        /// Examples in a batch. Default: 4 to 16, from the amount of data; 8 for a classifier.
+        /// Examples in a batch; for DPO pairs, and for GRPO prompts. Default: 4 to 16, from the amount of data; 8 for a classifier.
         Pinned batch_size: usize or "8", "N" by count;
         /// Batches in one optimizer step.
         Pinned grad_accum: usize = "1", "N" by count;
@@ -197,6 +200,40 @@ settings! {
         Pinned seed: u64 = "0", "N";
         /// Fit the run's estimated memory into this many GiB, or refuse it. Default: what the GPU has free, or on the CPU the memory of the machine or its container.
         Local max_memory: Option<f64>, "GIB" by gibibytes;
+    }
+    "Preferences and rewards" => {
+        /// How closely the model is held to what it was. Default: 0.1 for DPO and KTO; 0 for GRPO, which then has no KL term.
+        Pinned beta: Option<f64>, "B";
+        /// DPO's loss. Default: sigmoid.
+        Pinned loss_type: Option<DpoLoss>, "LOSS";
+        /// For DPO, the share of the pairs that are thought to be the wrong way round. Default: 0.
+        Pinned label_smoothing: Option<f64>, "SHARE";
+        /// For DPO, the weight of a supervised loss on the chosen replies. Default: 0.
+        Pinned sft_weight: Option<f64>, "WEIGHT";
+        /// For KTO, the weight of a good reply. Default: 1, or more if those are far fewer than the bad.
+        Pinned desirable_weight: Option<f64>, "WEIGHT";
+        /// For KTO, the weight of a bad reply. Default: likewise.
+        Pinned undesirable_weight: Option<f64>, "WEIGHT";
+        /// For GRPO: exact-match, final-number, regex:PATTERN, valid-json or length:TOKENS.
+        Pinned reward: Vec<RewardName>, "NAME";
+        /// A program with its arguments, which reads a row and its `completion` as a line of JSON, and prints a number; no shell runs it.
+        Stored reward_command: Option<String>, "COMMAND";
+        /// The weight of each `.reward(..)`, and last that of the command. Default: 1 for each.
+        Pinned reward_weights: Vec<f64>, "A,B";
+        /// End the run if the command takes so many seconds over one completion. Default: 60.
+        Stored reward_timeout: Option<usize>, "SECONDS" by count;
+        /// For GRPO, the completions of each prompt. Default: 8.
+        Pinned generations: Option<usize>, "N" by count;
+        /// For GRPO, the most tokens of a completion. Default: 512.
+        Pinned max_tokens: Option<usize>, "N" by count;
+        /// For GRPO, the temperature of the sampling. Default: 1.
+        Pinned temperature: Option<f64>, "T";
+        /// For GRPO, the steps on each sample of completions. Default: 1.
+        Pinned iterations: Option<usize>, "N" by count;
+        /// Over those steps, a token stops learning once its probability has moved by this share. Default: 0.2.
+        Pinned epsilon: Option<f64>, "SHARE";
+        /// Another share for a probability that rises. Default: `.epsilon(..)`.
+        Pinned epsilon_high: Option<f64>, "SHARE";
     }
     "Several ranks" => {
         /// Under mpirun or srun, join no other ranks, as for a sweep of separate runs.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::builder::{Job, note, warning, with};
 use super::settings::Settings;
-use super::task::Learner;
+use super::task::Base;
 use super::values::Task;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::lora::Plan;
@@ -90,7 +90,7 @@ impl Settings {
         }
     }
 
-    pub fn load_adapter(&self, model: &mut impl Learner, folder: &Path) -> Result<Plan> {
+    pub fn load_adapter(&self, model: &mut impl Base, folder: &Path) -> Result<Plan> {
         self.on_base(|is_allowed| match is_allowed {
             true => adapter::load_on_other_base(model, folder),
             false => adapter::load(model, folder),
@@ -136,14 +136,14 @@ impl Sources {
     }
 
     /// The model, with the adapter and its plan if one was given.
-    pub(super) fn load<T: Learner>(
+    pub(super) fn load<T: Base>(
         &self,
         mut options: LoadOptions,
         backend: &Backend,
     ) -> Result<(T, Option<Plan>)> {
         let Self { checkpoint, adapter, info, settings, .. } = self;
         let (job, labels) = (&settings.job, settings.labels()?);
-        let classifier = info.as_ref().filter(|_| T::TASK == Task::Classify);
+        let classifier = info.as_ref().filter(|_| T::CLASSIFIES);
         let wanted = labels.clone().or_else(|| classifier?.labels.clone());
         options = with(options, wanted, LoadOptions::labels);
         options = with(options, settings.model_dropout, LoadOptions::model_dropout);

@@ -12,12 +12,13 @@ use super::data::{Counts, Reader, TrainingData};
 use super::defaults::{self, settle};
 use super::file::{RESOLVED, left_in};
 use super::memory::{Estimate, GIB, Needs, Weights};
+use super::objectives::Spread;
 use super::report::{self, PAGE, Report, SCORES};
 use super::samples::{Sample, spelled, spread};
 use super::scoring;
 use super::settings::Settings;
 use super::sources::Sources;
-use super::task::Learner;
+use super::task::{Base, Learner, for_task};
 use super::values::Task;
 use crate::adapter::{self, SaveOptions};
 use crate::corda::{self, Calibration};
@@ -27,10 +28,12 @@ use crate::lora::{self, Init, LoraConfig, Plan};
 use crate::prompt::PromptFormat;
 use crate::score::Comparison;
 use crate::train::{self, FitOptions, RunFolder, Summary, TrainConfig, Trainer};
-use crate::{Backend, CausalLm, Classifier, LoadOptions, Tokenizer, quant};
+use crate::{Backend, LoadOptions, Tokenizer, quant};
 
 /// Where the answers from before training wait for the end of a run, which may be resumed.
 const SAMPLES: &str = "checkpoints/samples.json";
+/// The training prompts on which GRPO is evaluated, if none are held out.
+const WATCHED: usize = 64;
 
 /// What [`Job::train`] has done.
 #[derive(Clone, Debug)]
@@ -73,15 +76,11 @@ impl Job {
             }
             let (backend, sources) = (job.backend()?, &job.sources()?);
             sources.checkpoint.check_architecture()?;
+            sources.settings.check_objective(sources.task())?;
             let tokenizer = &sources.tokenizer()?;
-            match sources.task() {
-                Task::CausalLm => {
-                    Run::<CausalLm>::new(sources, tokenizer, out, &folder)?.run(&backend, folder)
-                }
-                Task::Classify => {
-                    Run::<Classifier>::new(sources, tokenizer, out, &folder)?.run(&backend, folder)
-                }
-            }
+            for_task!(sources.task(), T => {
+                Run::<T>::new(sources, tokenizer, out, &folder)?.run(&backend, folder)
+            })
         })
     }
 }
@@ -218,11 +217,13 @@ impl<'a, T: Learner> Run<'a, T> {
         let options = with(LoadOptions::new().seed(settings.seed), labels, LoadOptions::labels);
         let weights = Weights::of(&sources.checkpoint, sources.quantization()?, backend)?
             .check(settings, backend)?;
-        let (mut model, loaded) = sources.load::<T>(options, backend)?;
+        let (model, loaded) = sources.load::<T::Base>(options, backend)?;
         let is_new = loaded.is_none();
         if let Some(classifier) = model.classifier().filter(|_| is_new) {
             sources.explain_head(classifier, !from_data || is_resumed || job.is_version_1)?;
         }
+        // Before a new adapter, so that a resumed run has the same reference.
+        let mut model = T::of(model, settings, self.reader.tokenizer)?;
 
         let extended = (!settings.add_tokens.is_empty()).then_some(self.reader.tokenizer);
         let config = with(settings.lora_config()?, extended, LoraConfig::added_tokens);
@@ -231,13 +232,15 @@ impl<'a, T: Learner> Run<'a, T> {
         adapter::forecast(&plan, &saving)?;
         let TrainingData { examples, held_out, .. } = &self.data;
         let lengths = [&**examples, held_out.as_deref().unwrap_or_default()]
-            .map(|examples| examples.iter().map(|example| T::IDS(example).len()).collect());
+            .map(|examples| examples.iter().map(|example| model.rows(example, settings)).collect());
         // The size of micro-batches decides the rounding, so a resumed run keeps to it if it can.
         let earlier = left_in(self.out, "micro-batch-tokens").filter(|_| is_resumed);
         let earlier: Option<usize> = earlier.and_then(|tokens| tokens.try_into().ok());
         let earlier = job.cluster.exchange("resuming", earlier)?[0];
         training.micro_batch_tokens = training.micro_batch_tokens.or(earlier);
-        let needs = Needs { settings, backend, is_resumed, weights, plan: &plan, lengths };
+        let cache_bytes = model.cache_bytes(examples, settings);
+        let needs =
+            Needs { settings, backend, is_resumed, weights, plan: &plan, lengths, cache_bytes };
         self.estimate = needs.fit(training)?;
         self.job.put("micro_batch_tokens", training.micro_batch_tokens);
         if is_new && !is_resumed {
@@ -285,7 +288,7 @@ impl<'a, T: Learner> Run<'a, T> {
     /// Makes the tokens of the chat template trainable that the model has never learned, if there are any.
     fn train_tokens(&self, model: &mut T) -> Result<Option<Plan>> {
         let ids = match model.language_model().zip(T::sequences(&self.data.examples)) {
-            Some((model, data)) => model.untrained_tokens(data)?,
+            Some((model, data)) => model.untrained_tokens(&*data)?,
             None => Vec::new(),
         };
         if ids.is_empty() {
@@ -312,14 +315,28 @@ impl<'a, T: Learner> Run<'a, T> {
         folder = job.pins().fold(folder, |folder, (name, value)| folder.pin(name, value));
         folder = folder.save_options(saving.clone());
         let (was_finished, held_out) = (folder.is_finished(), self.data.held_out.as_deref());
+        // GRPO's own loss says nothing of its progress.
+        let watched = spread(&self.data.examples, WATCHED).map(|(_, example)| example.clone());
+        let watched =
+            (T::TASK == Task::Grpo && held_out.is_none()).then(|| Vec::from_iter(watched));
+        if let Some(watched) = &watched {
+            note!(
+                job,
+                "nothing is held out, so the reward is measured on {} of the training prompts",
+                watched.len()
+            );
+        }
+        let (held_out, mut spread, mut length) =
+            (held_out.or(watched.as_deref()), Spread::default(), 0);
         let mut holds_another_run = adapter::exists(out) && self.resumed_at.unwrap_or(0) == 0;
         let kept = fs::read(out.join(SAMPLES)).ok().and_then(|it| serde_json::from_slice(&it).ok());
         let (mut before, mut quantization) = (kept.unwrap_or_default(), None);
         let on_event = |event: train::Event, model: &T| {
             match &event {
                 train::Event::Started { steps, .. } if is_first => {
-                    quantization = self.start(model, *steps, &mut before)?
+                    (quantization, length) = (self.start(model, *steps, &mut before)?, *steps)
                 }
+                train::Event::Stepped(step) if is_first => spread.watch(job, step, length),
                 train::Event::Evaluated { step, evaluation, .. } => {
                     note!(job, "step {step}: evaluation {}", report::describe(evaluation))
                 }
@@ -373,8 +390,9 @@ impl<'a, T: Learner> Run<'a, T> {
             *samples = self.samples(model, self.settings.samples);
             let quantized =
                 model.language_model().filter(|&model| quant::config_of(model).is_some());
-            if let Some((model, data)) = quantized.zip(T::sequences(&self.data.examples)) {
-                quantization = Some(job.measure(model, &convert::sample(model, data)?, true)?);
+            let replies = T::sequences(&self.data.examples).filter(|_| T::TASK != Task::Grpo);
+            if let Some((model, data)) = quantized.zip(replies) {
+                quantization = Some(job.measure(model, &convert::sample(model, &data)?, true)?);
             }
         }
         // Samples quote the data, and the folder gets shared, so they go there only on request.
@@ -435,9 +453,13 @@ impl<'a, T: Learner> Run<'a, T> {
             } else {
                 "its first step's examples"
             };
+            let change = match T::TASK {
+                Task::Grpo => format!("the reward fell from {:.4} to {:.4}", -before, -after),
+                _ => format!("the loss on {examples} rose from {before:.4} to {after:.4}"),
+            };
             warning!(
                 job,
-                "the run ended worse than it began: the loss on {examples} rose from {before:.4} to {after:.4}; try a lower `.lr(..)` or fewer steps"
+                "the run ended worse than it began: {change}; try a lower `.lr(..)` or fewer steps"
             );
         }
         Ok(saved)
@@ -460,7 +482,7 @@ impl<'a, T: Learner> Run<'a, T> {
     fn samples(&self, model: &T, count: usize) -> Vec<Sample> {
         let data = self.data.held_out.as_ref().unwrap_or(&self.data.examples);
         let format = self.format.clone().unwrap_or_default();
-        let answer = |(_, example)| T::SAMPLE(model, example, self.reader.tokenizer, &format).ok();
+        let answer = |(_, example)| model.sample(example, self.reader.tokenizer, &format).ok();
         spread(data, count).map_while(answer).collect()
     }
 }

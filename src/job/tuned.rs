@@ -14,11 +14,12 @@ use super::values::Task;
 use crate::data::{Examples, Prompts, TextExample, Texts};
 use crate::error::{Result, ensure, error};
 use crate::generate::{self, GenerateConfig, Generated};
+use crate::objective::{Dpo, Grpo, Kto};
 use crate::prompt::{Asker, ChatTemplate, Prompt, PromptFormat, Request};
 use crate::score::Answers;
 use crate::train::{Evaluation, TrainConfig, Trainer};
 use crate::wording::counted;
-use crate::{Backend, CausalLm, Classifier, Prediction, Tokenizer};
+use crate::{Backend, CausalLm, Classifier, Prediction, Tokenizer, lora};
 
 /// What [`Job::open`] gives: a model with its adapter, tokenizer and prompt format.
 #[derive(Debug)]
@@ -50,8 +51,8 @@ impl Job {
     pub fn open(&self) -> Result<Tuned> {
         let tuned = self.open_lazily()?;
         match tuned.sources.task() {
-            Task::CausalLm => tuned.language_model().map(drop)?,
             Task::Classify => tuned.classifier().map(drop)?,
+            _ => tuned.language_model().map(drop)?,
         }
         Ok(tuned)
     }
@@ -153,12 +154,35 @@ impl Tuned {
         Ok(())
     }
 
-    /// Measures loss and accuracy on files that are read by the job's settings.
+    /// Measures loss and accuracy on files that are read by the job's settings. Under DPO and KTO,
+    /// the reference is the base model.
     pub fn evaluate(&self, files: impl IntoIterator<Item = impl Into<PathBuf>>) -> Result<Scores> {
+        self.sources.settings.check_objective(self.sources.task())?;
         match self.sources.task() {
             Task::CausalLm => self.scores(&self.read::<CausalLm>(files)?, self.language_model()?),
             Task::Classify => self.scores(&self.read::<Classifier>(files)?, self.classifier()?),
+            Task::Dpo => {
+                self.against_the_base(&self.read::<Dpo>(files)?, |it: &mut Dpo| &mut it.model)
+            }
+            Task::Kto => {
+                self.against_the_base(&self.read::<Kto>(files)?, |it: &mut Kto| &mut it.model)
+            }
+            Task::Grpo => {
+                self.against_the_base(&self.read::<Grpo>(files)?, |it: &mut Grpo| &mut it.model)
+            }
         }
+    }
+
+    fn against_the_base<T: Learner<Base = CausalLm>>(
+        &self,
+        data: &Data<T>,
+        policy: fn(&mut T) -> &mut CausalLm,
+    ) -> Result<Scores> {
+        let mut base = self.language_model()?.clone();
+        lora::remove(&mut base)?;
+        let mut model = T::of(base, &self.sources.settings, &self.tokenizer)?;
+        policy(&mut model).clone_from(self.language_model()?);
+        self.scores(data, &model)
     }
 
     /// Also has the model answer in place of each reply in the files, and scores these answers.

@@ -11,6 +11,7 @@ use toml::Value;
 
 use crate::adapter::EmbeddingPolicy;
 use crate::lora::{Bias, Init, Targets};
+use crate::objective::DpoLoss;
 use crate::quant::Quantization;
 use crate::train::Schedule;
 
@@ -22,7 +23,17 @@ pub enum Task {
     CausalLm,
     /// Give a text or a pair of texts a label.
     Classify,
+    /// Prefer one reply to another: [`Dpo`](crate::objective::Dpo).
+    Dpo,
+    /// Learn from replies that are marked good or bad: [`Kto`](crate::objective::Kto).
+    Kto,
+    /// Learn from rewards for its own replies: [`Grpo`](crate::objective::Grpo).
+    Grpo,
 }
+
+/// A built-in reward, as it was spelled.
+#[derive(Debug)]
+pub(super) struct RewardName(pub String);
 
 /// How much of the data is held out.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,7 +57,7 @@ pub enum Form {
     List,
     /// Paths, a word each.
     Files,
-    /// Any number of `PATTERN=NUMBER`.
+    /// Any number of values that may hold commas, such as `PATTERN=NUMBER`.
     Pairs,
 }
 
@@ -121,6 +132,7 @@ words! {
         Targets::Names(names) => Some(names.join(",")),
         Targets::Regex(regex) => Some(format!("regex:{regex}")),
     };
+    RewardName: |text| Ok(RewardName(text.into())), |name| Some(name.0.clone()), { const FORMS: [Form; 2] = [Form::Pairs; 2]; };
     Blocks: blocks, |range| Some(format!("{}-{}", range.start(), range.end()));
     RankPattern: pattern, |(pattern, n)| Some(format!("{pattern}={n}")), { const FORMS: [Form; 2] = [Form::Pairs; 2]; };
     AlphaPattern: pattern, |(pattern, n)| Some(format!("{pattern}={n}")), { const FORMS: [Form; 2] = [Form::Pairs; 2]; };
@@ -151,7 +163,15 @@ macro_rules! choices {
 choices! {
     Task {
         Task::CausalLm => "causal-lm": "Predict the next token",
-        Task::Classify => "classify": "Give a text or a pair of texts a label"
+        Task::Classify => "classify": "Give a text or a pair of texts a label",
+        Task::Dpo => "dpo": "Prefer each chosen reply to the rejected one",
+        Task::Kto => "kto": "Learn from replies that are marked good or bad",
+        Task::Grpo => "grpo": "Learn from rewards for its own replies"
+    }
+    DpoLoss {
+        DpoLoss::Sigmoid => "sigmoid": "DPO's own, on summed log-probabilities",
+        DpoLoss::Ipo => "ipo": "Aims at a fixed margin per token",
+        DpoLoss::Robust => "robust": "Sigmoid, with TRL's unbiased label smoothing"
     }
     Method {
         None => "none", Some(Quantization::Int8) => "int8", Some(Quantization::Nf4) => "nf4", Some(Quantization::Fp4) => "fp4"

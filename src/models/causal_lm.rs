@@ -241,17 +241,26 @@ impl CausalLm {
             }
             start += len;
         }
-        let score = |pass: &Pass| -> AnyOp {
-            let head = self.lm_head.projection(pass, targets.len());
-            last(CrossEntropy {
-                head,
-                targets,
-                low_memory: pass.checkpointing(),
-                softcap: self.softcap,
-            })
-        };
+        let score = |pass: &Pass| last(self.scores(targets, pass));
         let lengths = batch.iter().map(|example| example.ids().len()).collect();
         Ok(self.stages(&Tokens { lengths, ..Tokens::new(sequences, pass) }, &rows, score))
+    }
+
+    pub(super) fn scores(&self, targets: Vec<u32>, pass: &Pass) -> CrossEntropy {
+        let head = self.lm_head.projection(pass, targets.len());
+        CrossEntropy { head, targets, low_memory: pass.checkpointing(), softcap: self.softcap }
+    }
+
+    /// The same model, with its logits divided by `temperature`.
+    pub(crate) fn at_temperature(&self, temperature: f64) -> Self {
+        let divided = |value: f32| value / temperature as f32;
+        let (logit_scale, softcap) = (divided(self.logit_scale), self.softcap.map(divided));
+        Self { logit_scale, softcap, ..self.clone() }
+    }
+
+    /// The most tokens that it can read, if it has a table of positions.
+    pub(crate) fn max_len(&self) -> Option<usize> {
+        self.body.embeddings.max_len()
     }
 
     pub(crate) fn stop_tokens(&self) -> &[u32] {
@@ -260,7 +269,7 @@ impl CausalLm {
 }
 
 /// The tokens that the model has to read: nothing after the last scored one can change the loss.
-fn scored_len(example: &Example) -> usize {
+pub(super) fn scored_len(example: &Example) -> usize {
     example.targets().last().map_or(1, |(at, _)| at + 1)
 }
 

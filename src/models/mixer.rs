@@ -128,6 +128,7 @@ impl Mixer {
                 let (sequences, states) =
                     (tokens.sequences.clone(), tokens.cached(self.block, |it| &it.delta));
                 let rule = Arc::new(DeltaRule { heads: heads.clone(), sequences, states });
+                let rule = tokens.along_sequences(rule);
                 let op = self.norms.0[0].op(&tokens.pass);
                 let norm =
                     Arc::new(PerHead { op, cols: 0..delta.width(), head_dim: delta.value_dim });
@@ -142,7 +143,8 @@ impl Mixer {
 
     fn convolution(&self, filter: &Arc<Filter>, tokens: &Tokens<'_>) -> AnyOp {
         let states = tokens.cached(self.block, |cache| &cache.convolution);
-        Arc::new(CausalConv { filter: filter.clone(), sequences: tokens.sequences.clone(), states })
+        let (filter, sequences) = (filter.clone(), tokens.sequences.clone());
+        tokens.along_sequences(Arc::new(CausalConv { filter, sequences, states }))
     }
 
     /// Normalizes and turns `[q | k | v]`, or `q` alone if the others are an earlier block's.

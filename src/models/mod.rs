@@ -7,6 +7,7 @@ mod causal_lm;
 mod classifier;
 mod classifier_head;
 mod comparison;
+mod criterion;
 mod deberta;
 mod embeddings;
 mod footprint;
@@ -24,6 +25,7 @@ mod tokens;
 
 pub use causal_lm::CausalLm;
 pub use classifier::{Classifier, Prediction};
+pub(crate) use criterion::rows_of;
 pub(crate) use loader::as_loaded;
 pub use options::LoadOptions;
 pub(crate) use pretrained::{Pretrained, for_each_pretrained};

@@ -18,6 +18,18 @@ pub(crate) struct Past {
     room: usize,
 }
 
+impl Past {
+    /// A copy, for a sequence that goes on in another way.
+    pub fn fork(&self) -> Result<Self> {
+        let fork = |Cache { keys_and_values, convolution, delta }: &Cache| {
+            let (convolution, delta) = (convolution.fork().into(), delta.fork().into());
+            Ok(Cache { keys_and_values: keys_and_values.fork()?.into(), convolution, delta })
+        };
+        let caches = self.caches.iter().map(fork).collect::<Result<_>>()?;
+        Ok(Self { caches, ids: self.ids.clone(), room: self.room })
+    }
+}
+
 /// A model that reads on in any number of sequences, and is not trained meanwhile.
 pub(crate) struct Session<'a> {
     model: &'a CausalLm,
@@ -31,7 +43,7 @@ impl<'a> Session<'a> {
 
     /// A sequence whose cache is allocated for so many tokens.
     pub fn start(&self, room: usize) -> Past {
-        let room = room.min(self.model.body.embeddings.max_len().unwrap_or(usize::MAX));
+        let room = room.min(self.model.max_len().unwrap_or(usize::MAX));
         let cache = |_| Cache {
             keys_and_values: KvCache::with_room(room).into(),
             convolution: Arc::default(),
@@ -61,7 +73,7 @@ impl<'a> Session<'a> {
 
     /// Whether the model's context has no room for another token.
     pub fn is_full(&self, past: &Past) -> bool {
-        self.model.body.embeddings.max_len() == Some(past.ids.len())
+        self.model.max_len() == Some(past.ids.len())
     }
 
     /// Appends tokens to each sequence, and returns for each the logits of the token after them.

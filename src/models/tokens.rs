@@ -12,7 +12,7 @@ use crate::engine::Backend;
 use crate::engine::kernels::attention::Heads;
 use crate::error::Result;
 use crate::nn::Pass;
-use crate::ops::{self, Angles, AnyOp, Attention, KvCache, Rope, State, chain};
+use crate::ops::{self, Angles, AnyOp, Attention, KvCache, Prefixes, Rope, Rows, State, chain};
 
 /// Sequences laid end to end, without padding.
 pub(super) struct Tokens<'a> {
@@ -20,7 +20,9 @@ pub(super) struct Tokens<'a> {
     pub positions: Vec<u32>,
     /// Which text of a pair each token belongs to. Only encoders have these.
     pub types: Vec<u32>,
+    /// With `prefixes`, these are ranges of their [whole](Prefixes::whole) rows.
     pub sequences: Arc<[Range<usize>]>,
+    pub prefixes: Option<Arc<Prefixes>>,
     /// The whole length of each sequence, of which these tokens may be only a part.
     pub lengths: Vec<usize>,
     pub pass: Pass,
@@ -49,7 +51,43 @@ impl Tokens<'_> {
         let lengths = Vec::from_iter(ranges.iter().map(Range::len));
         let (pass, (types, ropes)) =
             (pass.with_lengths(lengths.iter().copied()), Default::default());
-        Self { ids, positions, types, sequences: ranges.into(), lengths, pass, caches: &[], ropes }
+        let (sequences, prefixes) = (ranges.into(), None);
+        Self { ids, positions, types, sequences, prefixes, lengths, pass, caches: &[], ropes }
+    }
+
+    /// The same for a decoder without dropout, with one row for a token that several sequences have
+    /// after the same tokens. Also returns the rows of each sequence.
+    pub fn sharing(sequences: &[&[u32]], pass: &Pass) -> (Self, Vec<Vec<u32>>) {
+        let (mut ids, mut positions, mut ranges, mut shared) = (vec![], vec![], vec![], vec![]);
+        let (mut whole, mut own, mut after) = (Vec::new(), Vec::new(), HashMap::new());
+        let rows = Vec::from_iter(sequences.iter().map(|sequence| {
+            let (mut rows, earlier) = (Vec::<u32>::new(), ids.len());
+            for (&id, position) in sequence.iter().zip(0..) {
+                rows.push(*after.entry((rows.last().copied(), id)).or_insert_with(|| {
+                    ids.push(id);
+                    positions.push(position);
+                    own.push(whole.len() as u32 + position);
+                    ids.len() as u32 - 1
+                }));
+            }
+            if ids.len() > earlier {
+                shared.push(rows.len() - (ids.len() - earlier));
+                ranges.push(whole.len()..whole.len() + rows.len());
+                whole.extend(&rows);
+            }
+            rows
+        }));
+        let prefixes = (whole.len() > own.len())
+            .then(|| Arc::new(Prefixes { whole, own, shared: shared.into() }));
+        let lengths = ranges.iter().map(Range::len).collect();
+        let rest = Self::new([&ids[..]], pass);
+        (Self { positions, sequences: ranges.into(), prefixes, lengths, ..rest }, rows)
+    }
+
+    /// For an op that carries a state along the [`sequences`](Self::sequences).
+    pub fn along_sequences(&self, op: AnyOp) -> AnyOp {
+        let Some(Prefixes { whole, own, .. }) = self.prefixes.as_deref() else { return op };
+        chain([Arc::new(Rows(whole.clone())), op, Arc::new(Rows(own.clone()))])
     }
 
     pub fn len(&self) -> usize {
@@ -88,6 +126,7 @@ impl Tokens<'_> {
         Attention {
             dropout: self.pass.mask(&format!("attention weights {block}"), dropout, self.len()),
             caches: self.cached(block, |cache| &cache.keys_and_values),
+            prefixes: self.prefixes.clone(),
             ..Attention::new(heads, self.sequences.clone())
         }
     }

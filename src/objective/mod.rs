@@ -1,6 +1,19 @@
-//! What the built-in models are trained for. Each file implements [`Model`](crate::train::Model)
-//! for one objective, and the trainer knows none of them.
+//! What the built-in models are trained for. Each objective is a [`Model`](crate::train::Model), and
+//! the trainer knows none of them.
+//!
+//! A [`CausalLm`](crate::CausalLm) by itself learns the next token. Within a [`Dpo`] it learns from
+//! pairs of replies, within a [`Kto`] from replies that are marked good or bad, and within a
+//! [`Grpo`] from rewards for its own replies. Each takes the model as it is at that moment for its
+//! reference, which shares the base's weights. None of them has any dropout.
 
 mod causal_lm;
 mod checksum;
 mod classification;
+mod dpo;
+mod grpo;
+mod kto;
+mod reference;
+
+pub use dpo::{Dpo, DpoConfig, DpoLoss};
+pub use grpo::{Group, Grpo, GrpoConfig};
+pub use kto::{Kto, KtoConfig};

@@ -3,12 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::Tensor;
+use candle_core::{Result, Tensor};
 
 use super::op::{AnyOp, Context, Op, Output, Value, run};
+use super::rows::Prefixes;
 use crate::engine::kernels::attention::Heads;
 use crate::engine::kernels::relative::Distances;
-use crate::engine::{AttentionCall, KvCache, Mask};
+use crate::engine::{Array, AttentionCall, Engine, KvCache, Mask};
 
 /// It keeps its input. The backward pass computes the scores again.
 pub(crate) struct Attention {
@@ -22,6 +23,8 @@ pub(crate) struct Attention {
     pub positions: Option<Positions>,
     /// gpt-oss's, one for each head, or none. They are frozen.
     pub sinks: Arc<[f32]>,
+    /// With these, the `sequences` are ranges of their [whole](Prefixes::whole) rows.
+    pub prefixes: Option<Arc<Prefixes>>,
 }
 
 /// For DeBERTa's attention, whose scores also depend on how far apart two tokens are.
@@ -34,7 +37,12 @@ pub(crate) struct Positions {
 impl Attention {
     pub fn new(heads: Heads, sequences: Arc<[Range<usize>]>) -> Self {
         let (caches, sinks) = Default::default();
-        Self { heads, sequences, dropout: None, caches, positions: None, sinks }
+        Self { heads, sequences, dropout: None, caches, positions: None, sinks, prefixes: None }
+    }
+
+    fn whole(&self, engine: &dyn Engine, x: Array) -> Result<Array> {
+        let Some(prefixes) = &self.prefixes else { return Ok(x) };
+        engine.select_rows(&x, &prefixes.whole)
     }
 }
 
@@ -54,10 +62,23 @@ impl Op for Attention {
             relative,
             needs_dtable: table_backward.is_some(),
             sinks: self.sinks.clone(),
+            unasked: self.prefixes.as_ref().map(|it| it.shared.clone()).unwrap_or_default(),
         };
-        let (y, saved) = cx.engine.attention(&x.data, &call)?;
-        let backward = cx.backward(needs_dx || call.needs_dtable, move |engine, dy, gradients| {
-            let (dx, dtable) = engine.attention_backward(x.data, &dy, &call, saved)?;
+        let (mut y, saved) =
+            cx.engine.attention(&self.whole(&*cx.engine, x.data.clone())?, &call)?;
+        if let Some(prefixes) = &self.prefixes {
+            y = cx.engine.select_rows(&y, &prefixes.own)?;
+        }
+        let is_needed = needs_dx || call.needs_dtable;
+        let backward = cx.backward(is_needed, move |engine, mut dy, gradients| {
+            if let Some(Prefixes { whole, own, .. }) = self.prefixes.as_deref() {
+                dy = engine.select_rows_backward(&dy, own, whole.len())?;
+            }
+            let (mut dx, dtable) =
+                engine.attention_backward(self.whole(engine, x.data)?, &dy, &call, saved)?;
+            if let Some(Prefixes { whole, own, .. }) = self.prefixes.as_deref() {
+                dx = engine.select_rows_backward(&dx, whole, own.len())?;
+            }
             if let Some(dtable) = dtable {
                 run(table_backward, dtable, gradients)?;
             }

@@ -121,8 +121,33 @@ impl Op for LogProbs {
     }
 }
 
+/// Maps hidden rows to `[[loss, 0]]`, for a loss that the host makes of their targets' log-probabilities.
+pub(crate) struct Criterion<F> {
+    pub log_probs: Arc<LogProbs>,
+    /// Gives the loss, and its slope in each log-probability.
+    pub loss: F,
+}
+
+impl<F: Fn(Vec<f32>) -> (f64, Vec<f32>) + Send + Sync> Op for Criterion<F> {
+    fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
+        let (log_probs, inner) = self.log_probs.clone().forward(x, needs_dx, cx)?;
+        let (loss, slopes) = (self.loss)(log_probs.data.into_tensor()?.flatten_all()?.to_vec1()?);
+        let (device, rows) = (cx.backend.device().clone(), slopes.len());
+        let y = cx.engine.import(&Tensor::new(&[[loss as f32, 0.0]], &device)?);
+        let backward = cx.backward(inner.is_some(), move |engine, dy, gradients| {
+            let slopes = engine.import(&Tensor::from_vec(slopes, (rows, 1), &device)?);
+            run(inner, engine.scale_rows(slopes, &dy)?, gradients)
+        });
+        Ok((y.into(), backward))
+    }
+
+    fn trainable(&self) -> Vec<Tensor> {
+        self.log_probs.trainable()
+    }
+}
+
 /// The sum of the scores of one model on several parts of a batch. Each part ignores its input and
-/// ends in a [`CrossEntropy`].
+/// ends in a [`CrossEntropy`] or a [`Criterion`].
 pub(crate) struct Total(pub Vec<AnyOp>);
 
 impl Op for Total {

@@ -32,7 +32,7 @@ pub(crate) use experts::{Experts, Gate};
 pub(crate) use graph::{apply, nothing};
 pub(crate) use join::{concat, gated, residual, sum, weighted};
 pub(crate) use linear::{ForwardHook, Projection, projections};
-pub(crate) use loss::{CrossEntropy, LogProbs, Total};
+pub(crate) use loss::{Criterion, CrossEntropy, LogProbs, Total};
 pub(crate) use norm::{PreNorm, Unweighted};
 pub(crate) use op::AnyOp;
 pub use pass::Pass;
@@ -40,7 +40,7 @@ pub(crate) use pointwise::{Scale, ScaleRows, softcapped};
 pub(crate) use probe::{Probe, RowOwners};
 pub(crate) use rerun::rerun_in_backward;
 pub(crate) use routing::Routing;
-pub(crate) use rows::{PerHead, Rows, columns};
+pub(crate) use rows::{PerHead, Prefixes, Rows, columns};
 
 pub(crate) use crate::engine::{
     Activation, Angles, CausalConv, DeltaRule, Factors, Filter, KvCache, LinearLayer, Lookup,

@@ -19,6 +19,11 @@ use crate::engine::{Lengths, Mask};
 pub struct Pass {
     /// The key of the training step; none in evaluation.
     key: Option<u64>,
+    /// The optimizer steps before this one.
+    step: usize,
+    is_without_dropout: bool,
+    /// What the model has [surveyed](crate::train::Model::survey) of the whole step.
+    survey: Option<Arc<[f64]>>,
     /// The place of the batch's first example within its optimizer step.
     first_example: usize,
     /// A key per token, from its example and position, once the lengths are known.
@@ -41,12 +46,36 @@ impl Pass {
 
     /// Dropout and gradients. The same `seed` and `step` draw the same dropout masks.
     pub fn train(seed: u64, step: usize) -> Self {
-        Self { key: Some(derive(seed, step as u64)), ..Self::eval() }
+        Self { key: Some(derive(seed, step as u64)), step, ..Self::eval() }
     }
 
     /// Whether this is a training pass.
     pub fn is_training(&self) -> bool {
         self.key.is_some()
+    }
+
+    /// The sums over all ranks of the model's [survey](crate::train::Model::survey), if the trainer
+    /// has made one.
+    pub fn survey(&self) -> Option<&[f64]> {
+        self.survey.as_deref()
+    }
+
+    pub(crate) fn with_survey(self, sums: Vec<f64>) -> Self {
+        Self { survey: Some(sums.into()), ..self }
+    }
+
+    /// In training: the step's key, the steps before it, and the batch's place within it.
+    pub(crate) fn place(&self) -> Option<(u64, usize, usize)> {
+        Some((self.key?, self.step, self.first_example))
+    }
+
+    pub(crate) fn without_dropout(&self) -> Self {
+        Self { is_without_dropout: true, ..self.clone() }
+    }
+
+    /// An evaluation pass that works in the same memory.
+    pub(crate) fn untracked(&self) -> Self {
+        Self { key: None, collector: None, ..self.clone() }
     }
 
     /// Says that the rows of the layers' inputs are the tokens of examples of these lengths, one
@@ -160,7 +189,7 @@ impl Pass {
 
     /// The dropout mask for `rows` rows at the named place in the model, if anything is dropped.
     pub(crate) fn mask(&self, place: &str, probability: f64, rows: usize) -> Option<Mask> {
-        let key = self.key.filter(|_| probability > 0.0)?;
+        let key = self.key.filter(|_| probability > 0.0 && !self.is_without_dropout)?;
         let row_keys = match &self.token_keys {
             Some(keys) if keys.len() == rows => keys.clone(),
             _ => (0..rows).map(|row| derive(key, (self.first_example + row) as u64)).collect(),

@@ -18,6 +18,16 @@ impl Op for Rows {
     }
 }
 
+/// For a batch whose sequences begin alike, and that has one row for the tokens that they share.
+pub(crate) struct Prefixes {
+    /// The row of each token of the whole sequences, laid end to end.
+    pub whole: Vec<u32>,
+    /// For each row, its first place there.
+    pub own: Vec<u32>,
+    /// For each sequence, how many of its tokens an earlier one has too.
+    pub shared: Arc<[usize]>,
+}
+
 /// Picks runs of the input's columns, and lays them side by side.
 pub(crate) fn columns(runs: impl IntoIterator<Item = Range<usize>>) -> AnyOp {
     Arc::new(Columns(runs.into_iter().collect()))

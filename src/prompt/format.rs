@@ -130,6 +130,17 @@ impl Prompt {
     }
 }
 
+impl Turns {
+    /// Asks for the reply to a whole conversation.
+    pub fn ask(&self, tokenizer: &Tokenizer, conversation: &Conversation) -> Result<Prompt> {
+        let text = self.renderer.render(conversation, true)?;
+        let shows_tools = self.renderer.shows_tools(conversation, &text, true);
+        ensure!(shows_tools, Config, "the chat template leaves out the tools; {KNOWS_TOOLS}");
+        let (lead, ends, has_channels) = (self.lead.clone(), self.answer_ends(), self.has_channels);
+        Ok(Prompt { ids: tokenizer.locate(&text)?.0, lead, ends, has_channels })
+    }
+}
+
 impl PromptFormat {
     /// Leaves a request's text as it is.
     pub fn new() -> Self {
@@ -231,12 +242,7 @@ impl PromptFormat {
         tokenizer: &Tokenizer,
         conversation: &Conversation,
     ) -> Result<Prompt> {
-        let turns = Turns::new(template, tokenizer)?;
-        let text = turns.renderer.render(conversation, true)?;
-        let shows_tools = turns.renderer.shows_tools(conversation, &text, true);
-        ensure!(shows_tools, Config, "the chat template leaves out the tools; {KNOWS_TOOLS}");
-        let (ends, has_channels) = (turns.answer_ends(), turns.has_channels);
-        Ok(Prompt { ids: tokenizer.locate(&text)?.0, lead: turns.lead, ends, has_channels })
+        Turns::new(template, tokenizer)?.ask(tokenizer, conversation)
     }
 
     /// Words and tokenizes a request.

@@ -3,7 +3,7 @@
 use serde_json::{Deserializer, Value};
 
 /// The object or array that is all of the text.
-pub(super) fn parse(text: &str) -> Option<Value> {
+pub(crate) fn parse(text: &str) -> Option<Value> {
     serde_json::from_str(text).ok().filter(|value: &Value| value.is_object() || value.is_array())
 }
 

@@ -12,9 +12,9 @@ mod answers;
 mod comparison;
 mod estimate;
 mod grade;
-mod json;
+pub(crate) mod json;
 mod metric;
-mod number;
+pub(crate) mod number;
 mod overlap;
 mod replies;
 

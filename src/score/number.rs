@@ -15,7 +15,7 @@ fn find_last(text: &str) -> Option<Match<'_>> {
 }
 
 /// The number in one spelling, so that `1,200.50` equals `1200.5`.
-pub(super) fn last(text: &str) -> Option<String> {
+pub(crate) fn last(text: &str) -> Option<String> {
     find_last(text).map(|found| spelled(text, found))
 }
 

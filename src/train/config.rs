@@ -122,7 +122,7 @@ impl TrainConfig {
         freeze_tokens: bool,
     }
 
-    pub(super) fn examples_per_step(&self) -> usize {
+    pub(crate) fn examples_per_step(&self) -> usize {
         self.batch_size.saturating_mul(self.grad_accum)
     }
 

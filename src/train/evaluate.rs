@@ -47,9 +47,10 @@ impl Trainer {
     ) -> Result<Tally> {
         self.config.validate()?;
         check_all(model, data, "the evaluation data")?;
-        let own = &data[self.cluster.share(data.iter().map(|example| model.tokens(example)))];
+        let share = self.cluster.share(data.iter().map(|example| model.tokens(example)));
         let pass = Pass::eval().in_parts_of(self.config.micro_batch_tokens);
-        let (pass, mut done) = (pass.for_part(0, false, &self.pool), 0);
+        let (own, pass, mut done) = (&data[share.clone()], pass.for_part(0, false, &self.pool), 0);
+        let pass = self.surveyed(model, &Vec::from_iter(data), share, pass)?;
         let mut tally = Tally { correct: Some(0), ..Tally::default() };
         for batch in own.chunks(self.config.batch_size.div_ceil(self.cluster.size())) {
             self.check_stop()?;

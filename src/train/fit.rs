@@ -8,7 +8,7 @@ use super::evaluate::check_all;
 use super::pins;
 use super::progress::Progress;
 use super::trainer::trainable;
-use super::{Event, FitOptions, Model, RunFolder, Summary, TrainConfig, Trainer};
+use super::{Event, FitOptions, Loss, Model, RunFolder, Summary, TrainConfig, Trainer};
 use crate::engine::kernels::Pool;
 use crate::engine::kernels::random::{derive, key_of};
 use crate::error::{ErrorKind, Result, ensure, error};
@@ -76,6 +76,7 @@ impl Trainer {
             "evaluating during the run needs evaluation data"
         );
         let per_epoch = data.len().div_ceil(config.examples_per_step());
+        let per_epoch = per_epoch.saturating_mul(model.steps_per_sample().unwrap_or(1));
         let steps = config.steps.unwrap_or(per_epoch.saturating_mul(config.epochs));
         ensure!(
             config.warmup <= steps,
@@ -121,6 +122,12 @@ impl<M: Model> Run<'_, M> {
                     "the run was stopped after step {done} of {}", self.steps
                 ));
             }
+            Err(fault) if fault.kind() == ErrorKind::Reward && self.folder.is_some() => {
+                self.save()?;
+                let (done, steps) = (self.progress.step, self.steps);
+                let saved = format!(". The run is saved after step {done} of {steps}");
+                return Err(fault.followed_by(saved));
+            }
             // Rank 0 has found that out on its own, before a save.
             Err(fault)
                 if fault.kind() == ErrorKind::NonFinite
@@ -148,12 +155,16 @@ impl<M: Model> Run<'_, M> {
 
     fn take_steps(&mut self) -> Result<()> {
         let config = self.trainer.config.clone();
-        let mut order = order(self.data.len(), self.progress.step, &config);
+        let round = self.model.steps_per_sample().unwrap_or(1);
+        let mut order = order(self.data.len(), self.progress.step / round, &config);
         loop {
             let done = self.progress.step;
+            let last_round = || done.saturating_sub(round - 1)..=done;
             let is_due = done == 0
                 || done == self.steps
-                || config.eval_every.is_some_and(|every| done.is_multiple_of(every));
+                || config
+                    .eval_every
+                    .is_some_and(|every| last_round().any(|it| it.is_multiple_of(every)));
             if let Some(data) = self.eval_data.filter(|_| is_due && !self.progress.is_evaluated()) {
                 self.evaluate(data)?;
             }
@@ -161,14 +172,20 @@ impl<M: Model> Run<'_, M> {
                 || config.early_stopping.is_some_and(|patience| self.progress.stale >= patience)
             {
                 return Ok(());
-            } else if self.folder.as_ref().is_some_and(|folder| folder.is_due(done)) {
+            } else if self
+                .folder
+                .as_ref()
+                .is_some_and(|folder| last_round().any(|it| folder.is_due(it)))
+            {
                 self.save()?;
             }
             let indices = order.next().unwrap_or_default();
             let examples: Vec<_> = indices.into_iter().map(|index| &self.data[index]).collect();
-            let step = self.trainer.take_step(self.model, &examples, self.steps)?;
-            self.progress.add_step(&step);
-            self.emit(Event::Stepped(step))?;
+            for _ in 0..round.min(self.steps - done) {
+                let step = self.trainer.take_step(self.model, &examples, self.steps)?;
+                self.progress.add_step(&step);
+                self.emit(Event::Stepped(step))?;
+            }
         }
     }
 
@@ -207,12 +224,17 @@ impl<M: Model> Run<'_, M> {
 
     /// The loss that the examples of the first step have now.
     fn first_step_loss(&self) -> Result<Option<f64>> {
+        // The loss of samples says nothing of progress.
+        if self.model.steps_per_sample().is_some() {
+            return Ok(None);
+        }
         let config = &self.trainer.config;
         let indices = order(self.data.len(), 0, config).next().unwrap_or_default();
-        let (mut sum, mut count) = (0.0, 0);
-        for batch in indices.chunks(config.batch_size.div_ceil(self.trainer.cluster.size())) {
-            let batch: Vec<_> = batch.iter().map(|&index| &self.data[index]).collect();
-            let loss = self.model.loss(&batch, &Pass::eval())?;
+        let step = Vec::from_iter(indices.into_iter().map(|index| &self.data[index]));
+        let survey = self.model.survey(&step, 0..step.len(), &Pass::eval())?;
+        let (pass, mut sum, mut count) = (Pass::eval().with_survey(survey), 0.0, 0);
+        for batch in step.chunks(config.batch_size.div_ceil(self.trainer.cluster.size())) {
+            let loss = self.model.loss(batch, &pass)?;
             (sum, count) = (sum + loss.value()?, count + loss.count());
         }
         Ok(Some(sum / count as f64).filter(|loss| loss.is_finite()))
@@ -220,7 +242,13 @@ impl<M: Model> Run<'_, M> {
 
     /// Until another step follows, nothing else shows that an update was ruinous.
     fn try_weights(&mut self, after: &str) -> Result<()> {
-        if self.model.loss(&[&self.data[0]], &Pass::eval())?.value()?.is_finite() {
+        let (first, pass) = (&[&self.data[0]], &Pass::eval());
+        let loss = match self.model.steps_per_sample() {
+            // It is the rewards that may have failed.
+            Some(_) => Loss::new(self.model.outputs(first, pass)?.sum_all()?, 1),
+            None => self.model.loss(first, pass)?,
+        };
+        if loss.value()?.is_finite() {
             Ok(())
         } else {
             Err(self.trainer.diverged(&format!("the loss is not finite after {after}")))

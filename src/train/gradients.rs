@@ -45,8 +45,11 @@ impl Trainer {
     ) -> Result<Totals> {
         let (collector, mut own) = (Collector::default(), Tally::default());
         let (mut loss, mut unread) = (0.0, Vec::new());
-        for (batch, pass) in self.batches(model, examples) {
-            self.check_stop()?;
+        let round = model.steps_per_sample();
+        for (batch, pass) in self.batches(model, examples)? {
+            if self.optimizer.updates().is_multiple_of(round.unwrap_or(1)) {
+                self.check_stop()?;
+            }
             let part = model.loss(batch, &pass.collected_by(&collector))?;
             own.metrics.add_all(&part.metrics);
             if part.count == 0 {
@@ -62,7 +65,8 @@ impl Trainer {
         let mut gradients = Vec::new();
         for (index, (_, var)) in parameters.iter().enumerate() {
             let gradient = collector.take(var)?;
-            own.missing.extend((gradient.is_none() && own.count > 0).then_some(index));
+            let is_due = own.count > 0 && round.is_none();
+            own.missing.extend((gradient.is_none() && is_due).then_some(index));
             gradients.push(gradient.map_or_else(|| var.zeros_like(), Ok)?);
         }
 
@@ -110,7 +114,7 @@ impl Trainer {
         &self,
         model: &M,
         examples: &'a [&'e M::Example],
-    ) -> impl Iterator<Item = (&'a [&'e M::Example], Pass)> {
+    ) -> Result<impl Iterator<Item = (&'a [&'e M::Example], Pass)>> {
         let TrainConfig { seed, batch_size, gradient_checkpointing, .. } = self.config;
         let own = self.cluster.share(examples.iter().map(|example| model.tokens(example)));
         let size = match self.cluster.size() {
@@ -119,9 +123,11 @@ impl Trainer {
         };
         let pass =
             Pass::train(seed, self.optimizer.updates()).in_parts_of(self.config.micro_batch_tokens);
-        examples[own.clone()].chunks(size).zip(own.step_by(size)).map(move |(batch, first)| {
+        let pass = pass.for_part(0, gradient_checkpointing, &self.pool);
+        let pass = self.surveyed(model, examples, own.clone(), pass)?;
+        Ok(examples[own.clone()].chunks(size).zip(own.step_by(size)).map(move |(batch, first)| {
             (batch, pass.clone().for_part(first, gradient_checkpointing, &self.pool))
-        })
+        }))
     }
 }
 

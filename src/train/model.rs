@@ -1,5 +1,7 @@
 //! What the trainer asks of a model.
 
+use std::ops::Range;
+
 use candle_core::{DType, Device, Tensor};
 
 use super::TrainConfig;
@@ -78,6 +80,30 @@ pub trait Model: ModuleTree {
     /// [ranks](super::Cluster) share a step by them.
     fn tokens(&self, _example: &Self::Example) -> usize {
         1
+    }
+
+    /// For a loss that depends on its whole step, as KTO's does: sums over the `own` examples of the
+    /// `step`, always as many. The trainer adds those of all ranks, and [`loss`](Self::loss) finds
+    /// them in [`Pass::survey`]. An evaluation counts as one step.
+    fn survey(
+        &self,
+        _step: &[&Self::Example],
+        _own: Range<usize>,
+        _pass: &Pass,
+    ) -> Result<Vec<f64>> {
+        Ok(Vec::new())
+    }
+
+    /// For a model that learns from its own samples, as GRPO does: how many steps in a row get the
+    /// same examples. A run is saved, evaluated or stopped only between such rounds. A step may
+    /// then have no gradient.
+    fn steps_per_sample(&self) -> Option<usize> {
+        None
+    }
+
+    /// The names and values of the loss's own settings. A resumed run and all ranks must keep to them.
+    fn settings(&self) -> Vec<(&'static str, String)> {
+        Vec::new()
     }
 
     /// Runs every token of the batch through the model, and returns something that depends on all

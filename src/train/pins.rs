@@ -137,6 +137,8 @@ pub(super) fn of<M: Model>(
         ("the quantization", or_none(methods.reduce(|a, b| a + ", " + &b))),
     ];
 
+    pins.extend(model.settings());
+
     let (plan, parameters) = (lora::current(model)?, lora::parameters(model)?);
     if let Some(checkpoint) = &plan.info.checkpoint {
         // These say who saved it and how, which the weights' fingerprint does not mind either.

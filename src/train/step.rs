@@ -9,7 +9,7 @@ use super::trainer::trainable;
 use super::{Model, Schedule, Step, TrainConfig, Trainer, pins};
 use crate::engine::Floats;
 use crate::engine::kernels::parallel;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::nn::backend_of;
 
 /// What [`Model::check_gradients`] is given.
@@ -107,7 +107,13 @@ impl Trainer {
         let (parameters, backend, done) =
             (trainable(model)?, backend_of(model)?, self.optimizer.updates());
         let Totals { loss, count, metrics, gradients, squares } =
-            self.totals(model, examples, &parameters, &backend)?;
+            match self.totals(model, examples, &parameters, &backend) {
+                // Sampling stops at that, before there is a loss.
+                Err(fault) if fault.kind() == ErrorKind::NonFinite => {
+                    return Err(self.diverged(&format!("{fault} at step {}", done + 1)));
+                }
+                totals => totals?,
+            };
 
         let (step, loss) = (done + 1, loss / count as f64);
         if !loss.is_finite() {

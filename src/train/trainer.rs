@@ -1,19 +1,20 @@
 //! The trainer's state. Other files give it its steps, its loop and its evaluation.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use candle_core::Var;
 
 use super::adamw::AdamW;
-use super::{Cluster, TrainConfig};
+use super::{Cluster, Model, TrainConfig};
 use crate::engine::kernels::Pool;
 use crate::error::{Result, ensure};
 use crate::lora;
-use crate::nn::{ModuleTree, for_each_weight};
+use crate::nn::{ModuleTree, Pass, for_each_weight};
 
-/// Trains the adapter of any [`Model`](super::Model).
+/// Trains the adapter of any [`Model`].
 ///
 /// The same settings, data and starting adapter give the same result, bit for bit, at any number
 /// of threads on one kind of CPU. Another number of [ranks](Cluster) changes it only by rounding.
@@ -49,6 +50,26 @@ impl Trainer {
     #[must_use]
     pub fn stop_on(self, flag: Arc<AtomicBool>) -> Self {
         Self { stop: flag, ..self }
+    }
+
+    /// `pass` with the model's survey of a step, of which this rank has the `own` examples.
+    pub(super) fn surveyed<M: Model>(
+        &self,
+        model: &M,
+        step: &[&M::Example],
+        own: Range<usize>,
+        pass: Pass,
+    ) -> Result<Pass> {
+        let own = model.survey(step, own, &pass.untracked())?;
+        if own.is_empty() {
+            return Ok(pass);
+        }
+        // As bits, since they may be NaN.
+        let all = self
+            .cluster
+            .exchange("surveying", Vec::from_iter(own.iter().map(|it| it.to_bits())))?;
+        let sum = |at| all.iter().filter_map(|own| own.get(at).copied().map(f64::from_bits)).sum();
+        Ok(pass.with_survey((0..own.len()).map(sum).collect()))
     }
 
     pub(super) fn check_stop(&self) -> Result<()> {

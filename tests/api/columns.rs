@@ -106,14 +106,14 @@ fn rows_of_another_task_are_refused_where_the_task_is_a_guess() {
         (json!({ "text": "a", "positive": "b" }), "embedding"),
         (
             with(chat.clone(), json!({ "chosen": chat["messages"], "rejected": chat["messages"] })),
-            "DPO",
+            "Task::Dpo",
         ),
     ] {
         assert_fails(read(&row, guessing()), &[task, ".task(Task::CausalLm)"]);
         assert_eq!(read(&row, ReadOptions::new()).unwrap().len(), 1);
     }
     let preferences = json!({ "prompt": "a", "chosen": "b", "rejected": "c" });
-    assert_fails(read(&preferences, guessing()), &["DPO", ".completion_column(..)"]);
+    assert_fails(read(&preferences, guessing()), &["Task::Dpo", ".completion_column(..)"]);
     assert_eq!(
         read(&preferences, guessing().completion_column("chosen")).unwrap().unused_columns(),
         ["rejected"]

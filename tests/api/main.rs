@@ -44,11 +44,15 @@ mod lengths;
 mod machine_cli;
 mod memory;
 mod merging;
+mod objectives;
+#[cfg(all(feature = "cli", unix))]
+mod objectives_cli;
 mod other_base;
 mod own_llama;
 mod own_model;
 mod peft;
 mod pickled;
+mod preference_data;
 mod quantization;
 #[cfg(feature = "cli")]
 mod quantization_cli;

@@ -158,9 +158,18 @@ impl Console {
                 self.steps.store(steps, Relaxed);
                 self.progress("training", done, steps, format!("step {done}/{steps}"))
             }
-            Event::Training(train::Event::Stepped(Step { step, loss, grad_norm, lr, .. })) => {
+            Event::Training(train::Event::Stepped(Step {
+                step,
+                loss,
+                grad_norm,
+                lr,
+                metrics,
+                ..
+            })) => {
                 let steps = self.steps.load(Relaxed);
-                let figures = format!("loss {loss:.4}, grad norm {grad_norm:.2}, lr {lr:.1e}");
+                let (name, value) =
+                    metrics.get("reward").map_or(("loss", loss), |it| ("reward", it));
+                let figures = format!("{name} {value:.4}, grad norm {grad_norm:.2}, lr {lr:.1e}");
                 self.progress("training", step, steps, format!("step {step}/{steps}, {figures}"))
             }
             Event::Sample(before, Sample { prompt, expected, answer, .. }) => {

@@ -6,7 +6,6 @@ use candle_tune::Result;
 use candle_tune::generate::GenerateConfig;
 use candle_tune::job::{CompareOptions, Job};
 use candle_tune::score::Answers;
-use candle_tune::train::Evaluation;
 use serde_json::json;
 
 use crate::console::{Console, Report, counted};
@@ -17,6 +16,8 @@ use crate::scores;
 #[derive(clap::Args)]
 #[command(args = flags::of(&["model"]).map(|arg| arg.required_unless_present("adapter")))]
 #[command(args = flags::of(&["revision allow-other-base", QUANTIZE, DEVICE, "task labels data", TEXTS, PROMPTS, CLASSES]))]
+#[command(args = flags::of(&["beta loss-type reward reward-command reward-weights reward-timeout"]))]
+#[command(group = clap::ArgGroup::new("answers").args(["generate", "reward", "reward-command"]).multiple(true))]
 pub struct Args {
     /// Adapters to measure: folders, or OWNER/NAME or OWNER/NAME@REVISION on the hub. Several give a table
     #[arg(long, value_name = "ID|DIR", num_args = 1.., help_heading = "Model")]
@@ -36,7 +37,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Generation")]
-#[command(mut_group("Sampling", |group| group.requires("generate")))]
+#[command(mut_group("Sampling", |group| group.requires("answers")))]
 #[command(mut_arg("max_tokens", |arg| arg.help("The most tokens of an answer [default: a little more than the longest reply has]")))]
 struct Answering {
     /// Have the model answer in place of each reply in the data, and score its answers
@@ -52,6 +53,15 @@ struct Answering {
 pub fn run(args: &Args, job: Job, console: &Console) -> Result<Report> {
     let (job, answering) = (with(job, args.batch_size, Job::batch_size), &args.answering);
     let config = with(answering.sampling.config()?, args.batch_size, GenerateConfig::batch_size);
+    let has_rewards = !job.get("reward").is_empty() || !job.get("reward_command").is_empty();
+    let greedy =
+        with(GenerateConfig::new(), answering.sampling.max_tokens, GenerateConfig::max_tokens);
+    if has_rewards && (answering.generate || answering.sampling.config()? != greedy) {
+        return Err(flags::usage(
+            "rewards are given to greedy answers, and of the flags for generation take only --max-tokens",
+        ));
+    }
+    let job = with(job, answering.sampling.max_tokens.filter(|_| has_rewards), Job::max_tokens);
     let config = answering.generate.then_some(config);
     let failures = |json: &mut serde_json::Value, answers: Option<&Answers>, whose: &str| {
         let Some(answers) = answers else { return String::new() };
@@ -87,12 +97,11 @@ pub fn run(args: &Args, job: Job, console: &Console) -> Result<Report> {
         Some(config) => tuned.evaluate_answers(files, config)?,
         None => tuned.evaluate(files)?,
     };
-    let Evaluation { loss, accuracy, macro_f1, examples, .. } = scores.evaluation;
-    let mut json = json!({
-        "loss": loss, "perplexity": scores.evaluation.perplexity(), "accuracy": accuracy, "tokens": scores.tokens, "examples": examples,
-    });
-    if let Some(score) = macro_f1 {
-        json["macro_f1"] = score.into();
+    let evaluation = scores.evaluation;
+    let mut json = json!({ "tokens": scores.tokens, "examples": evaluation.examples });
+    let perplexity = evaluation.metrics.is_empty().then(|| ("perplexity", evaluation.perplexity()));
+    for (name, value) in evaluation.figures().chain(perplexity) {
+        json[name] = value.into();
     }
     if let Some(answers) = &scores.answers {
         scores::add(&mut json, &answers.scores, Some(answers));

@@ -18,11 +18,14 @@ pub fn run(job: Job, console: &Console) -> Result<Report> {
         console.show(event);
     });
     let outcome = job.train().map_err(|fault| {
-        if fault.kind() != ErrorKind::Interrupted {
-            return fault;
-        }
         let advice = format!("To go on: candle-tune train --resume --out {}", flags::quoted(&out));
-        Error::new(fault.kind(), format!("{fault}, and is saved. {advice}"))
+        match fault.kind() {
+            kind @ ErrorKind::Interrupted => {
+                Error::new(kind, format!("{fault}, and is saved. {advice}"))
+            }
+            kind @ ErrorKind::Reward => Error::new(kind, format!("{fault}. {advice}")),
+            _ => fault,
+        }
     })?;
     Ok(report(outcome, &out))
 }
@@ -43,12 +46,21 @@ fn report(outcome: Outcome, out: &str) -> Report {
         (json["best_step"], json["stopped_early"]) = (best.into(), summary.stopped_early.into());
     }
     if let Some((before, after)) = summary.before.zip(summary.after) {
-        text += &format!("; the evaluation loss went from {:.4} to {:.4}", before.loss, after.loss);
-        (json["eval_loss_before"], json["eval_loss_after"]) =
-            (json!(before.loss), json!(after.loss));
-        if let Some((accuracy, score)) = after.accuracy.zip(after.macro_f1) {
-            text += &format!(", and the accuracy is {:.1}%", 100.0 * accuracy);
-            (json["eval_accuracy"], json["eval_macro_f1"]) = (accuracy.into(), score.into());
+        let (name, key, before, last) = match [before, after].map(|it| it.metrics.get("reward")) {
+            [Some(before), Some(after)] => ("reward", "reward", before, after),
+            _ => ("evaluation loss", "eval_loss", before.loss, after.loss),
+        };
+        text += &format!("; the {name} went from {before:.4} to {last:.4}");
+        (json[format!("{key}_before")], json[format!("{key}_after")]) =
+            (json!(before), json!(last));
+        // A language model's share of right tokens says little.
+        let is_telling = after.macro_f1.is_some() || !after.metrics.is_empty();
+        for (name, value) in after.figures().filter(|it| is_telling && it.0 != "loss") {
+            json[format!("eval_{name}")] = value.into();
+            text.extend(
+                (name == "accuracy")
+                    .then(|| format!(", and the accuracy is {:.1}%", 100.0 * value)),
+            );
         }
     }
     if let Some(comparison) = &outcome.scores {

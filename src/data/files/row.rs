@@ -104,6 +104,25 @@ impl<'a> Row<'a> {
         unread.map(|((name, cell), _)| (*name, cell))
     }
 
+    /// All cells that are not to be ignored.
+    pub fn columns(&self) -> impl Iterator<Item = (&'a str, &'a Value)> {
+        self.names.iter().copied().zip(self.cells).filter(|(name, _)| !self.ignores(name))
+    }
+
+    /// Reads the row in two ways, of which neither sees what the other has read.
+    pub fn twice<W, T>(
+        &self,
+        [one, other]: [W; 2],
+        read: impl Fn(W) -> Result<T>,
+    ) -> Result<[T; 2]> {
+        let apart = self.used.clone();
+        let first = read(one)?;
+        self.used.iter().zip(&apart).for_each(|(used, apart)| used.swap(apart));
+        let second = read(other)?;
+        self.used.iter().zip(apart).for_each(|(used, apart)| used.set(used.get() || apart.get()));
+        Ok([first, second])
+    }
+
     /// The first of these columns that has something in it and has not been read.
     pub fn unread_of(&self, names: &[&str]) -> Option<(&'a str, &'a Value)> {
         self.unread().find(|(name, cell)| is_among(name, names) && !is_empty(cell))

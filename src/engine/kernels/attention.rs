@@ -64,6 +64,17 @@ pub(crate) struct Extras<'a> {
     pub relative: Option<Relative<'a>>,
     /// For each head or for none, a score that takes its share of the softmax and has no value.
     pub sinks: &'a [f32],
+    /// For each sequence or for none: how many of its first tokens need no output, and get no
+    /// gradient of one.
+    pub unasked: &'a [usize],
+}
+
+impl Extras<'_> {
+    /// The first query to compute of the sequence in these `rows`. A single one would round otherwise.
+    fn first_query(&self, sequences: &[Range<usize>], rows: &Range<usize>) -> usize {
+        let sequence = sequences.partition_point(|own| own.end <= rows.start);
+        self.unasked.get(sequence).map_or(0, |&count| count.min(rows.len().saturating_sub(2)))
+    }
 }
 
 /// The inputs of one task. The queries are those of the last of the keys' tokens.
@@ -128,22 +139,23 @@ impl Heads {
         self,
         x: &'a Buffer,
         past: Option<View<'a>>,
-        tile: &Tile<'_>,
+        (tile, first_query): (&Tile<'_>, usize),
         dropout: Dropout<'a>,
-        Extras { relative, sinks }: Extras<'a>,
+        Extras { relative, sinks, .. }: Extras<'a>,
     ) -> Head<'a> {
         let index = tile.cols.start / tile.cols.len();
         let kv = past.unwrap_or_else(|| x.view().block(tile.rows.clone(), self.key_values()));
         let columns = |head: usize| head * self.head_dim..(head + 1) * self.head_dim;
         let kv_head = index / (self.num_heads / self.num_kv_heads);
+        let first_token = tile.rows.start + first_query;
         Head {
-            q: x.view().block(tile.rows.clone(), columns(index)),
+            q: x.view().block(first_token..tile.rows.end, columns(index)),
             k: kv.columns(columns(kv_head)),
             v: kv.columns(columns(self.num_kv_heads + kv_head)),
             heads: self,
             relative,
             sink: sinks.get(index).copied(),
-            first_token: tile.rows.start,
+            first_token,
             index,
             dropout,
         }
@@ -160,10 +172,12 @@ impl Heads {
     ) -> Buffer {
         let mut y = x.with_cols(self.width());
         let tiles = y.view_mut().tiles(sequences.iter().cloned(), self.head_dim);
-        parallel::for_each(tiles, |tile| {
+        parallel::for_each(tiles, |mut tile| {
             let sequence = sequences.partition_point(|rows| rows.end <= tile.rows.start);
-            let head = self.head(x, pasts.get(sequence).copied(), &tile, dropout, extras);
-            with_idle(&SCRATCH, |scratch| head.forward(tile.view, scratch));
+            let first = extras.first_query(sequences, &tile.rows);
+            let head = self.head(x, pasts.get(sequence).copied(), (&tile, first), dropout, extras);
+            let out = tile.view.block(first..tile.rows.len(), 0..self.head_dim);
+            with_idle(&SCRATCH, |scratch| head.forward(out, scratch));
         });
         y
     }
@@ -185,8 +199,10 @@ impl Heads {
         let tiles = parts.view_mut().tiles(sequences.iter().cloned(), 3 * size);
         let wanted = table_gradient.is_some();
         let blocks = parallel::map(tiles, |tile| {
-            let head = self.head(x, None, &tile, dropout, extras);
-            let dy = dy.view().block(tile.rows, head.index * size..(head.index + 1) * size);
+            let first = extras.first_query(sequences, &tile.rows);
+            let head = self.head(x, None, (&tile, first), dropout, extras);
+            let columns = head.index * size..(head.index + 1) * size;
+            let dy = dy.view().block(head.first_token..tile.rows.end, columns);
             with_idle(&SCRATCH, |scratch| head.backward(dy, tile.view, wanted, scratch))
         });
         if let Some(table) = table_gradient {
@@ -334,7 +350,9 @@ impl<'a> Head<'a> {
         scratch.keys_t.pack_all(self.k.t());
         scratch.keys.pack_all(self.k);
         scratch.values.pack_all(self.v.t());
-        let mut shares = self.shares(out.columns(0..size));
+        let asked = self.k.rows() - self.q.rows()..self.k.rows();
+        (0..asked.start).for_each(|i| out.row(i)[..size].fill(0.0));
+        let mut shares = self.shares(out.block(asked, 0..size));
         let sums: Vec<_> = if shares.len() == 1 {
             vec![self.backward_share(dy, shares.remove(0), terms.as_mut(), scratch)]
         } else {

@@ -14,8 +14,8 @@ const TAGS: &str = "\ntags:\n";
 /// `out` is the adapter's folder.
 pub(super) fn render(report: &Report<'_>, out: &Path) -> String {
     let (pipeline, command) = match report.task {
-        Task::CausalLm => ("text-generation", "generate --adapter ADAPTER --prompt"),
         Task::Classify => ("text-classification", "predict --adapter ADAPTER --text"),
+        _ => ("text-generation", "generate --adapter ADAPTER --prompt"),
     };
     let python = snippet::python(report, out.join("tokenizer_config.json").exists());
     // What was kept from the model is no business of those who use it.

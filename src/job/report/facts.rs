@@ -80,9 +80,12 @@ impl Report<'_> {
 pub(super) const PATHS: [&str; 7] =
     ["model", "adapter", "data", "eval_data", "calibration_data", "chat_template", "tools"];
 
-/// These files get shared, so of a path they show only the last part.
+/// These files get shared, so of a path they show only the last part, and of a command nothing.
 pub(super) fn shown_settings(job: &Job) -> Vec<(String, String)> {
     let rows = job.stored().filter_map(|(setting, value)| {
+        if setting.name == "reward_command" {
+            return value.map(|_| (setting.key(), "(not shown)".into()));
+        }
         let names = job.get(setting.name).iter().map(|it| public_name(&it.to_string_lossy()));
         let (value, is_path) = (value?, PATHS.contains(&setting.name));
         Some((
@@ -101,6 +104,18 @@ pub fn public_name(name: &str) -> String {
 }
 
 pub fn describe(evaluation: &Evaluation) -> String {
+    if !evaluation.metrics.is_empty() {
+        // Beside a reward, the loss only repeats that.
+        let lead = if evaluation.metrics.get("reward").is_some() { "reward" } else { "loss" };
+        let (first, rest): (Vec<_>, Vec<_>) = evaluation.figures().partition(|it| it.0 == lead);
+        let all = first.into_iter().chain(rest.into_iter().filter(|it| it.0 != "loss"));
+        let shown = all.map(|(name, value)| match name {
+            "accuracy" | "unfinished" => format!("{name} {:.1}%", 100.0 * value),
+            "completion_tokens" => format!("{value:.1} tokens a completion"),
+            _ => format!("{} {value:.4}", name.replace('_', " ")),
+        });
+        return Vec::from_iter(shown).join(", ");
+    }
     let (loss, perplexity) = (evaluation.loss, evaluation.perplexity());
     let accuracy = 100.0 * evaluation.accuracy.unwrap_or(f64::NAN);
     match evaluation.macro_f1 {

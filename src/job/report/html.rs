@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use super::chart::{self, Line};
 
 /// These come first. An objective's own metrics follow, under their keys.
-const TITLES: [(&str, &str); 6] = [
+const TITLES: [(&str, &str); 8] = [
+    ("reward", "Training reward"),
+    ("eval_reward", "Evaluation reward"),
     ("loss", "Training loss"),
     ("eval_loss", "Evaluation loss"),
     ("learning_rate", "Learning rate"),

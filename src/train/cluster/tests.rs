@@ -1,5 +1,6 @@
 //! Ranks as threads. `tests/interop/test_ranks.py` runs real ones.
 
+use std::ops::Range;
 use std::sync::Barrier;
 
 use parking_lot::Mutex;
@@ -7,8 +8,9 @@ use parking_lot::Mutex;
 use super::*;
 use crate::data::Example;
 use crate::lora::{self, Init, LoraConfig, Targets};
+use crate::nn::{ModuleTree, Pass, Visitor, VisitorMut};
 use crate::ops::cases::error;
-use crate::train::{Event, FitOptions, RunFolder, Summary, TrainConfig, Trainer};
+use crate::train::{Event, FitOptions, Loss, Model, RunFolder, Summary, TrainConfig, Trainer};
 use crate::{CausalLm, Checkpoint, LoadOptions};
 
 struct Table {
@@ -114,6 +116,41 @@ fn any_number_of_ranks_ends_where_one_does_with_one_reduction_a_step() {
             (found.loss - expected.loss).abs() < 1e-5 && (all[0].1.loss - alone.loss).abs() < 1e-5
         );
     }
+}
+
+#[test]
+fn ranks_share_a_steps_survey() {
+    /// Its loss grows with the mean length of the step's examples.
+    struct Scaled(CausalLm);
+    impl ModuleTree for Scaled {
+        fn visit(&self, path: &str, visitor: Visitor<'_>) -> Result<()> {
+            self.0.visit(path, visitor)
+        }
+        fn visit_mut(&mut self, path: &str, visitor: VisitorMut<'_>) -> Result<()> {
+            self.0.visit_mut(path, visitor)
+        }
+    }
+    impl Model for Scaled {
+        type Example = Example;
+        fn loss(&self, batch: &[&Example], pass: &Pass) -> Result<Loss> {
+            let (loss, sums) = (self.0.loss(batch, pass)?, pass.survey().unwrap());
+            Ok(Loss::new((loss.sum() * (sums[0] / sums[1]))?, loss.count()))
+        }
+        fn survey(&self, step: &[&Example], own: Range<usize>, _: &Pass) -> Result<Vec<f64>> {
+            Ok(vec![
+                step[own.clone()].iter().map(|it| it.ids().len() as f64).sum(),
+                own.len() as f64,
+            ])
+        }
+    }
+    let losses = |cluster: Cluster| {
+        let (mut model, data) = (Scaled(model(LoraConfig::new(2))), data());
+        let mut trainer = Trainer::new(config()).across(&cluster);
+        let summary =
+            trainer.fit_with(&mut model, &data, FitOptions::new().eval_data(&data)).unwrap();
+        vec![summary.loss as f32, summary.after.unwrap().loss as f32]
+    };
+    assert!(error(&on_ranks(8, losses).0, &vec![losses(Cluster::default()); 8]) < 1e-5);
 }
 
 #[test]
