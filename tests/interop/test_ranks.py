@@ -64,6 +64,24 @@ def test_several_ranks_give_the_adapter_of_one(ranks, more, flags, tmp_path):
     assert log.count("step 0: evaluation") == 1 and f"{ranks} ranks" in log
 
 
+@pytest.mark.parametrize(
+    "task", ["dpo --sft-weight 0.5", "kto", "grpo --reward regex:[a-m] --max-tokens 5"]
+)
+def test_ranks_share_each_objective(task, tmp_path):
+    rows = [
+        {"prompt": "a" * n, "chosen": f" {n}", "rejected": " no" * (n % 4 + 1)} for n in LENGTHS
+    ]
+    data = write_jsonl(tmp_path / "data.jsonl", rows)
+    flags = ["--model", FIXTURES / "llama/model", "--adapter", FIXTURES / "llama/adapter"]
+    flags += ["--data", data, "--eval-data", data, "--task", *task.split()]
+    flags += "--batch-size 4 --epochs 2 --lr 1e-3 --samples 0".split()
+    alone, _ = train(1, *flags, "--out", tmp_path / "one")
+    together, _ = train(3, *flags, "--out", tmp_path / "several")
+    assert_same_adapter(tmp_path / "several", tmp_path / "one")
+    for key in ["train_loss", "reward_after" if "grpo" in task else "eval_loss_after"]:
+        assert together[key] == pytest.approx(alone[key], abs=1e-5)
+
+
 def rank_of(launcher, rank):
     tasks = Path(f"/proc/{launcher.pid}/task").glob("*/children")
     children = [pid for task in tasks for pid in task.read_text().split()]
