@@ -69,9 +69,12 @@ pub(super) fn read(
     let options = &options.clone().refuse_other_tasks(false);
     let table = file.table(&Labelled(options), options)?;
     let Some((form, label)) = &table.form.clone() else {
-        let sides =
-            |Preference([good, bad])| [Feedback::new(good, true), Feedback::new(bad, false)];
-        let apart = |pairs: Vec<_>| pairs.into_iter().flat_map(sides).collect();
+        // A pair's replies are kept apart, since KTO's baseline puts each prompt with the reply before it.
+        let apart = |pairs: Vec<Preference>| {
+            let good = pairs.iter().map(|pair| Feedback::new(pair.chosen().clone(), true));
+            good.chain(pairs.iter().map(|pair| Feedback::new(pair.rejected().clone(), false)))
+                .collect()
+        };
         return Ok(preferences::read(file, options, tokenizer)?.remade(apart, prompt));
     };
     let first = table.peek(|row| form.prompt(row)).flatten();

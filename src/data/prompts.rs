@@ -51,7 +51,9 @@ impl Unanswered<'_> {
     /// The same, where a column such as `question` is the prompt if there is no usual one.
     pub fn lenient_form(&self, names: &[&str]) -> Result<Form> {
         let other = ["question", "problem", "query"].into_iter().find(|it| self.0.sees(it, names));
-        self.form(names).or_else(|fault| match other.filter(|_| !self.0.names_columns()) {
+        let mut options = self.0.clone();
+        options.named.completion = None;
+        self.form(names).or_else(|fault| match other.filter(|_| !options.names_columns()) {
             Some(prompt) => Ok(Form::Pair(prompt.into(), prompt.into())),
             None => Err(fault),
         })

@@ -325,10 +325,10 @@ fn grpo_learns_what_is_rewarded_and_nothing_without_spread() {
             [summary.before, summary.after].map(|it| it.unwrap().metrics.get("reward").unwrap());
         (rewards, before == weights(&model))
     };
-    let digits = Reward::new("digits", |it| {
-        it.text.matches(|c: char| c.is_ascii_digit()).count() as f64 / 3.0
+    let capitals = Reward::new("capitals", |it| {
+        it.text.matches(|c: char| c.is_ascii_uppercase()).count() as f64 / 3.0
     });
-    let ([before, after], _) = fit(digits, 60);
+    let ([before, after], _) = fit(capitals, 60);
     assert!(before < 0.3 && after > 0.7, "from {before} to {after}");
     assert_eq!(fit(Reward::new("same", |_| 0.1), 2), ([0.1; 2], true));
 }
