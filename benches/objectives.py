@@ -93,11 +93,12 @@ def main() -> None:
                 try_rates(folder, flags, ["reward_before", "reward_after"], args.factors)
                 continue
             # KTO makes two examples of a pair.
-            count = 200 if work == "kto-rates" else 400
+            count = 100 if work == "kto-rates" else 200
+            held_out = count if work == "dpo" else count // 2
             data = ("--data", write(folder / "train.jsonl", pairs(args.data)[:count]))
             data += (
                 "--eval-data",
-                write(folder / "eval.jsonl", pairs(args.eval_data)[: count // 2]),
+                write(folder / "eval.jsonl", pairs(args.eval_data)[:held_out]),
             )
             if work == "dpo":
                 flags = (*task, *data, *"--lr 2e-4 --batch-size 8 --steps 16".split())

@@ -5,6 +5,7 @@ use std::iter::repeat_n;
 use super::encode::{Encoded, Encoder};
 use super::files::{DataFile, Row, Schema, brief, listed};
 use super::forms::{Form, Record};
+use super::prompts::Unanswered;
 use super::tally::Tally;
 use super::{Example, Examples, Preference, ReadOptions, columns, preferences};
 use crate::Tokenizer;
@@ -47,7 +48,11 @@ impl Schema for Labelled<'_> {
                 )
             });
         };
-        let form = options.form(names)?;
+        let form = match (options.form(names), Unanswered(options).other_prompt(names)) {
+            (Err(_), _) if preferences::sides(options, names).is_some() => return Ok(None),
+            (Err(_), Some(prompt)) => (*options).clone().prompt_column(prompt).form(names)?,
+            (form, _) => form?,
+        };
         ensure!(!matches!(form, Form::Text(_)), Data, "KTO needs prompts with replies, not {form}");
         Ok(Some((form, columns::needed(label, names, options)?)))
     }

@@ -1,5 +1,7 @@
 //! Rows with a better and a worse reply to one prompt.
 
+use serde_json::Value;
+
 use super::encode::{Encoded, Encoder};
 use super::files::{DataFile, Row, Schema, listed};
 use super::forms::{Form, MESSAGES, Record};
@@ -101,11 +103,18 @@ impl PairForm {
             };
             form.checked(row, options, record)
         })?;
+        let [chosen, rejected] = self.sides;
         match &mut records {
             [Record::Chat(one), Record::Chat(other)] => {
                 let both = one.messages.iter().zip(&other.messages);
                 let shared = both.take_while(|(one, other)| one == other).count();
                 for chat in [one, other] {
+                    ensure!(
+                        shared > 0
+                            && chat.messages.get(shared).is_none_or(|it| it["role"] == "assistant"),
+                        Data,
+                        "`{chosen}` and `{rejected}` are no replies to one prompt: they differ before a reply, or have nothing before it"
+                    );
                     chat.learned.retain(|&index| index >= shared);
                 }
             }
@@ -115,16 +124,16 @@ impl PairForm {
             ] => {
                 if self.prompt.is_none() {
                     let len = shared_start(completion, other);
+                    check_holds_prompt(row, &completion[..len], self.sides)?;
                     *prompt = completion.drain(..len).collect();
                     *same = other.drain(..len).collect();
                 }
             }
             [Record::Excluded(_), _] => {}
             _ => {
-                let [one, other] = self.sides;
                 return Err(error!(
                     Data,
-                    "`{one}` and `{other}` must both be texts, or both messages"
+                    "`{chosen}` and `{rejected}` must both be texts, or both messages"
                 ));
             }
         }
@@ -136,7 +145,16 @@ impl PairForm {
 fn chat(row: &Row<'_>, prompt: &str, side: &str, is_reply: bool) -> Result<Record> {
     let read = |prompt| messages::read(row, prompt, Source::Column(side)).map(Record::Chat);
     if messages::are_in(row, prompt) {
-        return read((is_reply || !is_among(prompt, &MESSAGES)).then_some(Source::Column(prompt)));
+        let record =
+            read((is_reply || !is_among(prompt, &MESSAGES)).then_some(Source::Column(prompt)))?;
+        let repeats = |two: &[Value]| two[0] == two[1] && two[0]["role"] == "user";
+        ensure!(
+            is_reply
+                || !matches!(&record, Record::Chat(chat) if chat.messages.windows(2).any(repeats)),
+            Data,
+            "`{side}` repeats only a part of `{prompt}`; give it the whole conversation, or the reply alone"
+        );
+        return Ok(record);
     }
     let text = row.text(prompt)?;
     if is_reply {
@@ -149,6 +167,23 @@ fn chat(row: &Row<'_>, prompt: &str, side: &str, is_reply: bool) -> Result<Recor
         "`{side}` is a conversation of its own, which lacks `{prompt}`; to learn from it alone, give `.ignore_columns([\"{prompt}\"])`"
     );
     Ok(record)
+}
+
+/// Refuses two texts whose shared `start` is unlikely to be their prompt.
+fn check_holds_prompt(row: &Row<'_>, start: &str, [chosen, rejected]: [&str; 2]) -> Result<()> {
+    let is_longer = |cell: &Value| cell.as_str().is_some_and(|text| text.len() > start.len());
+    if let Some((name, _)) = row.unread().find(|(_, cell)| is_longer(cell)) {
+        return Err(error!(
+            Config,
+            "there is no `prompt`, and `{chosen}` and `{rejected}` begin with less in common than `{name}` has; name the prompt (`.prompt_column(..)`), or train without that column (`.ignore_columns([\"{name}\"])`)"
+        ));
+    }
+    ensure!(
+        !start.is_empty(),
+        Data,
+        "there is no `prompt`, and `{chosen}` and `{rejected}` do not begin with one"
+    );
+    Ok(())
 }
 
 /// The bytes that both texts begin with. As in TRL, a space before their difference is not among them.

@@ -7,11 +7,12 @@ use serde_json::{Map, Value};
 use super::encode::{Encoded, Encoder};
 use super::files::{DataFile, Row, Schema, listed};
 use super::forms::{Form, Record};
+use super::names::same;
 use super::prompts::Unanswered;
 use super::tally::Tally;
 use super::{Example, Examples, ReadOptions, columns, messages};
 use crate::Tokenizer;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::prompt::Prompt;
 use crate::prompt::conversation::content;
 
@@ -48,8 +49,8 @@ impl Problem {
         &self.row
     }
 
-    /// The right answer, if the row has one: its [completion](ReadOptions::completion_column), the
-    /// reply that ends its conversation, or a column such as `answer` or `solution`.
+    /// The right answer, if the row has one: its [completion](ReadOptions::completion_column), a
+    /// column such as `answer` or `solution`, or else the reply that ends its `messages`.
     pub fn answer(&self) -> Option<&str> {
         self.answer.as_deref()
     }
@@ -63,47 +64,45 @@ impl Problem {
 struct Asked<'a>(&'a ReadOptions);
 
 impl Schema for Asked<'_> {
-    type Form = Form;
+    /// With the column of answers, if there is one.
+    type Form = (Form, Option<String>);
 
-    fn form(&self, names: &[&str]) -> Result<Form> {
+    fn form(&self, names: &[&str]) -> Result<Self::Form> {
         let Self(options) = self;
-        options
-            .named
-            .completion
-            .iter()
-            .try_for_each(|name| columns::needed(name, names, options).map(drop))?;
-        Unanswered(options).lenient_form(names)
+        let form = Unanswered(options).lenient_form(names)?;
+        let is_free = |name: &str| !matches!(&form, Form::Pair(prompt, _) if same(prompt, name));
+        let usual = ANSWERS.into_iter().find(|name| options.sees(name, names) && is_free(name));
+        let column = options.named.completion.as_deref().or(usual);
+        let column = column.map(|name| columns::needed(name, names, options)).transpose()?;
+        Ok((form, column))
     }
 }
 
 fn answer(
     row: &Row<'_>,
-    options: &ReadOptions,
-    form: &Form,
+    (form, column): &(Form, Option<String>),
     record: &Record,
 ) -> Result<Option<String>> {
-    let named = options.named.completion.as_deref();
-    let is_listed = match form {
-        Form::Pair(prompt, _) => messages::are_in(row, prompt),
-        _ => matches!(form, Form::Messages(_)),
+    let reply = |list: &[Value]| {
+        list.last().filter(|last| last["role"] == "assistant").map(|last| content(last).to_owned())
     };
-    if let Record::Chat(chat) = record
-        && let Some(last) = chat.messages.last().filter(|last| last["role"] == "assistant")
-        && is_listed
-        && named.is_none()
-    {
-        return Ok(Some(content(last).into()));
+    let last = if let Record::Chat(chat) = record { reply(&chat.messages) } else { None };
+    if let Form::Pair(prompt, _) = form {
+        ensure!(
+            last.is_none() || !messages::are_in(row, prompt),
+            Data,
+            "`{prompt}` ends with the assistant's message, but a completion cannot go on from one; remove it"
+        );
     }
-    let usual = || ANSWERS.into_iter().find(|name| row.unread_of(&[name]).is_some());
-    let Some(column) = named.or_else(usual) else { return Ok(None) };
-    Ok(match row.cell(column)? {
-        Value::Null => None,
-        Value::Array(list) if list.last().is_some_and(|last| last["role"] == "assistant") => {
-            list.last().map(|last| content(last).into())
-        }
-        nested @ (Value::Array(_) | Value::Object(_)) => Some(nested.to_string()),
-        _ => Some(row.text(column)?),
-    })
+    let Some(column) = column else {
+        return Ok(last.filter(|_| matches!(form, Form::Messages(_))));
+    };
+    let text = match row.cell(column)? {
+        nested @ Value::Array(list) => reply(list).unwrap_or_else(|| nested.to_string()),
+        nested @ Value::Object(_) => nested.to_string(),
+        _ => row.optional_text(column)?,
+    };
+    Ok(Some(text).filter(|text| !text.trim().is_empty()))
 }
 
 pub(super) fn read(
@@ -113,12 +112,12 @@ pub(super) fn read(
 ) -> Result<Examples<Problem>> {
     let table = file.table(&Asked(options), options)?;
     let (name, first) =
-        (table.form.prompt_name(), table.peek(|row| table.form.prompt(row)).flatten());
+        (table.form.0.prompt_name(), table.peek(|row| table.form.0.prompt(row)).flatten());
     let encoder =
-        Encoder::new(tokenizer, options, table.form.wording()).choose(first.as_deref())?;
-    let read = |row: &Row<'_>, form: &Form| -> Result<(Encoded, Problem)> {
-        let record = form.cells(row, options, encoder.wraps)?;
-        let answer = answer(row, options, form, &record)?;
+        Encoder::new(tokenizer, options, table.form.0.wording()).choose(first.as_deref())?;
+    let read = |row: &Row<'_>, form: &(Form, _)| -> Result<(Encoded, Problem)> {
+        let record = form.0.cells(row, options, encoder.wraps)?;
+        let answer = answer(row, form, &record)?;
         let (prompt, encoded) = encoder.ask(record)?;
         let row = Arc::new(row.columns().map(|(name, cell)| (name.into(), cell.clone())).collect());
         let example = encoded.examples[0].clone();

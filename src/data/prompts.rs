@@ -50,13 +50,16 @@ impl Schema for Unanswered<'_> {
 impl Unanswered<'_> {
     /// The same, where a column such as `question` is the prompt if there is no usual one.
     pub fn lenient_form(&self, names: &[&str]) -> Result<Form> {
-        let other = ["question", "problem", "query"].into_iter().find(|it| self.0.sees(it, names));
+        let other = self.other_prompt(names).map(|prompt| Form::Pair(prompt.into(), prompt.into()));
+        self.form(names).or_else(|fault| other.ok_or(fault))
+    }
+
+    /// Such a column, unless an option says where the prompts are.
+    pub fn other_prompt(&self, names: &[&str]) -> Option<&'static str> {
         let mut options = self.0.clone();
         options.named.completion = None;
-        self.form(names).or_else(|fault| match other.filter(|_| !options.names_columns()) {
-            Some(prompt) => Ok(Form::Pair(prompt.into(), prompt.into())),
-            None => Err(fault),
-        })
+        let is_it = |name: &&str| options.sees(name, names) && !options.names_columns();
+        ["question", "problem", "query"].into_iter().find(is_it)
     }
 }
 

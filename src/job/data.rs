@@ -116,6 +116,12 @@ impl<'a> Reader<'a> {
         if let all @ [_, ..] = T::feedback(&examples) {
             let good = all.iter().filter(|feedback| feedback.is_desirable).count();
             note!(job, "  {good} marked good, {} bad", all.len() - good);
+            if good == 0 || good == all.len() {
+                warning!(
+                    job,
+                    "{name}: all its replies have the same label, and KTO needs both to learn well"
+                );
+            }
         }
         if let unused @ [_, ..] = examples.unused_columns() {
             let mut shown = Vec::from_iter(unused.iter().take(20).map(|name| format!("`{name}`")));

@@ -36,10 +36,11 @@ impl Job {
 }
 
 /// How many examples of these files a run holds out unasked. An adapter that is trained further
-/// may have learned any of them, so then there are none.
+/// may have learned any of them, so then a supervised run holds out none.
 pub(super) fn split<T: Learner>(settings: &Settings, parts: &[Data<T>]) -> Option<Split> {
     let job = &settings.job;
-    let is_given = ["eval_split", "eval_data", "adapter"].iter().any(|name| job.has(name));
+    let goes_on = job.has("adapter") && T::TASK == Task::CausalLm;
+    let is_given = goes_on || job.has("eval_split") || job.has("eval_data");
     let can_be_split = parts.iter().all(|part| part.len() == 1 || part.rows(2) == 2);
     // Counting copies too could hold out every row that has none.
     let rows: usize = parts.iter().map(|part| part.rows(10 * MOST_HELD_OUT)).sum();
@@ -232,7 +233,7 @@ impl Sizes {
 
     fn epochs(&self, steps_per_epoch: usize) -> usize {
         if self.task != Task::CausalLm {
-            let steps: usize = if self.task == Task::Grpo { 100 } else { 50 };
+            let steps: usize = if self.task == Task::Grpo { 100 } else { 24 };
             return steps.div_ceil(steps_per_epoch).clamp(1, 10);
         }
         let enough = match self.novelty {

@@ -1,10 +1,12 @@
 //! The settings of DPO, KTO and GRPO: which task takes each, and the configs that they make.
 
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
 use super::builder::{Job, note, warning, with};
 use super::settings::Settings;
+use super::values::RewardName;
 use super::values::Task::{self, Dpo, Grpo, Kto};
 use crate::error::{Result, ensure, error};
 use crate::objective::{DpoConfig, GrpoConfig, KtoConfig};
@@ -74,6 +76,13 @@ impl Settings {
             Config,
             "new tokens have to be taught first: give `.add_tokens(..)` to a supervised run, and go on from its `.adapter(..)`"
         );
+        let place = |path: &Option<PathBuf>| path.as_ref()?.canonicalize().ok();
+        let has_reference = task != Grpo || self.beta.is_some_and(|beta| beta > 0.0);
+        ensure!(
+            !has_reference || place(&self.adapter).is_none_or(|it| Some(it) != place(&self.out)),
+            Config,
+            "`.adapter(..)` is this run's reference, and has to stay as it is; give another `.out(..)`"
+        );
         if self.dropout > 0.0 || self.model_dropout.is_some_and(|share| share > 0.0) {
             note!(job, "this task compares log-probabilities, so it trains without dropout");
         }
@@ -101,8 +110,10 @@ impl Settings {
 
     fn grpo_config_with(&self, start: impl Fn(Command) -> Result<Reward>) -> Result<GrpoConfig> {
         // A pattern's commas are its own.
-        let is_a_list = |word: &str| !word.starts_with("regex:");
-        let names = self.reward.iter().flat_map(|it| it.0.split(|c| c == ',' && is_a_list(&it.0)));
+        let names = self.reward.iter().flat_map(|RewardName(word)| {
+            let (list, pattern) = word.split_at(word.find("regex:").unwrap_or(word.len()));
+            list.split(',').chain([pattern]).filter(|name| !name.is_empty())
+        });
         let mut rewards = names.map(str::parse).collect::<Result<Vec<Reward>>>()?;
         rewards
             .extend(self.reward_command.as_deref().map(|line| start(command(line)?)).transpose()?);

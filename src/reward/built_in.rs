@@ -19,8 +19,13 @@ fn answer(problem: &Problem) -> Result<&str> {
 }
 
 fn result(problem: &Problem) -> Result<String> {
-    let number = number::last(answer(problem)?);
-    number.ok_or_else(|| error!(Data, "the reward needs a number, but the row's answer has none"))
+    let number = number::last_whole(answer(problem)?);
+    number.ok_or_else(|| {
+        error!(
+            Data,
+            "the reward needs a plain number at the end of the row's answer, but that has none"
+        )
+    })
 }
 
 impl Reward {
@@ -36,7 +41,7 @@ impl Reward {
     /// 1 if the last number in the completion equals the last in the row's [answer](Problem::answer).
     pub fn final_number() -> Self {
         let mut reward = Self::fallible("final_number", |it| {
-            Ok(f64::from(number::last(it.text) == Some(result(it.problem)?)))
+            Ok(f64::from(number::last_whole(it.text) == Some(result(it.problem)?)))
         });
         reward.check = |problem| result(problem).map(drop);
         reward

@@ -7,6 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use sysinfo::{Pid, Process, ProcessesToUpdate, System};
 
 use super::function::{Completion, Reward};
 use crate::error::{Error, Result, error};
@@ -51,7 +52,13 @@ impl Reward {
                 line.clear();
             }
         });
-        let program = Mutex::new(Program { child, requests: Some(requests), answers, timeout });
+        let program = Mutex::new(Program {
+            child,
+            requests: Some(requests),
+            answers,
+            timeout,
+            has_answered: false,
+        });
         Ok(Self::fallible("command", move |completion| program.lock().ask(completion)))
     }
 }
@@ -62,6 +69,7 @@ struct Program {
     requests: Option<Sender<String>>,
     answers: Receiver<String>,
     timeout: Duration,
+    has_answered: bool,
 }
 
 impl Program {
@@ -72,9 +80,8 @@ impl Program {
         if let Some(own) = row.insert("completion".into(), text.into()) {
             row.insert("expected_completion".into(), own);
         }
-        if let Ok(line) = self.answers.try_recv() {
-            return Err(unwanted(&line, "more than one line for a completion"));
-        }
+        self.check_is_silent(Duration::ZERO)?;
+        let started = Instant::now();
         // If the program has ended, waiting for its answer tells how.
         let _ = requests.send(format!("{}\n", serde_json::Value::from(row)));
         let value = match self.answers.recv_timeout(self.timeout) {
@@ -95,8 +102,19 @@ impl Program {
                 ));
             }
         };
+        // A number that it prints on starting would put every answer one place late.
+        if !std::mem::replace(&mut self.has_answered, true) {
+            self.check_is_silent(started.elapsed().clamp(GRACE / 8, GRACE))?;
+        }
         self.requests = Some(requests);
         Ok(value)
+    }
+
+    fn check_is_silent(&self, time: Duration) -> Result<()> {
+        match self.answers.recv_timeout(time) {
+            Ok(line) => Err(unwanted(&line, "more than one line for a completion")),
+            Err(_) => Ok(()),
+        }
     }
 
     fn wait(&mut self) -> Option<ExitStatus> {
@@ -116,8 +134,17 @@ fn unwanted(line: &str, what: &str) -> Error {
 impl Drop for Program {
     fn drop(&mut self) {
         self.requests = None;
-        if self.wait().is_none() {
-            let _ = self.child.kill().and_then(|()| self.child.wait());
+        if self.wait().is_some() {
+            return;
         }
+        // With all that it has started, as a script that wraps another does.
+        let (mut system, mut doomed) = (System::new(), vec![Pid::from_u32(self.child.id())]);
+        system.refresh_processes(ProcessesToUpdate::All, false);
+        while let Some(pid) = doomed.pop() {
+            let children = system.processes().values().filter(|it| it.parent() == Some(pid));
+            doomed.extend(children.map(Process::pid));
+            system.process(pid).map(Process::kill);
+        }
+        let _ = self.child.kill().and_then(|()| self.child.wait());
     }
 }

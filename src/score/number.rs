@@ -15,7 +15,7 @@ fn find_last(text: &str) -> Option<Match<'_>> {
 }
 
 /// The number in one spelling, so that `1,200.50` equals `1200.5`.
-pub(crate) fn last(text: &str) -> Option<String> {
+pub(super) fn last(text: &str) -> Option<String> {
     find_last(text).map(|found| spelled(text, found))
 }
 
@@ -31,7 +31,19 @@ fn spelled(text: &str, found: Match<'_>) -> String {
     format!("{sign}{number}")
 }
 
-/// The same, if no word follows it, and it is not the last part of a date, a name or a statement.
+/// The same as [`last`], unless the number is a part of a formula, as in `x^2` or `1.5e2`.
+pub(crate) fn last_whole(text: &str) -> Option<String> {
+    let found = find_last(text)?;
+    let is_apart = |c: char| c.is_whitespace() || c == '=';
+    let before = text[..found.start()].rsplit(is_apart).next()?;
+    let around = [before, text[found.end()..].split(is_apart).next()?].concat();
+    let plain = [r"\boxed{", r"\$", r"\%", r"\(", r"\)", r"\[", r"\]"];
+    let around = plain.iter().fold(around, |around, plain| around.replace(plain, ""));
+    let is_part = around.contains(|c: char| c.is_ascii_digit() || r"^{\".contains(c));
+    (!is_part).then(|| spelled(text, found))
+}
+
+/// The same as [`last`], if no word follows it, and it is not the last part of a date, a name or a statement.
 pub(super) fn at_the_end(text: &str) -> Option<String> {
     let found = find_last(text)?;
     let (before, rest) = (&text[..found.start()], &text[found.end()..]);

@@ -44,6 +44,8 @@ fn supervised_then_dpo_then_export() {
     )
     .json();
     let data = "--task dpo --data pairs.jsonl";
+    run(&folder, &format!("train --adapter a {data} --out a --overwrite"))
+        .assert_fails(&["reference", "another --out"]);
     let line = format!(
         "train --json --adapter a {data} --eval-data pairs.jsonl --lr 0.01 --steps 10 --out b"
     );
@@ -75,7 +77,7 @@ fn eval_and_preview_take_each_task() {
         ("--task kto --data marked.jsonl", "", "loss", "eval_loss_after"),
         (
             "--task grpo --data pairs.jsonl",
-            "--reward length:2 --reward regex:[a-m]{1,2} --max-tokens 4",
+            "--reward length:2,regex:[a-m]{1,2} --max-tokens 4",
             "reward",
             "reward_after",
         ),
@@ -174,7 +176,7 @@ fn a_command_that_dies_hangs_or_babbles_ends_the_run_with_a_checkpoint() {
     rewarded(&folder, &format!("{line} --out whole"), &script("true")).json();
     for (out, fault, words) in [
         ("dies", "exit 3", "it has ended (exit status: 3)"),
-        ("hangs --reward-timeout 2", "exec sleep 600", "no answer within 2s"),
+        ("hangs --reward-timeout 2", "sleep 600", "no answer within 2s"),
         ("babbles", "echo thinking", "it printed \"thinking\", which is not a number"),
         ("nan", "echo nan", "it gave NaN"),
     ] {
@@ -190,6 +192,9 @@ fn a_command_that_dies_hangs_or_babbles_ends_the_run_with_a_checkpoint() {
             "{out}"
         );
     }
+    let late = "echo 100; while read -r line; do sleep 0.05; echo 1; done";
+    rewarded(&folder, &format!("{line} --out late"), &format!("sleep 0.5; {late}"))
+        .assert_fails(&["more than one line"]);
     let chatty = "while read -r line; do printf '1\\n2\\n'; done";
     rewarded(&folder, &format!("{line} --out twice"), chatty).assert_fails(&["more than one line"]);
 }
@@ -230,10 +235,7 @@ fn settings_that_do_not_fit_the_task_are_refused_before_anything_is_written() {
         ("--task grpo --reward length --generations 1", "--generations must be from 2"),
         ("--task grpo --reward length --reward-weights 1,2", "has 2 numbers for 1 reward"),
         ("--task grpo --reward exact-match", "line 1: the reward needs the right answer"),
-        (
-            "--task grpo --reward final-number --completion-column chosen",
-            "the row's answer has none",
-        ),
+        ("--task grpo --reward final-number --completion-column chosen", "a plain number"),
         ("--task grpo --reward-command ./absent", "cannot start the reward command `./absent`"),
     ] {
         run(&folder, &format!("{TRAIN} --data pairs.jsonl {flags} --out a")).assert_fails(&[words]);

@@ -99,6 +99,18 @@ fn a_pair_is_dropped_whole_and_held_out_with_the_others_of_its_prompt() {
 fn rows_that_are_no_preferences_are_refused_by_their_cause() {
     let read = |row: Value| data([row], chats()).preferences(&tokenizer());
     let own = [said("user", "Hi"), said("assistant", "Ho")];
+    let other = [said("user", "Hey"), said("assistant", "Hm")];
+    assert_fails(read(json!({ "chosen": own, "rejected": other })), &["no replies to one prompt"]);
+    let prompt = [said("system", "Be"), said("user", "Hi")];
+    assert_fails(
+        read(json!({ "prompt": prompt, "chosen": own, "rejected": own })),
+        &["repeats only a part"],
+    );
+    assert_fails(
+        read(json!({ "post": "Which?", "chosen": "The a", "rejected": "The b" })),
+        &["`post`", ".prompt_column(..)"],
+    );
+    assert_fails(read(json!({ "chosen": "a", "rejected": "b" })), &["no `prompt`"]);
     assert_fails(
         read(json!({ "prompt": "a", "completion": "b" })),
         &["expected `chosen` and `rejected`"],
@@ -127,7 +139,7 @@ fn rows_that_are_no_preferences_are_refused_by_their_cause() {
 
 #[test]
 fn feedback_keeps_each_label_with_its_row() {
-    let row = |completion: &str, label: Value| json!({ "prompt": "a", "completion": completion, "label": label });
+    let row = |completion: &str, label: Value| json!({ "question": "a", "completion": completion, "label": label });
     let rows = [
         row("y", json!(true)),
         row(&"z ".repeat(200), json!(true)),
@@ -189,4 +201,19 @@ fn a_problem_is_worded_as_the_adapter_will_be_asked_and_keeps_its_row() {
             (Some("4"), row.as_object().unwrap())
         );
     }
+}
+
+#[test]
+fn a_missing_answer_is_taken_from_nowhere_else() {
+    let row = |answer: Value| json!({ "prompt": "a", "answer": answer, "label": 1 });
+    let rows = [json!("42"), json!(" "), Value::Null].map(row);
+    let problems = data(rows, ReadOptions::new()).problems(&tokenizer()).unwrap();
+    assert_eq!(Vec::from_iter(problems.iter().map(|it| it.answer())), [Some("42"), None, None]);
+
+    let turns = [said("user", "Tea?"), said("assistant", "Let me see")];
+    let read = |column: &str| {
+        data([json!({ column: turns, "answer": 42 })], chats()).problems(&tokenizer())
+    };
+    assert_eq!(read("messages").unwrap()[0].answer(), Some("42"));
+    assert_fails(read("prompt"), &["`prompt` ends with the assistant's message"]);
 }

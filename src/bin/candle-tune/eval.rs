@@ -16,7 +16,7 @@ use crate::scores;
 #[derive(clap::Args)]
 #[command(args = flags::of(&["model"]).map(|arg| arg.required_unless_present("adapter")))]
 #[command(args = flags::of(&["revision allow-other-base", QUANTIZE, DEVICE, "task labels data", TEXTS, PROMPTS, CLASSES]))]
-#[command(args = flags::of(&["beta loss-type reward reward-command reward-weights reward-timeout"]))]
+#[command(args = flags::of(&["beta loss-type label-smoothing sft-weight desirable-weight undesirable-weight", "reward reward-command reward-weights reward-timeout"]))]
 #[command(group = clap::ArgGroup::new("answers").args(["generate", "reward", "reward-command"]).multiple(true))]
 pub struct Args {
     /// Adapters to measure: folders, or OWNER/NAME or OWNER/NAME@REVISION on the hub. Several give a table
