@@ -94,7 +94,7 @@ def main() -> None:
                 continue
             # KTO makes two examples of a pair.
             count = 100 if work == "kto-rates" else 200
-            held_out = count if work == "dpo" else count // 2
+            held_out = count if work == "dpo" else count // 3
             data = ("--data", write(folder / "train.jsonl", pairs(args.data)[:count]))
             data += (
                 "--eval-data",

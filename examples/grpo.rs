@@ -13,7 +13,7 @@ fn main() -> candle_tune::Result<()> {
     let job =
         Job::new().model("HuggingFaceTB/SmolLM2-135M-Instruct").data([NUMBERS]).out(out.path());
     let job = job.task(Task::Grpo).reward(["final-number"]).reward_with(brief.weight(0.2));
-    let job = job.max_tokens(16).steps(30).on_event(|event| match event {
+    let job = job.max_tokens(16).on_event(|event| match event {
         Event::Note(text) | Event::Warning(text) => println!("{text}"),
         Event::Sample(_, sample) => println!("{}{}", sample.prompt, sample.answer),
         _ => {}

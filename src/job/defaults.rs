@@ -249,7 +249,8 @@ impl Sizes {
         let of_size =
             (2.4e-3 * (9216.0 / (self.width * self.blocks) as f64).powf(0.85)).clamp(1e-4, 2e-3);
         let of_data = match self.novelty {
-            _ if self.task != Task::CausalLm => 0.15 * of_size,
+            // Large models are given far lower rates for these tasks than for supervised training.
+            _ if self.task != Task::CausalLm => (of_size * of_size / 3.1e-3).min(7e-4),
             ..PATTERNED => 1.5 * of_size,
             FREE.. => (0.5 * of_size).max(of_size.min(CAREFUL_RATE)),
             _ => of_size,
