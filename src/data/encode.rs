@@ -176,6 +176,18 @@ impl<'a> Encoder<'a> {
         Ok(Encoded { examples, are_windows: true, ..Encoded::default() })
     }
 
+    /// The same for a reply whose log-probability is compared. As in TRL, that includes what the
+    /// chat template puts after the last end of a turn.
+    pub fn encode_to_the_end(&self, record: &Record) -> Result<Encoded> {
+        let mut encoded = self.encode(record)?;
+        if let (Record::Chat(chat), Some(last)) = (record, encoded.examples.last_mut())
+            && chat.learned.last().is_some_and(|&index| index + 1 == chat.messages.len())
+        {
+            *last = last.to_the_end();
+        }
+        Ok(encoded)
+    }
+
     /// A record's prompt as generation words it, and as an example with nothing but an end to learn.
     pub fn ask(&self, record: Record) -> Result<(Prompt, Encoded)> {
         let (prompt, encoded) = match record {

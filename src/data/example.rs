@@ -86,6 +86,12 @@ impl Example {
         Self::labelled(ids, |_, at| self.label(own + at.checked_sub(prompt.len())?))
     }
 
+    /// It also learns all that follows its last learned token.
+    pub(super) fn to_the_end(&self) -> Self {
+        let last = self.targets().last().map_or(usize::MAX, |(at, _)| at + 1);
+        Self::labelled(self.ids().into(), |id, at| self.label(at).or((at > last).then_some(id)))
+    }
+
     /// Learns the ids at the positions that `is_learned` picks.
     pub(super) fn learning(ids: Vec<u32>, is_learned: impl Fn(usize) -> bool) -> Self {
         Self::labelled(ids, |id, at| is_learned(at).then_some(id))

@@ -92,7 +92,7 @@ pub(super) fn read(
             let request = chat.messages.iter().rposition(|message| message["role"] == "user");
             chat.learned.retain(|&index| Some(index) > request);
         }
-        Ok((encoder.encode(&record)?, is_desirable))
+        Ok((encoder.encode_to_the_end(&record)?, is_desirable))
     };
     let (mut tally, mut labels) = (Tally::new(tokenizer), Vec::new());
     let remarks = table.read(encode, |chunk| {

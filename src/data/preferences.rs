@@ -194,7 +194,8 @@ fn shared_start(one: &str, other: &str) -> usize {
 }
 
 fn encode(encoder: &Encoder<'_>, records: &[Record; 2]) -> Result<Encoded> {
-    let (mut chosen, rejected) = (encoder.encode(&records[0])?, encoder.encode(&records[1])?);
+    let (mut chosen, rejected) =
+        (encoder.encode_to_the_end(&records[0])?, encoder.encode_to_the_end(&records[1])?);
     ensure!(
         chosen.examples.len().max(rejected.examples.len()) < 2,
         Data,

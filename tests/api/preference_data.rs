@@ -19,9 +19,16 @@ fn data(rows: impl IntoIterator<Item = Value>, options: ReadOptions) -> Dataset 
     Dataset::from_rows(rows, options).unwrap()
 }
 
-/// The example that supervised training makes of the row.
-fn supervised(row: Value, options: ReadOptions) -> Example {
-    data([row], options).tokenize(&tokenizer()).unwrap()[0].clone()
+/// The example that supervised training makes of the row, with all after its prompt learned.
+fn supervised(row: Value, options: ReadOptions) -> Vec<Vec<u32>> {
+    let example = data([row], options).tokenize(&tokenizer()).unwrap()[0].clone();
+    let start = example.targets().next().unwrap().0 + 1;
+    vec![example.ids().into(), example.ids()[start..].into()]
+}
+
+/// Its tokens, and those that are learned.
+fn tokens(example: &Example) -> Vec<Vec<u32>> {
+    vec![example.ids().into(), example.targets().map(|(_, id)| id).collect()]
 }
 
 fn said(role: &str, content: &str) -> Value {
@@ -54,7 +61,7 @@ fn every_form_of_a_conversation_gives_the_examples_of_its_two_completions() {
         json!({ "chosen": json!(all_yes).to_string(), "rejected": json!(all_no).to_string() }),
     ] {
         let pairs = data([row.clone()], chats()).preferences(&tokenizer()).unwrap();
-        assert_eq!([pairs[0].chosen(), pairs[0].rejected()], wanted.each_ref(), "{row}");
+        assert_eq!([pairs[0].chosen(), pairs[0].rejected()].map(tokens), wanted, "{row}");
         assert!(pairs.prompt_format().unwrap().chat_template().is_some());
     }
 }
@@ -67,13 +74,13 @@ fn texts_are_joined_as_completions_and_may_hold_their_prompt() {
     let pairs = data([explicit], ReadOptions::new().prompt_template("é {q}"))
         .preferences(&tokenizer())
         .unwrap();
-    assert_eq!([pairs[0].chosen(), pairs[0].rejected()], wanted.each_ref());
+    assert_eq!([pairs[0].chosen(), pairs[0].rejected()].map(tokens), wanted);
 
     let wanted = [" é", " è"]
         .map(|it| supervised(json!({ "prompt": "sky:", "completion": it }), ReadOptions::new()));
     let implicit = json!({ "chosen": "sky: é", "rejected": "sky: è" });
     let pairs = data([implicit], ReadOptions::new()).preferences(&tokenizer()).unwrap();
-    assert_eq!([pairs[0].chosen(), pairs[0].rejected()], wanted.each_ref());
+    assert_eq!([pairs[0].chosen(), pairs[0].rejected()].map(tokens), wanted);
 }
 
 #[test]
@@ -170,7 +177,7 @@ fn feedback_keeps_each_label_with_its_row() {
         .feedback(&tokenizer())
         .unwrap();
     let last = supervised(json!({ "prompt": messages[..3], "completion": messages[3..] }), chats());
-    assert_eq!((&chat[0].example, chat[0].is_desirable), (&last, false));
+    assert_eq!((tokens(&chat[0].example), chat[0].is_desirable), (last, false));
 }
 
 #[test]
