@@ -21,7 +21,7 @@ fn main() -> candle_tune::Result<()> {
 
     let mut kto = Kto::new(CausalLm::load(&base, LoadOptions::new())?, KtoConfig::new())?;
     lora::inject(&mut kto, &LoraConfig::new(16).targets(Targets::AllLinear))?;
-    let mut trainer = Trainer::new(TrainConfig::new().lr(5e-4));
+    let mut trainer = Trainer::new(TrainConfig::new().lr(2e-4));
     trainer.fit(&mut kto, data)?;
     println!("held out: {:.3?}", trainer.evaluate(&kto, held_out)?.metrics);
     Ok(())

@@ -248,9 +248,11 @@ impl Sizes {
         let Settings { rank, alpha, rslora, lr_ratio, init, .. } = settings;
         let of_size =
             (2.4e-3 * (9216.0 / (self.width * self.blocks) as f64).powf(0.85)).clamp(1e-4, 2e-3);
+        // Large models are given far lower rates for preferences than for supervised training.
+        let of_preferences = (of_size * of_size / 3.1e-3).min(7e-4);
         let of_data = match self.novelty {
-            // Large models are given far lower rates for these tasks than for supervised training.
-            _ if self.task != Task::CausalLm => (of_size * of_size / 3.1e-3).min(7e-4),
+            _ if self.task == Task::Kto => of_preferences / 3.0,
+            _ if self.task != Task::CausalLm => of_preferences,
             ..PATTERNED => 1.5 * of_size,
             FREE.. => (0.5 * of_size).max(of_size.min(CAREFUL_RATE)),
             _ => of_size,
