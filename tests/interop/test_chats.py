@@ -102,7 +102,7 @@ def test_every_template_that_trl_ships_gives_the_text_of_transformers(tmp_path):
         asked = tokenizer.apply_chat_template(
             messages[:1], add_generation_prompt=True, tokenize=False
         )
-        if asked.endswith(NO_THOUGHT):
+        if asked.endswith(NO_THOUGHT) and not whole.startswith(asked):
             whole = asked + whole.removeprefix(asked.removesuffix(NO_THOUGHT)).rstrip()
         assert ours["text"] == whole, template
         [learned] = ours["supervised"]
