@@ -17,7 +17,7 @@ from support import (
     tune,
     write_jsonl,
 )
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 
 @pytest.fixture
@@ -73,16 +73,25 @@ def test_we_load_an_adapter_from_peft_and_get_its_numbers(name, tmp_path):
     assert_same_evaluation(ours, model, examples)
 
 
-@pytest.mark.parametrize("case", sorted(p.parent.name for p in FIXTURES.glob("*/expected.json")))
+CASES = [it.parent for it in FIXTURES.glob("*/expected.json") if (it.parent / "model").exists()]
+
+
+@pytest.mark.parametrize("case", sorted(folder.name for folder in CASES))
 def test_an_adapter_from_peft_trains_further_here_and_goes_back(case, tmp_path):
     folder, out = FIXTURES / case, tmp_path / "adapter"
     examples = json.loads((folder / "expected.json").read_text())["examples"]
     data = write_jsonl(tmp_path / "data.jsonl", examples)
     start = ["--model", folder / "model", "--adapter", folder / "adapter"]
-    tune("train", *start, "--data", data, "--lr", 0.01, "--epochs", 1, "--out", out)
-    base = AutoModelForCausalLM.from_pretrained(folder / "model", dtype=torch.float32)
+    # Under dynamic RoPE, some examples are longer than the context in the config.
+    data = ["--data", data, "--max-length", 1024]
+    tune("train", *start, *data, "--lr", 0.01, "--epochs", 1, "--out", out)
+    is_multimodal = "text_config" in json.loads((folder / "model/config.json").read_text())
+    auto = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+    base = auto.from_pretrained(
+        folder / "model", dtype=torch.float32, experts_implementation="eager"
+    )
     model = load_strictly(lambda: PeftModel.from_pretrained(base, out), out)
-    assert_same_evaluation(tune("eval", "--adapter", out, "--data", data), model, examples)
+    assert_same_evaluation(tune("eval", "--adapter", out, *data), model, examples)
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOL])
