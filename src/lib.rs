@@ -36,7 +36,8 @@
 //! ```
 //!
 //! To ask an adapter that was trained on chats or with a template, see [`prompt`].
-//! To classify texts, see [`Classifier`]. For QLoRA, see [`quant`]. For a start from the data, see [`corda`].
+//! To classify or rerank texts, see [`Classifier`]; for embeddings, [`Embedder`]; for entities, [`Tagger`].
+//! For QLoRA, see [`quant`]. For a start from the data, see [`corda`].
 //! For DPO, KTO and GRPO, see [`objective`].
 //! For GPUs, see [`Backend`], and for several machines, [`train::Cluster`].
 //! To run an adapter on any candle model, see [`merge`], and to train one there, [`host`].
@@ -77,7 +78,9 @@ pub use candle_nn;
 pub use checkpoint::{Checkpoint, Download, HubOptions, Tokenizer};
 pub use engine::Backend;
 pub use error::{Error, ErrorKind, Result};
-pub use models::{CausalLm, Classifier, LoadOptions, Prediction};
+pub use models::{
+    CausalLm, Classifier, EmbedOptions, Embedder, Entity, LoadOptions, Pooling, Prediction, Tagger,
+};
 
 /// The instruction set that the kernels run on, such as `avx2`: the fastest that the CPU has,
 /// unless the environment variable `CANDLE_TUNE_SIMD` names another.

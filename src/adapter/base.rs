@@ -89,7 +89,7 @@ impl Stored {
 
     /// That of all of `base` that the adapter's model uses, if its architecture is built in.
     pub fn whole_fingerprint(&self, base: &Checkpoint) -> Result<Option<Fingerprint>> {
-        Fingerprint::of_checkpoint(base, self.record.is_classifier(&self.json)?)
+        Fingerprint::of_checkpoint(base, self.purpose)
     }
 
     /// What the record lacks can be learned from the base model that the adapter names, if that is

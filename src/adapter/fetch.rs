@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::folder::{CONFIG, PICKLED_WEIGHTS, WEIGHTS};
-use crate::checkpoint::{HubOptions, Source, TOKENIZER_FILES, TensorFile, repository};
+use super::folder::{CONFIG, PICKLED_WEIGHTS, WEIGHTS, open_config};
+use super::record::Record;
+use crate::checkpoint::{HubOptions, Modules, Source, TOKENIZER_FILES, TensorFile, repository};
 use crate::error::{ErrorKind, Result, ensure, error};
 
 /// The folder of an adapter: `id_or_folder` if that is one, or else the cache's copy of
@@ -39,6 +40,10 @@ pub fn fetch(id_or_folder: impl AsRef<Path>, options: HubOptions) -> Result<Path
         .ok_or_else(|| error!(Adapter, "found no {WEIGHTS} or {PICKLED_WEIGHTS} for {id}"))??;
     for name in TOKENIZER_FILES {
         source.read(name, |_| Ok(()))?;
+    }
+    // The cache keeps what is fetched, so the modules' files lie in the folder afterwards.
+    if Record::default().purpose(&open_config(&folder)?)?.is_headless() {
+        Modules::read(&|name| source.read(name, |path| Ok(path.into())), ErrorKind::Adapter)?;
     }
     Ok(folder)
 }

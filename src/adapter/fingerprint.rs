@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::arch::Purpose;
 use crate::checkpoint::{Checkpoint, Weights};
 use crate::engine::Floats;
 use crate::engine::kernels::quantized::Format;
@@ -127,9 +128,9 @@ impl Fingerprint {
     }
 
     /// That of the model that the checkpoint would load as, if its architecture is built in.
-    pub fn of_checkpoint(checkpoint: &Checkpoint, is_classifier: bool) -> Result<Option<Self>> {
+    pub fn of_checkpoint(checkpoint: &Checkpoint, purpose: Purpose) -> Result<Option<Self>> {
         let (mut vectors, mut matrices) = <(Checksums, Matrices)>::default();
-        let is_built_in = for_each_pretrained(checkpoint, is_classifier, |tensor| match tensor {
+        let is_built_in = for_each_pretrained(checkpoint, purpose, |tensor| match tensor {
             Pretrained::Vector(values) => vectors.push(Some(values.checksum())),
             Pretrained::Matrix(checksum) => matrices.add_dense(checksum),
             Pretrained::Quantized(matrix, origin) => matrices.add_quantized(&matrix, origin),

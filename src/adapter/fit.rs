@@ -203,11 +203,7 @@ impl<'a> Fit<'a> {
         let Some((_, own)) = &self.plan.info.classifier else { return Ok(None) };
         let count = self.plan.head().map_or(own.len(), |head| self.plan.parameters[head].shape[0]);
         let named = self.record.labels.iter().chain([own]).find(|labels| labels.len() == count);
-        let numbered = || {
-            Labels::new(0..count).map_err(|fault| {
-                self.json.error(format!("its head has one output, as for regression, and {fault}"))
-            })
-        };
+        let numbered = || own.resized(count).map_err(|fault| self.json.error(fault.to_string()));
         named.cloned().map_or_else(numbered, Ok).map(Some)
     }
 

@@ -8,14 +8,18 @@
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use super::PREFIX;
 use super::record::Record;
+use crate::arch::Purpose;
 use crate::checkpoint::{
-    Checkpoint, TEMPLATE, TOKENIZER_FILES, TensorFile, Tokenizer, TokenizerFiles, holds_model,
-    sync_folder, write_synced,
+    Checkpoint, HEAD_WEIGHTS, MODULE_FILES, Modules, TEMPLATE, TOKENIZER_FILES, TensorFile,
+    Tokenizer, TokenizerFiles, holds_model, sync_folder, write_synced,
 };
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::json::Json;
+use crate::models::POOLED_HEAD;
 
 pub(super) const CONFIG: &str = "adapter_config.json";
 pub(super) const WEIGHTS: &str = "adapter_model.safetensors";
@@ -51,7 +55,7 @@ pub(crate) fn prepare(folder: &Path) -> Result<()> {
 }
 
 fn pending(folder: &Path, name: &str) -> PathBuf {
-    folder.join(format!(".{name}.pending"))
+    folder.join(format!(".{}.pending", name.replace('/', "-")))
 }
 
 /// The file of this name that belongs to the folder's weights.
@@ -73,6 +77,37 @@ pub(super) fn open_weights(folder: &Path) -> Result<TensorFile> {
         error!(Adapter, "{} has no {WEIGHTS} or {PICKLED_WEIGHTS}", folder.display())
     })?;
     TensorFile::open(&path, ErrorKind::Adapter)
+}
+
+/// Adds to the `weights` the head that lies among the modules, if the adapter has such a one. There
+/// transformers' classes cannot take it for their own.
+pub(super) fn join_head(folder: &Path, weights: &mut TensorFile, purpose: Purpose) -> Result<()> {
+    if purpose == Purpose::PooledClassifier {
+        let lost =
+            || error!(Adapter, "{} has no {HEAD_WEIGHTS}, which is its head", folder.display());
+        let head =
+            TensorFile::open(&find(folder, HEAD_WEIGHTS).ok_or_else(lost)?, ErrorKind::Adapter)?;
+        weights.join(head, |name| format!("{PREFIX}{}", name.replacen("linear", POOLED_HEAD, 1)));
+    }
+    Ok(())
+}
+
+/// The folder's own modules. An adapter of ours that was saved with them needs them.
+pub(super) fn modules(
+    folder: &Path,
+    record: &Record,
+    purpose: Purpose,
+) -> Result<Option<Arc<Modules>>> {
+    let is_lost = |name: &&str| record.has_file(name) && find(folder, name).is_none();
+    if let Some(name) = MODULE_FILES.into_iter().find(is_lost) {
+        return Err(error!(
+            Adapter,
+            "{} has no {name}, but the adapter was saved with it",
+            folder.display()
+        ));
+    }
+    let read = || Modules::read(&|name| Ok(find(folder, name)), ErrorKind::Adapter);
+    Ok(purpose.is_headless().then(read).transpose()?.flatten().map(Arc::new))
 }
 
 /// The folder's own tokenizer, if it has one.
@@ -116,7 +151,7 @@ pub(super) fn tokenizer_from_training(
     Ok(Tokenizer::verbatim_files(base, own.clone().map(|files| (folder, files)))?.or(own))
 }
 
-/// The tokenizer's files that belong to the adapter in `folder`, and go when it is replaced. PEFT
+/// The files of a tokenizer and of modules that belong to the adapter in `folder`, and go when it is replaced. PEFT
 /// does not say which were saved with it, so there it is all of them, and likewise if the record
 /// is damaged or newer.
 pub(super) fn attached(folder: &Path) -> Vec<&'static str> {
@@ -126,7 +161,7 @@ pub(super) fn attached(folder: &Path) -> Vec<&'static str> {
     let record = open_weights(folder).and_then(|file| Record::read(&file)).unwrap_or_default();
     let is_attached =
         |name: &&str| record.fingerprint.is_none() || record.has_file(name) || record.is_copy(name);
-    TOKENIZER_FILES.into_iter().filter(is_attached).collect()
+    TOKENIZER_FILES.into_iter().chain(MODULE_FILES).filter(is_attached).collect()
 }
 
 /// The files that make up the adapter in `folder`, with their names.
@@ -138,14 +173,14 @@ pub(crate) fn files(folder: &Path) -> Vec<(&'static str, PathBuf)> {
 
 /// The files besides the weights that a save may write or remove.
 fn companions() -> impl Iterator<Item = &'static str> {
-    TOKENIZER_FILES.into_iter().chain([CONFIG])
+    TOKENIZER_FILES.into_iter().chain(MODULE_FILES).chain([CONFIG])
 }
 
 /// Writes the weights and `files`, removes those of `outdated` that are not among them, and
 /// returns the size of the weights.
 pub(super) fn write(
     folder: &Path,
-    files: &[(&str, &str)],
+    files: &[(&str, &[u8])],
     outdated: &[&str],
     weights: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
 ) -> Result<u64> {
@@ -153,9 +188,9 @@ pub(super) fn write(
         settle(folder)?;
         write_synced(&pending(folder, WEIGHTS), weights)?;
         for name in companions() {
-            let text = files.iter().find(|file| file.0 == name).map(|file| file.1);
-            if let Some(text) = text.or(outdated.contains(&name).then_some("")) {
-                write_synced(&pending(folder, name), |out| out.write_all(text.as_bytes()))?;
+            let bytes = files.iter().find(|file| file.0 == name).map(|file| file.1);
+            if let Some(bytes) = bytes.or(outdated.contains(&name).then_some(&[])) {
+                write_synced(&pending(folder, name), |out| out.write_all(bytes))?;
             }
         }
         let size = fs::metadata(pending(folder, WEIGHTS))?.len();
@@ -171,10 +206,17 @@ pub(super) fn write(
 fn settle(folder: &Path) -> io::Result<()> {
     let remove = |path: &Path| if path.exists() { fs::remove_file(path) } else { Ok(()) };
     for name in companions() {
+        let (place, within) = (folder.join(name), name.split_once('/').map(|it| folder.join(it.0)));
         match find(folder, name) {
-            Some(path) if path == pending(folder, name) => fs::rename(path, folder.join(name))?,
-            Some(_) => {}
-            None => remove(&folder.join(name))?,
+            Some(path) if path == pending(folder, name) => {
+                within.map(fs::create_dir_all).transpose()?;
+                fs::rename(path, place)?
+            }
+            None if place.exists() => {
+                fs::remove_file(place)?;
+                let _ = within.map(fs::remove_dir); // only if it is empty
+            }
+            _ => {}
         }
         remove(&pending(folder, name))?;
     }
@@ -201,8 +243,10 @@ mod tests {
         for (files, renamed) in states {
             let folder = tempfile::tempdir().unwrap();
             let folder = folder.path();
-            write(folder, &[(CONFIG, "old"), (TOKENIZER, "old")], &[], |out| out.write_all(b"old"))
-                .unwrap();
+            write(folder, &[(CONFIG, b"old"), (TOKENIZER, b"old")], &[], |out| {
+                out.write_all(b"old")
+            })
+            .unwrap();
             files.iter().for_each(|(name, text)| fs::write(pending(folder, name), text).unwrap());
             let mut expected = vec!["old"; 3];
             if renamed {

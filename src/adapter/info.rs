@@ -6,11 +6,12 @@ use std::path::Path;
 use super::read_config;
 use super::record::Record;
 use super::{Report, folder};
+use crate::arch::Purpose;
 use crate::data::{Columns, Labels};
 use crate::error::{Error, Result};
 use crate::prompt::PromptFormat;
 use crate::quant::QuantConfig;
-use crate::{Checkpoint, LoadOptions, Tokenizer};
+use crate::{Checkpoint, LoadOptions, Pooling, Tokenizer};
 
 /// What [`inspect`] finds. It prints as a summary, and with `{:#}` tensor by tensor too.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,7 +25,11 @@ pub struct Info {
     pub quantization: Option<QuantConfig>,
     /// Whether it is for a [`Classifier`](crate::Classifier).
     pub is_classifier: bool,
-    /// The names of a classifier's labels. PEFT's adapters do not record these.
+    /// Whether it is for an [`Embedder`](crate::Embedder).
+    pub is_embedder: bool,
+    /// Whether it is for a [`Tagger`](crate::Tagger).
+    pub is_tagger: bool,
+    /// The names of a classifier's or a tagger's labels. PEFT's adapters do not record these.
     pub labels: Option<Labels>,
     /// Whether [`load`](super::load) can tell its base from other weights, as it can for all that
     /// this crate saves.
@@ -34,13 +39,19 @@ pub struct Info {
     /// Its tensors, as [`save`](super::save) reports them.
     pub contents: Report,
     pub(crate) columns: Columns,
+    pub(crate) purpose: Purpose,
 }
 
 impl Info {
     /// The options that load the base model as it was in training.
     pub fn load_options(&self) -> LoadOptions {
         let options = self.labels.iter().cloned().fold(LoadOptions::new(), LoadOptions::labels);
+        let options = options.pooling(self.pooling());
         self.quantization.iter().cloned().fold(options, LoadOptions::quantize)
+    }
+
+    pub(crate) fn pooling(&self) -> Pooling {
+        if self.purpose == Purpose::PooledClassifier { Pooling::Sentence } else { Pooling::Stock }
     }
 }
 
@@ -65,8 +76,10 @@ impl fmt::Display for Info {
 /// and it takes PEFT's adapters of any method.
 pub fn inspect(id_or_folder: impl AsRef<Path>) -> Result<Info> {
     let folder = &super::locate(id_or_folder.as_ref())?;
-    let (json, file) = (folder::open_config(folder)?, folder::open_weights(folder)?);
+    let (json, mut file) = (folder::open_config(folder)?, folder::open_weights(folder)?);
     let record = Record::read(&file)?;
+    let purpose = record.purpose(&json)?;
+    folder::join_head(folder, &mut file, purpose)?;
     let tensors = record.tensors(&json, &file)?;
     let size = std::fs::metadata(file.path()).map_err(Error::io("read", file.path()))?.len();
     let methods = &record.quantization;
@@ -74,7 +87,10 @@ pub fn inspect(id_or_folder: impl AsRef<Path>) -> Result<Info> {
         base_model: read_config::base_model(&json)?,
         revision: json.get::<String>("revision")?.filter(|text| !text.is_empty()),
         quantization: methods.first().filter(|_| methods.len() == 1).cloned(),
-        is_classifier: record.is_classifier(&json)?,
+        is_classifier: purpose.classifies(),
+        is_embedder: purpose == Purpose::Embedder,
+        is_tagger: purpose == Purpose::Tagger,
+        purpose,
         has_fingerprint: record.fingerprint.is_some(),
         contents: Report::new(tensors, Some(size), record.origin),
         labels: record.labels,
@@ -85,12 +101,14 @@ pub fn inspect(id_or_folder: impl AsRef<Path>) -> Result<Info> {
 
 /// The tokenizer to use with an adapter: its own if it has one, as it does for new
 /// tokens, and otherwise the base model's. An adapter of release 0.1 gets `tokenizer.json` as it
-/// is, because it was trained so.
+/// is, because it was trained so. An embedder's has the length and the prompts of its training.
 pub fn tokenizer(base: &Checkpoint, id_or_folder: impl AsRef<Path>) -> Result<Tokenizer> {
     let folder = &*super::locate(id_or_folder.as_ref())?;
-    folder::open_config(folder)?;
+    let json = folder::open_config(folder)?;
     let record = Record::read(&folder::open_weights(folder)?)?;
+    let modules = folder::modules(folder, &record, record.purpose(&json)?)?;
     let own = folder::tokenizer_files(folder, &record)?;
     let files = folder::tokenizer_from_training(folder, &record, own, base)?;
-    Tokenizer::load(base, files.map(|files| (folder, files)))
+    let tokenizer = Tokenizer::load(base, files.map(|files| (folder, files)))?;
+    Ok(modules.into_iter().fold(tokenizer, Tokenizer::with_modules))
 }

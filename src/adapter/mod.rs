@@ -52,6 +52,3 @@ pub(crate) use stored::Stored;
 
 /// What PEFT puts before a tensor's name in the file.
 const PREFIX: &str = "base_model.model.";
-
-/// PEFT's `task_type` for a classifier.
-const CLASSIFY: &str = "SEQ_CLS";

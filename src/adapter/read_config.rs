@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{CLASSIFY, Reason};
+use super::Reason;
 use crate::error::Result;
 use crate::json::Json;
 use crate::lora::{Bias, LoraConfig, Targets};
@@ -125,7 +125,7 @@ pub(super) struct Declared {
 impl Declared {
     pub fn read(json: &Json) -> Result<Self> {
         let mut modules: Vec<String> = json.list("modules_to_save")?;
-        if json.get::<String>("task_type")?.as_deref() == Some(CLASSIFY) {
+        if json.get::<String>("task_type")?.is_some_and(|task| task.ends_with("_CLS")) {
             modules.extend(["classifier", "score"].map(Into::into));
         }
         let bias = match json.get::<String>("bias")?.as_deref() {

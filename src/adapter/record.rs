@@ -10,8 +10,8 @@ use serde_json::json;
 
 use super::fingerprint::Fingerprint;
 use super::read_config::{self, Declared};
-use super::{CLASSIFY, PREFIX, Reason, StoredTensor};
-use crate::arch::Maths;
+use super::{PREFIX, Reason, StoredTensor};
+use crate::arch::{Maths, Purpose};
 use crate::checkpoint::{TensorFile, stamp};
 use crate::data::{Columns, Labels};
 use crate::engine::kernels::quantized::Format;
@@ -76,11 +76,21 @@ impl Record {
     }
 
     /// `config` is PEFT's.
-    pub fn is_classifier(&self, config: &Json) -> Result<bool> {
-        let class = read_config::class(config)?;
-        Ok(self.labels.is_some()
-            || config.get::<String>("task_type")?.as_deref() == Some(CLASSIFY)
-            || class.is_some_and(|class| class.ends_with("SequenceClassification")))
+    pub fn purpose(&self, config: &Json) -> Result<Purpose> {
+        let (task, class) = (config.get::<String>("task_type")?, read_config::class(config)?);
+        let is = |purpose: Purpose, end: &str| {
+            task.as_deref() == Some(purpose.task_type())
+                || class.as_ref().is_some_and(|it| it.ends_with(end) && !it.contains("LMHead"))
+        };
+        Ok(match (is(Purpose::Embedder, "Model"), self.labels.is_some()) {
+            _ if is(Purpose::Tagger, "TokenClassification") => Purpose::Tagger,
+            (true, true) => Purpose::PooledClassifier,
+            (true, false) => Purpose::Embedder,
+            (_, has_labels) if has_labels || is(Purpose::Classifier, "SequenceClassification") => {
+                Purpose::Classifier
+            }
+            _ => Purpose::LanguageModel,
+        })
     }
 
     /// The tensors of the file that it is from, and why each is stored.
@@ -104,6 +114,7 @@ impl Record {
             "maths": self.maths,
             "commit": self.commit,
             "labels": self.labels.as_deref(),
+            "problem_type": self.labels.as_ref().map(Labels::problem_type),
             "reasons": self.reasons,
             "rows": self.rows,
             "files": self.files,
@@ -125,7 +136,9 @@ impl Record {
             let format = Format { method, block, double: double_quant };
             Ok(QuantConfig { format, skip, include })
         };
-        let labels = record.get::<Vec<String>>("labels")?.map(Labels::new).transpose();
+        let problem = record.get("problem_type")?.unwrap_or_default();
+        let labels = record.get::<Vec<String>>("labels")?;
+        let labels = labels.map(|names| Labels::for_problem(names, problem)).transpose();
         let quantization = record.list("quantization")?.into_iter().map(config);
         Ok(Self {
             quantization: quantization.collect::<Result<_>>()?,

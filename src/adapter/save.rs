@@ -9,13 +9,17 @@ use super::fingerprint::Fingerprint;
 use super::layout::{self, EmbeddingPolicy, Item, Source};
 use super::record::Record;
 use super::{PREFIX, Report, StoredTensor, folder, write_config};
-use crate::checkpoint::{Entry, TEMPLATE, TOKENIZER_FILES, dtype_of, write_tensors};
+use crate::checkpoint::{
+    Dense, Entry, Modules, TEMPLATE, TOKENIZER_FILES, dtype_of, write_tensors,
+};
 use crate::data::Columns;
 use crate::engine::Floats;
-use crate::engine::kernels::Values;
+use crate::engine::kernels::activation::Function;
+use crate::engine::kernels::{Matrix, Values};
 use crate::error::{Result, ensure};
 use crate::lora::{self, Plan};
-use crate::nn::{Kind, Lora, ModuleTree, Origin, Settings, Weight, for_each_weight};
+use crate::models::POOLED_HEAD;
+use crate::nn::{BIAS, Kind, Lora, ModuleTree, Origin, Settings, WEIGHT, Weight, for_each_weight};
 use crate::prompt::PromptFormat;
 use crate::quant;
 
@@ -101,8 +105,10 @@ pub fn save(
         );
     }
 
+    let modules = plan.vocabulary.modules.as_deref().map(|own| with_head(own, &plan, &trained));
+    let is_a_module = |name: &str| modules.is_some() && plan.info.is_classifier(name);
     let mut entries = Vec::new();
-    for Item { name, shape, source, .. } in &items {
+    for Item { name, shape, source, .. } in items.iter().filter(|item| !is_a_module(&item.name)) {
         if let Source::Trained(source) = source {
             entries.push(Entry::floats(format!("{PREFIX}{name}"), shape, &trained[source]));
         }
@@ -135,7 +141,11 @@ pub fn save(
         *name != TEMPLATE && !attached.contains(name) && folder::find(folder, name).is_some()
     };
     let lacks_one = plan.vocabulary.tokenizer.is_none() && !TOKENIZER_FILES.iter().any(is_users);
-    let base = plan.info.checkpoint.as_ref().filter(|_| options.tokenizer && lacks_one);
+    let base = plan
+        .info
+        .checkpoint
+        .as_ref()
+        .filter(|_| (options.tokenizer || modules.is_some()) && lacks_one);
     let copy = base.map(|base| base.tokenizer()?.copy()).transpose()?.flatten();
     for (name, text) in copy.iter().flat_map(|copy| copy.iter()) {
         let is_free = attached.contains(name) || folder::find(folder, name).is_none();
@@ -144,6 +154,9 @@ pub fn save(
         }
     }
     let names = |files: &[(&str, &str)]| files.iter().map(|(name, _)| (*name).into()).collect();
+    let modules = modules.as_ref().map(Modules::files).transpose()?.unwrap_or_default();
+    let mut needed: Vec<String> = names(&files[..own]);
+    needed.extend(modules.iter().map(|(name, _)| name.clone()));
     let unexplained =
         items.iter().filter(|item| declared.reason(&item.name, &item.shape) != item.reason);
     let rows_within = plan
@@ -165,7 +178,7 @@ pub fn save(
         labels: plan.vocabulary.labels.clone(),
         reasons: unexplained.map(|item| (item.name.clone(), item.reason)).collect(),
         rows: rows_within.collect(),
-        files: names(&files[..own]),
+        files: needed,
         copies: names(&files[own..]),
         origin,
         prompt_format: prompt_format.clone(),
@@ -173,11 +186,24 @@ pub fn save(
     };
     let config = format!("{config:#}\n");
     files.push((folder::CONFIG, &config));
+    let files = files.iter().map(|(name, text)| (*name, text.as_bytes()));
+    let files =
+        Vec::from_iter(files.chain(modules.iter().map(|(name, bytes)| (&**name, &**bytes))));
     folder::prepare(folder)?;
     let bytes = folder::write(folder, &files, &attached, |out| {
         write_tensors(out, entries, [record.entry()])
     })?;
     Ok(report(&items, Some(bytes), record.origin))
+}
+
+/// With a classifier's trained head, if the model has one.
+fn with_head(modules: &Modules, plan: &Plan, trained: &HashMap<&String, Floats>) -> Modules {
+    let [weight, bias] = [WEIGHT, BIAS].map(|part| trained.get(&format!("{POOLED_HEAD}.{part}")));
+    let head = weight.zip(bias).filter(|_| plan.info.classifier.is_some()).map(|(weight, bias)| {
+        let weight = Matrix::new(Values::F32(weight.to_vec()), bias.len(), modules.dimension());
+        Dense { weight: weight.into(), bias: Some(bias.to_vec()), activation: Function::Identity }
+    });
+    Modules { head: head.map(Into::into), ..modules.clone() }
 }
 
 /// The trained tensors. As in PEFT's converted adapters, A₀ lies below A, and −B₀ beside B. A

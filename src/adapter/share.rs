@@ -30,6 +30,7 @@ pub(crate) fn shared_files(
     let record = Record::read(&weights)?;
     // It fails if a file is lost that the adapter needs.
     folder::tokenizer_files(folder, &record)?;
+    folder::modules(folder, &record, record.purpose(&folder::open_config(folder)?)?)?;
     let name = weights.path().file_name().unwrap_or_default().to_string_lossy().into_owned();
     let mut files = match rewritten(&weights, &record, format)? {
         Some(bytes) => vec![(name, Shared::Bytes(bytes))],

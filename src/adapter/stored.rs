@@ -7,14 +7,16 @@ use std::sync::Arc;
 use super::fit::{Fit, Keys};
 use super::record::Record;
 use super::values::{self, Bases};
-use super::{CLASSIFY, PREFIX, StoredTensor, folder, read_config};
-use crate::arch::{HEAD, TEXT_MODEL, in_whole_model, is_multimodal};
+use super::{PREFIX, StoredTensor, folder, read_config};
+use crate::arch::{HEAD, Purpose, TEXT_MODEL, in_whole_model, is_multimodal};
 use crate::checkpoint::{
-    Checkpoint, NAMED_TEMPLATES, TEMPLATE, TensorFile, Tokenizer, TokenizerFiles,
+    Checkpoint, Modules, NAMED_TEMPLATES, TEMPLATE, TensorFile, Tokenizer, TokenizerFiles,
 };
 use crate::error::{ErrorKind, Result, ensure};
 use crate::json::Json;
 use crate::lora::{LoraConfig, Plan, Start, Targets};
+use crate::models::POOLED_HEAD;
+use crate::nn::matching::root;
 use crate::nn::{Kind, Vocabulary};
 use crate::text;
 
@@ -29,6 +31,8 @@ pub(crate) struct Stored {
     pub json: Json,
     pub record: Record,
     pub tokenizer: Option<TokenizerFiles>,
+    pub purpose: Purpose,
+    pub modules: Option<Arc<Modules>>,
 }
 
 /// A plan in which each tensor of the file has a place, and each place its tensor.
@@ -42,14 +46,37 @@ impl Stored {
     pub fn open(id_or_folder: &Path) -> Result<Self> {
         let folder = super::locate(id_or_folder)?;
         let json = folder::open_config(&folder)?;
-        let file = folder::open_weights(&folder)?;
+        let mut file = folder::open_weights(&folder)?;
         // A newer version would explain whatever else is strange.
         let record = Record::read(&file)?;
         let config = read_config::lora_config(&json)?;
         let tokenizer = folder::tokenizer_files(&folder, &record)?;
         let base_model = read_config::base_model(&json)?;
-        let place = id_or_folder.into();
-        Ok(Self { place, folder, base_model, config, file, json, record, tokenizer })
+        let (place, purpose) = (id_or_folder.into(), record.purpose(&json)?);
+        let modules = folder::modules(&folder, &record, purpose)?;
+        folder::join_head(&folder, &mut file, purpose)?;
+        Ok(Self {
+            place,
+            folder,
+            base_model,
+            config,
+            file,
+            json,
+            record,
+            tokenizer,
+            purpose,
+            modules,
+        })
+    }
+
+    /// Leaves out a head that lies among the [`modules`](Self::modules).
+    pub fn without_pooled_head(mut self) -> Self {
+        if self.purpose == Purpose::PooledClassifier {
+            let stays = |name: &str| root(name.trim_start_matches(PREFIX)) != POOLED_HEAD;
+            self.file.rename(|key| stays(key).then(|| key.into()));
+            self.record.reasons.retain(|name, _| stays(name));
+        }
+        self
     }
 
     /// With the names that `base` gives its layers, and with the tokenizer from its training as its
@@ -161,6 +188,7 @@ impl Stored {
     /// `bare` is the plan of the model without an adapter.
     pub fn fit(&self, bare: Plan) -> Result<Fitted> {
         let Self { config, json, file, record, tokenizer, .. } = self;
+        self.check_purpose(bare.info.purpose)?;
         let fit = Fit::new(bare, config, json, file, record, tokenizer.is_some())?;
         check_options(&fit.plan, json)?;
         let has_experts =
@@ -181,9 +209,33 @@ impl Stored {
             tokenizer: tokenizer.clone(),
             labels: fit.labels()?,
             prompt_format: record.prompt_format.clone(),
+            modules: self.modules.clone().or(fit.plan.info.modules.clone()),
             columns: record.columns.clone(),
         });
         Ok(Fitted { plan: Plan { vocabulary, ..fit.plan }, keys: fit.keys })
+    }
+
+    /// `own` is that of a built-in model.
+    fn check_purpose(&self, own: Option<Purpose>) -> Result<()> {
+        let (Some(own), Some(task)) = (own, self.json.get::<String>("task_type")?) else {
+            return Ok(());
+        };
+        let advice = match self.purpose {
+            purpose if purpose == own => return Ok(()),
+            purpose if purpose.classifies() && own.classifies() => {
+                return Err(self.json.error("the adapter pools otherwise than the model was loaded to; load that with the options that `adapter::inspect` gives"));
+            }
+            Purpose::LanguageModel => "`generate` takes a language model's adapter",
+            Purpose::Embedder => "`embed` takes an embedder's adapter",
+            Purpose::Tagger => "`predict` takes a tagger's adapter",
+            Purpose::Classifier | Purpose::PooledClassifier => {
+                "`predict` takes a classifier's adapter"
+            }
+        };
+        let own = own.task_type();
+        Err(self
+            .json
+            .error(format!("`task_type` is {task}, but the model was loaded for {own}; {advice}")))
     }
 
     /// The plan as a model has it, and its values.
@@ -210,11 +262,5 @@ fn check_options(plan: &Plan, json: &Json) -> Result<()> {
         return Err(json
             .error("candle-tune does not support `ensure_weight_tying` on an adapted embedding"));
     }
-    let own = plan.info.task.or(plan.info.classifier.as_ref().map(|_| CLASSIFY));
-    match own.zip(json.get::<String>("task_type")?) {
-        Some((own, task)) if own != task && (own == CLASSIFY || task.ends_with("_CLS")) => {
-            Err(json.error(format!("`task_type` is {task}, but the model was loaded for {own}; `predict` takes a classifier's adapter, and `generate` a language model's")))
-        }
-        _ => Ok(()),
-    }
+    Ok(())
 }

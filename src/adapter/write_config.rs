@@ -8,23 +8,24 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 
-use super::CLASSIFY;
 use super::layout::has_own_rows;
 use super::read_config::Declared;
-use crate::arch::{HEAD, TEXT_MODEL, is_multimodal};
+use crate::arch::{HEAD, Purpose, TEXT_MODEL, is_multimodal};
 use crate::lora::{Bias, Parameter, Plan, PlannedLayer};
-use crate::nn::matching::{ends_in, has_part, leaf};
+use crate::nn::matching::{ends_in, has_part, leaf, root};
 use crate::nn::{BIAS, Kind};
 
 pub(super) fn describe(plan: &Plan) -> (Value, Declared) {
     let Plan { settings, layers, info, .. } = plan;
-    let modules = modules_to_save(plan);
+    let mut modules = modules_to_save(plan);
     let bias = bias(plan, &modules);
-    // For this task PEFT takes the head from the file, so it must be there.
-    let has_head = info
-        .classifier
-        .as_ref()
-        .is_some_and(|(head, _)| modules.iter().any(|module| module == head));
+    modules.retain(|name| info.modules.is_none() || !info.is_classifier(name));
+    // For these tasks PEFT takes the head from the file, so it must be there.
+    let lacks_head = info.modules.is_none()
+        && info
+            .classifier
+            .as_ref()
+            .is_some_and(|([head, _], _)| !modules.iter().any(|it| it == head));
     let mut config = json!({
         "alpha_pattern": patterns(layers, settings.alpha, |layer| layer.alpha),
         "base_model_name_or_path": info.name,
@@ -46,7 +47,7 @@ pub(super) fn describe(plan: &Plan) -> (Value, Declared) {
         "rank_pattern": patterns(layers, settings.rank as f64, |layer| layer.rank as f64),
         "revision": info.revision,
         "target_modules": targets(plan),
-        "task_type": info.task.or(has_head.then_some(CLASSIFY)),
+        "task_type": info.purpose.filter(|_| !lacks_head).map(Purpose::task_type),
         "use_dora": settings.dora,
         "use_rslora": settings.rslora,
     });
@@ -77,10 +78,8 @@ fn modules_to_save(plan: &Plan) -> Vec<String> {
     let is_container = |name: &str| {
         all.iter().any(|other| format!(".{}", other.path).contains(&format!(".{name}.")))
     };
-    let name = |path: &str| match &plan.info.classifier {
-        Some((head, _)) if plan.info.is_classifier(path) && is_exact(head) => {
-            Some((*head).to_owned())
-        }
+    let name = |path: &str| match root(path) {
+        head if plan.info.is_classifier(path) && is_exact(&head) => Some(head.to_owned()),
         _ => [leaf(path), path]
             .into_iter()
             .skip(has_towers(plan).into())
@@ -130,6 +129,9 @@ fn number(value: f64) -> Value {
 fn targets(plan: &Plan) -> Value {
     // PEFT matches containers and norms as well, and refuses to adapt them.
     let adapted = Vec::from_iter(plan.layers().iter().filter(|layer| !layer.is_parameter()));
+    if plan.info.modules.is_some() && !adapted.is_empty() {
+        return whole_paths(plan, &adapted);
+    }
     let mut others = BTreeSet::new();
     for path in plan.parameters.iter().map(|parameter| parameter.path.as_str()) {
         others.extend(path.match_indices('.').map(|(dot, _)| &path[..dot]).chain([path]));
@@ -160,6 +162,23 @@ fn targets(plan: &Plan) -> Value {
     }
     let paths = Vec::from_iter(adapted.iter().map(|layer| fancy_regex::escape(&layer.path)));
     json!(paths.join("|"))
+}
+
+/// For a body without a head. A class with a head has a prefix before each path, so PEFT refuses the
+/// adapter there, and does not go on with random factors.
+fn whole_paths(plan: &Plan, adapted: &[&PlannedLayer]) -> Value {
+    let general = |path: &str| {
+        let parts = path.split('.').map(|it| if it.parse::<usize>().is_ok() { r"\d+" } else { it });
+        Vec::from_iter(parts).join(r"\.")
+    };
+    let bare =
+        plan.parameters.iter().filter(|it| adapted.iter().all(|layer| layer.path != it.path));
+    let bare = BTreeSet::from_iter(bare.map(|parameter| general(&parameter.path)));
+    let patterns = adapted.iter().map(|layer| match general(&layer.path) {
+        pattern if bare.contains(&pattern) => fancy_regex::escape(&layer.path).into(),
+        pattern => pattern,
+    });
+    json!(Vec::from_iter(BTreeSet::from_iter(patterns)).join("|"))
 }
 
 /// The end of a path that lies within a block's MLP.

@@ -5,12 +5,12 @@ use std::cmp::Reverse;
 use super::family::Family;
 use super::maths::Maths;
 use super::multimodal::{MULTIMODAL, Multimodal, TEXT_MODEL};
-use super::names::{HEAD, Names, SHARED_GATE, is_constant};
+use super::names::{DISTANCE_BIAS, HEAD, Names, SHARED_GATE, is_constant};
 use super::reader::Reader;
 use super::spec::{BlockSpec, KeyValues, Spec};
 use super::{
-    bert, deberta, gemma, gemma4, gpt_oss, gpt2, granite, lfm2, llama, mistral, mixtral, olmo,
-    phi3, qwen, qwen_moe, qwen3_5, smollm3,
+    bert, deberta, distilbert, gemma, gemma4, gpt_oss, gpt2, granite, lfm2, llama, mistral,
+    mixtral, modernbert, mpnet, olmo, phi3, qwen, qwen_moe, qwen3_5, smollm3,
 };
 use crate::error::Result;
 use crate::json::Json;
@@ -41,6 +41,9 @@ static FAMILIES: &[Family] = &[
     bert::ROBERTA,
     bert::XLM_ROBERTA,
     deberta::DEBERTA,
+    distilbert::DISTILBERT,
+    modernbert::MODERNBERT,
+    mpnet::MPNET,
 ];
 
 /// A kind of model that is built in.
@@ -55,6 +58,10 @@ pub struct ModelType {
     pub generates: bool,
     /// Whether it loads as a [`Classifier`](crate::Classifier).
     pub classifies: bool,
+    /// Whether it loads as an [`Embedder`](crate::Embedder).
+    pub embeds: bool,
+    /// Whether it loads as a [`Tagger`](crate::Tagger).
+    pub tags: bool,
     /// Whether it can be exported for llama.cpp.
     pub exports_to_gguf: bool,
     /// Whether it also has towers for images or sound. These are kept, but not run or trained.
@@ -69,6 +76,8 @@ impl ModelType {
             models: family.title,
             generates: !family.is_encoder,
             classifies: !family.names.classifier.is_empty(),
+            embeds: true,
+            tags: family.is_encoder,
             exports_to_gguf: family.gguf.is_some(),
             is_multimodal: false,
         };
@@ -78,6 +87,7 @@ impl ModelType {
                 name: one.model_type,
                 models: one.title,
                 classifies: false,
+                embeds: false,
                 is_multimodal: true,
                 ..text
             })
@@ -147,7 +157,7 @@ impl Architecture {
             let nearest = ModelType::all().into_iter().filter(|one| shared(one) >= 3);
             let nearest = nearest.min_by_key(|one| (Reverse(shared(one)), one.name.len()));
             json.error(format!(
-                "the architecture `{name}` is not supported{}. The language models are {}; the classifiers also {}",
+                "the architecture `{name}` is not supported{}. The language models are {}; the encoders are {}",
                 nearest.map(|one| format!("; the nearest by name is `{}` ({})", one.name, one.models)).unwrap_or_default(),
                 model_types(|one| one.generates),
                 model_types(|one| !one.generates)
@@ -202,6 +212,7 @@ impl Architecture {
         (self.names.prefix == TEXT_MODEL && !is_text)
             || name.starts_with("mtp.")
             || is_constant(name)
+            || name.trim_end_matches(".weight").ends_with(DISTANCE_BIAS)
             || self.is_spare(name)
     }
 

@@ -80,7 +80,7 @@ pub(super) struct Defaults {
     pub padding: u32,
 }
 
-const DEFAULTS: Defaults = Defaults {
+pub(super) const DEFAULTS: Defaults = Defaults {
     vocab_size: 30_522,
     hidden_size: 768,
     layers_and_heads: 12,
@@ -93,7 +93,7 @@ fn read_bert(config: &mut Reader<'_>) -> Result<Spec> {
     require_absolute_positions(config)?;
     read_encoder(config, DEFAULTS, |config, usual| {
         let dropout = config.dropout("classifier_dropout", usual)?;
-        Ok(HeadSpec::Pooler { activation: Function::Tanh, dropouts: [0.0, dropout] })
+        Ok(PoolerSpec::new(Function::Tanh, [0.0, dropout], dropout))
     })
 }
 
@@ -102,7 +102,7 @@ fn read_roberta(config: &mut Reader<'_>) -> Result<Spec> {
     let defaults = Defaults { vocab_size: 50_265, padding: 1, ..DEFAULTS };
     let mut spec = read_encoder(config, defaults, |config, usual| {
         let dropout = config.dropout("classifier_dropout", usual)?;
-        Ok(HeadSpec::Pooler { activation: Function::Tanh, dropouts: [dropout; 2] })
+        Ok(PoolerSpec::new(Function::Tanh, [dropout; 2], dropout))
     })?;
     let padding = spec.embeddings.padding.unwrap_or(1);
     config.maths.set("pad_token_id", padding);
@@ -124,7 +124,7 @@ fn require_absolute_positions(config: &mut Reader<'_>) -> Result<()> {
 pub(super) fn read_encoder(
     config: &mut Reader<'_>,
     defaults: Defaults,
-    head: fn(&mut Reader<'_>, f64) -> Result<HeadSpec>,
+    head: fn(&mut Reader<'_>, f64) -> Result<PoolerSpec>,
 ) -> Result<Spec> {
     const HEADS: &str = "num_attention_heads";
     config.refuse_keys(&["is_decoder", "add_cross_attention", "pruned_heads"])?;
@@ -160,6 +160,6 @@ pub(super) fn read_encoder(
         dropout,
         ..EmbeddingSpec::new(config.size("vocab_size", defaults.vocab_size)?, hidden_size)
     };
-    let head = head(config, dropout)?;
+    let head = HeadSpec::Pooler(head(config, dropout)?);
     Ok(Spec::new(hidden_size, embeddings, blocks, norm, head))
 }

@@ -4,7 +4,7 @@ use super::bert::{self, BERT, Defaults};
 use super::family::{Family, TokenizerClass};
 use super::names::Names;
 use super::reader::Reader;
-use super::spec::{HeadSpec, RelativeSpec, Spec};
+use super::spec::{PoolerSpec, RelativeSpec, Spec};
 use crate::error::Result;
 
 pub(super) const DEBERTA: Family = Family {
@@ -37,10 +37,7 @@ fn read(config: &mut Reader<'_>) -> Result<Spec> {
     let mut spec = bert::read_encoder(config, DEFAULTS, |config, usual| {
         let dropouts =
             [config.dropout("pooler_dropout", 0.0)?, config.dropout("cls_dropout", usual)?];
-        Ok(HeadSpec::Pooler {
-            activation: config.activation("pooler_hidden_act", "gelu")?,
-            dropouts,
-        })
+        Ok(PoolerSpec::new(config.activation("pooler_hidden_act", "gelu")?, dropouts, usual))
     })?;
     spec.embeddings.size = config.size("embedding_size", spec.hidden_size)?;
     if !config.flag("position_biased_input", true)? {

@@ -38,9 +38,7 @@ pub(crate) fn tokenizer_class<'a>(json: &Json, declared: Option<&'a str>) -> &'a
         None if declared.is_some_and(|name| name.trim_end_matches("Fast") == "LlamaTokenizer") => {
             TokenizerClass::Always(TokenizerClass::GENERIC)
         }
-        None if ["distilbert", "electra"].contains(&model_type(json)) => {
-            TokenizerClass::Default("BertTokenizer")
-        }
+        None if model_type(json) == "electra" => TokenizerClass::Default("BertTokenizer"),
         None => TokenizerClass::Default(TokenizerClass::GENERIC),
     };
     match class {
@@ -54,10 +52,13 @@ pub(crate) fn context_length(json: &Json) -> Result<Option<usize>> {
     let positions: Option<usize> =
         json.get("max_position_embeddings")?.or(json.get("n_positions")?);
     let positions = positions.map(|positions| rope::extended_context(json, positions));
-    // RoBERTa counts positions from after its padding token's id.
-    let unused = match model_type(json).ends_with("roberta") {
-        true => json.get_or("pad_token_id", 1_usize)?.saturating_add(1),
-        false => 0,
+    // These count positions from after their padding token's id.
+    let unused = match model_type(json) {
+        name if name.ends_with("roberta") => {
+            json.get_or("pad_token_id", 1_usize)?.saturating_add(1)
+        }
+        "mpnet" => 2,
+        _ => 0,
     };
     Ok(positions.map(|positions| positions.saturating_sub(unused)))
 }

@@ -1,6 +1,7 @@
 //! Gemma 2 and 3: Llama with a norm after each branch too, norms that multiply by `1 + weight`,
 //! scaled embeddings, and windows in most blocks. Gemma 2 caps its scores and logits. Gemma 3 has
-//! norms on queries and keys instead, and another RoPE within the windows.
+//! norms on queries and keys instead, and another RoPE within the windows. EmbeddingGemma is a
+//! Gemma 3 whose attention looks both ways.
 
 use super::dialect;
 use super::family::{Family, TokenizerClass};
@@ -11,7 +12,10 @@ use super::reader::positive;
 use super::rope::{self, SLIDING};
 use super::spec::*;
 use super::variant::{Variant, full_every};
+use crate::engine::kernels::attention::AttnMask;
 use crate::error::Result;
+
+const BOTH_WAYS: &str = "use_bidirectional_attention";
 
 pub(super) const GEMMA2: Family = Family {
     model_type: "gemma2",
@@ -31,7 +35,7 @@ pub(super) const GEMMA2: Family = Family {
 
 pub(super) const GEMMA3: Family = Family {
     model_type: "gemma3_text",
-    title: "Gemma 3 (270M, 1B)",
+    title: "Gemma 3 (270M, 1B), EmbeddingGemma",
     computes_as: "gemma3_text",
     gguf: Some(dialect::GEMMA3),
     defaults: r#"{"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216,
@@ -49,6 +53,7 @@ pub(super) const NAMES: Names = Names {
 };
 
 fn read_gemma2(config: &mut Reader<'_>) -> Result<Spec> {
+    config.refuse_keys(&[BOTH_WAYS])?;
     let variant = variant(config, 2)?;
     let mut spec = read_zero_centered(config, variant)?;
     for attention in spec.attentions_mut() {
@@ -62,11 +67,19 @@ fn read_gemma3(config: &mut Reader<'_>) -> Result<Spec> {
     let local = positive(config.json, "rope_local_base_freq", Some(10_000.0))?;
     let rope = Some(rope::Settings::by_layer_type(config, local)?.into());
     let variant = Variant { qk_norm: Some(QkNorm::PerHead), rope, ..variant(config, period)? };
-    read_zero_centered(config, variant)
+    let mut spec = read_zero_centered(config, variant)?;
+    if config.flag(BOTH_WAYS, false)? {
+        for AttentionSpec { heads, .. } in spec.attentions_mut() {
+            heads.attn_mask = match heads.attn_mask {
+                AttnMask::Sliding(size) => AttnMask::Around(size / 2),
+                _ => AttnMask::Full,
+            };
+        }
+    }
+    Ok(spec)
 }
 
 fn read_zero_centered(config: &mut Reader<'_>, variant: Variant) -> Result<Spec> {
-    config.refuse_keys(&["use_bidirectional_attention"])?;
     let mut spec =
         read(config, Variant { norm: |epsilon| NormSpec::ZeroCentered { epsilon }, ..variant })?;
     for attention in spec.attentions_mut() {

@@ -5,6 +5,7 @@ mod architecture;
 mod bert;
 mod deberta;
 mod dialect;
+mod distilbert;
 mod experts;
 mod facts;
 mod family;
@@ -19,10 +20,13 @@ mod llama;
 mod maths;
 mod mistral;
 mod mixtral;
+mod modernbert;
+mod mpnet;
 mod multimodal;
 mod names;
 mod olmo;
 mod phi3;
+mod purpose;
 mod qwen;
 mod qwen3_5;
 mod qwen_moe;
@@ -40,14 +44,16 @@ pub(crate) use facts::{
 };
 pub(crate) use gguf::{Contents, GgufBase, GgufModel, GgufWeight, Role, gguf_json, not_exportable};
 pub(crate) use maths::Maths;
+pub(crate) use mpnet::{DISTANCE_BUCKETS, distance_buckets};
 pub(crate) use multimodal::{TEXT_MODEL, in_whole_model, is_multimodal, set_tied, set_vocab_size};
 pub(crate) use names::{
-    DELTA_BIASES, DELTA_CONV, DELTA_RATES, EXPERT_BIASES, EXPERTS, HEAD, LAYER_SCALAR, LinearRole,
-    LinearSpec, Names, SHARED_GATE, SHORT_CONV, SINKS,
+    DELTA_BIASES, DELTA_CONV, DELTA_RATES, DISTANCE_BIAS, EXPERT_BIASES, EXPERTS, HEAD,
+    LAYER_SCALAR, LinearRole, LinearSpec, Names, SHARED_GATE, SHORT_CONV, SINKS,
 };
+pub(crate) use purpose::Purpose;
 pub(crate) use reader::{positive, token_ids};
 pub(crate) use rope::{RopeSpec, rope_frequencies};
 pub(crate) use spec::{
     AttentionSpec, BlockSpec, BranchSpec, DeltaSpec, EmbeddingSpec, ExpertsSpec, Gemma4Spec,
-    HeadSpec, KeyValues, MixerSpec, NormSpec, RelativeSpec, Spec,
+    HeadSpec, KeyValues, MixerSpec, NormSpec, PoolerSpec, RelativeSpec, Spec,
 };

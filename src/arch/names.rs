@@ -15,6 +15,9 @@ pub(crate) const SINKS: &str = "self_attn.sinks";
 pub(crate) const EXPERT_BIASES: [&str; 2] =
     ["mlp.experts.gate_up_proj_bias", "mlp.experts.down_proj_bias"];
 
+/// MPNet's table, which follows the prefix. It is frozen too.
+pub(crate) const DISTANCE_BIAS: &str = "encoder.relative_attention_bias";
+
 /// The two layers of all experts. To transformers each is a parameter, here it is a layer's weight.
 pub(crate) const EXPERTS: [&str; 2] = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"];
 /// The layer that weighs a shared expert's output.
@@ -104,6 +107,13 @@ impl Names {
     /// The whole path of a layer in the body.
     pub fn path(&self, name: &str) -> String {
         format!("{}{name}", self.prefix)
+    }
+
+    /// The modules of a classifier's head, which are trained fully. The first gives the logits.
+    pub fn head_modules(&self) -> [&'static str; 2] {
+        let [output, pooler] =
+            [self.classifier, self.pooler].map(|path| path.split('.').next().unwrap_or(path));
+        [output, if ["pre_classifier", "head"].contains(&pooler) { pooler } else { output }]
     }
 
     pub fn block_path(&self, index: usize) -> String {

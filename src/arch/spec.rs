@@ -16,6 +16,8 @@ pub(crate) struct Spec {
     pub head: HeadSpec,
     pub deberta: DebertaSpec,
     pub gemma4: Option<Gemma4Spec>,
+    /// Whether the embeddings' norm stands in for the first of the first block, as in ModernBERT.
+    pub skips_first_norm: bool,
 }
 
 /// What only Gemma 4 has. Each block also gets an input of its own for each token, from a table
@@ -117,6 +119,10 @@ pub(crate) struct AttentionSpec {
     pub query_scaling: Option<(f32, u32)>,
     /// Whether each head has a learned score that takes its share of the softmax, and has no value.
     pub has_sinks: bool,
+    /// Whether each head adds a learned number for the distance of two tokens, as in MPNet.
+    pub has_distance_bias: bool,
+    /// On its output, in place of the branch's.
+    pub output_dropout: Option<f64>,
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub dropout: f64,
@@ -160,6 +166,10 @@ pub(crate) enum NormSpec {
     Layer {
         epsilon: f64,
     },
+    /// The same without a bias.
+    Centered {
+        epsilon: f64,
+    },
     Rms {
         epsilon: f64,
     },
@@ -179,8 +189,29 @@ pub(crate) enum HeadSpec {
         /// The logits become `softcap · tanh(logit / softcap)`.
         softcap: Option<f32>,
     },
-    /// An encoder's two layers on the first token, each with dropout before it.
-    Pooler { activation: Function, dropouts: [f64; 2] },
+    Pooler(PoolerSpec),
+}
+
+/// An encoder's two layers on the first token. As a tagger, it has the second on every token.
+#[derive(Clone, Copy)]
+pub(crate) struct PoolerSpec {
+    pub activation: Function,
+    /// Before each layer.
+    pub dropouts: [f64; 2],
+    /// Before a tagger's last layer.
+    pub token_dropout: f64,
+    /// Whether the first layer has one.
+    pub bias: bool,
+    /// Whether it reads the mean of all tokens instead.
+    pub takes_mean: bool,
+    /// A norm that follows the first layer. A tagger then has both of these too.
+    pub norm: Option<&'static str>,
+}
+
+impl PoolerSpec {
+    pub(super) fn new(activation: Function, dropouts: [f64; 2], token_dropout: f64) -> Self {
+        Self { activation, dropouts, token_dropout, bias: true, takes_mean: false, norm: None }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -212,6 +243,7 @@ impl Spec {
             head,
             deberta: DebertaSpec::default(),
             gemma4: None,
+            skips_first_norm: false,
         }
     }
 
@@ -222,6 +254,11 @@ impl Spec {
 
     pub(super) fn attentions_mut(&mut self) -> impl Iterator<Item = &mut AttentionSpec> {
         self.blocks.iter_mut().filter_map(BlockSpec::attention_mut)
+    }
+
+    /// Whether no token sees a later one.
+    pub fn is_causal(&self) -> bool {
+        self.attentions().all(|attention| attention.heads.attn_mask.is_causal())
     }
 
     /// Those of the first block that has any.
@@ -259,8 +296,10 @@ impl DeltaSpec {
 
 impl NormSpec {
     pub fn epsilon(self) -> f64 {
-        let (Self::Layer { epsilon } | Self::Rms { epsilon } | Self::ZeroCentered { epsilon }) =
-            self;
+        let (Self::Layer { epsilon }
+        | Self::Centered { epsilon }
+        | Self::Rms { epsilon }
+        | Self::ZeroCentered { epsilon }) = self;
         epsilon
     }
 }
@@ -305,6 +344,8 @@ impl AttentionSpec {
             has_gate: false,
             query_scaling: None,
             has_sinks: false,
+            has_distance_bias: false,
+            output_dropout: None,
             qkv_bias: true,
             output_bias: true,
             dropout: 0.0,

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use super::file_names::NAMED_TEMPLATES;
 use super::tokenizer::chat::PROCESSOR_TEMPLATE;
 use super::tokenizer::{ADDED, DECODER, SETTINGS, SPECIAL, TOKENIZER};
-use super::{Checkpoint, GENERATION, TEMPLATE, TokenizerFiles};
+use super::{Checkpoint, GENERATION, MODULE_FILES, TEMPLATE, TokenizerFiles};
 use crate::error::{Error, Result};
 
 /// The files that are copied, where a checkpoint has them.
@@ -38,10 +38,10 @@ const COPIED: [&str; 18] = [
 pub(super) struct Companions(pub Vec<(String, Vec<u8>)>);
 
 pub(crate) fn is_companion(path: &str) -> bool {
-    COPIED.contains(&path) || template_name(path).is_some()
+    COPIED.contains(&path) || MODULE_FILES.contains(&path) || template_name(path).is_some()
 }
 
-/// The paths in `folder`, and in that of its chat templates, for which `is_wanted` holds.
+/// The paths in `folder`, and in those of its chat templates and modules, for which `is_wanted` holds.
 pub(crate) fn files_among(folder: &Path, is_wanted: fn(&str) -> bool) -> Vec<String> {
     let names = |folder: &Path| {
         let entries = folder.read_dir().into_iter().flatten().flatten();
@@ -50,6 +50,8 @@ pub(crate) fn files_among(folder: &Path, is_wanted: fn(&str) -> bool) -> Vec<Str
     let templates = names(&folder.join(NAMED_TEMPLATES)).into_iter();
     let mut all = names(folder);
     all.extend(templates.map(|name| format!("{NAMED_TEMPLATES}/{name}")));
+    let nested = MODULE_FILES.into_iter().filter(|name| name.contains('/'));
+    all.extend(nested.filter(|name| folder.join(name).exists()).map(String::from));
     all.retain(|path| is_wanted(path));
     all.sort();
     all

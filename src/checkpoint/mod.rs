@@ -12,6 +12,7 @@ mod gguf_source;
 mod hub;
 mod hub_options;
 mod matrices;
+mod modules;
 mod mxfp4;
 mod save;
 mod shared;
@@ -26,6 +27,7 @@ mod tokenizer;
 mod weights;
 
 use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
 pub(crate) use companions::{files_among, is_companion};
 use file_names::CONFIG;
@@ -36,6 +38,7 @@ pub(crate) use gguf_source::{NO_CHAT, OWN_CONFIG};
 pub(crate) use hub::{Destination, Existing};
 pub use hub_options::{Download, HubOptions};
 pub(crate) use matrices::Listed;
+pub(crate) use modules::{AfterPooling, Dense, HEAD_WEIGHTS, MODULE_FILES, Modules, PoolingMode};
 pub(crate) use save::{Contents, check_empty, is_model_file, set_dtype};
 pub(crate) use shared::Shared;
 pub(crate) use signature::Signature;
@@ -47,7 +50,8 @@ pub(crate) use tensor_file::TensorFile;
 pub(crate) use tensor_writer::{Entry, dtype_of, precision_of, write_tensors};
 pub use tokenizer::Tokenizer;
 pub(crate) use tokenizer::{
-    GgufTokenizer, TEMPLATE, TOKENIZER_FILES, TextStream, TokenizerFiles, Usage,
+    GgufTokenizer, TEMPLATE, TOKENIZER_FILES, TextPiece, TextStream, TokenizerFiles, Usage, Window,
+    default_max_length,
 };
 pub(crate) use weights::{Weights, holds_model};
 
@@ -66,6 +70,8 @@ pub struct Checkpoint {
     config: Json,
     /// The text model's part of it, with its family's defaults.
     text_config: Json,
+    /// Those of sentence-transformers, once they have been looked for.
+    modules: Arc<OnceLock<Option<Arc<Modules>>>>,
 }
 
 impl Checkpoint {
@@ -102,7 +108,8 @@ impl Checkpoint {
         let config = source
             .json(CONFIG)?
             .ok_or_else(|| error!(Model, "{name} has no {CONFIG}, so it is not a model"))?;
-        Ok(Self { name, revision, source, text_config: arch::text_config(&config)?, config })
+        let (text_config, modules) = (arch::text_config(&config)?, Arc::default());
+        Ok(Self { name, revision, source, config, text_config, modules })
     }
 
     /// What the hub's cache has of a model. Nothing is downloaded.
@@ -128,9 +135,9 @@ impl Checkpoint {
         Architecture::maths(&self.config)
     }
 
-    /// Whether its config describes a classifier, or an encoder, which can serve as nothing else here.
+    /// Whether its config describes a classifier, or an encoder, which writes no text.
     pub fn is_for_classification(&self) -> bool {
-        self.is_encoder() || self.has_classifier() == Some(true)
+        self.is_encoder() || self.has_classifier() == Some(true) || self.has_pooled_head()
     }
 
     pub(crate) fn is_encoder(&self) -> bool {
@@ -140,24 +147,31 @@ impl Checkpoint {
     /// The error for an encoder that is asked to predict the next token.
     pub(crate) fn not_a_language_model(&self) -> Error {
         self.config.error(format!(
-            "the architecture `{}` is not supported as a language model, only as a classifier (`.task(Task::Classify)`)",
+            "the architecture `{}` is not supported as a language model, only as a classifier (`.task(Task::Classify)`), for embeddings (`.task(Task::Embed)`) or as a tagger (`.task(Task::Tag)`)",
             arch::model_type(&self.config)
         ))
     }
 
-    /// What the config of a classifier calls its outputs, in their order. It is empty for other models.
+    /// What the config of a classifier or a tagger calls its outputs, in their order. It is empty for other models.
     pub fn label_names(&self) -> Vec<String> {
-        let names =
-            self.config.fields.get("id2label").filter(|_| self.has_classifier() == Some(true));
+        let has_head = [self.has_classifier(), self.has_tagger()].contains(&Some(true));
+        let names = self.config.fields.get("id2label").filter(|_| has_head);
         let name = |index: usize| Some(label_name(index, names?.get(index.to_string())?));
         (0..).map_while(name).collect()
     }
 
     /// Whether it was saved from a sequence classifier, if its config says.
     pub(crate) fn has_classifier(&self) -> Option<bool> {
+        self.has_class("SequenceClassification")
+    }
+
+    pub(crate) fn has_tagger(&self) -> Option<bool> {
+        self.has_class("TokenClassification")
+    }
+
+    fn has_class(&self, end: &str) -> Option<bool> {
         let classes = self.config.list::<String>("architectures").ok()?;
-        let is_classifier = classes.iter().any(|class| class.ends_with("SequenceClassification"));
-        (!classes.is_empty()).then_some(is_classifier)
+        (!classes.is_empty()).then(|| classes.iter().any(|class| class.ends_with(end)))
     }
 
     pub(crate) fn name(&self) -> &str {

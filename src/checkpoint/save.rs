@@ -8,8 +8,8 @@ use serde_json::{Map, Value, json};
 
 use super::companions::{Companions, is_companion};
 use super::{
-    CONFIG, Checkpoint, Entry, Leftover, Stage, TokenizerFiles, WEIGHTS, bitsandbytes, stamp,
-    write_synced, write_tensors,
+    CONFIG, Checkpoint, Entry, Leftover, Modules, Stage, TokenizerFiles, WEIGHTS, bitsandbytes,
+    stamp, write_synced, write_tensors,
 };
 use crate::arch;
 use crate::engine::kernels::{Checksum, Precision};
@@ -24,6 +24,7 @@ pub(crate) struct Contents<'a> {
     /// These take the place of the checkpoint's files, and `texts` that of all others.
     pub tokenizer: Option<TokenizerFiles>,
     pub texts: Vec<(String, String)>,
+    pub modules: Option<&'a Modules>,
     /// The checksums of the dense matrices that the quantized layers came from, by path.
     pub origins: Vec<(String, Checksum)>,
 }
@@ -62,9 +63,11 @@ impl Checkpoint {
     /// `folder` must be new or empty, but for what an interrupted save has left. The config arrives
     /// last, so a folder that has one is whole. Returns the number of shards.
     pub(crate) fn save_as(&self, folder: &Path, contents: Contents<'_>) -> Result<usize> {
-        let Contents { config, tensors, shard_bytes, tokenizer, texts, origins } = contents;
+        let Contents { config, tensors, shard_bytes, tokenizer, texts, modules, origins } =
+            contents;
         check_empty(folder)?;
         let Companions(mut files) = Companions::of(self, tokenizer.as_ref(), texts)?;
+        files.extend(modules.map(Modules::files).transpose()?.into_iter().flatten());
         let origins = origins.into_iter().map(|(path, sum)| (path, json!([sum.plain, sum.in_f16])));
         let origins = Map::from_iter(origins);
         // A dense model is in the format of transformers alone, so it has no version of ours.

@@ -44,12 +44,12 @@ const OTHER_TASKS: [(&[&str], &[&str], &str); 5] = [
     (
         &["anchor", "query", "text", "sentence"],
         &["positive", "negative", "pos", "neg"],
-        "pairs for an embedding model, which candle-tune cannot train",
+        "pairs for an embedding model (`.task(Task::Embed)`)",
     ),
     (
         &["tokens", "words", "text"],
         &["ner_tags", "pos_tags", "tags", "entities"],
-        "words with tags for a tagger, which candle-tune cannot train",
+        "words with tags for a tagger (`.task(Task::Tag)`)",
     ),
     (
         &["text", "sentence1", "premise", "question1", "text1"],

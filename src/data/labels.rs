@@ -4,12 +4,16 @@ use std::collections::HashSet;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use serde_json::Value;
+
+use super::ProblemType;
+use super::files::decoded;
 use crate::error::{Result, ensure, error};
 use crate::wording::some_of;
 
-/// The names of a classifier's classes, in the order of its outputs. It dereferences to a slice.
+/// The names of a classifier's or a tagger's outputs, in their order, with what these mean. It dereferences to a slice.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Labels(Arc<[String]>);
+pub struct Labels(Arc<[String]>, ProblemType);
 
 /// The whole number that a label spells. Tables with gaps turn 1 into `1.0`.
 pub(super) fn integer(label: &str) -> Option<i64> {
@@ -17,6 +21,20 @@ pub(super) fn integer(label: &str) -> Option<i64> {
     // A code with leading zeros is a name.
     let is_code = label.len() > 1 && label.starts_with('0') && label.as_bytes()[1].is_ascii_digit();
     label.parse().ok().filter(|_| !is_code).filter(whole).map(|number| number as i64)
+}
+
+/// The finite number that a label spells, perhaps with a decimal comma, or as true or false.
+pub(crate) fn number_in(label: &str) -> Option<f32> {
+    let truth = label.to_lowercase().parse::<bool>().ok().map(f32::from);
+    truth.or(label.replace(',', ".").parse().ok()).filter(|number| number.is_finite())
+}
+
+/// The items of a label that is a list. A table's cell holds one as JSON or as Python prints it.
+pub(super) fn listed_in(label: &str) -> Option<Vec<Value>> {
+    match label.starts_with('[').then(|| decoded(label).ok()).flatten()? {
+        Value::Array(items) => Some(items),
+        _ => None,
+    }
 }
 
 /// Whether it is what data sets, pandas or a spreadsheet write for a row without a label.
@@ -30,13 +48,51 @@ pub(super) fn is_missing(label: &str) -> bool {
 impl Labels {
     /// Two or more distinct names or numbers.
     pub fn new(names: impl IntoIterator<Item = impl ToString>) -> Result<Self> {
+        Self::for_problem(names, ProblemType::SingleLabel)
+    }
+
+    /// The same for any problem. Ranking has one output, and regression usually has.
+    pub fn for_problem(
+        names: impl IntoIterator<Item = impl ToString>,
+        problem: ProblemType,
+    ) -> Result<Self> {
         let names: Vec<_> = names.into_iter().map(|name| name.to_string()).collect();
-        ensure!(names.len() >= 2, Data, "a classifier needs at least two labels, not {names:?}");
+        let least = if problem.is_numeric() { 1 } else { 2 };
+        ensure!(
+            names.len() >= least,
+            Data,
+            "a classifier needs at least two labels, not {names:?}"
+        );
+        ensure!(
+            problem != ProblemType::Ranking || names.len() == 1,
+            Config,
+            "a reranker has one output, not {}",
+            names.len()
+        );
         let mut seen = HashSet::new();
         match names.iter().find(|name| !seen.insert(*name)) {
             Some(name) => Err(error!(Data, "the label `{name}` is listed twice")),
-            None => Ok(Self(names.into())),
+            None => Ok(Self(names.into(), problem)),
         }
+    }
+
+    /// The one output of a model that gives a number.
+    pub(crate) fn score(problem: ProblemType) -> Self {
+        Self(["score".into()].into(), problem)
+    }
+
+    /// For a head with another number of outputs, which have no names.
+    pub(crate) fn resized(&self, count: usize) -> Result<Self> {
+        match (count, self.1) {
+            (1, _) => Ok(Self::score(ProblemType::Regression)),
+            (_, ProblemType::Ranking) => Self::new(0..count),
+            (_, problem) => Self::for_problem(0..count, problem),
+        }
+    }
+
+    /// What the outputs mean.
+    pub fn problem_type(&self) -> ProblemType {
+        self.1
     }
 
     /// Whether these are the same classes, in any order.
@@ -69,8 +125,10 @@ impl Labels {
                 let names = some_of(self.iter().map(|name| format!("`{name}`")), ", ");
                 let remedy = if is_missing(label) {
                     "; leave the rows without a label out (`.skip_bad_rows(true)`)"
+                } else if label.starts_with('[') {
+                    "; several labels to a text need `.problem_type(ProblemType::MultiLabel)`"
                 } else {
-                    ""
+                    "; a trained adapter takes new ones by `.add_labels(..)`"
                 };
                 error!(Data, "the label `{label}` is not one of the classifier's: {names}{remedy}")
             })

@@ -4,8 +4,8 @@ use encoding_rs::{Encoding, UTF_8};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Labels;
 use super::names::{SYSTEM, TOOLS, is_among, same};
+use super::{Labels, ProblemType};
 use crate::HubOptions;
 use crate::error::{Result, ensure, error};
 use crate::prompt::{ChatTemplate, Preamble, PromptFormat, Template};
@@ -29,6 +29,7 @@ pub struct ReadOptions {
     pub(super) refuses_other_tasks: bool,
     pub(super) joins_pairs: bool,
     pub(super) labels: Option<Labels>,
+    pub(super) problem_type: Option<ProblemType>,
     pub(super) is_unlabelled: bool,
     pub(super) earlier_columns: Columns,
 }
@@ -141,9 +142,19 @@ impl ReadOptions {
     }
 
     /// A classifier's labels. One of them that usually marks a missing label, such as -1, then
-    /// does not make a [bad row](Self::skip_bad_rows).
+    /// does not make a [bad row](Self::skip_bad_rows). For a tagger, they name tags that are numbers.
     pub fn labels(self, labels: Labels) -> Self {
         Self { labels: Some(labels), ..self }
+    }
+
+    /// What the labels stand for, if not what the [labels](Self::labels) say. With several labels to
+    /// a text, an empty cell of CSV then means that it has none of them.
+    pub fn problem_type(self, problem_type: ProblemType) -> Self {
+        Self { problem_type: Some(problem_type), ..self }
+    }
+
+    pub(super) fn problem(&self) -> Option<ProblemType> {
+        self.problem_type.or(self.labels.as_ref().map(Labels::problem_type))
     }
 
     /// Reads texts to predict on: every row, without its label.
@@ -209,6 +220,16 @@ impl ReadOptions {
 
     pub(super) fn check_has_no_labels(&self) -> Result<()> {
         ensure!(self.named.label.is_none(), Config, "labels are for the task `classify`, or `kto`");
+        Ok(())
+    }
+
+    /// For the data of a `model` that writes no text.
+    pub(super) fn check_has_no_prompts(&self, model: &str) -> Result<()> {
+        ensure!(
+            !self.is_for_language_models(),
+            Config,
+            "{model} has no prompts, completions or chats; name a text column instead"
+        );
         Ok(())
     }
 

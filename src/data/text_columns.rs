@@ -1,19 +1,21 @@
 //! Recognizes the columns of texts to classify, and reads their cells.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::ReadOptions;
 use super::columns::{self, ReadAs};
 use super::exclusion::RowMarks;
 use super::files::{Row, Schema, listed};
-use super::labels::is_missing;
+use super::labels::{is_missing, number_in};
 use super::names::{is_among, same};
+use super::{ProblemType, ReadOptions};
 use crate::error::{Result, ensure, error};
 
 #[derive(Clone, Debug)]
 pub(super) struct Text {
     pub content: Content,
     pub label: Option<String>,
+    /// Those of a row to predict on.
+    pub columns: Map<String, Value>,
 }
 
 #[derive(Clone, Debug)]
@@ -24,16 +26,26 @@ pub(super) enum Content {
 }
 
 /// The usual names, pairs before the single texts that they contain.
-const PAIRS: [[&str; 2]; 6] = [
+const PAIRS: [[&str; 2]; 12] = [
     ["text", "text_pair"],
     ["sentence1", "sentence2"],
     ["premise", "hypothesis"],
     ["question", "sentence"],
     ["question1", "question2"],
     ["text1", "text2"],
+    ["query", "passage"],
+    ["query", "document"],
+    ["query", "answer"],
+    ["query", "text"],
+    ["question", "passage"],
+    ["question", "answer"],
 ];
+/// Of the pairs, those whose halves are not taken for a text by themselves.
+const STRICT_PAIRS: usize = 6;
+/// A tagger's lists of words, which are joined to predict on.
+pub(super) const WORDS: [&str; 2] = ["tokens", "words"];
 const SINGLES: [&str; 2] = ["text", "sentence"];
-const LABELS: [&str; 2] = ["label", "labels"];
+const LABELS: [&str; 3] = ["label", "labels", "score"];
 /// Columns that are not taken for the text, even where there is no other.
 const IDS: [&str; 4] = ["id", "idx", "index", "Unnamed: 0"];
 
@@ -87,11 +99,13 @@ impl Schema for TextColumns<'_> {
             |name: &&str| !name.trim().is_empty() && !taken(name) && !is_among(name, ignored);
         let rest: Vec<_> = names.iter().copied().filter(is_free).collect();
         let single = SINGLES.into_iter().find(|name| has(name) && !taken(name));
-        let is_half = |name| is_among(name, PAIRS.as_flattened()) && !same(name, "question");
+        let is_half =
+            |name| is_among(name, PAIRS[..STRICT_PAIRS].as_flattened()) && !same(name, "question");
         let only = rest.first().copied().filter(|name| {
             rest.len() == 1 && !is_among(name, &IDS) && (text_pair.is_some() || !is_half(name))
         });
-        let single = single.or(only.filter(|_| label.is_some()));
+        let words = WORDS.into_iter().find(has).filter(|_| self.0.is_unlabelled);
+        let single = single.or(words).or(only.filter(|_| label.is_some()));
 
         let texts = if text.is_some() || text_pair.is_some() {
             text.as_deref()
@@ -135,6 +149,9 @@ impl TextColumns<'_> {
         }
         let label = label.as_ref().or(own.as_ref().and_then(|own| own.label.as_ref()));
         let content = match texts.split_first() {
+            Some((first, [])) if self.0.is_unlabelled && is_among(first, &WORDS) => {
+                Content::Words(row.texts(first)?.join(" "), None)
+            }
             Some((first, rest)) => Content::Words(
                 row.text(first)?,
                 rest.first().map(|second| row.text(second)).transpose()?,
@@ -143,7 +160,8 @@ impl TextColumns<'_> {
         };
         let ReadOptions { is_unlabelled, skip_bad_rows, labels, .. } = self.0;
         if *is_unlabelled {
-            return Ok(Ok(Text { content, label: None }));
+            let columns = row.columns().map(|(name, cell)| (name.into(), cell.clone())).collect();
+            return Ok(Ok(Text { content, label: None, columns }));
         }
         let has_labels = label.is_some();
         let label = match label.map(|name| row.cell(name)).transpose()? {
@@ -153,10 +171,15 @@ impl TextColumns<'_> {
             }
             Some(other) => Some(other.to_string()),
         };
+        let problem = self.0.problem();
+        let has_none = has_labels && row.lacks_nulls && problem == Some(ProblemType::MultiLabel);
+        let label = label.or_else(|| has_none.then(|| "[]".into()));
         // Otherwise the texts are kept, since predicting needs no labels.
         if *skip_bad_rows && has_labels {
-            let is_named =
-                |label: &str| labels.as_ref().is_some_and(|labels| labels.index(label).is_ok());
+            let is_named = |label: &str| match problem.is_some_and(ProblemType::is_numeric) {
+                true => number_in(label).is_some(),
+                false => labels.as_ref().is_some_and(|labels| labels.index(label).is_ok()),
+            };
             let is_known =
                 label.as_deref().is_some_and(|label| !is_missing(label) || is_named(label));
             ensure!(is_known, Data, "its label is missing");
@@ -170,7 +193,7 @@ impl TextColumns<'_> {
             let words = |_| format!("{first}{}", second.as_deref().unwrap_or_default());
             columns::check_unread(row, self.0, ReadAs::TextToClassify, words)?;
         }
-        Ok(Ok(Text { content, label }))
+        Ok(Ok(Text { content, label, columns: Map::new() }))
     }
 }
 

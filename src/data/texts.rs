@@ -1,23 +1,25 @@
 //! Texts and pairs of texts to classify.
 
-use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use rayon::prelude::*;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::examples::row_key;
 use super::files::{DataFile, Remarks, listed};
-use super::labels::{integer, is_missing};
+use super::labels::listed_in;
 use super::text_columns::{Content, Text, TextColumns};
-use super::{Examples, Labels, ReadOptions, exclusion};
+use super::{Examples, ReadOptions, exclusion};
 use crate::Tokenizer;
+use crate::engine::kernels::random::key_of;
 use crate::error::{Error, Result, ensure, error};
 
 /// Texts, or pairs of them, for a [`Classifier`](crate::Classifier). Training and evaluating need
 /// their labels; predicting does not.
 #[derive(Clone, Debug)]
 pub struct Texts {
+    /// That of its file.
+    name: String,
     columns: Vec<String>,
     remarks: Remarks,
     /// How many rows were marked as not to be learned.
@@ -35,12 +37,26 @@ pub struct TextExample {
     label: Option<Box<str>>,
     /// The line of the file that it came from, or 0.
     line: usize,
+    /// For a pair, a key that those with the same first text share.
+    pub(crate) query: Option<u64>,
+}
+
+/// One row of [`Texts`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct TextRow<'a> {
+    /// The line of the file that it came from.
+    pub line: Option<usize>,
+    /// Its text, unless it is a pair or has token ids.
+    pub text: Option<&'a str>,
+    /// All its columns that are not ignored, if it was read [unlabelled](ReadOptions::unlabelled).
+    pub columns: &'a Map<String, Value>,
 }
 
 impl TextExample {
     /// Ids that already hold the model's special tokens, such as `[CLS]`.
     pub fn new(ids: Vec<u32>) -> Self {
-        Self { ids: ids.into(), types: Box::default(), label: None, line: 0 }
+        Self { ids: ids.into(), types: Box::default(), label: None, line: 0, query: None }
     }
 
     /// Adds `token_type_ids`, one per id.
@@ -49,7 +65,7 @@ impl TextExample {
         Self { types: types.into(), ..self }
     }
 
-    /// Adds the label, a name or a number.
+    /// Adds the label: a name, a number, or for several labels their list in JSON.
     #[must_use]
     pub fn with_label(self, label: impl ToString) -> Self {
         Self { label: Some(label.to_string().into()), ..self }
@@ -87,9 +103,13 @@ impl Texts {
         Self::from_file_with(path, ReadOptions::new())
     }
 
-    /// Like [`from_file`](Self::from_file), for columns with other names.
+    /// Like [`from_file`](Self::from_file), for columns with other names. [Unlabelled](ReadOptions::unlabelled)
+    /// texts may also be the lines of a text file, and `-` stands for lines or JSON Lines on standard input.
     pub fn from_file_with(path: impl AsRef<Path>, options: ReadOptions) -> Result<Self> {
-        let file = DataFile::find(path.as_ref(), &options)?;
+        let file = match options.is_unlabelled {
+            true => DataFile::of_texts(path.as_ref(), &options)?,
+            false => DataFile::find(path.as_ref(), &options)?,
+        };
         let options = options.for_file(&file);
         let (schema, mut rows) = (TextColumns::new(&options)?, Vec::new());
         let mut read = || -> Result<_> {
@@ -106,7 +126,7 @@ impl Texts {
         {
             return Err(error!(Data, "{name}: {}", exclusion::of_all_rows(column)));
         }
-        let rows: Vec<_> =
+        let mut rows: Vec<_> =
             rows.into_iter().filter_map(|(line, text)| Some((line, text.ok()?))).collect();
         let is_blank = |(_, text): &(_, Text)| matches!(&text.content, Content::Words(first, _) if first.trim().is_empty());
         ensure!(
@@ -114,7 +134,31 @@ impl Texts {
             Data,
             "{name} has nothing to classify: every text is empty"
         );
-        Ok(Self { columns, remarks, excluded: count - rows.len(), rows })
+        if options.problem().is_none_or(|problem| !problem.is_numeric()) {
+            list_marked(&mut rows);
+        }
+        Ok(Self { name, columns, remarks, excluded: count - rows.len(), rows })
+    }
+
+    /// In the order of the file.
+    pub fn rows(&self) -> impl ExactSizeIterator<Item = TextRow<'_>> {
+        self.rows.iter().map(|(line, Text { content, columns, .. })| {
+            let text = if let Content::Words(text, None) = content { Some(&**text) } else { None };
+            TextRow { line: Some(*line).filter(|&line| line > 0), text, columns }
+        })
+    }
+
+    /// See [`Examples::rows_left_out`].
+    pub fn rows_left_out(&self) -> &[(usize, usize)] {
+        &self.remarks.left_out
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn warnings(&self) -> &[String] {
+        &self.remarks.warnings
     }
 
     /// Single texts, without labels.
@@ -135,10 +179,13 @@ impl Texts {
 
     fn in_memory(contents: impl Iterator<Item = Content>) -> Self {
         Self {
+            name: String::new(),
             columns: Vec::new(),
             remarks: Remarks::default(),
             excluded: 0,
-            rows: contents.map(|content| (0, Text { content, label: None })).collect(),
+            rows: contents
+                .map(|content| (0, Text { content, label: None, columns: Map::new() }))
+                .collect(),
         }
     }
 
@@ -159,9 +206,11 @@ impl Texts {
     /// Tokenizes on all cores. A text that is too long loses its end, or a pair the end of its
     /// longer text, and keeps its special tokens.
     pub fn tokenize(&self, tokenizer: &Tokenizer) -> Result<Examples<TextExample>> {
-        let encode = |(line, Text { content, label }): &(usize, Text)| {
+        let encode = |(line, Text { content, label, .. }): &(usize, Text)| {
             let (mut ids, mut types, mut cut) = match content {
-                Content::Words(first, second) => tokenizer.frame(first, second.as_deref())?,
+                Content::Words(first, second) => {
+                    tokenizer.frame(first, second.as_deref(), tokenizer.max_length())?
+                }
                 Content::Tokens(ids, types) => (ids.clone(), types.clone(), false),
             };
             cut |= ids.len() > tokenizer.max_length();
@@ -171,7 +220,20 @@ impl Texts {
                 types.clear();
             }
             let label = label.as_deref().map(Into::into);
-            Ok((TextExample { label, line: *line, ..TextExample::new(ids).with_types(types) }, cut))
+            let query = if let Content::Words(first, Some(_)) = content {
+                Some(key_of(first))
+            } else {
+                None
+            };
+            Ok((
+                TextExample {
+                    label,
+                    line: *line,
+                    query,
+                    ..TextExample::new(ids).with_types(types)
+                },
+                cut,
+            ))
         };
         let encoded = self.rows.par_iter().map(encode).collect::<Result<Vec<_>>>()?;
         let truncated = encoded.iter().filter(|(_, cut)| *cut).count();
@@ -183,59 +245,22 @@ impl Texts {
     }
 }
 
-impl Labels {
-    /// The labels that occur: in the order of their values if all are whole numbers, and otherwise
-    /// in that of their characters.
-    ///
-    /// What is likely no class of its own is an error: a marker for a missing label such as -1 or
-    /// `nan`, a word among numbers, or a second spelling in other letter case. To keep such a label,
-    /// list it in [`new`](Self::new).
-    pub fn of<'a>(examples: impl IntoIterator<Item = &'a TextExample>) -> Result<Self> {
-        let labels = examples.into_iter().filter_map(|text| Some((text, text.label()?)));
-        let (mut names, mut spellings) = (BTreeSet::new(), HashMap::new());
-        for (text, label) in labels.filter(|&(_, label)| names.insert(label)) {
-            // A table's cell holds a list as JSON or as Python prints it.
-            let value = serde_json::from_str(&label.replace('\'', "\""));
-            if let Ok(Value::Array(_) | Value::Object(_)) = value {
-                let fault =
-                    error!(Data, "the label is a list or an object; a text has just one label");
-                return Err(text.locate(fault));
-            } else if is_missing(label) {
-                return Err(text.locate(error!(
-                    Data,
-                    "the label `{label}` usually means that a row has none; leave such rows out (`.skip_bad_rows(true)`), \
-                     or if it is a class, list all the classes (`.labels(..)`)"
-                )));
-            } else if let Some(other) = spellings.insert(label.to_lowercase(), label) {
-                return Err(text.locate(error!(
-                    Data,
-                    "the labels `{other}` and `{label}` differ only in letter case; list the classes, each in one spelling or in both (`.labels(..)`)"
-                )));
-            }
-        }
-        ensure!(
-            !names.is_empty(),
-            Data,
-            "the texts have no labels; expected a column `label`, unless you name another"
-        );
-        let (numeric, words): (Vec<&str>, Vec<_>) =
-            names.iter().partition(|name| name.parse::<f64>().is_ok_and(f64::is_finite));
-        if let Some(word) = words.first().filter(|_| numeric.len() > words.len()) {
-            return Err(error!(
-                Data,
-                "most labels are numbers, but one is `{word}`; correct it, or if it is a class, list all the classes (`.labels(..)`)"
-            ));
-        }
-        let numbers: Option<Vec<f64>> =
-            names.iter().map(|name| name.replace(',', ".").parse().ok()).collect();
-        match names.iter().map(|name| integer(name)).collect::<Option<BTreeSet<_>>>() {
-            Some(numbers) => Self::new(numbers),
-            None if numbers
-                .is_some_and(|numbers| numbers.iter().any(|number| number.fract().abs() > 0.0)) =>
-            {
-                Err(error!(Data, "the labels are fractions, and regression is not supported"))
-            }
-            None => Self::new(names),
-        }
+/// Where each label is a list of as many zeros and ones, as transformers has several labels, it
+/// becomes that of the places of its ones.
+fn list_marked(rows: &mut [(usize, Text)]) {
+    let marks = |label: &str| {
+        let is_one =
+            |mark: &Value| mark.as_f64().filter(|it| [0.0, 1.0].contains(it)).map(|it| it > 0.5);
+        listed_in(label)?.iter().map(is_one).collect::<Option<Vec<_>>>()
+    };
+    let all: Option<Vec<_>> =
+        rows.iter().filter_map(|(_, text)| text.label.as_deref()).map(marks).collect();
+    let Some(all) =
+        all.filter(|all| all.iter().all(|own| own.len() == all[0].len() && own.len() > 1))
+    else {
+        return;
+    };
+    for (label, own) in rows.iter_mut().filter_map(|(_, text)| text.label.as_mut()).zip(all) {
+        *label = Value::from_iter((0..own.len()).filter(|&at| own[at])).to_string();
     }
 }

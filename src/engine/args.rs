@@ -8,7 +8,7 @@ use candle_core::{Device, Error, Result, Tensor};
 
 use super::{Angles, Array, Floats, Gradients, Kept, KvCache, Operand, State, Waiting};
 use crate::engine::kernels::activation::Function;
-use crate::engine::kernels::attention::Heads;
+use crate::engine::kernels::attention::{DistanceBias, Heads};
 use crate::engine::kernels::delta::DeltaHeads;
 use crate::engine::kernels::end_to_end;
 use crate::engine::kernels::norm::Normalizer;
@@ -240,6 +240,7 @@ pub(crate) struct AttentionCall {
     /// DeBERTa's table of relative positions, and which of its rows serves which distance.
     pub relative: Option<(Array, Arc<Distances>)>,
     pub needs_dtable: bool,
+    pub bias: Option<Arc<DistanceBias>>,
     /// See [`Extras`](crate::engine::kernels::attention::Extras).
     pub sinks: Arc<[f32]>,
     /// Likewise. An engine may compute those outputs all the same.

@@ -151,6 +151,13 @@ pub(super) fn with<T, V>(target: T, value: Option<V>, set: impl FnOnce(T, V) -> 
     }
 }
 
+/// Fills in a value that the settings left open.
+pub(super) fn settle(job: &mut Job, name: &'static str, value: Option<impl Word>) {
+    if !job.has(name) {
+        job.put(name, value);
+    }
+}
+
 macro_rules! note {
     ($job:expr, $($text:tt)+) => { $job.send($crate::job::Event::Note(&format!($($text)+))) };
 }

@@ -81,14 +81,14 @@ impl Job {
             Task::Classify => each::<Classifier>(models, |name, tuned, data| {
                 let (model, mut entry) = (tuned.classifier()?, Entry::new(name, None));
                 let rows = in_batches(tuned, data, |batch| label_losses(model, batch))?;
-                entry.scores.extend(Score::share(Metric::Accuracy, rows.iter().map(|row| row.0)));
+                entry
+                    .scores
+                    .extend(Score::share(Metric::Accuracy, rows.iter().filter_map(|row| row.0)));
                 let losses = rows.iter().map(|&(_, loss)| vec![loss, 1.0]);
                 entry.scores.extend(Score::new(Metric::Loss, losses.collect()));
                 Ok(entry)
             }),
-            Task::Dpo | Task::Kto | Task::Grpo => {
-                Err(error!(Config, "for this task, measure one adapter at a time"))
-            }
+            _ => Err(error!(Config, "for this task, measure one adapter at a time")),
         }
     }
 }
@@ -139,12 +139,12 @@ fn token_losses(model: &CausalLm, batch: &[&Example]) -> Result<Vec<Vec<f64>>> {
 }
 
 /// Whether each guess is right, and its loss.
-fn label_losses(model: &Classifier, batch: &[&TextExample]) -> Result<Vec<(bool, f64)>> {
+fn label_losses(model: &Classifier, batch: &[&TextExample]) -> Result<Vec<(Option<bool>, f64)>> {
     let trainer = Trainer::new(TrainConfig::new());
     let row = |&example: &&TextExample| {
         let Evaluation { loss, accuracy, .. } =
             trainer.evaluate(model, std::slice::from_ref(example))?;
-        Ok((accuracy == Some(1.0), loss))
+        Ok((accuracy.map(|share| share == 1.0), loss))
     };
     batch.iter().map(row).collect()
 }

@@ -50,7 +50,9 @@ impl Job {
 impl Settings {
     pub fn labels(&self) -> Result<Option<Labels>> {
         let names = self.labels.iter().map(|name| name.trim());
-        (!self.labels.is_empty()).then(|| Labels::new(names)).transpose()
+        (!self.labels.is_empty())
+            .then(|| Labels::for_problem(names, self.problem_type.unwrap_or_default()))
+            .transpose()
     }
 
     /// `recorded` is the adapter's. It stands unless the settings say more than its method.
@@ -131,6 +133,19 @@ impl Settings {
         config = with(config, self.early_stopping, TrainConfig::early_stopping);
         config = with(config, self.eval_every, TrainConfig::eval_every);
         config.validate().map(|()| config)
+    }
+
+    /// What a chosen learning rate is multiplied by, for this adapter against one with an alpha of 32.
+    pub fn rate_factor(&self) -> f64 {
+        let Self { rank, alpha, rslora, lr_ratio, init, .. } = self;
+        // The first updates grow with alpha and with B's rate, whatever the rank.
+        let alpha = alpha.unwrap_or(2.0 * *rank as f64);
+        let gain = alpha * lr_ratio * if *rslora { (*rank as f64).sqrt() } else { 1.0 };
+        let of_init = match init {
+            Init::Pissa | Init::PissaRandomized(_) | Init::Olora | Init::CordaIpm => 0.2,
+            _ => 1.0,
+        };
+        (32.0 / gain).sqrt().min(2.0) * of_init
     }
 
     /// The examples in an optimizer step.

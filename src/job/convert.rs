@@ -4,14 +4,16 @@ use std::path::Path;
 
 use super::builder::{Event, Job, note, warning};
 use super::data::Reader;
-use super::sources::Sources;
+use super::sources::{Sources, task_of};
+use super::task::{Base, Learner, for_task};
+use super::values::Task;
 use crate::adapter::{self, Exported};
 use crate::data::Example;
 use crate::error::{Result, ensure, error};
 use crate::lora::Plan;
 use crate::merge::{self, GgufReport, GgufType, MergeOptions, Merged};
 use crate::train::Model;
-use crate::{Backend, CausalLm, Classifier, quant};
+use crate::{Backend, CausalLm, quant};
 
 /// A sample has about this many tokens, and takes from one example a quarter as many to score.
 const SAMPLE_TOKENS: usize = 512;
@@ -121,11 +123,10 @@ impl Job {
         let (settings, mut info) = (self.settings()?, adapter::inspect(folder)?);
         let checkpoint = self.checkpoint(model, settings.revision.clone())?;
         info.quantization.take_if(|_| checkpoint.is_quantized());
-        if info.is_classifier || checkpoint.is_for_classification() {
-            settings.load_adapter(&mut Classifier::load(&checkpoint, info.load_options())?, folder)
-        } else {
-            settings.load_adapter(&mut CausalLm::load(&checkpoint, info.load_options())?, folder)
-        }
+        for_task!(task_of(Some(&info), &checkpoint), T => {
+            let load = <T as Learner>::Base::LOAD;
+            settings.load_adapter(&mut load(&checkpoint, info.load_options(), &Backend::cpu())?, folder)
+        })
     }
 }
 

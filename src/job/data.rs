@@ -10,7 +10,7 @@ use super::sources::Sources;
 use super::task::{Data, Learner};
 use super::values::{Split, Task};
 use crate::Tokenizer;
-use crate::data::{Examples, Labels, ReadOptions, TextExample, read_tools};
+use crate::data::{Examples, Labels, ProblemType, ReadOptions, TextExample, read_tools};
 use crate::error::{Result, ensure, error};
 use crate::prompt::conversation::message;
 use crate::prompt::{ChatTemplate, PromptFormat, Request};
@@ -67,13 +67,16 @@ impl<'a> Reader<'a> {
             template = if template.is_some() { template } else { ChatTemplate::of(tokenizer)? };
             template = template.map(|template| template.with_date(date)).transpose()?;
         }
-        let labels = settings.labels()?.or_else(|| sources.info.as_ref()?.labels.clone());
+        // A tagger's own order says nothing of how a file numbers its tags.
+        let recorded = sources.info.as_ref().filter(|info| !info.is_tagger);
+        let labels = settings.labels()?.or_else(|| recorded?.labels.clone());
         let mut usual = ReadOptions::new().skip_bad_rows(settings.skip_bad_rows).hub(job.hub());
         usual = usual.ignore_columns(&settings.ignore_columns).join_pairs(is_version_1);
         usual = usual.allow_unused_columns(is_version_1).allow_empty_replies(is_version_1);
         usual = with(usual, settings.encoding.as_ref(), ReadOptions::encoding);
         usual = with(usual, template, ReadOptions::chat_template);
         usual = with(usual, labels, ReadOptions::labels);
+        usual = with(usual, settings.problem_type, ReadOptions::problem_type);
 
         let chat = settings.chat || settings.chat_template.is_some();
         let mut options = with(usual.clone(), earlier.cloned(), ReadOptions::prompt_format);
@@ -103,11 +106,21 @@ impl<'a> Reader<'a> {
     }
 
     pub fn read<T: Learner>(&self, path: &Path) -> Result<Data<T>> {
-        let examples = T::read(path, self.options.clone(), self.tokenizer)?;
-        let (job, name) = (&self.sources.settings.job, path.display());
+        self.announce::<T>(T::read(path, self.options.clone(), self.tokenizer)?, path.display())
+    }
+
+    /// Says what came of reading the file of this `name`.
+    pub fn announce<T: Learner>(
+        &self,
+        examples: Data<T>,
+        name: impl fmt::Display,
+    ) -> Result<Data<T>> {
+        let job = &self.sources.settings.job;
         note!(job, "{name}: {}\n  {}", examples.form(), Counts::of::<T>(&examples));
         let labels = label_counts(T::texts(&examples));
-        if !labels.is_empty() {
+        let problem = self.sources.settings.problem_type;
+        let problem = problem.or_else(|| ProblemType::of(T::texts(&examples)).ok());
+        if !labels.is_empty() && problem == Some(ProblemType::SingleLabel) {
             let mut shown =
                 Vec::from_iter(labels.iter().take(8).map(|(label, n)| format!("{label:?} {n}")));
             shown.extend((labels.len() > shown.len()).then(|| "...".into()));
@@ -180,10 +193,8 @@ impl<'a> Reader<'a> {
         let mut parts =
             paths.iter().map(|path| self.read::<T>(path)).collect::<Result<Vec<_>>>()?;
         let names = Vec::from_iter(paths.iter().map(|path| path.to_string_lossy())).join(", ");
-        let labels = (T::TASK == Task::Classify).then(|| {
-            Labels::of(parts.iter().flat_map(|part| T::texts(part)))
-                .map_err(|fault| fault.at(names))
-        });
+        let labels = T::labels(&parts, &self.sources.settings, &self.sources.checkpoint);
+        let labels = labels.map(|labels| labels.map_err(|fault| fault.at(names)));
         let mut formats = parts.iter().filter_map(Examples::prompt_format);
         if let Some(first) =
             formats.next().filter(|first| formats.any(|it| differ(first, it, self.tokenizer)))

@@ -6,21 +6,24 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::builder::{Job, note};
+use super::builder::{Job, note, settle};
+use super::encoder_defaults;
 use super::file::shown;
 use super::samples::spread;
 use super::settings::Settings;
 use super::sources::Sources;
 use super::task::{Data, Learner};
-use super::values::{Split, Task, Word};
+use super::values::{Split, Task};
 use crate::arch::{Architecture, EXPERTS};
-use crate::data::{Example, Feedback};
+use crate::data::{Example, Feedback, Labels};
 use crate::error::Result;
 use crate::lora::{self, Init, LoraConfig, Parameter, Plan, Targets, Unmatched};
 use crate::nn::{Kind, ModelInfo, WEIGHT};
 
 /// With fewer distinct rows, each is needed for training.
 const ROWS_TO_HOLD_OUT: usize = 100;
+/// And likewise with fewer for each label of a classifier.
+const ROWS_PER_LABEL: usize = 20;
 const MOST_HELD_OUT: usize = 200;
 /// For trained values that are not new factors, which higher rates can ruin.
 const CAREFUL_RATE: f64 = 2e-4;
@@ -31,7 +34,7 @@ const FREE: f64 = 0.5;
 
 impl Job {
     pub(super) fn chooses(&self, task: Task) -> bool {
-        task != Task::Classify && !(task == Task::CausalLm && self.has_fixed_defaults)
+        !(matches!(task, Task::CausalLm | Task::Classify) && self.has_fixed_defaults)
     }
 }
 
@@ -39,14 +42,16 @@ impl Job {
 /// may have learned any of them, so then a supervised run holds out none.
 pub(super) fn split<T: Learner>(settings: &Settings, parts: &[Data<T>]) -> Option<Split> {
     let job = &settings.job;
-    let goes_on = job.has("adapter") && T::TASK == Task::CausalLm;
+    let goes_on = job.has("adapter") && (T::TASK == Task::CausalLm || !T::TASK.writes_text());
     let is_given = goes_on || job.has("eval_split") || job.has("eval_data");
     let can_be_split = parts.iter().all(|part| part.len() == 1 || part.rows(2) == 2);
     // Counting copies too could hold out every row that has none.
     let rows: usize = parts.iter().map(|part| part.rows(10 * MOST_HELD_OUT)).sum();
     let spare = parts.iter().map(|part| part.len() - 1).sum::<usize>() + 1;
     let count = (rows.min(spare) / 10).min(MOST_HELD_OUT);
-    let is_enough = rows >= ROWS_TO_HOLD_OUT && count > 0;
+    let texts = Vec::from_iter(parts.iter().flat_map(|part| T::texts(part)));
+    let labels = Labels::of(texts.iter().copied()).map_or(0, |labels| labels.len());
+    let is_enough = rows >= ROWS_TO_HOLD_OUT && count > 0 && texts.len() >= ROWS_PER_LABEL * labels;
     (job.chooses(T::TASK) && !is_given && can_be_split && is_enough).then_some(Split::Count(count))
 }
 
@@ -94,14 +99,17 @@ pub(super) fn choose<T: Learner>(
         settle(&mut job, "eval_split", split);
         sizes.fill(&mut job, &model)?;
         balance(&mut job, T::feedback(examples));
-        let chosen = job.stored().filter(|(it, _)| job.has(it.name) && !given.has(it.name));
-        let chosen = chosen.filter_map(|(setting, value)| match value? {
-            toml::Value::Boolean(_) => Some(setting.key()),
-            value => Some(format!("{} {}", setting.key(), shown(&value))),
-        });
-        if let Some(chosen) = chosen.reduce(|all, next| all + ", " + &next) {
-            note!(job, "chosen for this model and data: {chosen}");
-        }
+    } else if job.chooses(T::TASK) {
+        settle(&mut job, "eval_split", split);
+        encoder_defaults::fill::<T>(&mut job, sources, examples)?;
+    }
+    let chosen = job.stored().filter(|(it, _)| job.has(it.name) && !given.has(it.name));
+    let chosen = chosen.filter_map(|(setting, value)| match value? {
+        toml::Value::Boolean(_) => Some(setting.key()),
+        value => Some(format!("{} {}", setting.key(), shown(&value))),
+    });
+    if let Some(chosen) = chosen.reduce(|all, next| all + ", " + &next) {
+        note!(job, "chosen for this model and data: {chosen}");
     }
     job.settle_objective(T::TASK);
     job.check_needs().and_then(|()| job.parsed())
@@ -166,13 +174,6 @@ fn adapted_experts(model: &Architecture, config: &LoraConfig) -> Result<Option<u
     let info = ModelInfo::new().default_targets(model.family.default_targets.iter().copied());
     let chosen = lora::select(&Plan::bare(layers.collect(), info), config, &[], Unmatched::Ignore)?;
     Ok((!chosen.is_empty()).then_some(routing.per_token))
-}
-
-/// Fills in a value that the settings left open.
-pub(super) fn settle(job: &mut Job, name: &'static str, value: Option<impl Word>) {
-    if !job.has(name) {
-        job.put(name, value);
-    }
 }
 
 impl Sizes {
@@ -245,7 +246,6 @@ impl Sizes {
 
     /// To two digits.
     fn rate(&self, settings: &Settings) -> f64 {
-        let Settings { rank, alpha, rslora, lr_ratio, init, .. } = settings;
         let of_size =
             (2.4e-3 * (9216.0 / (self.width * self.blocks) as f64).powf(0.85)).clamp(1e-4, 2e-3);
         // Large models are given far lower rates for preferences than for supervised training.
@@ -257,14 +257,7 @@ impl Sizes {
             FREE.. => (0.5 * of_size).max(of_size.min(CAREFUL_RATE)),
             _ => of_size,
         };
-        // The first updates grow with alpha and with B's rate, whatever the rank.
-        let alpha = alpha.unwrap_or(2.0 * *rank as f64);
-        let gain = alpha * lr_ratio * if *rslora { (*rank as f64).sqrt() } else { 1.0 };
-        let of_init = match init {
-            Init::Pissa | Init::PissaRandomized(_) | Init::Olora | Init::CordaIpm => 0.2,
-            _ => 1.0,
-        };
-        let mut rate = of_data * (32.0 / gain).sqrt().min(2.0) * of_init;
+        let mut rate = of_data * settings.rate_factor();
         let goes_on = settings.adapter.is_some() && self.task == Task::CausalLm;
         if goes_on || !settings.train_fully.is_empty() {
             rate = rate.min(CAREFUL_RATE);

@@ -28,7 +28,8 @@ const REPLACES: [(&str, &str); 8] = [
 ];
 /// What PEFT, transformers and TRL call our settings. By spelling alone, `lora_dropout` would be
 /// taken for `model_dropout`.
-const OTHER_NAMES: [(&str, &str); 30] = [
+const OTHER_NAMES: [(&str, &str); 31] = [
+    ("matryoshka", "matryoshka_dims"),
     ("rank", "r lora_r lora_rank"),
     ("alpha", "lora_alpha"),
     ("dropout", "lora_dropout"),

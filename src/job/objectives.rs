@@ -1,4 +1,4 @@
-//! The settings of DPO, KTO and GRPO: which task takes each, and the configs that they make.
+//! The settings that belong to some tasks: which task takes each, and the configs that they make.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -7,15 +7,23 @@ use std::time::Duration;
 use super::builder::{Job, note, warning, with};
 use super::settings::Settings;
 use super::values::RewardName;
-use super::values::Task::{self, Dpo, Grpo, Kto};
+use super::values::Task::{self, Classify, Dpo, Embed, Grpo, Kto, Tag};
 use crate::error::{Result, ensure, error};
-use crate::objective::{DpoConfig, GrpoConfig, KtoConfig};
+use crate::objective::{ContrastiveConfig, DpoConfig, GrpoConfig, KtoConfig};
 use crate::reward::Reward;
 use crate::train::Step;
 use crate::wording::{counted, option};
 
 /// Each setting with a task that takes it, and with the default that a run of that task stores.
-const OWN: [(&str, Task, Option<&str>); 18] = [
+const OWN: [(&str, Task, Option<&str>); 26] = [
+    ("problem_type", Classify, None),
+    ("class_weights", Classify, None),
+    ("add_labels", Classify, None),
+    ("pooling", Classify, None),
+    ("scale", Embed, Some("20")),
+    ("matryoshka", Embed, None),
+    ("query_prompt", Embed, None),
+    ("document_prompt", Embed, None),
     ("beta", Dpo, Some("0.1")),
     ("loss_type", Dpo, Some("sigmoid")),
     ("label_smoothing", Dpo, Some("0")),
@@ -61,7 +69,16 @@ impl Settings {
         }
         ensure!(job.rewards.is_empty() || task == Grpo, Config, "rewards need `.task(Task::Grpo)`");
         match task {
-            Task::CausalLm | Task::Classify => return Ok(()),
+            Task::CausalLm | Tag => return Ok(()),
+            Classify => {
+                ensure!(
+                    self.add_labels.is_empty() || self.adapter.is_some(),
+                    Config,
+                    "`.add_labels(..)` needs `.adapter(..)`; a new one takes its labels from the data"
+                );
+                return Ok(());
+            }
+            Embed => return self.contrastive_config().validate(),
             Dpo => self.dpo_config().validate()?,
             Kto => self.kto_config().validate()?,
             Grpo => self.grpo_config_with(|_| Ok(Reward::new("", |_| 0.0)))?.validate()?,
@@ -87,6 +104,11 @@ impl Settings {
             note!(job, "this task compares log-probabilities, so it trains without dropout");
         }
         Ok(())
+    }
+
+    pub fn contrastive_config(&self) -> ContrastiveConfig {
+        let config = ContrastiveConfig::new().matryoshka(self.matryoshka.iter().copied());
+        with(config, self.scale, ContrastiveConfig::scale)
     }
 
     pub fn dpo_config(&self) -> DpoConfig {
@@ -180,11 +202,12 @@ impl Spread {
 
 #[test]
 fn the_stored_defaults_are_the_librarys() {
-    let [dpo, kto, grpo] = [Dpo, Kto, Grpo].map(|task| {
+    let [dpo, kto, grpo, embed] = [Dpo, Kto, Grpo, Embed].map(|task| {
         let mut job = Job::new();
         job.settle_objective(task);
         job.parsed().unwrap()
     });
+    assert_eq!(embed.contrastive_config(), ContrastiveConfig::new());
     assert_eq!((dpo.dpo_config(), kto.kto_config()), (DpoConfig::new(), KtoConfig::new()));
     assert_eq!(format!("{:?}", grpo.grpo_config().unwrap()), format!("{:?}", GrpoConfig::new([])));
 }

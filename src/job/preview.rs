@@ -8,9 +8,9 @@ use super::samples::{spelled, spread};
 use super::sources::Sources;
 use super::task::Learner;
 use super::values::Task;
-use crate::data::{Example, Feedback, Preference, Problem, TextExample};
-use crate::objective::{Dpo, Grpo, Kto};
-use crate::{CausalLm, Classifier, Error, ErrorKind, Result, Tokenizer};
+use crate::data::{Example, Feedback, Preference, Problem, TaggedText, TextExample, TextPair};
+use crate::objective::{Contrastive, Dpo, Grpo, Kto};
+use crate::{CausalLm, Classifier, Error, ErrorKind, Result, Tagger, Tokenizer};
 
 /// What a job would train on.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
@@ -22,7 +22,8 @@ pub struct Preview {
     /// What its rows were read as.
     pub form: String,
     /// Some examples, each with its `line`, `text`, `input_ids`, and `labels` or `label`. A pair
-    /// has these under `chosen` and `rejected`, and a prompt for GRPO has its `answer`.
+    /// has these under `chosen` and `rejected`, and a prompt for GRPO has its `answer`. An embedder's has
+    /// `texts` and any `score`, and a tagger's `words`, `tags` and `windows`.
     pub shown: Vec<Value>,
     /// The same for people, with marks around what is learned.
     #[serde(skip)]
@@ -37,6 +38,8 @@ impl Job {
         let preview = match sources.task() {
             Task::CausalLm => preview::<CausalLm>(&sources, count, sequence),
             Task::Classify => preview::<Classifier>(&sources, count, labelled),
+            Task::Embed => preview::<Contrastive>(&sources, count, related),
+            Task::Tag => preview::<Tagger>(&sources, count, tagged),
             Task::Dpo => preview::<Dpo>(&sources, count, pair),
             Task::Kto => preview::<Kto>(&sources, count, marked),
             Task::Grpo => preview::<Grpo>(&sources, count, problem),
@@ -100,6 +103,30 @@ fn labelled(example: &TextExample, tokenizer: &Tokenizer) -> (String, Value) {
     let (ids, label, text) = (example.ids(), example.label(), spelled(example.ids(), 0, tokenizer));
     let json = json!({ "text": text, "label": label, "input_ids": ids, "line": example.line() });
     (format!("{text}\nlabel: {}", label.unwrap_or("none")), json)
+}
+
+fn related(pair: &TextPair, tokenizer: &Tokenizer) -> (String, Value) {
+    let ids = Vec::from_iter(pair.sentences().iter().map(|text| text.ids()));
+    let texts = Vec::from_iter(ids.iter().map(|ids| spelled(ids, 0, tokenizer)));
+    let roles = if pair.score().is_some() { ["first", "second"] } else { ["anchor", "positive"] };
+    let lines = texts
+        .iter()
+        .enumerate()
+        .map(|(at, it)| format!("{}: {it}", roles.get(at).unwrap_or(&"negative")));
+    let lines = Vec::from_iter(lines.chain(pair.score().map(|score| format!("score: {score}"))));
+    (
+        lines.join("\n"),
+        json!({ "texts": texts, "input_ids": ids, "score": pair.score(), "line": pair.line() }),
+    )
+}
+
+fn tagged(text: &TaggedText, _: &Tokenizer) -> (String, Value) {
+    let shown = text
+        .tags()
+        .map(|(word, tag)| if tag == "O" { word.into() } else { format!("{word}/{tag}") });
+    let (words, tags): (Vec<_>, Vec<_>) = text.tags().unzip();
+    let json = json!({ "text": text.text(), "words": words, "tags": tags, "windows": text.windows(), "line": text.line() });
+    (Vec::from_iter(shown).join(" "), json)
 }
 
 fn pair(pair: &Preference, tokenizer: &Tokenizer) -> (String, Value) {

@@ -2,10 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Example, Problem, TextExample};
+use crate::data::{Example, Problem, ProblemType, TaggedText, TextExample, TextPair, chunks};
+use crate::engine::kernels::vector::dot;
 use crate::generate::{self, GenerateConfig, Stop};
 use crate::prompt::PromptFormat;
-use crate::{CausalLm, Classifier, Result, Tokenizer};
+use crate::{CausalLm, Classifier, EmbedOptions, Embedder, Result, Tagger, Tokenizer};
 
 /// The most tokens of an answer, and of the opening that stands for the prompt in running text.
 const ANSWER_TOKENS: usize = 64;
@@ -71,11 +72,54 @@ pub(super) fn guess(
     tokenizer: &Tokenizer,
 ) -> Result<Sample> {
     let prediction = model.predict(std::slice::from_ref(example))?.remove(0);
-    let score = prediction.scores.iter().copied().fold(0.0, f32::max);
+    let (labels, scores) = (model.labels(), &prediction.scores);
+    let mut best = prediction.ranking();
+    match labels.problem_type() {
+        ProblemType::MultiLabel => best.retain(|&at| scores[at] >= 0.5),
+        _ => best.truncate(1),
+    }
+    let shown = best.into_iter().map(|at| match labels.problem_type().is_numeric() {
+        true => format!("{:.3}", scores[at]),
+        false => format!("{} ({:.0}%)", labels[at], 100.0 * scores[at]),
+    });
     Ok(Sample {
         prompt: tokenizer.decode(example.ids())?,
         expected: example.label().unwrap_or_default().into(),
-        answer: format!("{} ({:.0}%)", prediction.label, 100.0 * score),
+        answer: or_none(shown),
+    })
+}
+
+fn or_none(items: impl Iterator<Item = String>) -> String {
+    items.reduce(|all, next| all + ", " + &next).unwrap_or("none".into())
+}
+
+pub(super) fn entities(model: &Tagger, text: &TaggedText) -> Result<Sample> {
+    let right = chunks(text.tags().map(|(_, tag)| tag)).into_iter().map(|(kind, words)| {
+        let bytes = text.units[words.start].bytes.start..text.units[words.end - 1].bytes.end;
+        format!("{} ({kind})", &text.text()[bytes])
+    });
+    let found = model
+        .entities(&[text])?
+        .remove(0)
+        .into_iter()
+        .map(|it| format!("{} ({})", it.text, it.label));
+    Ok(Sample { prompt: text.text().into(), expected: or_none(right), answer: or_none(found) })
+}
+
+pub(super) fn cosine(model: &Embedder, pair: &TextPair, tokenizer: &Tokenizer) -> Result<Sample> {
+    let texts = &pair.sentences()[..2];
+    let [a, b] = &model.embed_sentences(texts, &EmbedOptions::new())?[..] else {
+        unreachable!("one for each")
+    };
+    let cosine = dot(a, b) / (dot(a, a) * dot(b, b)).sqrt();
+    Ok(Sample {
+        prompt: format!(
+            "{}\n{}",
+            tokenizer.decode(texts[0].ids())?,
+            tokenizer.decode(texts[1].ids())?
+        ),
+        expected: pair.score().map_or("they match".into(), |score| format!("a score of {score}")),
+        answer: format!("a cosine of {cosine:.3}"),
     })
 }
 

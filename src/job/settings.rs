@@ -10,7 +10,9 @@ use super::setting::{Field, Role, Setting, settings};
 use super::values::{
     self, AlphaPattern, Blocks, Form, Method, RankPattern, RewardName, Split, Task, Word,
 };
+use crate::Pooling;
 use crate::adapter::EmbeddingPolicy;
+use crate::data::ProblemType;
 use crate::error::{Result, ensure, error};
 use crate::lora::{Bias, Init, Targets};
 use crate::objective::DpoLoss;
@@ -50,19 +52,19 @@ settings! {
         Stored portable: bool;
         /// What the model does. Default: what the adapter or the model is for.
         Pinned task: Option<Task>;
-        /// A classifier's labels, in the order of its outputs. Default: the adapter's, the model's or the training data's.
+        /// A classifier's labels, in the order of its outputs; for a tagger, the names of tags that are numbers. Default: the adapter's, the model's or the training data's.
         Pinned labels: Vec<String>, "A,B";
     }
     "Data" => {
         /// JSON, JSON Lines, CSV, TSV, Parquet or text files, perhaps in gzip, or hf://datasets/OWNER/NAME/FILE. Their columns decide their form.
         Stored data: Vec<PathBuf>, "FILE";
-        /// The column of texts to learn whole, or to classify.
+        /// The column of texts to learn whole, to classify, to embed or to tag.
         Pinned text_column: Option<String>, "NAME";
         /// Columns, or keys of messages, to read as if they were not there.
         Stored ignore_columns: Vec<String>, "A,B" by name;
         /// The encoding of text files, such as windows-1250 or shift_jis. Default: UTF-8, or what a byte order mark says.
         Stored encoding: Option<String>, "NAME";
-        /// Cut every example to this many tokens. Default: cut no chat or completion; 1024 for a window of text or a text to classify.
+        /// Cut every example to this many tokens. Default: cut no chat or completion; 1024 for a window of text or a text to classify; an embedder's own length.
         Pinned max_length: Option<usize>, "TOKENS";
         /// Leave out and count the rows that cannot be read, rather than stop at the first.
         Stored skip_bad_rows: bool;
@@ -84,13 +86,13 @@ settings! {
         Stored tools: Option<PathBuf>, "FILE|none";
         /// The day for a chat template that prints the date. Default: today.
         Pinned template_date: Option<String>, "YYYY-MM-DD";
-        /// For a classifier, the column of each pair's second text.
+        /// For a classifier or an embedder, the column of each pair's second text.
         Pinned text_pair_column: Option<String>, "NAME";
-        /// For a classifier or for KTO, the column of labels.
+        /// The column of labels, scores, tags or spans.
         Pinned label_column: Option<String>, "NAME";
         /// Each file's share of the examples; small files repeat. Default: every example once.
         Pinned weights: Vec<f64>, "A,B";
-        /// Hold out this share or this number of the examples to evaluate on, chosen by `.seed(..)`; 0 holds out none. Default: in a language model's run on 100 rows or more, a tenth, up to 200.
+        /// Hold out this share or this number of the examples to evaluate on, chosen by `.seed(..)`; 0 holds out none. Default: of 100 rows or more, a tenth, up to 200; for a classifier only from 20 rows a label.
         Pinned eval_split: Option<Split>, "SHARE|N";
         /// Files like `.data(..)`, to measure on before and after.
         Stored eval_data: Vec<PathBuf>, "FILE";
@@ -118,7 +120,7 @@ settings! {
         Local show_plan: bool;
     }
     NEW_ADAPTER => {
-        /// The inner size of the update. Default: 16, or more for millions of tokens; 8 for a classifier.
+        /// The inner size of the update. Default: 16, or more for millions of tokens.
         Pinned rank: usize or "8", "R";
         /// The update is scaled by alpha / rank. Default: twice the rank.
         Pinned alpha: Option<f64>;
@@ -128,7 +130,7 @@ settings! {
         Pinned rslora: bool;
         /// Also train the length of each output's weights (DoRA).
         Pinned dora: bool;
-        /// The layers to adapt. Default: all-linear; for a classifier `default`, which as in PEFT is the projections of queries and values.
+        /// The layers to adapt. Default: all-linear; `default` is PEFT's choice, the projections of queries and values.
         Pinned targets: Option<Targets>, "all-linear|default|A,B|regex:RE";
         /// Layers to leave out.
         Pinned exclude: Option<Targets>, "A,B|regex:RE";
@@ -146,6 +148,8 @@ settings! {
         Pinned train_vectors: bool;
         /// Add these tokens to the vocabulary, and train their rows.
         Pinned add_tokens: Vec<String>, "A,B" by name;
+        /// What a classifier's head reads. Default: sentence for single texts on a model of sentence-transformers, and otherwise stock.
+        Pinned pooling: Option<Pooling>, "KIND";
     }
     START => {
         /// How the factors start.
@@ -160,7 +164,7 @@ settings! {
         Stored calibration_memory: Option<f64>, "GIB" by gibibytes;
     }
     "Training" => {
-        /// The highest learning rate. Default: from the model's size, the data, alpha and the initializer; 2e-4 for a classifier.
+        /// The highest learning rate. Default: from the model's size, the data, alpha and the initializer.
         Pinned lr: f64 or "2e-4", "RATE";
         /// B learns at this multiple of the rate (LoRA+).
         Pinned lr_ratio: f64 = "1", "RATIO";
@@ -168,13 +172,13 @@ settings! {
         Pinned schedule: Schedule = "linear";
         /// The power of the polynomial schedule. Default: 1.
         Pinned power: Option<f64>;
-        /// Steps over which the rate rises from zero. Default: 5% of the run, up to 100; 0 for a classifier.
+        /// Steps over which the rate rises from zero. Default: 5% of the run, up to 100.
         Pinned warmup: usize or "0", "STEPS" by warmup;
-        /// Passes over the data. Default: from the amount of data; 1 for a classifier.
+        /// Passes over the data. Default: from the amount of data.
         Pinned epochs: usize or "1", "N" by count;
         /// Optimizer steps; overrides `.epochs(..)`, and repeats the data as needed.
         Pinned steps: Option<usize>, "N" by count;
-        /// Examples in a batch; for DPO pairs, and for GRPO prompts. Default: 4 to 16, from the amount of data; 8 for a classifier.
+        /// Examples in a batch; for DPO pairs, and for GRPO prompts. Default: 4 to 32, from the task and the amount of data.
         Pinned batch_size: usize or "8", "N" by count;
         /// Batches in one optimizer step.
         Pinned grad_accum: usize = "1", "N" by count;
@@ -186,7 +190,7 @@ settings! {
         Pinned model_dropout: Option<f64>, "P";
         /// Compute each block again in the backward pass, to save memory. Default: only if the run would not fit otherwise.
         Stored gradient_checkpointing: bool;
-        /// The most tokens of a batch that a language model takes at once. Default: 768 on the CPU; on a GPU 4096, or fewer if the run would not fit.
+        /// The most tokens of a batch that a language model, an embedder or a tagger takes at once. Default: 768 on the CPU, or more for a small embedder; on a GPU 4096, or fewer if the run would not fit.
         Stored micro_batch_tokens: Option<usize>, "N" by count;
         /// Also evaluate after every so many steps. Default: up to ten times in a language model's run.
         Pinned eval_every: Option<usize>, "STEPS" by count;
@@ -200,6 +204,22 @@ settings! {
         Pinned seed: u64 = "0", "N";
         /// Fit the run's estimated memory into this many GiB, or refuse it. Default: what the GPU has free, or on the CPU the memory of the machine or its container.
         Local max_memory: Option<f64>, "GIB" by gibibytes;
+    }
+    "Classifiers and embeddings" => {
+        /// What a classifier gives a text. Default: what the adapter or a head with one output gives, or else what the labels suggest.
+        Pinned problem_type: Option<ProblemType>, "TYPE";
+        /// Weigh the loss of each label's rows: `balanced`, or as in spam=5,urgent=2, where other labels have 1.
+        Pinned class_weights: Vec<String>, "balanced|A=W,B=W" by name;
+        /// New labels for the classifier of `.adapter(..)`; the data needs rows of the old ones too.
+        Pinned add_labels: Vec<String>, "A,B" by name;
+        /// For embeddings, the factor on each cosine. Default: 20.
+        Pinned scale: Option<f64>, "S";
+        /// Also train embeddings to be cut to these sizes, such as 256,64.
+        Pinned matryoshka: Vec<usize>, "A,B" by count;
+        /// The text before each anchor, such as "query: ". Default: the model's prompt `query`.
+        Pinned query_prompt: Option<String>, "TEXT";
+        /// The text before each positive and negative. Default: the model's prompt `document`.
+        Pinned document_prompt: Option<String>, "TEXT";
     }
     "Preferences and rewards" => {
         /// How closely the model is held to what it was. Default: 0.1 for DPO and KTO; 0 for GRPO, which then has no KL term.

@@ -6,6 +6,8 @@ use super::builder::{Job, note, warning, with};
 use super::settings::Settings;
 use super::task::Base;
 use super::values::Task;
+use crate::arch::Purpose;
+use crate::data::Labels;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::lora::Plan;
 use crate::prompt::PromptFormat;
@@ -98,12 +100,22 @@ impl Settings {
     }
 }
 
+/// What an adapter is for, or else its base.
+pub(super) fn task_of(info: Option<&adapter::Info>, base: &Checkpoint) -> Task {
+    match info.map(|info| info.purpose) {
+        Some(Purpose::Embedder) => Task::Embed,
+        Some(Purpose::Tagger) => Task::Tag,
+        Some(Purpose::Classifier | Purpose::PooledClassifier) => Task::Classify,
+        _ if base.has_tagger() == Some(true) => Task::Tag,
+        _ if base.is_for_classification() => Task::Classify,
+        _ => Task::CausalLm,
+    }
+}
+
 impl Sources {
     /// The job's task, or else what the adapter or the model is for.
     pub fn task(&self) -> Task {
-        let classifies = self.info.as_ref().is_some_and(|info| info.is_classifier)
-            || self.checkpoint.is_for_classification();
-        self.settings.task.unwrap_or(if classifies { Task::Classify } else { Task::CausalLm })
+        self.settings.task.unwrap_or_else(|| task_of(self.info.as_ref(), &self.checkpoint))
     }
 
     /// Loads the model as a language model, quantized as the job says and with the adapter.
@@ -113,18 +125,29 @@ impl Sources {
 
     /// The same for a classifier. It is an error if its head is untrained.
     pub fn classifier(&self, backend: &Backend) -> Result<Classifier> {
-        let (model, _) = self.load::<Classifier>(LoadOptions::new(), backend)?;
+        self.trained(backend)
+    }
+
+    /// Any model that is ready to be asked.
+    pub(super) fn trained<T: Base>(&self, backend: &Backend) -> Result<T> {
+        let (model, _) = self.load::<T>(LoadOptions::new(), backend)?;
         let fault = "the model has no trained head for these labels, so it could only guess";
-        ensure!(model.has_trained_head(), Config, "{fault}; give `.adapter(..)`");
+        ensure!(model.head().is_none_or(|head| head.1), Config, "{fault}; give `.adapter(..)`");
         Ok(model)
     }
 
     /// With the adapter's new tokens or the job's, and the job's maximum length.
     pub(super) fn tokenizer(&self) -> Result<Tokenizer> {
-        let tokenizer = match &self.adapter {
+        let mut tokenizer = match &self.adapter {
             Some(folder) => adapter::tokenizer(&self.checkpoint, folder)?,
             None => self.checkpoint.tokenizer()?,
         };
+        let Settings { query_prompt, document_prompt, .. } = &self.settings;
+        for (name, prompt) in [("query", query_prompt), ("document", document_prompt)] {
+            if let Some(text) = prompt {
+                tokenizer = tokenizer.with_prompt(name, text)?;
+            }
+        }
         let Settings { job, add_tokens: new, max_length, .. } = &self.settings;
         let tokenizer = if new.is_empty() { tokenizer } else { tokenizer.add_tokens(new)? };
         let max_length = max_length.or(job.is_version_1.then(|| tokenizer.max_length()));
@@ -143,9 +166,15 @@ impl Sources {
     ) -> Result<(T, Option<Plan>)> {
         let Self { checkpoint, adapter, info, settings, .. } = self;
         let (job, labels) = (&settings.job, settings.labels()?);
-        let classifier = info.as_ref().filter(|_| T::CLASSIFIES);
-        let wanted = labels.clone().or_else(|| classifier?.labels.clone());
+        let recorded = info.as_ref().filter(|_| T::HAS_LABELS).and_then(|it| it.labels.clone());
+        // A tagger's outputs go by their names, so there the job's labels only name the data's tags.
+        let is_a_tagger = self.task() == Task::Tag;
+        let wanted =
+            if is_a_tagger { recorded.or(labels.clone()) } else { labels.clone().or(recorded) };
+        let wanted = wanted.filter(|_| !options.has_labels());
         options = with(options, wanted, LoadOptions::labels);
+        options = with(options, settings.problem_type, LoadOptions::problem_type);
+        options = with(options, info.as_ref().map(adapter::Info::pooling), LoadOptions::pooling);
         options = with(options, settings.model_dropout, LoadOptions::model_dropout);
         let mut model = T::LOAD(
             checkpoint,
@@ -170,9 +199,14 @@ impl Sources {
         }
         let plan =
             adapter.as_ref().map(|path| settings.load_adapter(&mut model, path)).transpose()?;
-        if let Some((given, own)) =
-            labels.as_deref().zip(model.classifier().map(|own| &**own.labels()))
-        {
+        let own = model.head().map(|head| head.0).filter(|_| !is_a_tagger);
+        if let Some((given, own)) = settings.problem_type.zip(own.map(Labels::problem_type)) {
+            let fault = format!(
+                "`.problem_type(ProblemType::{own:?})`, not `.problem_type(ProblemType::{given:?})`"
+            );
+            ensure!(given == own, Config, "the adapter was trained with {fault}");
+        }
+        if let Some((given, own)) = labels.as_deref().zip(own.map(|own| &**own)) {
             ensure!(
                 given == own,
                 Config,
@@ -195,12 +229,15 @@ impl Sources {
 
     /// Says what became of a head whose outputs the checkpoint names otherwise. Unless the order
     /// `is_settled`, it refuses to guess which output each label takes.
-    pub(super) fn explain_head(&self, model: &Classifier, is_settled: bool) -> Result<()> {
-        let (own, labels) = (self.checkpoint.label_names(), &**model.labels());
-        let (job, is_kept) = (&self.settings.job, model.has_trained_head());
+    pub(super) fn explain_head(
+        &self,
+        (labels, is_kept): (&Labels, bool),
+        is_settled: bool,
+    ) -> Result<()> {
+        let (own, labels, job) = (self.checkpoint.label_names(), &**labels, &self.settings.job);
         let are_indices =
             |names: &[String]| names.iter().enumerate().all(|(at, name)| *name == at.to_string());
-        if own.is_empty() || (is_kept && own == labels) {
+        if own.is_empty() || (is_kept && (own == labels || labels.len() == 1)) {
         } else if !is_kept {
             note!(job, "the checkpoint's head for {own:?} is replaced by a new one");
         } else if is_settled || are_indices(&own) || are_indices(labels) {

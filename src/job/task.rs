@@ -6,14 +6,15 @@ use std::path::Path;
 use super::samples::{self, Sample};
 use super::settings::Settings;
 use super::values::Task;
-use crate::data::{Dataset, Example, Examples, Feedback, ReadOptions, TextExample, Texts};
+use crate::data::{Dataset, Example, Examples, Feedback, Labels, ReadOptions, TextExample};
 use crate::generate::GenerateConfig;
 use crate::models::{part_tokens, rows_of};
 use crate::nn::ModuleTree;
 use crate::objective::{Dpo, Grpo, GrpoConfig, Kto};
 use crate::prompt::PromptFormat;
+use crate::score::Breakdown;
 use crate::train::Model;
-use crate::{Backend, CausalLm, Checkpoint, Classifier, LoadOptions, Result, Tokenizer};
+use crate::{Backend, CausalLm, Checkpoint, LoadOptions, Result, Tokenizer};
 
 pub(super) type Data<T> = Examples<<T as Model>::Example>;
 
@@ -21,6 +22,7 @@ pub(super) type Data<T> = Examples<<T as Model>::Example>;
 macro_rules! for_task {
     ($task:expr, $T:ident => $work:expr) => {
         for_task!($task, $T => $work, CausalLm: crate::CausalLm, Classify: crate::Classifier,
+            Embed: crate::objective::Contrastive, Tag: crate::Tagger,
             Dpo: crate::objective::Dpo, Kto: crate::objective::Kto, Grpo: crate::objective::Grpo)
     };
     ($task:expr, $T:ident => $work:expr, $($name:ident: $learner:ty),+) => {
@@ -37,26 +39,17 @@ pub(super) use for_task;
 
 /// What a checkpoint is loaded as.
 pub(super) trait Base: ModuleTree + Sized {
-    const CLASSIFIES: bool;
+    const HAS_LABELS: bool = false;
     const LOAD: fn(&Checkpoint, LoadOptions, &Backend) -> Result<Self>;
 
-    fn classifier(&self) -> Option<&Classifier> {
+    /// Its labels, and whether its head is trained.
+    fn head(&self) -> Option<(&Labels, bool)> {
         None
     }
 }
 
 impl Base for CausalLm {
-    const CLASSIFIES: bool = false;
     const LOAD: fn(&Checkpoint, LoadOptions, &Backend) -> Result<Self> = Self::load_on;
-}
-
-impl Base for Classifier {
-    const CLASSIFIES: bool = true;
-    const LOAD: fn(&Checkpoint, LoadOptions, &Backend) -> Result<Self> = Self::load_on;
-
-    fn classifier(&self) -> Option<&Classifier> {
-        Some(self)
-    }
 }
 
 /// A model under a task's loss.
@@ -80,6 +73,21 @@ pub(super) trait Learner: Model<Example: Clone> + Sized {
     /// The bytes for sampling, if the data has such examples.
     fn cache_bytes(&self, _: &[Self::Example], _: &Settings) -> usize {
         0
+    }
+
+    /// Those that a new head for this data gets on this `base`, if the task has labels.
+    fn labels(_: &[Data<Self>], _: &Settings, _base: &Checkpoint) -> Option<Result<Labels>> {
+        None
+    }
+
+    /// Readies the model for a run, before a new adapter is put on it. `is_new` says that no step is taken yet.
+    fn ready(&mut self, _: &[Self::Example], _: &Settings, _is_new: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// Its answers in detail, from the outcomes of an evaluation.
+    fn breakdown(&self, _: &[Self::Example], _: &[Vec<f32>]) -> Result<Option<Breakdown>> {
+        Ok(None)
     }
 
     /// What the model makes of an example's question.
@@ -145,36 +153,6 @@ impl Learner for CausalLm {
 
     fn language_model(&self) -> Option<&CausalLm> {
         Some(self)
-    }
-}
-
-impl Learner for Classifier {
-    const TASK: Task = Task::Classify;
-    type Base = Self;
-
-    fn of(base: Self, _: &Settings, _: &Tokenizer) -> Result<Self> {
-        Ok(base)
-    }
-
-    fn read(path: &Path, options: ReadOptions, tokenizer: &Tokenizer) -> Result<Data<Self>> {
-        Texts::from_file_with(path, options)?.tokenize(tokenizer)
-    }
-
-    fn lengths(example: &TextExample) -> impl Iterator<Item = usize> {
-        [example.ids().len()].into_iter()
-    }
-
-    fn sample(
-        &self,
-        example: &TextExample,
-        tokenizer: &Tokenizer,
-        _: &PromptFormat,
-    ) -> Result<Sample> {
-        samples::guess(self, example, tokenizer)
-    }
-
-    fn texts(examples: &[TextExample]) -> &[TextExample] {
-        examples
     }
 }
 

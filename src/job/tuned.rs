@@ -8,18 +8,19 @@ use super::builder::{Event, Job, note, warning};
 use super::data::{Counts, Reader};
 use super::report::describe;
 use super::scoring;
-use super::sources::Sources;
+use super::sources::{Sources, task_of};
 use super::task::{Data, Learner};
 use super::values::Task;
-use crate::data::{Examples, Prompts, TextExample, Texts};
+use crate::arch::Purpose;
+use crate::data::Prompts;
 use crate::error::{Result, ensure, error};
 use crate::generate::{self, GenerateConfig, Generated};
-use crate::objective::{Dpo, Grpo, Kto};
+use crate::objective::{Contrastive, Dpo, Grpo, Kto};
 use crate::prompt::{Asker, ChatTemplate, Prompt, PromptFormat, Request};
-use crate::score::Answers;
+use crate::score::{Answers, Breakdown};
 use crate::train::{Evaluation, TrainConfig, Trainer};
 use crate::wording::counted;
-use crate::{Backend, CausalLm, Classifier, Prediction, Tokenizer, lora};
+use crate::{Backend, CausalLm, Classifier, Embedder, Tagger, Tokenizer, lora};
 
 /// What [`Job::open`] gives: a model with its adapter, tokenizer and prompt format.
 #[derive(Debug)]
@@ -31,9 +32,11 @@ pub struct Tuned {
     backend: Backend,
     language_model: OnceLock<CausalLm>,
     classifier: OnceLock<Classifier>,
+    embedder: OnceLock<Embedder>,
+    tagger: OnceLock<Tagger>,
 }
 
-/// What [`Tuned::evaluate`] measures. It prints as one line, and one for each score of the answers.
+/// What [`Tuned::evaluate`] measures. It prints as one line, and then its details.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Scores {
@@ -43,6 +46,8 @@ pub struct Scores {
     pub tokens: usize,
     /// From [`Tuned::evaluate_answers`].
     pub answers: Option<Answers>,
+    /// For labels and tags.
+    pub breakdown: Option<Breakdown>,
 }
 
 impl Job {
@@ -52,6 +57,8 @@ impl Job {
         let tuned = self.open_lazily()?;
         match tuned.sources.task() {
             Task::Classify => tuned.classifier().map(drop)?,
+            Task::Embed => tuned.embedder().map(drop)?,
+            Task::Tag => tuned.tagger().map(drop)?,
             _ => tuned.language_model().map(drop)?,
         }
         Ok(tuned)
@@ -62,8 +69,9 @@ impl Job {
         let job = self.clone().read_file()?;
         let (backend, sources) = (job.backend()?, job.sources()?);
         sources.checkpoint.check_architecture()?;
-        let (tokenizer, (language_model, classifier)) = (sources.tokenizer()?, Default::default());
-        Ok(Tuned { sources, tokenizer, backend, language_model, classifier })
+        let (tokenizer, (language_model, classifier, embedder, tagger)) =
+            (sources.tokenizer()?, Default::default());
+        Ok(Tuned { sources, tokenizer, backend, language_model, classifier, embedder, tagger })
     }
 }
 
@@ -80,6 +88,16 @@ impl Tuned {
     /// The model itself, if it is a classifier.
     pub fn classifier(&self) -> Result<&Classifier> {
         loaded(&self.classifier, || self.sources.classifier(&self.backend))
+    }
+
+    /// The model itself, as one that embeds.
+    pub fn embedder(&self) -> Result<&Embedder> {
+        loaded(&self.embedder, || self.sources.trained(&self.backend))
+    }
+
+    /// The model itself, if it is a tagger.
+    pub fn tagger(&self) -> Result<&Tagger> {
+        loaded(&self.tagger, || self.sources.trained(&self.backend))
     }
 
     /// The base alone, which is still quantized and asked as the adapter's is. No weights may be read yet.
@@ -144,14 +162,15 @@ impl Tuned {
     }
 
     pub(super) fn check_writes(&self) -> Result<()> {
-        let of_adapter = self.sources.info.as_ref().map(|info| info.is_classifier);
-        let classifies = of_adapter.unwrap_or(self.sources.checkpoint.is_for_classification());
-        ensure!(
-            !classifies,
-            Config,
-            "the model is for classification, and writes no text; use `predict`"
-        );
-        Ok(())
+        let (info, base) = (self.sources.info.as_ref(), &self.sources.checkpoint);
+        let (what, command) = match task_of(info, base) {
+            _ if info.is_some_and(|info| info.purpose == Purpose::LanguageModel) => return Ok(()),
+            Task::Classify => ("classification", "predict"),
+            Task::Tag => ("tagging", "predict"),
+            Task::Embed => ("embeddings", "embed"),
+            _ => return Ok(()),
+        };
+        Err(error!(Config, "the model is for {what}, and writes no text; use `{command}`"))
     }
 
     /// Measures loss and accuracy on files that are read by the job's settings. Under DPO and KTO,
@@ -161,6 +180,14 @@ impl Tuned {
         match self.sources.task() {
             Task::CausalLm => self.scores(&self.read::<CausalLm>(files)?, self.language_model()?),
             Task::Classify => self.scores(&self.read::<Classifier>(files)?, self.classifier()?),
+            Task::Tag => self.scores(&self.read::<Tagger>(files)?, self.tagger()?),
+            Task::Embed => {
+                let (data, settings) = (self.read::<Contrastive>(files)?, &self.sources.settings);
+                self.scores(
+                    &data,
+                    &Contrastive::of(self.embedder()?.clone(), settings, &self.tokenizer)?,
+                )
+            }
             Task::Dpo => {
                 self.against_the_base(&self.read::<Dpo>(files)?, |it: &mut Dpo| &mut it.model)
             }
@@ -211,7 +238,7 @@ impl Tuned {
     fn scores<T: Learner>(&self, data: &Data<T>, model: &T) -> Result<Scores> {
         let settings = &self.sources.settings;
         let trainer = Trainer::new(TrainConfig::new().batch_size(settings.batch_size));
-        let evaluation = trainer.evaluate_with(model, data, |event| {
+        let (evaluation, outcomes) = trainer.evaluate_each(model, data, |event| {
             settings.job.send(Event::Training(event));
             Ok(())
         })?;
@@ -220,27 +247,8 @@ impl Tuned {
             evaluation,
             tokens: counts.supervised_tokens.unwrap_or(counts.tokens),
             answers: None,
+            breakdown: model.breakdown(data, &outcomes)?,
         })
-    }
-
-    /// Classifies a text, or with `second` a pair of texts.
-    pub fn predict(&self, text: &str, second: Option<&str>) -> Result<Prediction> {
-        let texts = match second {
-            Some(second) => Texts::from_pairs([(text, second)]),
-            None => Texts::from_texts([text]),
-        };
-        let examples = texts.tokenize(&self.tokenizer)?;
-        if examples.truncated() > 0 {
-            warning!(self.sources.settings.job, "the text is cut to the maximum length");
-        }
-        Ok(self.classifier()?.predict(&examples)?.remove(0))
-    }
-
-    /// Reads a file of texts or pairs for [`Classifier::predict`], and ignores any labels in it.
-    pub fn read_texts(&self, path: impl AsRef<Path>) -> Result<Examples<TextExample>> {
-        let mut reader = self.reader()?;
-        reader.options = reader.options.unlabelled(true);
-        reader.read::<Classifier>(path.as_ref())
     }
 
     /// Reads a file's rows as prompts for [`generate::Batch`]. The rows may have any form of training
@@ -276,6 +284,7 @@ impl fmt::Display for Scores {
         let examples = counted(self.evaluation.examples, "example");
         let tokens = counted(self.tokens, "token");
         write!(f, "{} over {tokens} in {examples}", describe(&self.evaluation))?;
+        self.breakdown.iter().try_for_each(|breakdown| write!(f, "\n\n{breakdown}"))?;
         self.answers.iter().try_for_each(|answers| write!(f, "\n{answers}"))
     }
 }

@@ -9,7 +9,9 @@ use std::str::FromStr;
 use candle_core::DType;
 use toml::Value;
 
+use crate::Pooling;
 use crate::adapter::EmbeddingPolicy;
+use crate::data::ProblemType;
 use crate::lora::{Bias, Init, Targets};
 use crate::objective::DpoLoss;
 use crate::quant::Quantization;
@@ -21,14 +23,25 @@ use crate::train::Schedule;
 pub enum Task {
     /// Predict the next token.
     CausalLm,
-    /// Give a text or a pair of texts a label.
+    /// Give a text or a pair of texts a label, several, or a number.
     Classify,
+    /// Give a text a vector: [`Contrastive`](crate::objective::Contrastive).
+    Embed,
+    /// Give each word a tag: [`Tagger`](crate::Tagger).
+    Tag,
     /// Prefer one reply to another: [`Dpo`](crate::objective::Dpo).
     Dpo,
     /// Learn from replies that are marked good or bad: [`Kto`](crate::objective::Kto).
     Kto,
     /// Learn from rewards for its own replies: [`Grpo`](crate::objective::Grpo).
     Grpo,
+}
+
+impl Task {
+    /// Whether its model is a [`CausalLm`](crate::CausalLm).
+    pub fn writes_text(self) -> bool {
+        !matches!(self, Self::Classify | Self::Embed | Self::Tag)
+    }
 }
 
 /// A built-in reward, as it was spelled.
@@ -163,10 +176,22 @@ macro_rules! choices {
 choices! {
     Task {
         Task::CausalLm => "causal-lm": "Predict the next token",
-        Task::Classify => "classify": "Give a text or a pair of texts a label",
+        Task::Classify => "classify": "Give a text or a pair of texts a label, several, or a number",
+        Task::Embed => "embed": "Give a text a vector",
+        Task::Tag => "tag": "Give each word a tag",
         Task::Dpo => "dpo": "Prefer each chosen reply to the rejected one",
         Task::Kto => "kto": "Learn from replies that are marked good or bad",
         Task::Grpo => "grpo": "Learn from rewards for its own replies"
+    }
+    ProblemType {
+        ProblemType::SingleLabel => "single-label" | "single_label_classification": "One label to a text",
+        ProblemType::MultiLabel => "multi-label" | "multi_label_classification": "Any number of labels",
+        ProblemType::Regression => "regression": "A number",
+        ProblemType::Ranking => "ranking": "How well two texts match, learned from scores between 0 and 1"
+    }
+    Pooling {
+        Pooling::Stock => "stock": "What transformers' class reads, such as the first token",
+        Pooling::Sentence => "sentence": "The sentence embedding; the adapter loads in sentence-transformers"
     }
     DpoLoss {
         DpoLoss::Sigmoid => "sigmoid": "DPO's own, on summed log-probabilities",

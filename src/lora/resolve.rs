@@ -59,6 +59,7 @@ pub fn plan(model: &impl ModuleTree, config: &LoraConfig) -> Result<Plan> {
     plan.vocabulary = Arc::new(Vocabulary {
         tokenizer: config.tokenizer.as_ref().map(|tokenizer| tokenizer.files()).transpose()?,
         labels: plan.info.classifier.as_ref().map(|(_, labels)| labels.clone()),
+        modules: plan.info.modules.clone(),
         ..Vocabulary::default()
     });
     Ok(plan)
@@ -132,6 +133,11 @@ pub(crate) fn train_biases(plan: &mut Plan, rule: Bias) -> usize {
 fn add_rows(plan: &mut Plan, tokenizer: &Tokenizer) -> Result<()> {
     let (ids, ends) = (tokenizer.new_tokens(), plan.ends());
     ensure!(!ids.is_empty(), Config, "the tokenizer has no new tokens; add some with `add_tokens`");
+    ensure!(
+        plan.info.modules.is_none(),
+        Config,
+        "sentence-transformers could not load an adapter with new tokens; go without them, or give a classifier `.pooling(Pooling::Stock)`"
+    );
     ensure!(!ends.is_empty(), Config, "the model has no embedding to give new tokens a row in");
     for index in ends {
         let path = &plan.parameters[index].path;

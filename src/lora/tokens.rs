@@ -1,15 +1,14 @@
 //! Changes an adapter to suit its data: trains the rows of single tokens, and notes the prompt format.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::Arc;
 
 use candle_core::{Device, Tensor, Var};
 
 use super::{Plan, current, require_adapter};
 use crate::error::{Result, ensure};
 use crate::nn::{
-    Adapter, ModuleTree, Part, Trained, Vocabulary, for_each_adapter_mut, for_each_part_mut,
-    settle, weights_by_index,
+    Adapter, ModuleTree, Part, Trained, change_vocabulary, for_each_part_mut, settle,
+    weights_by_index,
 };
 use crate::prompt::PromptFormat;
 
@@ -61,8 +60,5 @@ pub fn train_tokens(model: &mut impl ModuleTree, ids: &[u32]) -> Result<Plan> {
 
 /// Has the adapter saved with this format.
 pub(crate) fn set_prompt_format(model: &mut impl ModuleTree, format: &PromptFormat) -> Result<()> {
-    let earlier = current(model)?.vocabulary;
-    let vocabulary =
-        Arc::new(Vocabulary { prompt_format: Some(format.clone()), ..(*earlier).clone() });
-    for_each_adapter_mut(model, |adapter| adapter.vocabulary = vocabulary.clone())
+    change_vocabulary(model, |vocabulary| vocabulary.prompt_format = Some(format.clone()))
 }

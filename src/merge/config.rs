@@ -7,6 +7,7 @@ use super::tensors::Tensors;
 use crate::adapter::Stored;
 use crate::arch::{self, HEAD};
 use crate::checkpoint::Checkpoint;
+use crate::data::{Labels, ProblemType};
 use crate::engine::kernels::Precision;
 use crate::error::{Result, ensure};
 use crate::nn::Kind;
@@ -35,6 +36,7 @@ fn check_sharing(
                 || class.ends_with("PreTraining")
                 || class.ends_with("Generation")
         });
+    let is_headless = *is_headless || stored.purpose.is_headless();
     let is_tied =
         task.is_none() && !is_headless && base.text_config().get_or("tie_word_embeddings", true)?;
     let has_hidden_head = is_tied && has_head && head.is_none();
@@ -71,6 +73,9 @@ pub(super) fn merged(
         arch::set_vocab_size(&mut config, tensors.shapes[index][0]);
     }
 
+    if let Some(labels) = stored.record.labels.as_ref().filter(|_| stored.purpose.is_headless()) {
+        set_labels(&mut config, labels, Some(labels.problem_type()));
+    }
     let Some(task) = task else { return Ok(config) };
     let family = classes.first().and_then(|class| {
         let end = ["For", "LMHead", "Model"].into_iter().find_map(|word| class.rfind(word))?;
@@ -93,6 +98,12 @@ pub(super) fn merged(
         None if has_labels => return Ok(config),
         None => (0..count).map(|index| format!("LABEL_{index}")).collect(),
     };
+    let problem = stored.record.labels.as_ref().filter(|_| *task == CLASSIFIER);
+    set_labels(&mut config, &labels, problem.map(Labels::problem_type));
+    Ok(config)
+}
+
+fn set_labels(config: &mut Map<String, Value>, labels: &[String], problem: Option<ProblemType>) {
     let numbered = labels.iter().zip(0_usize..);
     config.insert(
         "id2label".into(),
@@ -100,8 +111,14 @@ pub(super) fn merged(
     );
     config.insert("label2id".into(), numbered.collect());
     config.retain(|key, _| !["num_labels", "_num_labels", "problem_type"].contains(&&**key));
-    if *task == CLASSIFIER && stored.record.labels.is_some() {
-        config.insert("problem_type".into(), "single_label_classification".into());
+    let Some(problem) = problem else { return };
+    config.insert("problem_type".into(), problem.in_transformers().into());
+    if problem == ProblemType::Regression {
+        // sentence-transformers would otherwise put a sigmoid on a single output.
+        config.shift_remove("sbert_ce_default_activation_function");
+        config.insert(
+            "sentence_transformers".into(),
+            json!({ "activation_fn": "torch.nn.modules.linear.Identity" }),
+        );
     }
-    Ok(config)
 }

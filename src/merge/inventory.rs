@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 use safetensors::Dtype;
 
 use crate::adapter::{Reason, Stored, StoredTensor};
-use crate::arch::{self, Architecture, EXPERTS, HEAD};
+use crate::arch::{self, Architecture, EXPERTS, HEAD, Purpose};
 use crate::checkpoint::{Checkpoint, Listed, Weights, precision_of};
 use crate::engine::kernels::Precision;
 use crate::error::{Result, ensure};
@@ -186,13 +186,16 @@ impl Inventory {
 
         let task_type = stored.json.get::<String>("task_type")?;
         let task = match task_type.as_deref() {
-            _ if stored.record.is_classifier(&stored.json)? => Some(CLASSIFIER),
-            Some("TOKEN_CLS") => Some("ForTokenClassification"),
+            _ if stored.purpose == Purpose::Classifier => Some(CLASSIFIER),
+            _ if stored.purpose == Purpose::Tagger => Some("ForTokenClassification"),
             Some("QUESTION_ANS") => Some("ForQuestionAnswering"),
             _ => None,
         };
-        let is_in_head =
-            |name: &str| TASK_HEADS.iter().chain(&[POOLER]).any(|part| has_part(name, part));
+        let modules = model.as_ref().map(|model| model.names.head_modules());
+        let is_in_head = |name: &str| {
+            TASK_HEADS.iter().chain(&[POOLER]).any(|part| has_part(name, part))
+                || modules.is_some_and(|modules| modules.contains(&root(name)))
+        };
         let holds = |part: &str| own.iter().any(|one| has_part(&one.name, part));
         if let Some(task) = task {
             let bodies = BTreeSet::from_iter(
@@ -217,7 +220,7 @@ impl Inventory {
         }
 
         let is_headless = !naming.removed.is_empty();
-        if task.is_none() && !is_headless {
+        if task.is_none() && !is_headless && !stored.purpose.is_headless() {
             let classes = stored.classes(checkpoint)?;
             let is_language_model = holds(HEAD)
                 || arch::is_multimodal(config)

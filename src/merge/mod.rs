@@ -51,7 +51,7 @@ pub use save::check_folder;
 use tensors::Tensors;
 
 use crate::adapter::{Fingerprint, Stored};
-use crate::checkpoint::{Checkpoint, Weights};
+use crate::checkpoint::{Checkpoint, Modules, Weights};
 use crate::engine::kernels::Precision;
 use crate::error::{Result, error};
 use crate::lora;
@@ -66,6 +66,8 @@ pub struct Merged {
     stored: Stored,
     /// Chat templates and settings for generation, which take the place of the base's files.
     texts: Vec<(String, String)>,
+    /// Those of sentence-transformers.
+    modules: Option<Arc<Modules>>,
     /// The one that was asked for.
     precision: Option<Precision>,
     shard_bytes: usize,
@@ -81,7 +83,7 @@ impl Merged {
     ) -> Result<Self> {
         crate::simd()?;
         let (precision, stored) = (options.precision()?, Stored::open(adapter.as_ref())?);
-        let stored = stored.for_base(Some(base))?;
+        let stored = stored.for_base(Some(base))?.without_pooled_head();
         let quantization = options.quantization_for(&stored, base)?;
         let mut weights = Weights::open(base, "")?;
         let inventory = Inventory::take(base, &mut weights, &stored)?;
@@ -105,11 +107,16 @@ impl Merged {
         }
         let mut texts = stored.template_files()?;
         texts.extend(template_files(format));
-        let generates = tensors.inventory.task.is_none();
+        let generates = tensors.inventory.task.is_none() && !stored.purpose.is_headless();
         if generates && (format.is_some() || stored.tokenizer.is_some()) {
             texts.extend(generation_file(base, format, &stored.load_tokenizer(base)?)?);
         }
+        let mut modules = stored.modules.clone();
+        if modules.is_none() && stored.purpose.is_headless() {
+            modules = base.own_modules()?;
+        }
         Ok(Self {
+            modules,
             checkpoint: base.clone(),
             tensors: Arc::new(tensors),
             config,

@@ -87,6 +87,7 @@ impl Merged {
             tokenizer: self.stored.tokenizer.clone(),
             origins: Vec::new(),
             texts: self.texts.clone(),
+            modules: self.modules.as_deref(),
         };
         let shards = self.checkpoint.save_as(folder.as_ref(), contents)?;
 

@@ -91,13 +91,10 @@ impl Block {
             (&model.names, model.spec.hidden_size, &model.spec.blocks[index]);
         let ([mixing, mlp], [after_mixing, after_mlp]) =
             (names.linears(spec, hidden), names.output_norms);
+        let first_norm =
+            if model.spec.skips_first_norm && index == 0 { "" } else { names.attention_norm };
         Ok(Self {
-            mixing: Branch::load(
-                weights,
-                (model, index),
-                [names.attention_norm, after_mixing],
-                mixing,
-            )?,
+            mixing: Branch::load(weights, (model, index), [first_norm, after_mixing], mixing)?,
             mlp: Branch::load(weights, (model, index), [names.mlp_norm, after_mlp], mlp)?,
             mixer: Mixer::load(weights, names, (index, spec), hidden)?,
             mixture: Mixture::load(weights, model, index)?,
@@ -124,7 +121,8 @@ impl Block {
         let (pass, core) = (&tokens.pass, self.mixer.op(tokens, relative));
         let second = self.mlp.pre_norm.as_ref().map(|norm| norm.op(pass));
         let branch = self.mixing.around(core, pass, tokens.len());
-        let branch = self.finish(branch, "attention", pass, tokens.len());
+        let dropout = self.spec.attention().and_then(|attention| attention.output_dropout);
+        let branch = self.finish(branch, ("attention", dropout), pass, tokens.len());
         let mut ops = vec![with_skip(branch, [first, second.clone().filter(|_| wanted.is_none())])];
 
         ops.extend(wanted.map(|rows| Arc::new(Rows(rows.into())) as AnyOp));
@@ -155,13 +153,19 @@ impl Block {
             }
             None => self.mlp.around(Arc::new(activation), pass, rows),
         };
-        self.finish(branch, "mlp", pass, rows)
+        self.finish(branch, ("mlp", None), pass, rows)
     }
 
-    /// `scale · dropout(branch(x))`. `name` keys the dropout mask.
-    fn finish(&self, branch: AnyOp, name: &str, pass: &Pass, rows: usize) -> AnyOp {
+    /// `scale · dropout(branch(x))`. `name` keys the mask, whose probability may be the branch's `own`.
+    fn finish(
+        &self,
+        branch: AnyOp,
+        (name, own): (&str, Option<f64>),
+        pass: &Pass,
+        rows: usize,
+    ) -> AnyOp {
         let BranchSpec { scale, dropout, .. } = self.spec.branches;
-        let mask = pass.mask(&format!("{name} {}", self.index), dropout, rows);
+        let mask = pass.mask(&format!("{name} {}", self.index), own.unwrap_or(dropout), rows);
         Scale::after(Mask::after(branch, mask), scale)
     }
 }

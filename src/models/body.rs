@@ -10,6 +10,7 @@ use super::loader::Loader;
 use super::named::Named;
 use super::tokens::Tokens;
 use crate::arch::Architecture;
+use crate::engine::Backend;
 use crate::error::Result;
 use crate::module_tree;
 use crate::nn::{Embedding, Norm};
@@ -52,6 +53,18 @@ impl Body {
     pub fn check_ids(&self, ids: &[u32], earlier: usize) -> Result<()> {
         self.embeddings.check_ids(ids, earlier)?;
         self.gemma4.as_ref().map_or(Ok(()), |gemma4| gemma4.check_ids(ids))
+    }
+
+    pub fn backend(&self) -> &Backend {
+        &self.embeddings.tokens.weight.backend
+    }
+
+    /// Like [`stages`](Self::stages), but a probe sees every token in the last block too.
+    pub fn stages_for(&self, tokens: &Tokens<'_>, wanted: Vec<u32>, head: AnyOp) -> Vec<AnyOp> {
+        match tokens.pass.probe() {
+            None => self.stages(tokens, &wanted, head),
+            Some(_) => self.stages(tokens, &tokens.rows(), chain([Arc::new(Rows(wanted)), head])),
+        }
     }
 
     /// The model as ops: the embeddings, each block, and last `head`, which gets the hidden states

@@ -10,7 +10,7 @@ use super::body::Body;
 use super::loader::Loader;
 use super::named::Named;
 use super::tokens::{self, Tokens, run};
-use crate::arch::{Architecture, HEAD, HeadSpec};
+use crate::arch::{Architecture, HEAD, HeadSpec, Purpose};
 use crate::checkpoint::{Checkpoint, Tokenizer};
 use crate::data::Example;
 use crate::engine::Backend;
@@ -69,12 +69,17 @@ impl CausalLm {
         let HeadSpec::LanguageModel { logit_scale, softcap, .. } = model.spec.head else {
             return Err(checkpoint.not_a_language_model());
         };
+        ensure!(
+            model.spec.is_causal(),
+            Model,
+            "`use_bidirectional_attention` is set, so the model writes no text; it gives embeddings (`.task(Task::Embed)`)"
+        );
         let mut weights = Loader::open(checkpoint, model.names, &options, backend)?;
         let (embedding, lm_head) = weights.embedding_and_head(&model)?;
         let body = Body::load(&mut weights, &model, embedding)?;
         weights.finish(&model)?;
         let info = ModelInfo {
-            task: Some("CAUSAL_LM"),
+            purpose: Some(Purpose::LanguageModel),
             dropout: options.dropout,
             ..ModelInfo::of(checkpoint)
                 .head(HEAD)

@@ -3,16 +3,16 @@
 
 use std::sync::Arc;
 
-use candle_core::{IndexOp, Tensor};
+use candle_core::Tensor;
 use parking_lot::Mutex;
 
 use super::causal_lm::{CausalLm, scored_len};
-use super::tokens::{self, Tokens, run};
+use super::tokens::{self, Tokens};
 use crate::data::Example;
 use crate::engine::kernels::gemm::FEW_ROWS;
 use crate::error::Result;
 use crate::nn::Pass;
-use crate::ops::{AnyOp, Criterion, LogProbs, Total, chain};
+use crate::ops::{AnyOp, Criterion, LogProbs, chain};
 
 /// The log-probabilities of each example's supervised tokens.
 type PerExample = Vec<Vec<f32>>;
@@ -74,7 +74,7 @@ impl CausalLm {
             total.push(self.part(&examples, &pass, of_part)?);
             first += examples.len();
         }
-        let sum = run(vec![Arc::new(Total(total))], pass, self.backend())?.i((0, 0))?;
+        let sum = tokens::total(total, pass, self.backend())?;
         let log_probs = found.lock().clone();
         Ok((sum, log_probs))
     }
@@ -101,7 +101,7 @@ impl CausalLm {
             list.resize(list.len().max(LEAST_ROWS), 0);
         }
         let head = |pass: &Pass| -> AnyOp {
-            Arc::new(Criterion { log_probs: Arc::new(LogProbs(self.scores(targets, pass))), loss })
+            Arc::new(Criterion { op: Arc::new(LogProbs(self.scores(targets, pass))), loss })
         };
         Ok(chain(self.stages(&tokens, &rows, head)))
     }

@@ -19,7 +19,8 @@ const CONVOLUTION: &str = "deberta.encoder.conv.conv";
 
 /// transformers reads the table's weight without calling it, and PEFT has other factors for a
 /// convolution.
-pub(super) const UNADAPTABLE: [&str; 2] = [TABLE, CONVOLUTION];
+pub(super) const UNADAPTABLE: [&str; 4] =
+    [TABLE, CONVOLUTION, "encoder.rel_embeddings", "encoder.conv.conv"];
 
 /// In any other family it is empty.
 #[derive(Clone)]

@@ -71,7 +71,9 @@ impl Embeddings {
         let (pass, rows) = (&tokens.pass, tokens.len());
         let mut ops = vec![Scale::after(self.tokens.op(tokens.ids.clone(), pass), self.spec.scale)];
         if let Some(table) = &self.token_types {
-            ops.push(residual(table.op(tokens.types.clone(), pass)));
+            let mut types = tokens.types.clone();
+            types.resize(rows, 0);
+            ops.push(residual(table.op(types, pass)));
         }
         if let Some(table) = &self.positions {
             ops.push(residual(table.op(self.position_ids(tokens), pass)));

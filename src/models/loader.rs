@@ -12,13 +12,11 @@ use rand_distr::StandardNormal;
 use super::LoadOptions;
 use super::named::Named;
 use crate::arch::{self, Architecture, HEAD, LinearRole, LinearSpec, Names, NormSpec};
-use crate::checkpoint::{Checkpoint, Weights, label_name};
-use crate::data::Labels;
+use crate::checkpoint::{Checkpoint, Weights};
 use crate::engine::Backend;
 use crate::engine::kernels::random::{derive, key_of};
 use crate::engine::kernels::{Matrix, Values};
 use crate::error::{Result, ensure};
-use crate::json::Json;
 use crate::nn::matching::root;
 use crate::nn::{Embedding, Kind, Linear, Norm, Vector, Weight};
 use crate::ops::Filter;
@@ -26,9 +24,9 @@ use crate::quant::{QuantConfig, TiedMatrix};
 
 pub(super) struct Loader<'a> {
     weights: Weights,
-    checkpoint: &'a Checkpoint,
+    pub checkpoint: &'a Checkpoint,
     names: Names,
-    options: &'a LoadOptions,
+    pub options: &'a LoadOptions,
     backend: &'a Backend,
     origin: Arc<Origin>,
 }
@@ -147,6 +145,7 @@ impl<'a> Loader<'a> {
             NormSpec::Layer { epsilon } => {
                 Norm::layer(&vector("weight")?, Some(&vector("bias")?), epsilon)
             }
+            NormSpec::Centered { epsilon } => Norm::layer(&vector("weight")?, None, epsilon),
             _ => Norm::rms(&vector("weight")?, spec.epsilon()),
         };
         let mut norm = norm?;
@@ -210,17 +209,43 @@ impl<'a> Loader<'a> {
         Ok(Linear { weight: Weight::new(kind, matrix), bias: Some(self.bias(path, width)?) })
     }
 
-    /// A layer that a pretrained checkpoint may lack, such as a pooler. It is then drawn at random.
-    pub fn linear_or_new(&mut self, path: &str, inputs: usize, outputs: usize) -> Result<Linear> {
+    /// A square layer that a pretrained checkpoint may lack, such as a pooler. It is then drawn at random.
+    pub fn linear_or_new(&mut self, path: &str, width: usize, bias: bool) -> Result<Linear> {
         if self.weights.has_matrix(path) {
-            self.linear(path, inputs, outputs, true)
+            self.linear(path, width, width, bias)
         } else {
-            self.new_linear(path, inputs, outputs, true)
+            self.new_linear(path, width, width, bias)
         }
     }
 
+    /// The same for a layer norm, which then starts as in transformers.
+    pub fn norm_or_new(
+        &mut self,
+        path: &'static str,
+        width: usize,
+        spec: NormSpec,
+    ) -> Result<Option<Named<Norm>>> {
+        if self.weights.has_matrix(path) {
+            return self.norm("", path, width, spec);
+        }
+        let ones = Tensor::ones(width, DType::F32, &Device::Cpu)?;
+        let bias = matches!(spec, NormSpec::Layer { .. }).then(|| ones.zeros_like()).transpose()?;
+        Ok(Some(Named(path, Norm::layer(&ones, bias.as_ref(), spec.epsilon())?)))
+    }
+
+    /// The outputs of the layer at `path`, if the checkpoint has one.
+    pub fn outputs(&self, path: &str) -> Option<usize> {
+        self.weights.outputs(path)
+    }
+
     /// Normal weights and a zero bias, as in transformers.
-    fn new_linear(&self, path: &str, inputs: usize, outputs: usize, bias: bool) -> Result<Linear> {
+    pub fn new_linear(
+        &self,
+        path: &str,
+        inputs: usize,
+        outputs: usize,
+        bias: bool,
+    ) -> Result<Linear> {
         let deviation =
             arch::positive(self.checkpoint.config(), "initializer_range", Some(0.02))? as f32;
         let seed = derive(derive(self.options.seed, key_of("new layer")), key_of(path));
@@ -233,37 +258,6 @@ impl<'a> Loader<'a> {
             weight: Weight { is_new: true, ..Weight::new(Kind::Linear, matrix) },
             bias: bias.then(|| Vector::new(&zeros, outputs)).transpose()?,
         })
-    }
-
-    /// A classifier's last layer, and its labels.
-    pub fn classifier(
-        &mut self,
-        path: &str,
-        inputs: usize,
-        bias: bool,
-    ) -> Result<(Linear, Labels)> {
-        let json = self.checkpoint.config();
-        let is_other = json
-            .get::<String>("problem_type")?
-            .is_some_and(|kind| kind != "single_label_classification");
-        let stored =
-            self.weights.outputs(path).filter(|_| self.checkpoint.has_classifier() != Some(false));
-        let is_usable = !is_other && stored != Some(1);
-        if stored.is_some() && !is_usable && self.options.labels.is_none() {
-            return Err(json.error("by `problem_type` or by its one output, its head is for regression or for several labels at once, which candle-tune does not support; give labels to get a new head"));
-        }
-        let own = stored.filter(|_| is_usable).map(|count| labels_in(json, count)).transpose()?;
-        let labels = match (own.as_ref(), self.options.labels.clone()) {
-            (Some(own), Some(given)) if !own.has_the_classes_of(&given) => given,
-            (Some(own), _) => own.clone(),
-            (None, given) => given.map_or_else(|| Labels::new(0..2), Ok)?,
-        };
-        let head = if own.is_some_and(|own| own.len() == labels.len()) {
-            self.linear(path, inputs, labels.len(), bias)
-        } else {
-            self.new_linear(path, inputs, labels.len(), bias)
-        };
-        Ok((head?, labels))
     }
 
     pub fn embedding(&mut self, path: &str, rows: usize, dim: usize) -> Result<Embedding> {
@@ -306,14 +300,6 @@ impl<'a> Loader<'a> {
     }
 }
 
-/// The names of `count` labels.
-fn labels_in(config: &Json, count: usize) -> Result<Labels> {
-    let Some(names) = config.object("id2label")? else { return Labels::new(0..count) };
-    let name = |index: usize| Ok(label_name(index, &names.require(&index.to_string())?));
-    Labels::new((0..count).map(name).collect::<Result<Vec<_>>>()?)
-        .map_err(|fault| names.error(fault.to_string()))
-}
-
 /// The matrix of the layers at `paths`, quantized if `config` says so. Where a checkpoint
 /// `came_quantized`, its dense linear layers were skipped on purpose, and stay dense.
 pub(crate) fn as_loaded(
@@ -323,7 +309,8 @@ pub(crate) fn as_loaded(
     config: Option<&QuantConfig>,
     came_quantized: bool,
 ) -> Result<Arc<Matrix>> {
-    let is_end = !kind.is_linear() || [HEAD, "score", "classifier"].contains(&root(paths[0]));
+    let is_end = !kind.is_linear()
+        || [HEAD, "score", "classifier", "pre_classifier", "head"].contains(&root(paths[0]));
     let (is_dense, matrix) = (matrix.format().is_none(), Arc::new(matrix));
     let Some(config) = config.filter(|_| !(came_quantized && is_dense && !is_end)) else {
         return Ok(matrix);

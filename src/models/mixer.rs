@@ -10,6 +10,7 @@ use crate::arch::{
     self, AttentionSpec, BlockSpec, DeltaSpec, KeyValues, MixerSpec, Names, NormSpec,
 };
 use crate::engine::kernels::activation::Function;
+use crate::engine::kernels::attention::{DistanceBias, Heads};
 use crate::engine::kernels::delta::DeltaHeads;
 use crate::error::Result;
 use crate::module_tree;
@@ -28,6 +29,7 @@ pub(super) struct Mixer {
     norms: Group<Norm>,
     /// Attention's, if it has any.
     sinks: Arc<[f32]>,
+    bias: Option<Arc<DistanceBias>>,
 }
 
 #[derive(Clone)]
@@ -49,7 +51,7 @@ impl Mixer {
         let (path, norm, mut norms) =
             (names.block_path(block) + ".", spec.branches.norm, Vec::new());
         let named = |name: &str| format!("{path}{name}");
-        let mut sinks = Vec::new();
+        let (mut sinks, mut bias) = (Vec::new(), None);
         let kind = match spec.mixer {
             MixerSpec::Attention(ref attention) => {
                 for (name, width) in names.qk_norms.into_iter().zip(attention.norm_widths()) {
@@ -57,6 +59,9 @@ impl Mixer {
                 }
                 if attention.has_sinks {
                     sinks = weights.numbers(&named(arch::SINKS), &[attention.heads.num_heads])?;
+                }
+                if attention.has_distance_bias {
+                    bias = Some(distance_bias(weights, names, attention.heads)?.into());
                 }
                 Kind::Attention(attention.clone(), norm)
             }
@@ -87,7 +92,7 @@ impl Mixer {
                 )
             }
         };
-        Ok(Self { kind, block, norms: Group(norms), sinks: sinks.into() })
+        Ok(Self { kind, block, norms: Group(norms), sinks: sinks.into(), bias })
     }
 
     /// From the outputs of the branch's first layers to the input of its last.
@@ -98,6 +103,7 @@ impl Mixer {
                 let attend = Arc::new(Attention {
                     positions: relative,
                     sinks: self.sinks.clone(),
+                    bias: self.bias.clone(),
                     ..attend
                 });
                 let plain = chain([self.before_attention(tokens), attend]);
@@ -190,4 +196,15 @@ impl Mixer {
             }
         }
     }
+}
+
+fn distance_bias(weights: &mut Loader<'_>, names: &Names, heads: Heads) -> Result<DistanceBias> {
+    let name = names.path(arch::DISTANCE_BIAS) + ".weight";
+    let table = &weights.numbers(&name, &[arch::DISTANCE_BUCKETS, heads.num_heads])?;
+    let of_head = |head| {
+        arch::distance_buckets()
+            .map(|row| table[row * heads.num_heads + head] / heads.scale)
+            .collect()
+    };
+    Ok(DistanceBias((0..heads.num_heads).map(of_head).collect()))
 }

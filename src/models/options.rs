@@ -1,17 +1,31 @@
 //! The settings of loading a model.
 
-use crate::data::Labels;
+use crate::data::{Labels, ProblemType};
 use crate::error::{Result, ensure};
 use crate::nn::ModuleTree;
 use crate::quant::{self, QuantConfig};
 
-/// How a [`CausalLm`](super::CausalLm) or a [`Classifier`](super::Classifier) is loaded.
+/// What a [`Classifier`](super::Classifier)'s head reads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Pooling {
+    /// What transformers' class for the family reads, such as BERT's first token through its pooler.
+    #[default]
+    Stock,
+    /// The base's sentence embedding, as an [`Embedder`](super::Embedder) makes it. The adapter then
+    /// loads in sentence-transformers.
+    Sentence,
+}
+
+/// How a built-in model is loaded.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct LoadOptions {
     pub(super) dropout: Option<f64>,
     pub(super) quantize: Option<QuantConfig>,
     pub(super) labels: Option<Labels>,
+    pub(super) problem_type: Option<ProblemType>,
+    pub(super) pooling: Pooling,
     pub(super) seed: u64,
 }
 
@@ -43,9 +57,23 @@ impl LoadOptions {
         Self { labels: Some(labels), ..self }
     }
 
+    /// What a classifier's outputs mean, in place of what its config or its labels say.
+    pub fn problem_type(self, problem_type: ProblemType) -> Self {
+        Self { problem_type: Some(problem_type), ..self }
+    }
+
+    /// What a classifier's head reads. A merged model keeps to what it was trained with.
+    pub fn pooling(self, pooling: Pooling) -> Self {
+        Self { pooling, ..self }
+    }
+
     /// Seeds the layers that the checkpoint lacks, such as a classifier's head; by default with 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
+    }
+
+    pub(crate) fn has_labels(&self) -> bool {
+        self.labels.is_some()
     }
 
     /// Refuses a quantization that does not fit the `model` that it has given.

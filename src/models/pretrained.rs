@@ -1,6 +1,6 @@
 //! The tensors that a built-in model takes from its checkpoint, read without loading the model.
 
-use crate::arch::{Architecture, HEAD};
+use crate::arch::{Architecture, HEAD, Purpose};
 use crate::checkpoint::{Checkpoint, Listed, Weights};
 use crate::engine::kernels::{Checksum, Matrix, Values};
 use crate::error::Result;
@@ -19,12 +19,17 @@ pub(crate) enum Pretrained {
 /// the architecture is not built in.
 pub(crate) fn for_each_pretrained(
     checkpoint: &Checkpoint,
-    is_classifier: bool,
+    purpose: Purpose,
     mut take: impl FnMut(Pretrained),
 ) -> Result<bool> {
     let Some(model) = Architecture::describe(checkpoint.config())? else { return Ok(false) };
     let (Architecture { family, names, spec, .. }, prefix) = (&model, model.names.prefix);
     let pooler = names.pooler.strip_prefix(prefix).unwrap_or(names.pooler);
+    let pooler = if purpose == Purpose::Classifier || purpose == Purpose::LanguageModel {
+        pooler
+    } else {
+        ""
+    };
     let modules = [names.tokens, names.positions, names.blocks, names.final_norm, pooler].map(root);
     let is_gemma4s = |module: &str| spec.gemma4.is_some() && module.contains("per_layer");
     // Files also hold buffers, and tables that the config switches off.
@@ -33,11 +38,13 @@ pub(crate) fn for_each_pretrained(
         (names.token_types, spec.embeddings.token_types > 0),
     ];
     let is_used = |Listed { name, .. }: &Listed| match root(name) {
-        HEAD => !family.is_encoder && !is_classifier && name.ends_with(".weight"),
+        HEAD => {
+            !family.is_encoder && purpose == Purpose::LanguageModel && name.ends_with(".weight")
+        }
         module => {
             (modules.contains(&module) || is_gemma4s(module))
                 && !model.has_no_layer_for(&names.path(name))
-                && module != root(names.classifier)
+                && !names.head_modules().contains(&module)
                 && !names.buffers.iter().any(|end| name.ends_with(end))
                 && !tables.contains(&(name.trim_end_matches(".weight"), false))
         }

@@ -93,6 +93,7 @@ impl CausalLm {
             shard_bytes: usize::MAX,
             tokenizer: tokenizer.cloned(),
             texts,
+            modules: None,
         };
         self.checkpoint.save_as(folder.as_ref(), contents).map(drop)
     }

@@ -5,20 +5,22 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::Tensor;
+use candle_core::{IndexOp, Tensor};
 
 use crate::arch::RopeSpec;
 use crate::engine::Backend;
 use crate::engine::kernels::attention::Heads;
 use crate::error::Result;
 use crate::nn::Pass;
-use crate::ops::{self, Angles, AnyOp, Attention, KvCache, Prefixes, Rope, Rows, State, chain};
+use crate::ops::{
+    self, Angles, AnyOp, Attention, KvCache, Prefixes, Rope, Rows, State, Total, chain,
+};
 
 /// Sequences laid end to end, without padding.
 pub(super) struct Tokens<'a> {
     pub ids: Vec<u32>,
     pub positions: Vec<u32>,
-    /// Which text of a pair each token belongs to. Only encoders have these.
+    /// Which text of a pair each token belongs to. It is empty if all belong to the first.
     pub types: Vec<u32>,
     /// With `prefixes`, these are ranges of their [whole](Prefixes::whole) rows.
     pub sequences: Arc<[Range<usize>]>,
@@ -157,6 +159,11 @@ pub(super) fn parts(
         }
     }
     parts
+}
+
+/// The sum of the losses of a batch's parts, each of which goes forward and backward before the next.
+pub(super) fn total(parts: Vec<AnyOp>, pass: &Pass, backend: &Backend) -> Result<Tensor> {
+    Ok(run(vec![Arc::new(Total(parts))], pass, backend)?.i((0, 0))?)
 }
 
 /// Runs a whole model.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{Tensor, TensorId, Var};
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::TokenizerFiles;
+use crate::checkpoint::{Modules, TokenizerFiles};
 use crate::data::{Columns, Labels};
 use crate::engine::kernels::Matrix;
 use crate::ops::{Factors, Pass};
@@ -46,6 +46,8 @@ pub(crate) struct Vocabulary {
     pub tokenizer: Option<TokenizerFiles>,
     pub labels: Option<Labels>,
     pub prompt_format: Option<PromptFormat>,
+    /// How a body without a head makes embeddings.
+    pub modules: Option<Arc<Modules>>,
     /// Those of the data that a loaded adapter was trained on.
     pub columns: Columns,
 }

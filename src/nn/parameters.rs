@@ -1,10 +1,13 @@
 //! The walk over layers, as a walk over their tensors.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use candle_core::{Tensor, Var};
 
-use super::{Adapter, Embedding, Layer, LayerMut, Linear, ModuleTree, Norm, Pass, Vector, Weight};
+use super::{
+    Adapter, Embedding, Layer, LayerMut, Linear, ModuleTree, Norm, Pass, Vector, Vocabulary, Weight,
+};
 use crate::error::Result;
 
 pub(crate) const WEIGHT: &str = "weight";
@@ -114,5 +117,30 @@ pub(crate) fn for_each_weight_mut(
         if let Part::Matrix(weight) = part {
             visitor(weight);
         }
+    })
+}
+
+/// That of the model's adapter, if it has one that is on.
+pub(crate) fn vocabulary_of(model: &impl ModuleTree) -> Option<Arc<Vocabulary>> {
+    let mut found = None;
+    let _ = for_each_weight(model, |_, weight| {
+        found = found.take().or_else(|| Some(weight.active()?.vocabulary.clone()));
+        Ok(())
+    });
+    found
+}
+
+/// Changes it in all of the adapter's layers.
+pub(crate) fn change_vocabulary(
+    model: &mut impl ModuleTree,
+    change: impl Fn(&mut Vocabulary),
+) -> Result<()> {
+    let mut changed = None;
+    for_each_adapter_mut(model, |adapter| {
+        let new = changed.get_or_insert_with(|| {
+            change(Arc::make_mut(&mut adapter.vocabulary));
+            adapter.vocabulary.clone()
+        });
+        adapter.vocabulary = new.clone();
     })
 }

@@ -1,7 +1,11 @@
 //! The one walk over a model's layers. Injecting, merging, counting and saving are built on it.
 
+use std::sync::Arc;
+
+use super::matching::root;
 use super::{Embedding, Linear, Norm};
-use crate::checkpoint::Checkpoint;
+use crate::arch::Purpose;
+use crate::checkpoint::{Checkpoint, Modules};
 use crate::data::Labels;
 use crate::error::Result;
 
@@ -45,12 +49,14 @@ pub struct ModelInfo {
     pub(crate) checkpoint: Option<Checkpoint>,
     /// The probability that replaces those of the checkpoint's config.
     pub(crate) dropout: Option<f64>,
-    /// PEFT's `task_type`.
-    pub(crate) task: Option<&'static str>,
+    /// That of a built-in model.
+    pub(crate) purpose: Option<Purpose>,
+    /// Those that a new adapter on a body without a head is saved with.
+    pub(crate) modules: Option<Arc<Modules>>,
     pub(crate) default_targets: Vec<String>,
     pub(crate) head: Option<String>,
-    /// A classifier's module that PEFT always trains and saves. The head is in it.
-    pub(crate) classifier: Option<(&'static str, Labels)>,
+    /// The modules of a classifier or a tagger that are always trained and saved. The head is in the first.
+    pub(crate) classifier: Option<([&'static str; 2], Labels)>,
     /// The layers on which PEFT would not apply our factors.
     pub(crate) unadaptable: &'static [&'static str],
 }
@@ -81,7 +87,7 @@ impl ModelInfo {
     }
 
     pub(crate) fn is_classifier(&self, path: &str) -> bool {
-        self.classifier.as_ref().is_some_and(|(module, _)| path.split('.').next() == Some(module))
+        self.classifier.as_ref().is_some_and(|(modules, _)| modules.contains(&root(path)))
     }
 
     /// The names of the layers to adapt when a config names none.

@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor};
 
 use super::op::{AnyOp, Context, Op, Output, Value, run};
 use super::rows::Prefixes;
-use crate::engine::kernels::attention::Heads;
+use crate::engine::kernels::attention::{DistanceBias, Heads};
 use crate::engine::kernels::relative::Distances;
 use crate::engine::{Array, AttentionCall, Engine, KvCache, Mask};
 
@@ -21,6 +21,7 @@ pub(crate) struct Attention {
     /// backward pass.
     pub caches: Vec<Arc<KvCache>>,
     pub positions: Option<Positions>,
+    pub bias: Option<Arc<DistanceBias>>,
     /// gpt-oss's, one for each head, or none. They are frozen.
     pub sinks: Arc<[f32]>,
     /// With these, the `sequences` are ranges of their [whole](Prefixes::whole) rows.
@@ -36,8 +37,8 @@ pub(crate) struct Positions {
 
 impl Attention {
     pub fn new(heads: Heads, sequences: Arc<[Range<usize>]>) -> Self {
-        let (caches, sinks) = Default::default();
-        Self { heads, sequences, dropout: None, caches, positions: None, sinks, prefixes: None }
+        let (dropout, caches, positions, bias, sinks, prefixes) = Default::default();
+        Self { heads, sequences, dropout, caches, positions, bias, sinks, prefixes }
     }
 
     fn whole(&self, engine: &dyn Engine, x: Array) -> Result<Array> {
@@ -61,6 +62,7 @@ impl Op for Attention {
             caches: self.caches.clone(),
             relative,
             needs_dtable: table_backward.is_some(),
+            bias: self.bias.clone(),
             sinks: self.sinks.clone(),
             unasked: self.prefixes.as_ref().map(|it| it.shared.clone()).unwrap_or_default(),
         };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use super::linear::{Projection, projections};
 use super::op::{AnyOp, Backward, Context, Op, Output, Value, run};
@@ -121,28 +121,30 @@ impl Op for LogProbs {
     }
 }
 
-/// Maps hidden rows to `[[loss, 0]]`, for a loss that the host makes of their targets' log-probabilities.
+/// Gives `[[loss, 0]]`, for a loss that the host makes of an op's few outputs, such as log-probabilities.
 pub(crate) struct Criterion<F> {
-    pub log_probs: Arc<LogProbs>,
-    /// Gives the loss, and its slope in each log-probability.
+    pub op: AnyOp,
+    /// Gives the loss, and its slope in each output.
     pub loss: F,
 }
 
 impl<F: Fn(Vec<f32>) -> (f64, Vec<f32>) + Send + Sync> Op for Criterion<F> {
     fn forward(self: Arc<Self>, x: Value, needs_dx: bool, cx: &Context) -> Output {
-        let (log_probs, inner) = self.log_probs.clone().forward(x, needs_dx, cx)?;
-        let (loss, slopes) = (self.loss)(log_probs.data.into_tensor()?.flatten_all()?.to_vec1()?);
-        let (device, rows) = (cx.backend.device().clone(), slopes.len());
+        let (outputs, inner) = self.op.clone().forward(x, needs_dx, cx)?;
+        let outputs = outputs.data.into_tensor()?;
+        let (loss, slopes) = (self.loss)(outputs.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?);
+        let (device, shape, dtype) =
+            (cx.backend.device().clone(), outputs.shape().clone(), outputs.dtype());
         let y = cx.engine.import(&Tensor::new(&[[loss as f32, 0.0]], &device)?);
         let backward = cx.backward(inner.is_some(), move |engine, dy, gradients| {
-            let slopes = engine.import(&Tensor::from_vec(slopes, (rows, 1), &device)?);
+            let slopes = engine.import(&Tensor::from_vec(slopes, shape, &device)?.to_dtype(dtype)?);
             run(inner, engine.scale_rows(slopes, &dy)?, gradients)
         });
         Ok((y.into(), backward))
     }
 
-    fn trainable(&self) -> Vec<Tensor> {
-        self.log_probs.trainable()
+    fn parts(&self) -> &[AnyOp] {
+        std::slice::from_ref(&self.op)
     }
 }
 

@@ -22,10 +22,18 @@ pub struct Pass {
     /// The optimizer steps before this one.
     step: usize,
     is_without_dropout: bool,
+    /// The key of the training pass that an [untracked](Self::untracked) one was made from.
+    dormant_key: Option<u64>,
+    /// Whether it has dropout, but no gradients.
+    is_rehearsal: bool,
+    /// Whether the step is one batch on one rank.
+    is_whole_step: bool,
     /// What the model has [surveyed](crate::train::Model::survey) of the whole step.
     survey: Option<Arc<[f64]>>,
     /// The place of the batch's first example within its optimizer step.
     first_example: usize,
+    /// A number for each sequence of the batch, where an example has several.
+    sequences: Option<Arc<[u64]>>,
     /// A key per token, from its example and position, once the lengths are known.
     token_keys: Option<Arc<[u64]>>,
     checkpointing: bool,
@@ -51,7 +59,7 @@ impl Pass {
 
     /// Whether this is a training pass.
     pub fn is_training(&self) -> bool {
-        self.key.is_some()
+        self.key.is_some() && !self.is_rehearsal
     }
 
     /// The sums over all ranks of the model's [survey](crate::train::Model::survey), if the trainer
@@ -75,7 +83,37 @@ impl Pass {
 
     /// An evaluation pass that works in the same memory.
     pub(crate) fn untracked(&self) -> Self {
-        Self { key: None, collector: None, ..self.clone() }
+        let dormant_key = self.key.or(self.dormant_key);
+        Self { key: None, dormant_key, collector: None, ..self.clone() }
+    }
+
+    /// A pass without gradients, which draws the masks of the training pass that this is or came from.
+    pub(crate) fn rehearsal(&self) -> Self {
+        Self { key: self.key.or(self.dormant_key), is_rehearsal: true, ..self.untracked() }
+    }
+
+    pub(crate) fn for_whole_step(self, is_whole_step: bool) -> Self {
+        Self { is_whole_step, ..self }
+    }
+
+    pub(crate) fn is_whole_step(&self) -> bool {
+        self.is_whole_step
+    }
+
+    /// The place of the batch's first example within its step or its evaluation.
+    pub(crate) fn first_example(&self) -> usize {
+        self.first_example
+    }
+
+    pub(crate) fn starting_at(&self, first_example: usize) -> Self {
+        Self { first_example, ..self.clone() }
+    }
+
+    /// The pass for sequences with these places: of their example in the batch, and within that example.
+    pub(crate) fn for_sequences(&self, places: impl IntoIterator<Item = (usize, usize)>) -> Self {
+        let number =
+            |(example, index)| (self.first_example + example) as u64 + ((index as u64) << 32);
+        Self { sequences: Some(places.into_iter().map(number).collect()), ..self.clone() }
     }
 
     /// Says that the rows of the layers' inputs are the tokens of examples of these lengths, one
@@ -84,7 +122,10 @@ impl Pass {
     pub fn with_lengths(&self, lengths: impl IntoIterator<Item = usize>) -> Self {
         let lengths = Vec::from_iter(lengths);
         let token_keys = self.key.map(|key| {
-            let examples = lengths.iter().copied().zip(self.first_example as u64..);
+            let number = |at: usize| {
+                self.sequences.as_ref().map_or((self.first_example + at) as u64, |all| all[at])
+            };
+            let examples = lengths.iter().copied().zip((0..).map(number));
             examples
                 .flat_map(|(len, example)| {
                     (0..len as u64).map(move |at| derive(derive(key, example), at))

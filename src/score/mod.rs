@@ -9,7 +9,9 @@
 //! ```
 
 mod answers;
+mod breakdown;
 mod comparison;
+pub(crate) mod correlation;
 mod estimate;
 mod grade;
 pub(crate) mod json;
@@ -19,6 +21,8 @@ mod overlap;
 mod replies;
 
 pub use answers::{Answer, Answers};
+pub(crate) use breakdown::Decision;
+pub use breakdown::{Bin, Breakdown, ClassScore, Confusion, Threshold};
 pub use comparison::{Comparison, Entry};
 pub use estimate::{Estimate, Score};
 pub use grade::texts;

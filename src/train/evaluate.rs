@@ -22,20 +22,39 @@ impl Trainer {
         data: &[M::Example],
         on_event: impl FnMut(Event) -> Result<()>,
     ) -> Result<Evaluation> {
-        let all = self
+        Ok(self.evaluate_each(model, data, on_event)?.0)
+    }
+
+    /// Also gives the examples' [outcomes](super::Loss::with_outcomes).
+    pub(crate) fn evaluate_each<M: Model>(
+        &self,
+        model: &M,
+        data: &[M::Example],
+        on_event: impl FnMut(Event) -> Result<()>,
+    ) -> Result<(Evaluation, Vec<Vec<f32>>)> {
+        let mut all = self
             .cluster
             .together(|| self.cluster.exchange("evaluating", self.tally(model, data, on_event)?))?;
         let tokens = all.iter().map(|tally| tally.tokens).sum();
         ensure!(tokens > 0, Data, "the evaluation data has no supervised token");
         let correct = all.iter().map(|tally| tally.correct).sum::<Option<usize>>();
-        Ok(Evaluation {
+        let outcomes = Vec::from_iter(all.iter_mut().flat_map(|tally| tally.outcomes.drain(..)));
+        let mut macro_f1 = macro_f1(&Vec::from_iter(all.iter().flat_map(|it| it.guesses.clone())));
+        for (name, value) in model.summarize(data, &outcomes)? {
+            match &*name {
+                "macro_f1" => macro_f1 = Some(value),
+                name => all[0].metrics.add(name, value, 1),
+            }
+        }
+        let evaluation = Evaluation {
             loss: all.iter().map(|tally| tally.sum).sum::<f64>() / tokens as f64,
             accuracy: correct.map(|correct| correct as f64 / tokens as f64),
             metrics: MetricSums::means(all.iter().map(|tally| &tally.metrics))?,
-            macro_f1: macro_f1(&Vec::from_iter(all.into_iter().flat_map(|tally| tally.guesses))),
+            macro_f1,
             tokens,
             examples: data.len(),
-        })
+        };
+        Ok((evaluation, outcomes))
     }
 
     /// Of this rank's share. The events count as if the other ranks kept pace.
@@ -50,16 +69,17 @@ impl Trainer {
         let share = self.cluster.share(data.iter().map(|example| model.tokens(example)));
         let pass = Pass::eval().in_parts_of(self.config.micro_batch_tokens);
         let (own, pass, mut done) = (&data[share.clone()], pass.for_part(0, false, &self.pool), 0);
-        let pass = self.surveyed(model, &Vec::from_iter(data), share, pass)?;
+        let pass = self.surveyed(model, &Vec::from_iter(data), share.clone(), pass)?;
         let mut tally = Tally { correct: Some(0), ..Tally::default() };
         for batch in own.chunks(self.config.batch_size.div_ceil(self.cluster.size())) {
             self.check_stop()?;
-            let loss = model.loss(&batch.iter().collect::<Vec<_>>(), &pass)?;
+            let loss = model.loss(&Vec::from_iter(batch), &pass.starting_at(share.start + done))?;
             tally.sum += loss.value()?;
             ensure!(tally.sum.is_finite(), NonFinite, "the evaluation loss is {}", tally.sum);
             tally.tokens += loss.count;
             tally.correct = tally.correct.zip(loss.correct).map(|(so_far, more)| so_far + more);
             tally.guesses.extend(loss.guesses);
+            tally.outcomes.extend(loss.outcomes);
             tally.metrics.add_all(&loss.metrics);
             done += batch.len();
             on_event(Event::Evaluating { done: done * data.len() / own.len(), total: data.len() })?;
@@ -74,6 +94,7 @@ struct Tally {
     tokens: usize,
     correct: Option<usize>,
     guesses: Vec<(usize, usize)>,
+    outcomes: Vec<Vec<f32>>,
     metrics: MetricSums,
 }
 

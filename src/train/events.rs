@@ -89,6 +89,13 @@ impl Evaluation {
         self.loss.exp()
     }
 
+    /// For labels, tags, scores and retrieval: the figure that says most, with its name. Higher is better.
+    pub fn main_figure(&self) -> Option<(&'static str, f64)> {
+        let own = ["f1", "mrr", "average_precision", "spearman"];
+        let own = own.into_iter().find_map(|name| Some((name, self.metrics.get(name)?)));
+        own.or(self.macro_f1.and(self.accuracy).map(|accuracy| ("accuracy", accuracy)))
+    }
+
     /// The loss and all other figures that it has, by name.
     pub fn figures(&self) -> impl Iterator<Item = (&'static str, f64)> + use<> {
         let own =
@@ -126,8 +133,13 @@ impl Summary {
         held_out.or(self.first_step_losses)
     }
 
-    /// Whether the run ended worse than it began, by those [losses](Self::losses).
+    /// Whether the run ended worse than it began, by those [losses](Self::losses). A model that has
+    /// become surer of itself has not, if its [main figure](Evaluation::main_figure) has risen.
     pub fn got_worse(&self) -> Option<bool> {
+        let [before, after] = [self.before, self.after].map(|it| it?.main_figure());
+        if before.zip(after).is_some_and(|(before, after)| after.1 > before.1) {
+            return Some(false);
+        }
         // A step's loss differs from an evaluation's by rounding and dropout even where nothing was learned.
         let margin = |before: f64| if self.before.is_some() { 0.0 } else { 0.01 * before + 1e-4 };
         self.losses().map(|(before, after)| after > before + margin(before))

@@ -232,9 +232,11 @@ impl<M: Model> Run<'_, M> {
         let indices = order(self.data.len(), 0, config).next().unwrap_or_default();
         let step = Vec::from_iter(indices.into_iter().map(|index| &self.data[index]));
         let survey = self.model.survey(&step, 0..step.len(), &Pass::eval())?;
+        let survey = self.model.conclude(&step, survey, &Pass::eval())?;
         let (pass, mut sum, mut count) = (Pass::eval().with_survey(survey), 0.0, 0);
-        for batch in step.chunks(config.batch_size.div_ceil(self.trainer.cluster.size())) {
-            let loss = self.model.loss(batch, &pass)?;
+        let size = config.batch_size.div_ceil(self.trainer.cluster.size());
+        for (batch, first) in step.chunks(size).zip((0..).step_by(size)) {
+            let loss = self.model.loss(batch, &pass.starting_at(first))?;
             (sum, count) = (sum + loss.value()?, count + loss.count());
         }
         Ok(Some(sum / count as f64).filter(|loss| loss.is_finite()))

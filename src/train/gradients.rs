@@ -123,7 +123,8 @@ impl Trainer {
         };
         let pass =
             Pass::train(seed, self.optimizer.updates()).in_parts_of(self.config.micro_batch_tokens);
-        let pass = pass.for_part(0, gradient_checkpointing, &self.pool);
+        let is_whole = self.cluster.size() == 1 && examples.len() <= batch_size;
+        let pass = pass.for_part(0, gradient_checkpointing, &self.pool).for_whole_step(is_whole);
         let pass = self.surveyed(model, examples, own.clone(), pass)?;
         Ok(examples[own.clone()].chunks(size).zip(own.step_by(size)).map(move |(batch, first)| {
             (batch, pass.clone().for_part(first, gradient_checkpointing, &self.pool))

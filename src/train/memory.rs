@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::TrainConfig;
-use crate::arch::{Architecture, BlockSpec, ExpertsSpec, HeadSpec, MixerSpec, Spec};
+use crate::arch::{Architecture, BlockSpec, ExpertsSpec, HeadSpec, MixerSpec, Purpose, Spec};
 use crate::engine::Backend;
 use crate::engine::kernels::attention::Heads;
 use crate::lora::Plan;
-use crate::models::part_tokens;
+use crate::models::{embedding_part_tokens, part_tokens};
 use crate::nn::Kind;
 use crate::nn::matching::block_index;
 use crate::ops::CrossEntropy;
@@ -93,11 +93,19 @@ impl TrainConfig {
         let mut lengths = lengths.to_vec();
         lengths.sort_unstable_by_key(|&len| Reverse(len));
         let Some(&longest) = lengths.first() else { return 0 };
-        let is_language_model = plan.info.task == Some("CAUSAL_LM");
-        let mut tokens = large_batch(&lengths, self.batch_size);
-        if is_language_model {
-            tokens = tokens.min(longest.max(part_tokens(self.micro_batch_tokens, backend)));
-        }
+        let is_language_model = plan.info.purpose == Some(Purpose::LanguageModel);
+        let part = match plan.info.purpose {
+            Some(Purpose::LanguageModel | Purpose::Tagger) => {
+                part_tokens(self.micro_batch_tokens, backend)
+            }
+            Some(Purpose::Embedder) => {
+                let values =
+                    model_of(plan).map_or(0, |it| it.spec.hidden_size * it.spec.blocks.len());
+                embedding_part_tokens(self.micro_batch_tokens, backend, values)
+            }
+            _ => usize::MAX,
+        };
+        let tokens = large_batch(&lengths, self.batch_size).min(longest.max(part));
         let size = backend.dtype().size_in_bytes();
         let logits = plan.head().filter(|_| is_language_model).map_or(0, |head| {
             let head = &plan.parameters[head];
@@ -242,6 +250,7 @@ fn block_scratch(plan: &Plan, backend: &Backend, pairs: usize) -> usize {
                 || heads.softcap.is_some()
                 || spec.deberta.relative.is_some()
                 || has_sinks
+                || spec.attentions().any(|attention| attention.has_distance_bias)
         };
         spec.attentions().map(|attention| attention.heads).filter(stores_scores)
     });

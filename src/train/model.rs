@@ -94,6 +94,22 @@ pub trait Model: ModuleTree {
         Ok(Vec::new())
     }
 
+    /// Turns the sums of a [`survey`](Self::survey) over all ranks into what the step's losses find
+    /// in their pass. Work that all batches share is done here once.
+    fn conclude(&self, _step: &[&Self::Example], sums: Vec<f64>, _pass: &Pass) -> Result<Vec<f64>> {
+        Ok(sums)
+    }
+
+    /// The metrics of an evaluation that are no means over examples, such as a correlation. Each
+    /// example has the outcome that its [loss gave](Loss::with_outcomes).
+    fn summarize(
+        &self,
+        _data: &[Self::Example],
+        _outcomes: &[Vec<f32>],
+    ) -> Result<Vec<(String, f64)>> {
+        Ok(Vec::new())
+    }
+
     /// For a model that learns from its own samples, as GRPO does: how many steps in a row get the
     /// same examples. A run is saved, evaluated or stopped only between such rounds. A step may
     /// then have no gradient.
@@ -122,13 +138,15 @@ pub struct Loss {
     pub(super) correct: Option<usize>,
     /// For a classifier: each example's class, and the guess.
     pub(super) guesses: Vec<(usize, usize)>,
+    pub(super) outcomes: Vec<Vec<f32>>,
     pub(super) metrics: MetricSums,
 }
 
 impl Loss {
     /// `sum` is a scalar: the total loss of `count` supervised tokens or examples.
     pub fn new(sum: Tensor, count: usize) -> Self {
-        Self { sum, count, correct: None, guesses: Vec::new(), metrics: MetricSums::default() }
+        let (correct, guesses, outcomes, metrics) = Default::default();
+        Self { sum, count, correct, guesses, outcomes, metrics }
     }
 
     /// Adds how many of them the model got right, for the accuracy.
@@ -142,6 +160,12 @@ impl Loss {
     pub fn with_guesses(self, guesses: Vec<(usize, usize)>) -> Self {
         let correct = guesses.iter().filter(|(class, guess)| class == guess).count();
         Self { guesses, ..self.with_correct(correct) }
+    }
+
+    /// Adds some numbers for each example, from which the model [summarizes](Model::summarize) an evaluation.
+    #[must_use]
+    pub fn with_outcomes(self, outcomes: Vec<Vec<f32>>) -> Self {
+        Self { outcomes, ..self }
     }
 
     /// Adds a metric of your own, as its `sum` over `count` items, such as a reward over the batch's

@@ -69,7 +69,8 @@ impl Trainer {
             .cluster
             .exchange("surveying", Vec::from_iter(own.iter().map(|it| it.to_bits())))?;
         let sum = |at| all.iter().filter_map(|own| own.get(at).copied().map(f64::from_bits)).sum();
-        Ok(pass.with_survey((0..own.len()).map(sum).collect()))
+        let survey = model.conclude(step, (0..own.len()).map(sum).collect(), &pass)?;
+        Ok(pass.with_survey(survey))
     }
 
     pub(super) fn check_stop(&self) -> Result<()> {

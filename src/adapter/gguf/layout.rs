@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::arch::{self, Architecture, GgufWeight, HEAD, Role};
+use crate::arch::{self, Architecture, GgufWeight, HEAD, Purpose, Role};
 use crate::checkpoint::{Checkpoint, Weights};
 use crate::engine::kernels::Matrix;
 use crate::error::Result;
@@ -72,7 +72,8 @@ impl Layout {
             let Layer { path, kind, shape, .. } = layer;
             Parameter::frozen(path, WEIGHT, Some(*kind), shape.clone(), self.tie(index))
         });
-        let info = ModelInfo { task: Some("CAUSAL_LM"), ..ModelInfo::new().head(HEAD) };
+        let info =
+            ModelInfo { purpose: Some(Purpose::LanguageModel), ..ModelInfo::new().head(HEAD) };
         Plan::bare(parameters.collect(), info)
     }
 

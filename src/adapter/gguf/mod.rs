@@ -11,6 +11,7 @@ use layout::Layout;
 
 use super::{Fingerprint, Reason, Stored};
 use crate::arch::GgufWeight;
+use crate::arch::Purpose;
 use crate::checkpoint::{Checkpoint, GgufTensor, check_gguf_place, write_gguf};
 use crate::engine::kernels::transpose;
 use crate::error::{Error, Result, error};
@@ -141,8 +142,10 @@ fn check_expressible(stored: &Stored) -> Result<()> {
     if stored.json.is_set("use_dora") {
         causes.push("DoRA".into());
     }
-    if stored.record.is_classifier(&stored.json)? {
-        causes.push("a classifier's head".into());
+    match stored.purpose {
+        Purpose::LanguageModel => {}
+        Purpose::Embedder => causes.push("pooling for embeddings".into()),
+        _ => causes.push("a classifier's head".into()),
     }
     if stored.record.origin == Origin::Quantization {
         causes.push("LoftQ's start, which belongs to one quantization".into());

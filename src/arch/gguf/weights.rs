@@ -177,7 +177,9 @@ impl Part<'_> {
     fn norm(&mut self, name: &str, layer: &'static str, norm: NormSpec, size: usize) {
         match norm {
             _ if name.is_empty() => {}
-            NormSpec::Rms { .. } => self.weight(name, layer, Role::Vector, &[size]),
+            NormSpec::Rms { .. } | NormSpec::Centered { .. } => {
+                self.weight(name, layer, Role::Vector, &[size])
+            }
             NormSpec::ZeroCentered { .. } => self.weight(name, layer, Role::ZeroCentered, &[size]),
             NormSpec::Layer { .. } => {
                 self.weight(name, layer, Role::Vector, &[size]);

@@ -3,11 +3,11 @@
 use clap::{Parser, Subcommand};
 
 use crate::{
-    bench, chat, completions, eval, export, flags, generate, inspect, merge, predict, preview,
-    push, quantize, report,
+    bench, chat, completions, embed, eval, export, flags, generate, inspect, merge, predict,
+    preview, push, quantize, report,
 };
 
-/// LoRA and QLoRA fine-tuning of language models and classifiers, into adapters that Hugging Face PEFT loads.
+/// LoRA and QLoRA fine-tuning of language models and encoders, into adapters that Hugging Face PEFT loads.
 #[derive(Parser)]
 #[command(version)]
 pub struct Cli {
@@ -36,8 +36,10 @@ pub enum Command {
     Generate(generate::Args),
     /// Talk to a model, turn by turn
     Chat(chat::Args),
-    /// Classify a text, or the texts in a file
+    /// Classify, score or tag a text, or the texts in a file
     Predict(predict::Args),
+    /// Give a text, or the texts in a file, their vectors
+    Embed(embed::Args),
     /// Say what an adapter holds, how large that is, and why
     Inspect(inspect::Args),
     /// Add an adapter into its base, and save a whole model for transformers and candle

@@ -10,6 +10,7 @@ use serde_json::json;
 
 use crate::console::{Console, Report, counted};
 use crate::flags::{self, CLASSES, DEVICE, PROMPTS, QUANTIZE, TEXTS, with};
+use crate::rows::object;
 use crate::sampling::Sampling;
 use crate::scores;
 
@@ -17,6 +18,7 @@ use crate::scores;
 #[command(args = flags::of(&["model"]).map(|arg| arg.required_unless_present("adapter")))]
 #[command(args = flags::of(&["revision allow-other-base", QUANTIZE, DEVICE, "task labels data", TEXTS, PROMPTS, CLASSES]))]
 #[command(args = flags::of(&["beta loss-type label-smoothing sft-weight desirable-weight undesirable-weight", "reward reward-command reward-weights reward-timeout"]))]
+#[command(args = flags::of(&["problem-type scale matryoshka query-prompt document-prompt"]))]
 #[command(group = clap::ArgGroup::new("answers").args(["generate", "reward", "reward-command"]).multiple(true))]
 pub struct Args {
     /// Adapters to measure: folders, or OWNER/NAME or OWNER/NAME@REVISION on the hub. Several give a table
@@ -99,9 +101,13 @@ pub fn run(args: &Args, job: Job, console: &Console) -> Result<Report> {
     };
     let evaluation = scores.evaluation;
     let mut json = json!({ "tokens": scores.tokens, "examples": evaluation.examples });
-    let perplexity = evaluation.metrics.is_empty().then(|| ("perplexity", evaluation.perplexity()));
+    let perplexity = (evaluation.metrics.is_empty() && evaluation.accuracy.is_some())
+        .then(|| ("perplexity", evaluation.perplexity()));
     for (name, value) in evaluation.figures().chain(perplexity) {
         json[name] = value.into();
+    }
+    for (name, part) in object(json!(scores.breakdown)) {
+        json[name] = part;
     }
     if let Some(answers) = &scores.answers {
         scores::add(&mut json, &answers.scores, Some(answers));

@@ -6,6 +6,7 @@ mod cli;
 mod completions;
 mod console;
 mod doctor;
+mod embed;
 mod eval;
 mod export;
 mod flags;
@@ -21,6 +22,7 @@ mod preview;
 mod push;
 mod quantize;
 mod report;
+mod rows;
 mod sampling;
 mod scores;
 mod signals;
@@ -90,6 +92,7 @@ fn run(cli: &Cli, job: Job, cluster: &Cluster, console: &Console) -> Result<()> 
         Command::Generate(args) => return generate::run(args, job, cli.json, console),
         Command::Chat(args) => return chat::run(args, job, cli.json, console),
         Command::Predict(args) => return predict::run(args, job, cli.json, console),
+        Command::Embed(args) => return embed::run(args, job, cli.json, console),
         Command::Inspect(args) => inspect::run(args, job, console),
         Command::Merge(args) => merge::run(args, job, console),
         Command::Export(args) => export::run(args, job),

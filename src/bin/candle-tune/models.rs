@@ -6,14 +6,19 @@ use serde_json::json;
 use crate::console::Report;
 
 fn tasks(one: &ModelType) -> Vec<&'static str> {
-    let all = [("causal-lm", one.generates), ("classify", one.classifies)];
+    let all = [
+        ("causal-lm", one.generates),
+        ("classify", one.classifies),
+        ("embed", one.embeds),
+        ("tag", one.tags),
+    ];
     all.into_iter().filter_map(|(task, is_there)| is_there.then_some(task)).collect()
 }
 
 pub fn run() -> Report {
     let all = ModelType::all();
     let line = |name: &str, tasks: &str, gguf: &str, models: &str| {
-        format!("{name:<14}{tasks:<21}{gguf:<6}{models}")
+        format!("{name:<14}{tasks:<28}{gguf:<6}{models}")
     };
     let rows = all.iter().map(|one| {
         let models = if one.is_multimodal {

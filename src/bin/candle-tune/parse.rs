@@ -89,7 +89,10 @@ fn with_flags(mut job: Job, given: &ArgMatches) -> Result<Job> {
         } else if let Ok(Some(is_on)) = given.try_get_one::<bool>(key) {
             job = job.set(key, [is_on.to_string()])?;
         } else if let Ok(Some(words)) = given.try_get_many::<OsString>(key) {
-            let read = |word: &OsString| match word.to_str().filter(|_| key == "prompt-template") {
+            let read = |word: &OsString| match word
+                .to_str()
+                .filter(|_| ["prompt-template", "query-prompt", "document-prompt"].contains(&key))
+            {
                 Some(text) => unescaped(text).into(),
                 None => word.clone(),
             };

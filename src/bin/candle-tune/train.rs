@@ -45,10 +45,10 @@ fn report(outcome: Outcome, out: &str) -> Report {
         text += &format!("{ending} and kept step {best}");
         (json["best_step"], json["stopped_early"]) = (best.into(), summary.stopped_early.into());
     }
-    if let Some((before, after)) = summary.before.zip(summary.after) {
-        let (name, key, before, last) = match [before, after].map(|it| it.metrics.get("reward")) {
+    if let Some((first, after)) = summary.before.zip(summary.after) {
+        let (name, key, before, last) = match [first, after].map(|it| it.metrics.get("reward")) {
             [Some(before), Some(after)] => ("reward", "reward", before, after),
-            _ => ("evaluation loss", "eval_loss", before.loss, after.loss),
+            _ => ("evaluation loss", "eval_loss", first.loss, after.loss),
         };
         text += &format!("; the {name} went from {before:.4} to {last:.4}");
         (json[format!("{key}_before")], json[format!("{key}_after")]) =
@@ -57,10 +57,26 @@ fn report(outcome: Outcome, out: &str) -> Report {
         let is_telling = after.macro_f1.is_some() || !after.metrics.is_empty();
         for (name, value) in after.figures().filter(|it| is_telling && it.0 != "loss") {
             json[format!("eval_{name}")] = value.into();
-            text.extend(
-                (name == "accuracy")
-                    .then(|| format!(", and the accuracy is {:.1}%", 100.0 * value)),
-            );
+        }
+        match (after.main_figure(), after.accuracy.filter(|_| is_telling)) {
+            (Some((name, value)), _) if name != "accuracy" => {
+                let shown = name
+                    .replace("f1", "F1")
+                    .replace("mrr", "MRR")
+                    .replace("spearman", "Spearman's correlation")
+                    .replace('_', " ");
+                text += &format!(", and {shown} ");
+                text += &first.metrics.get(name).map_or(format!("is {value:.4}"), |then| {
+                    format!("from {then:.4} to {value:.4}")
+                });
+            }
+            (_, Some(share)) => text += &format!(", and the accuracy is {:.1}%", 100.0 * share),
+            _ => {}
+        }
+        for (name, value) in
+            first.figures().filter(|it| after.main_figure().is_some() && it.0 != "loss")
+        {
+            json[format!("eval_{name}_before")] = value.into();
         }
     }
     if let Some(comparison) = &outcome.scores {

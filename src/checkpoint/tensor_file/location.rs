@@ -3,6 +3,7 @@
 use safetensors::Dtype;
 
 /// A tensor within `len` bytes from `start`, all of which the file has.
+#[derive(Clone)]
 pub(super) struct Location {
     pub dtype: Dtype,
     pub shape: Vec<usize>,

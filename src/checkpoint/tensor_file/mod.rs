@@ -30,6 +30,8 @@ pub(crate) struct TensorFile {
     tensors: BTreeMap<String, Location>,
     /// Those of a GGUF file, which have to be decoded.
     packed: Arc<BTreeMap<String, Packed>>,
+    /// Tensors of another file that count as its own, each with its name there.
+    joined: BTreeMap<String, (Arc<Self>, String)>,
     metadata: safe::FileMetadata,
     pub(super) kind: ErrorKind,
 }
@@ -54,14 +56,23 @@ impl TensorFile {
             safe::index(&file, start, size)
         }
         .map_err(fault)?;
-        Ok(Self { path: path.into(), file, tensors, packed: Arc::default(), metadata, kind })
+        let (packed, joined) = Default::default();
+        Ok(Self { path: path.into(), file, tensors, packed, joined, metadata, kind })
     }
 
     pub(super) fn of_gguf(path: &Path, packed: Arc<BTreeMap<String, Packed>>) -> Result<Self> {
         let file = File::open(path).map_err(Error::io("read", path))?;
         let tensors = packed.iter().map(|(name, one)| (name.clone(), one.location())).collect();
         let (metadata, kind) = (safe::FileMetadata::new(), ErrorKind::Model);
-        Ok(Self { path: path.into(), file, tensors, packed, metadata, kind })
+        Ok(Self {
+            path: path.into(),
+            file,
+            tensors,
+            packed,
+            joined: BTreeMap::new(),
+            metadata,
+            kind,
+        })
     }
 
     pub fn path(&self) -> &Path {
@@ -105,7 +116,19 @@ impl TensorFile {
 
     /// A tensor's values, which must all be finite.
     pub fn read(&self, name: &str) -> Result<Values> {
-        self.read_slice(name, None)
+        match self.joined.get(name) {
+            Some((other, stored)) => other.read(stored),
+            None => self.read_slice(name, None),
+        }
+    }
+
+    /// Lists and [reads](Self::read) the tensors of `other` too, under their `new` names.
+    pub fn join(&mut self, other: Self, new: impl Fn(&str) -> String) {
+        let other = Arc::new(other);
+        for (name, location) in &other.tensors {
+            self.tensors.insert(new(name), location.clone());
+            self.joined.insert(new(name), (other.clone(), name.clone()));
+        }
     }
 
     /// The same, or only those at one `index` of its first dimension.

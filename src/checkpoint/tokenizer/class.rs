@@ -16,6 +16,7 @@ pub(super) enum Class {
     Llama,
     CodeLlama,
     Bert,
+    MpNet,
     Roberta,
     XlmRoberta,
     DebertaV2,
@@ -37,6 +38,7 @@ impl Class {
             "LlamaTokenizer" => Self::Llama,
             "CodeLlamaTokenizer" => Self::CodeLlama,
             "BertTokenizer" | "DistilBertTokenizer" | "ElectraTokenizer" => Self::Bert,
+            "MPNetTokenizer" => Self::MpNet,
             "RobertaTokenizer" => Self::Roberta,
             "XLMRobertaTokenizer" => Self::XlmRoberta,
             "DebertaV2Tokenizer" => Self::DebertaV2,
@@ -65,6 +67,7 @@ impl Class {
             Self::Llama => llama.into(),
             Self::CodeLlama => [&llama[..], &infilling].concat(),
             Self::Bert => bert.into(),
+            Self::MpNet => [&llama[..2], &bert[..1], &roberta].concat(),
             Self::Roberta | Self::XlmRoberta => [&llama[..], &roberta].concat(),
             Self::DebertaV2 => [&[("bos", "[CLS]"), ("eos", "[SEP]")], &bert[..]].concat(),
         }

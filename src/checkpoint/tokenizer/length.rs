@@ -5,9 +5,12 @@ use tokenizers::{PostProcessor, TruncationDirection, TruncationParams};
 use super::{Located, Tokenizer};
 use crate::error::{Result, ensure};
 
-const DEFAULT_MAX_LENGTH: usize = 1024;
 /// A classifier reads this many bytes of a text for each token that it keeps, at most.
 const BYTES_PER_TOKEN: usize = 512;
+
+pub(crate) fn default_max_length(context: Option<usize>) -> usize {
+    context.unwrap_or(usize::MAX).min(1024)
+}
 
 impl Tokenizer {
     /// Cuts every example to this many tokens, and makes the windows of plain text this long.
@@ -21,7 +24,7 @@ impl Tokenizer {
 
     /// The [maximum length](Self::with_max_length), or else that of a window.
     pub fn max_length(&self) -> usize {
-        self.max_length.unwrap_or(self.context.unwrap_or(usize::MAX).min(DEFAULT_MAX_LENGTH))
+        self.max_length.unwrap_or(default_max_length(self.context))
     }
 
     /// Whether a maximum length was asked for.
@@ -39,22 +42,14 @@ impl Tokenizer {
         &self,
         first: &str,
         second: Option<&str>,
+        max_length: usize,
     ) -> Result<(Vec<u32>, Vec<u32>, bool)> {
-        let inner = self.inner()?;
-        let special =
-            inner.get_post_processor().map_or(0, |frame| frame.added_tokens(second.is_some()));
-        ensure!(
-            self.max_length() > special,
-            Config,
-            "the maximum length must be more than the {special} special tokens, not {}",
-            self.max_length()
-        );
         let limit = TruncationParams {
-            max_length: self.max_length() - special,
+            max_length: self.room(second.is_some(), max_length)?,
             direction: self.cut_side,
             ..TruncationParams::default()
         };
-        let most = self.max_length().max(512).saturating_mul(BYTES_PER_TOKEN);
+        let most = max_length.max(512).saturating_mul(BYTES_PER_TOKEN);
         let is_shortened = first.len().max(second.map_or(0, str::len)) > most;
         self.attempt("tokenize the text", |inner| {
             let encode = |text: &str| {
@@ -80,6 +75,17 @@ impl Tokenizer {
             let framed = inner.post_process(first, second, true)?;
             Ok((framed.get_ids().into(), framed.get_type_ids().into(), cut || is_shortened))
         })
+    }
+
+    /// The tokens that `max_length` leaves beside the special ones of a text or a pair.
+    pub(super) fn room(&self, is_a_pair: bool, max_length: usize) -> Result<usize> {
+        let special = self.inner()?.get_post_processor().map_or(0, |it| it.added_tokens(is_a_pair));
+        ensure!(
+            max_length > special,
+            Config,
+            "the maximum length must be more than the {special} special tokens, not {max_length}"
+        );
+        Ok(max_length - special)
     }
 
     /// Like [`encode`](Self::encode), but may stop well beyond the maximum length.

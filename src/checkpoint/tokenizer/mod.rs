@@ -10,12 +10,15 @@ mod length;
 mod rules;
 mod save;
 mod sentencepiece;
+mod sentences;
 mod stream;
 mod verbatim;
 mod vocabulary;
+mod words;
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use tokenizers::{AddedToken, TruncationDirection};
 
@@ -26,9 +29,11 @@ pub(crate) use files::{
     ADDED, DECODER, SETTINGS, SPECIAL, TEMPLATE, TOKENIZER, TOKENIZER_FILES, TokenizerFiles,
 };
 pub(crate) use gguf::{GgufTokenizer, Usage};
+pub(crate) use length::default_max_length;
 pub(crate) use stream::TextStream;
+pub(crate) use words::{TextPiece, Window};
 
-use super::{Checkpoint, token_ids};
+use super::{Checkpoint, Modules, token_ids};
 use crate::error::{Result, ensure, error, unless_it_panics};
 use crate::json::Json;
 
@@ -53,13 +58,16 @@ pub struct Tokenizer {
     context: Option<usize>,
     /// The end at which a classifier's text is cut.
     cut_side: TruncationDirection,
+    /// For embeddings, if they are not the checkpoint's.
+    modules: Option<Arc<Modules>>,
 }
 
 impl Checkpoint {
     /// The model's tokenizer. A model without one can still train on token ids, so missing
     /// files are an error only once there is text to encode.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::load(self, None)
+        let tokenizer = Tokenizer::load(self, None)?;
+        Ok(if self.has_pooled_head() { tokenizer.with_modules(self.modules()?) } else { tokenizer })
     }
 }
 
@@ -95,6 +103,7 @@ impl Tokenizer {
             start: token_ids(config, "bos_token_id")?.first().copied(),
             end: end.or(token_ids(config, "eos_token_id")?.first().copied()),
             max_length: None,
+            modules: None,
             context: checkpoint.context_length()?,
         })
     }

@@ -67,7 +67,7 @@ pub(super) fn fits(tokenizer: &Tokenizer, class: Class) -> bool {
             !is_byte_level
                 && rules.steps().any(|step| step["type"] == "Metaspace" || marks_spaces(step))
         }
-        (Class::Bert, ModelWrapper::WordPiece(_)) | (Class::Other, _) => true,
+        (Class::Bert | Class::MpNet, ModelWrapper::WordPiece(_)) | (Class::Other, _) => true,
         _ => false,
     }
 }
@@ -117,7 +117,7 @@ impl Rules {
                 }
                 (vec![], vec![metaspace(scheme, false)], sequence("decoders", decoders))
             }
-            Class::Bert => (
+            Class::Bert | Class::MpNet => (
                 vec![json!({
                     "type": "BertNormalizer",
                     "clean_text": true,
@@ -207,7 +207,7 @@ fn knows(class: Class, step: &Value) -> bool {
                 || (kind == "ByteLevel" && step["use_regex"] == false)
         }
         Class::Llama | Class::CodeLlama => kind == "Metaspace" || marks_spaces(step),
-        Class::Bert => ["BertNormalizer", "BertPreTokenizer"].contains(&kind),
+        Class::Bert | Class::MpNet => ["BertNormalizer", "BertPreTokenizer"].contains(&kind),
         Class::XlmRoberta => tidies_spaces,
         Class::DebertaV2 => tidies_spaces || ["Lowercase", "NFC", "Punctuation"].contains(&kind),
     }
@@ -232,7 +232,7 @@ pub(super) fn set_frame(
     let (single, pair) = match class {
         Class::Bert | Class::DebertaV2 if !has_types => ("cls A sep", "cls A sep B sep"),
         Class::Bert | Class::DebertaV2 => ("cls A sep", "cls A sep B:1 sep:1"),
-        Class::Roberta => ("cls A sep", "cls A sep sep B sep"),
+        Class::Roberta | Class::MpNet => ("cls A sep", "cls A sep sep B sep"),
         Class::XlmRoberta => ("bos A eos", "bos A eos eos B eos"),
         _ => match (adds("add_bos_token")? || class == Class::CodeLlama, adds("add_eos_token")?) {
             (true, true) => ("bos A eos", "bos A eos bos:1 B:1 eos:1"),

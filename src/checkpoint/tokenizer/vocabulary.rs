@@ -32,7 +32,7 @@ pub(super) fn from_file(origin: &Origin) -> Result<Option<Tokenizer>> {
 /// What the class reads where there is no `tokenizer.json`, in words.
 pub(super) fn older_files(class: Class) -> Option<String> {
     match class {
-        Class::Bert => Some(WORD_PIECES.into()),
+        Class::Bert | Class::MpNet => Some(WORD_PIECES.into()),
         Class::Gpt2 | Class::Qwen2 | Class::Roberta => Some(format!("{BYTE_PAIRS} with {MERGES}")),
         Class::DebertaV2 => Some(DEBERTA.into()),
         Class::XlmRoberta => Some(XLM_ROBERTA.into()),
@@ -48,7 +48,7 @@ pub(super) fn from_older_files(
 ) -> Result<Option<Tokenizer>> {
     let source = &origin.checkpoint.source;
     match class {
-        Class::Bert => source.read(WORD_PIECES, |path| {
+        Class::Bert | Class::MpNet => source.read(WORD_PIECES, |path| {
             let text = crate::text::read(path, ErrorKind::Model)?;
             let unknown = token_text(settings, "unk_token")?.unwrap_or_else(|| "[UNK]".into());
             parsed(path, || {

@@ -4,6 +4,7 @@ mod csv;
 pub(super) mod decode;
 mod entry;
 mod json;
+mod lines;
 #[cfg(feature = "parquet")]
 mod parquet;
 mod python;
@@ -14,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use encoding_rs::Encoding;
+use tempfile::{NamedTempFile, TempPath};
 
 use decode::TextFile;
 pub(super) use entry::Schema;
@@ -33,6 +35,9 @@ enum Container {
     Separated(u8),
     Parquet,
     Plain,
+    /// Plain text, as a table with one column.
+    Lines,
+    Conll,
 }
 
 /// A file that is there, of a kind that can be read.
@@ -43,10 +48,58 @@ pub(super) struct DataFile {
     path: PathBuf,
     container: Container,
     encoding: &'static Encoding,
+    /// Holds the copy of standard input at `path`.
+    _copy: Option<Arc<TempPath>>,
 }
 
 impl DataFile {
     pub fn find(given: &Path, options: &ReadOptions) -> Result<Self> {
+        Self::find_or(given, options, None)
+    }
+
+    /// Of texts to predict on. `-` is standard input: JSON Lines if it begins so, and otherwise lines.
+    pub fn of_texts(given: &Path, options: &ReadOptions) -> Result<Self> {
+        if given != "-" {
+            let file = Self::find(given, options)?;
+            return Ok(if file.is_plain() {
+                Self { container: Container::Lines, ..file }
+            } else {
+                file
+            });
+        }
+        let copy = NamedTempFile::new().and_then(|mut copy| {
+            std::io::copy(&mut std::io::stdin(), &mut copy).map(|_| copy.into_temp_path())
+        });
+        let copy =
+            Arc::new(copy.map_err(|cause| error!(Io, "cannot read standard input: {cause}"))?);
+        let (name, path, encoding) =
+            ("standard input".into(), copy.to_path_buf(), options.text_encoding()?);
+        let file = Self { name, path, container: Container::Lines, encoding, _copy: Some(copy) };
+        let first =
+            file.text()?.lines()?.map_while(Result::ok).find(|it| !it.1.trim_ascii().is_empty());
+        let is_json = first.is_some_and(|(_, line)| line.trim_ascii().starts_with(b"{\""));
+        Ok(if is_json { Self { container: Container::Json, ..file } } else { file })
+    }
+
+    /// Of words with tags. It is CoNLL, unless it is a table whose columns `schema` knows.
+    pub fn of_tags(given: &Path, options: &ReadOptions, schema: &impl Schema) -> Result<Self> {
+        let file = Self::find_or(given, options, Some(Container::Conll))?;
+        let has_tabs = file.container == Container::Separated(b'\t');
+        let is_conll = file.is_plain()
+            || (has_tabs && !options.names_columns() && !file.has_lists(schema, options));
+        Ok(if is_conll { Self { container: Container::Conll, ..file } } else { file })
+    }
+
+    /// Whether it is a table for `schema` with a list in its first row.
+    fn has_lists(&self, schema: &impl Schema, options: &ReadOptions) -> bool {
+        let is_list = |row: &Row<'_>| {
+            Ok(row.names.iter().any(|name| row.nested(name).is_ok_and(|it| it.is_array())))
+        };
+        self.table(schema, options).is_ok_and(|table| table.peek(is_list) == Some(true))
+    }
+
+    /// `other` is the container of a file whose name does not tell.
+    fn find_or(given: &Path, options: &ReadOptions, other: Option<Container>) -> Result<Self> {
         let encoding = options.text_encoding()?;
         let name = given.display().to_string();
         let path = match name.strip_prefix("hf://") {
@@ -72,19 +125,18 @@ impl DataFile {
             "tsv" | "tab" => Container::Separated(b'\t'),
             "parquet" | "pq" => Container::Parquet,
             "txt" | "text" | "md" => Container::Plain,
-            _ => {
-                return Err(error!(
-                    Data,
-                    "cannot tell the format of {name}: its name should end in .jsonl, .json, .csv, .tsv, .parquet or .txt, and may add .gz"
-                ));
-            }
+            "conll" | "iob" | "iob2" | "bio" => Container::Conll,
+            _ => other.ok_or_else(|| error!(
+                Data,
+                "cannot tell the format of {name}: its name should end in .jsonl, .json, .csv, .tsv, .parquet or .txt, and may add .gz"
+            ))?,
         };
-        Ok(Self { name, path, container, encoding })
+        Ok(Self { name, path, container, encoding, _copy: None })
     }
 
     pub fn in_memory(rows: Arc<[String]>) -> Self {
         let (name, container) = ("the rows in memory".into(), Container::Rows(rows));
-        Self { name, path: PathBuf::new(), container, encoding: encoding_rs::UTF_8 }
+        Self { name, path: PathBuf::new(), container, encoding: encoding_rs::UTF_8, _copy: None }
     }
 
     pub fn is_plain(&self) -> bool {
@@ -115,6 +167,8 @@ impl DataFile {
                     move |line: usize| Entry { line, raw: Ok(Raw::Json(rows[line - 1].clone())) };
                 (Vec::new(), Box::new(lines.map(entry).map(Ok)) as Entries)
             }
+            Container::Lines => lines::texts(&self.text()?)?,
+            Container::Conll => lines::conll(&self.text()?)?,
             Container::Json => (Vec::new(), json::open(&self.text()?)?),
             Container::Separated(usual) => csv::open(&self.text()?, usual, schema)?,
             #[cfg(feature = "parquet")]

@@ -190,6 +190,21 @@ impl<'a> Row<'a> {
         }
     }
 
+    /// A list of texts, among which numbers stand as they are written.
+    pub fn texts(&self, name: &str) -> Result<Vec<String>> {
+        let text = |item: &Value| match item {
+            Value::String(text) => Ok(text.clone()),
+            Value::Number(number) => Ok(number.to_string()),
+            other => {
+                Err(error!(Data, "`{name}` is not a list of texts: it holds {}", brief(other)))
+            }
+        };
+        match &*self.nested(name)? {
+            Value::Array(items) => items.iter().map(text).collect(),
+            other => Err(error!(Data, "`{name}` is not a list, but {}", brief(other))),
+        }
+    }
+
     /// A list of integers. A mask may have booleans, and pandas may have made floats of them.
     pub fn integers(&self, name: &str) -> Result<Option<Vec<i64>>> {
         let integer = |item: &Value| {

@@ -28,7 +28,7 @@ fn extras(call: &AttentionCall) -> Extras<'_> {
     let relative = call.relative.as_ref();
     let relative =
         relative.map(|(table, distances)| Relative { table: table.buffer().view(), distances });
-    Extras { relative, sinks: &call.sinks, unasked: &call.unasked }
+    Extras { relative, bias: call.bias.as_deref(), sinks: &call.sinks, unasked: &call.unasked }
 }
 
 fn attention_dropout(call: &AttentionCall) -> impl Fn(usize, usize, &mut [f32]) + Sync {

@@ -47,6 +47,7 @@ impl<D: Driver> Kernels<D> {
             AttnMask::Full => (FAR, FAR),
             AttnMask::Causal => (FAR, 0),
             AttnMask::Sliding(size) => (size.min(FAR) - 1, 0),
+            AttnMask::Around(radius) => (radius.min(FAR), radius.min(FAR)),
         };
         let sizes = [heads.head_dim, k.dim(0)? - q.dim(0)?, behind, ahead].map(|n| Int(n as i64));
         let padded = padded_head_dim(heads.head_dim).expect("the engine has offered it");

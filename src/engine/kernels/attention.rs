@@ -42,6 +42,8 @@ pub(crate) enum AttnMask {
     Causal,
     /// The last so many of those.
     Sliding(usize),
+    /// Itself, and so many on each side.
+    Around(usize),
 }
 
 impl AttnMask {
@@ -51,7 +53,24 @@ impl AttnMask {
             Self::Full => 0..len,
             Self::Causal => 0..position + 1,
             Self::Sliding(size) => (position + 1).saturating_sub(size)..position + 1,
+            Self::Around(radius) => position.saturating_sub(radius)..len.min(position + radius + 1),
         }
+    }
+
+    /// Whether a token sees none after it.
+    pub fn is_causal(self) -> bool {
+        matches!(self, Self::Causal | Self::Sliding(_))
+    }
+}
+
+/// MPNet's frozen term of the scores before they are scaled. For each head it has a value for each
+/// `key - query` from `-reach` to `reach`. The outermost ones serve for all that are further apart.
+pub(crate) struct DistanceBias(pub Vec<Vec<f32>>);
+
+impl DistanceBias {
+    pub fn at(&self, head: usize, query: usize, key: usize) -> f32 {
+        let values = &self.0[head];
+        values[(values.len() / 2 + key).saturating_sub(query).min(values.len() - 1)]
     }
 }
 
@@ -62,6 +81,7 @@ pub(crate) type Dropout<'a> = &'a (dyn Fn(usize, usize, &mut [f32]) + Sync);
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Extras<'a> {
     pub relative: Option<Relative<'a>>,
+    pub bias: Option<&'a DistanceBias>,
     /// For each head or for none, a score that takes its share of the softmax and has no value.
     pub sinks: &'a [f32],
     /// For each sequence or for none: how many of its first tokens need no output, and get no
@@ -87,6 +107,7 @@ struct Head<'a> {
     index: usize,
     dropout: Dropout<'a>,
     relative: Option<Relative<'a>>,
+    bias: Option<&'a DistanceBias>,
     sink: Option<f32>,
 }
 
@@ -141,7 +162,7 @@ impl Heads {
         past: Option<View<'a>>,
         (tile, first_query): (&Tile<'_>, usize),
         dropout: Dropout<'a>,
-        Extras { relative, sinks, .. }: Extras<'a>,
+        Extras { relative, bias, sinks, .. }: Extras<'a>,
     ) -> Head<'a> {
         let index = tile.cols.start / tile.cols.len();
         let kv = past.unwrap_or_else(|| x.view().block(tile.rows.clone(), self.key_values()));
@@ -154,6 +175,7 @@ impl Heads {
             v: kv.columns(columns(self.num_kv_heads + kv_head)),
             heads: self,
             relative,
+            bias,
             sink: sinks.get(index).copied(),
             first_token,
             index,
@@ -277,6 +299,10 @@ impl<'a> Head<'a> {
             if let Some(terms) = terms {
                 terms.add_to(row, &mut weights[..end]);
             }
+            if let Some(bias) = self.bias {
+                let scores = weights.iter_mut().enumerate();
+                scores.for_each(|(key, score)| *score += bias.at(self.index, row, key));
+            }
             self.softmax(&mut weights[start..end]);
             weights[..start].fill(0.0);
             weights[end..].fill(0.0);
@@ -299,7 +325,7 @@ impl<'a> Head<'a> {
             if self.relative.is_some() { 1 } else { (len / SHARE_TOKENS).clamp(1, MAX_SHARES) };
         let end = |share: usize| {
             let part = share as f64 / count as f64;
-            let part = if self.heads.attn_mask == AttnMask::Full { part } else { part.sqrt() };
+            let part = if self.heads.attn_mask.is_causal() { part.sqrt() } else { part };
             len.min(((part * len as f64) as usize).next_multiple_of(QUERY_ROWS))
         };
         out.tiles((0..count).map(|share| end(share)..end(share + 1)), cols)

@@ -34,5 +34,6 @@ mod view;
 pub(crate) use buffer::{Buffer, Pool};
 pub(crate) use copies::Copies;
 pub(crate) use matrix::{Matrix, Storage};
+pub(crate) use tile::Write;
 pub(crate) use values::{Checksum, Precision, Values, transpose};
 pub(crate) use view::{View, ViewMut, end_to_end, even_spans};

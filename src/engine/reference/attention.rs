@@ -12,7 +12,7 @@ use super::formulas::{add_at, differentiate};
 use super::tiles::{Group, Tile, Tiling};
 use crate::engine::Array;
 use crate::engine::args::{AttentionCall, Saved};
-use crate::engine::kernels::attention::Heads;
+use crate::engine::kernels::attention::{DistanceBias, Heads};
 use crate::engine::kernels::random::key_of;
 use crate::engine::kernels::relative::Distances;
 use crate::engine::primitives::{DeviceMask, FlashAttention, FlashInputs, Softmax, WithGrad};
@@ -54,10 +54,26 @@ impl Tiled<'_> {
 
     /// One row for each query.
     fn scores(&self, tile: &Tile, [q, k, _]: &Parts) -> Result<Tensor> {
-        let scores = self.on.primitives().batched(q, &k.t()?, F32)?;
+        let mut scores = self.on.primitives().batched(q, &k.t()?, F32)?;
+        if let Some(bias) = &self.call.bias {
+            let bias = self.biases(tile, bias)?;
+            let by_sequence = scores.reshape(((), bias.dim(1)?))?;
+            scores = by_sequence.broadcast_add(&bias)?.reshape(scores.shape())?;
+        }
         let Some(table) = self.table else { return scores.flatten_to(1) };
         let inputs = [q.to_dtype(F32)?, k.to_dtype(F32)?, table.to_dtype(F32)?];
         (scores + self.relative(tile, &inputs)?)?.flatten_to(1)
+    }
+
+    /// One row, with those of all heads of a sequence.
+    fn biases(&self, tile: &Tile, bias: &Arc<DistanceBias>) -> Result<Tensor> {
+        self.on.once(bias, key_of(&format!("{:?}", tile.positions)), || {
+            let [queries, keys] = &tile.positions;
+            let rows =
+                (0..self.heads.num_heads).flat_map(|head| queries.clone().map(move |i| (head, i)));
+            let all = rows.flat_map(|(head, i)| keys.clone().map(move |j| bias.at(head, i, j)));
+            Tensor::from_iter(all, self.x.device())?.unsqueeze(0)
+        })
     }
 
     /// What the distances add to the scores, from `[queries, keys, table]`. No heads share keys.
@@ -184,7 +200,9 @@ fn route<'a>(
     let dropout = call.dropout.as_ref().map(|mask| on.mask(mask)).transpose()?;
     let table = call.relative.as_ref().map(|(table, _)| table.tensor());
     let flash = on.primitives().flash_attention(heads.head_dim, on.dtype);
-    if let (Some(flash), None, None, []) = (flash, table, heads.softcap, &*call.sinks) {
+    if let (Some(flash), None, None, None, []) =
+        (flash, table, &call.bias, heads.softcap, &*call.sinks)
+    {
         let blocks =
             on.once(&call.sequences, tokens as u64, || flash.blocks(sequences, x.device()))?;
         return Ok(Route::Flash(flash, FlashInputs { heads, x, cached, blocks, dropout }));

@@ -15,14 +15,18 @@ const TAGS: &str = "\ntags:\n";
 pub(super) fn render(report: &Report<'_>, out: &Path) -> String {
     let (pipeline, command) = match report.task {
         Task::Classify => ("text-classification", "predict --adapter ADAPTER --text"),
+        Task::Tag => ("token-classification", "predict --adapter ADAPTER --text"),
+        Task::Embed => ("sentence-similarity", "embed --adapter ADAPTER --text"),
         _ => ("text-generation", "generate --adapter ADAPTER --prompt"),
     };
     let python = snippet::python(report, out.join("tokenizer_config.json").exists());
+    let library =
+        if report.adapter.purpose.is_headless() { "sentence-transformers" } else { "peft" };
     // What was kept from the model is no business of those who use it.
     let mut settings = report.settings();
     settings.retain(|(key, _)| key != "ignore-columns");
     let text = format!(
-        "---\nlibrary_name: peft\npipeline_tag: {pipeline}{TAGS}- lora\n- candle-tune\n---\n\n\
+        "---\nlibrary_name: {library}\npipeline_tag: {pipeline}{TAGS}- lora\n- candle-tune\n---\n\n\
          # {title}\n\n{facts}\n## Use\n\n{WHERE}```sh\ncandle-tune {command} \"...\"\n```\n\n\
          ```python\n{python}```\n\n## Settings\n\nTrained with candle-tune {version}.\n\n{settings}\n",
         title = escaped(&title(report)),

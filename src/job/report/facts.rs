@@ -8,7 +8,7 @@ use crate::job::data::Counts;
 use crate::job::file::shown;
 use crate::job::samples::Sample;
 use crate::job::values::Task;
-use crate::score::{Comparison, Metric};
+use crate::score::{Breakdown, Comparison, Metric};
 use crate::train::{Evaluation, Summary};
 use crate::wording::counted;
 
@@ -28,6 +28,8 @@ pub struct Report<'a> {
     pub samples_are_held_out: bool,
     /// Of the base, if it could be asked, and last of the adapter.
     pub scores: Option<&'a Comparison>,
+    /// Of the held-out rows.
+    pub breakdown: Option<Breakdown>,
 }
 
 impl Report<'_> {
@@ -112,13 +114,16 @@ pub fn describe(evaluation: &Evaluation) -> String {
         let shown = all.map(|(name, value)| match name {
             "accuracy" | "unfinished" => format!("{name} {:.1}%", 100.0 * value),
             "completion_tokens" => format!("{value:.1} tokens a completion"),
-            _ => format!("{} {value:.4}", name.replace('_', " ")),
+            "f1" => format!("F1 {value:.4}"),
+            "macro_f1" => format!("macro F1 {value:.4}"),
+            _ => format!("{} {value:.4}", name.replace('_', " ").replace("mrr", "MRR")),
         });
         return Vec::from_iter(shown).join(", ");
     }
     let (loss, perplexity) = (evaluation.loss, evaluation.perplexity());
     let accuracy = 100.0 * evaluation.accuracy.unwrap_or(f64::NAN);
     match evaluation.macro_f1 {
+        _ if evaluation.accuracy.is_none() => format!("loss {loss:.4}"),
         Some(score) => format!("loss {loss:.4}, accuracy {accuracy:.1}%, macro F1 {score:.4}"),
         None => {
             format!("loss {loss:.4}, perplexity {perplexity:.2}, token accuracy {accuracy:.1}%")

@@ -2,7 +2,7 @@
 
 use super::facts::Report;
 use super::html::{charts, document, grid, table};
-use crate::score::Comparison;
+use crate::score::{Breakdown, Comparison};
 use crate::train::RunFolder;
 
 pub(super) fn render(report: &Report<'_>, folder: &RunFolder) -> String {
@@ -25,13 +25,22 @@ pub(super) fn render(report: &Report<'_>, folder: &RunFolder) -> String {
         samples += &table("sample", &rows);
     }
     let body = format!(
-        "{scores}{facts}<h2>Curves</h2>\n{charts}{samples}<h2>Settings</h2>\n{settings}",
+        "{scores}{facts}{breakdown}<h2>Curves</h2>\n{charts}{samples}<h2>Settings</h2>\n{settings}",
         scores = report.scores.map(scores).unwrap_or_default(),
+        breakdown = report.breakdown.as_ref().map(breakdown).unwrap_or_default(),
         facts = table("facts", &report.run()),
         charts = charts(&[("", folder.curves())], report.summary.steps),
         settings = table("settings", &report.settings()),
     );
     document("Training report", &body)
+}
+
+/// Its titles hold nothing of the user's.
+fn breakdown(breakdown: &Breakdown) -> String {
+    let tables = breakdown.tables(usize::MAX).into_iter();
+    tables
+        .map(|(title, rows)| format!("<h2>{title}</h2>\n{}", grid(&rows[0], &rows[1..])))
+        .collect()
 }
 
 fn scores(scores: &Comparison) -> String {

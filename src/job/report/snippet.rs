@@ -3,8 +3,10 @@
 use serde_json::Value;
 
 use super::facts::Report;
+use crate::Classifier;
 use crate::arch::{Architecture, is_multimodal};
 use crate::checkpoint::bitsandbytes;
+use crate::data::{Labels, ProblemType};
 use crate::error::Result;
 use crate::job::values::Task;
 use crate::prompt::PromptFormat;
@@ -19,11 +21,19 @@ with safe_open(cached_file(adapter, "adapter_model.safetensors"), "pt") as file:
 
 /// `has_tokenizer` is whether the adapter's folder has one.
 pub(super) fn python(report: &Report<'_>, has_tokenizer: bool) -> String {
-    let (info, classifies) = (&report.adapter, report.task == Task::Classify);
+    let (info, classifies) = (&report.adapter, !report.task.writes_text());
+    if info.purpose.is_headless() {
+        return with_modules(report);
+    }
     let format = info.prompt_format.clone().unwrap_or_default();
     let remembers = !classifies && format.remembered().is_some();
-    let class = if classifies { "SequenceClassification" } else { "CausalLM" };
-    let (mut imports, mut names) = ("import torch\n", "AutoTokenizer".to_owned());
+    let class = match report.task {
+        Task::Classify => "SequenceClassification",
+        Task::Tag => "TokenClassification",
+        _ => "CausalLM",
+    };
+    let names = if report.task == Task::Tag { "AutoTokenizer, pipeline" } else { "AutoTokenizer" };
+    let (mut imports, mut names) = ("import torch\n", names.to_owned());
     let (mut values, mut arguments) = (String::new(), "dtype=torch.float32".to_owned());
     if let Some(labels) = &info.labels {
         values += &format!("labels = {}\n", list(labels.iter().map(|label| quoted(label))));
@@ -34,7 +44,7 @@ pub(super) fn python(report: &Report<'_>, has_tokenizer: bool) -> String {
         report.base.config().is_set(bitsandbytes::CONFIG_KEY) && !report.base.is_quantized();
     if let Some(config) = info.quantization.as_ref().filter(|_| !is_fp8) {
         names += ", BitsAndBytesConfig";
-        values += &format!("quantization = BitsAndBytesConfig({})\n", quantization(config));
+        values += &format!("quantization = BitsAndBytesConfig({})\n", quantization(config, report));
         arguments += ", quantization_config=quantization";
     }
     let model = Architecture::describe(report.base.config()).ok().flatten();
@@ -91,13 +101,60 @@ pub(super) fn python(report: &Report<'_>, has_tokenizer: bool) -> String {
     )
 }
 
+/// For sentence-transformers.
+fn with_modules(report: &Report<'_>) -> String {
+    let (mut imports, mut values, mut arguments) =
+        ("", String::new(), "dtype=torch.float32".to_owned());
+    if let Some(config) = &report.adapter.quantization {
+        imports = "from transformers import BitsAndBytesConfig\n";
+        values = format!("quantization = BitsAndBytesConfig({})\n", quantization(config, report));
+        arguments += ", quantization_config=quantization";
+    }
+    let asking = match &report.adapter.labels {
+        Some(labels) => format!(
+            "labels = {}\n# The last module is the head, so the model gives logits.\n\
+             logits = model.encode([\"...\"], convert_to_tensor=True)\n{}",
+            list(labels.iter().map(|label| quoted(label))),
+            answer(report)
+        ),
+        None => {
+            "# For retrieval, `encode_query` and `encode_document` add the prompts from training.\n\
+                 embeddings = model.encode([\"...\"])\nprint(embeddings[0].tolist())\n"
+                .into()
+        }
+    };
+    format!(
+        "import torch\nfrom sentence_transformers import SentenceTransformer\n{imports}\n\
+         adapter = \"ADAPTER\"\n{values}model = SentenceTransformer(adapter, model_kwargs=dict({arguments}))\n\n{asking}"
+    )
+}
+
+/// Prints what `logits` say.
+fn answer(report: &Report<'_>) -> &'static str {
+    match report.adapter.labels.as_ref().map(Labels::problem_type).unwrap_or_default() {
+        ProblemType::SingleLabel => "print(labels[logits.argmax().item()])\n",
+        ProblemType::MultiLabel => {
+            "print([label for label, score in zip(labels, logits[0].sigmoid()) if score >= 0.5])\n"
+        }
+        ProblemType::Ranking if !Classifier::ranks_by_logit(report.base.config()) => {
+            "print(*logits[0].sigmoid().tolist())\n"
+        }
+        _ => "print(*logits[0].tolist())\n",
+    }
+}
+
 fn classify(report: &Report<'_>) -> String {
+    if report.task == Task::Tag {
+        return "tagger = pipeline(\"ner\", model=model, tokenizer=tokenizer, aggregation_strategy=\"first\")\n\
+                print([(it[\"entity_group\"], it[\"start\"], it[\"end\"]) for it in tagger(\"...\")])\n"
+            .into();
+    }
     format!(
         "# For a pair of texts, give the tokenizer both.\n\
          inputs = tokenizer(\"...\", truncation=True, max_length={}, return_tensors=\"pt\")\n\
-         logits = model(**inputs.to(model.device)).logits\n\
-         print(model.config.id2label[logits.argmax().item()])\n",
-        report.tokenizer.max_length().min(u32::MAX as usize)
+         logits = model(**inputs.to(model.device)).logits\n{}",
+        report.tokenizer.max_length().min(u32::MAX as usize),
+        answer(report)
     )
 }
 
@@ -159,13 +216,19 @@ fn generate(report: &Report<'_>, format: &PromptFormat, remembers: bool) -> Resu
 }
 
 /// The arguments of `BitsAndBytesConfig`.
-fn quantization(config: &QuantConfig) -> String {
+fn quantization(config: &QuantConfig, report: &Report<'_>) -> String {
     // Given such a list, transformers no longer leaves the head dense by itself.
-    let heads = ["lm_head", "score", "classifier"].map(String::from);
+    let mut heads = Vec::from(["lm_head", "score", "classifier"].map(String::from));
+    let model = Architecture::describe(report.base.config()).ok().flatten();
+    let pooler = model.map(|it| it.names.head_modules()).filter(|[last, first]| last != first);
+    heads.extend(pooler.map(|[_, first]| first.into()));
+    // In a body alone, it would take the last layer for a head.
+    let is_needed =
+        !config.skip.is_empty() || pooler.is_some() || report.adapter.purpose.is_headless();
     let settings = bitsandbytes::config(config.format, &[&config.skip[..], &heads].concat());
     let argument = |(key, value): (&String, &Value)| match (&**key, value) {
         ("quant_method" | "bnb_4bit_quant_storage", _) | (_, Value::Bool(false)) => None,
-        ("llm_int8_skip_modules", _) if config.skip.is_empty() => None,
+        ("llm_int8_skip_modules", _) if !is_needed => None,
         (_, Value::Bool(true)) => Some(format!("\n    {key}=True,")),
         _ => Some(format!("\n    {key}={value},")),
     };

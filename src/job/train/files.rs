@@ -12,11 +12,11 @@ use crate::job::file::RESOLVED;
 use crate::job::memory::Estimate;
 use crate::job::report::{self, PAGE, Report};
 use crate::job::samples::{Sample, spread};
-use crate::job::task::Learner;
+use crate::job::task::{Base, Learner};
 use crate::job::values::Task;
 use crate::job::{convert, scoring};
-use crate::score::Comparison;
-use crate::train::RunFolder;
+use crate::score::{Breakdown, Comparison};
+use crate::train::{RunFolder, TrainConfig, Trainer};
 use crate::{adapter, quant};
 
 impl<T: Learner> Run<'_, T> {
@@ -76,7 +76,9 @@ impl<T: Learner> Run<'_, T> {
                 samples.extend(before.filter(|_| job.has("samples")).map(|before| (before, after)));
             }
             *scores = if is_hurried { None } else { self.scores(model) };
+            let breakdown = if is_hurried { None } else { self.breakdown(model)? };
             let report = Report {
+                breakdown,
                 job,
                 task: T::TASK,
                 base: &self.sources.checkpoint,
@@ -110,6 +112,15 @@ impl<T: Learner> Run<'_, T> {
             );
         }
         Ok(saved)
+    }
+
+    /// Of the held-out rows, for a model with labels.
+    fn breakdown(&self, model: &T) -> Result<Option<Breakdown>> {
+        let Some(data) = self.data.held_out.as_ref().filter(|_| T::Base::HAS_LABELS) else {
+            return Ok(None);
+        };
+        let trainer = Trainer::new(TrainConfig::new().batch_size(self.settings.batch_size));
+        model.breakdown(data, &trainer.evaluate_each(model, data, |_| Ok(()))?.1)
     }
 
     fn scores(&self, model: &T) -> Option<Comparison> {

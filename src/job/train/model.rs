@@ -35,16 +35,20 @@ impl<T: Learner> Run<'_, T> {
                 "corda-kpm protects what the model does on its calibration data, which is now the training data; give `.calibration_data(..)`"
             );
         }
-        let from_data = sources.adapter.is_none() && settings.labels.is_empty();
         let saved = folder.saved().and_then(|saved| adapter::inspect(saved).ok()?.labels);
-        let labels = saved.map(Ok).or(self.data.labels.take()).filter(|_| from_data).transpose()?;
+        let labels = saved.map(Ok).or(self.data.labels.take());
+        let labels = labels.filter(|_| sources.adapter.is_none()).transpose()?;
         let options = with(LoadOptions::new().seed(settings.seed), labels, LoadOptions::labels);
+        let options = with(options, settings.pooling, LoadOptions::pooling);
         let weights = Weights::of(&sources.checkpoint, sources.quantization()?, backend)?
             .check(settings, backend)?;
         let (model, loaded) = sources.load::<T::Base>(options, backend)?;
         let is_new = loaded.is_none();
-        if let Some(classifier) = model.classifier().filter(|_| is_new) {
-            sources.explain_head(classifier, !from_data || is_resumed || job.is_version_1)?;
+        if let Some(head) = model.head().filter(|_| is_new) {
+            sources.explain_head(
+                head,
+                !settings.labels.is_empty() || is_resumed || job.is_version_1,
+            )?;
         }
         // Before a new adapter, so that a resumed run has the same reference.
         let mut model = T::of(model, settings, self.reader.tokenizer)?;
@@ -67,6 +71,10 @@ impl<T: Learner> Run<'_, T> {
             Needs { settings, backend, is_resumed, weights, plan: &plan, lengths, cache_bytes };
         self.estimate = needs.fit(training)?;
         self.job.put("micro_batch_tokens", training.micro_batch_tokens);
+        model.ready(examples, settings, !is_resumed)?;
+        if !settings.add_labels.is_empty() {
+            plan = lora::current(&model)?;
+        }
         if is_new && !is_resumed {
             self.calibration =
                 self.inject(&mut model, &config, own_data.as_ref().unwrap_or(examples))?;

@@ -8,9 +8,9 @@ use super::outcome::Outcome;
 use crate::adapter::{self, SaveOptions};
 use crate::data::ReadOptions;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
-use crate::job::builder::{Event, Job, note, warning, with};
+use crate::job::builder::{Event, Job, note, settle, warning, with};
 use crate::job::data::{Counts, Reader, TrainingData};
-use crate::job::defaults::{self, settle};
+use crate::job::defaults;
 use crate::job::file::{RESOLVED, left_in};
 use crate::job::memory::Estimate;
 use crate::job::objectives::Spread;
@@ -143,7 +143,7 @@ impl<'a, T: Learner> Run<'a, T> {
         } else if ranks > 1 {
             note!(job, "{ranks} ranks share each step of {step_size} examples");
         }
-        if T::TASK == Task::Classify || job.is_version_1 {
+        if matches!(T::TASK, Task::Classify | Task::Tag) || job.is_version_1 {
             settle(&mut job, "max_length", Some(tokenizer.max_length().min(i64::MAX as usize)));
         }
         let date = format.as_ref().and_then(|format| format.chat_template()?.date());

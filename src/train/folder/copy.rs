@@ -46,7 +46,7 @@ impl Cluster {
         let Some(saved) = &folder.saved() else { return Ok(folder) };
         for name in names {
             let (path, bytes) = (saved.join(name), self.broadcast(Vec::new())?);
-            fs::create_dir_all(saved)
+            fs::create_dir_all(path.with_file_name(""))
                 .and_then(|()| fs::write(&path, bytes))
                 .map_err(Error::io("write", &path))?;
         }

@@ -1,0 +1,9 @@
+//! What sentence-transformers does around a body: prompts, length, pooling, dense layers and
+//! normalization.
+
+mod layers;
+mod read;
+mod write;
+
+pub(crate) use layers::{AfterPooling, Dense, Modules, PoolingMode};
+pub(crate) use write::{HEAD_WEIGHTS, MODULE_FILES};
