@@ -14,7 +14,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from support import HERE, Command, Figures, candle_tune, figures, python
+from support import HERE, Command, Figures, candle_tune, figures, python, write_jsonl
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUMBERS = HERE.parent / "examples/data/numbers.jsonl"
@@ -23,11 +23,6 @@ REWARD = ("--reward", "final-number", "--max-tokens", "16")
 
 def turn(role: str, content: str) -> list[dict[str, str]]:
     return [{"role": role, "content": content}]
-
-
-def write(path: Path, rows: list[dict[str, Any]]) -> Path:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 def pairs(source: Path) -> list[dict[str, Any]]:
@@ -84,7 +79,7 @@ def main() -> None:
             if work == "grpo":
                 rows = map(json.loads, NUMBERS.read_text().splitlines())
                 chats = [row | {"prompt": turn("user", row["prompt"])} for row in rows]
-                flags = (*task, "--data", write(folder / "chats.jsonl", chats), *REWARD[2:])
+                flags = (*task, "--data", write_jsonl(folder / "chats.jsonl", chats), *REWARD[2:])
                 flags += tuple("--lr 2e-4 --batch-size 4 --steps 6".split())
                 compare(folder, flags, (*REWARD[:2], "--warmup", "0", "--eval-split", "8"), [])
                 continue
@@ -95,10 +90,10 @@ def main() -> None:
             # KTO makes two examples of a pair.
             count = 100 if work == "kto-rates" else 200
             held_out = count if work == "dpo" else count // 3
-            data = ("--data", write(folder / "train.jsonl", pairs(args.data)[:count]))
+            data = ("--data", write_jsonl(folder / "train.jsonl", pairs(args.data)[:count]))
             data += (
                 "--eval-data",
-                write(folder / "eval.jsonl", pairs(args.eval_data)[:held_out]),
+                write_jsonl(folder / "eval.jsonl", pairs(args.eval_data)[:held_out]),
             )
             if work == "dpo":
                 flags = (*task, *data, *"--lr 2e-4 --batch-size 8 --steps 16".split())

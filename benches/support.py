@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 HERE = Path(__file__).resolve().parent
 MODELS = ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"]
@@ -48,6 +49,11 @@ def figures(command: Command) -> Figures:
             sys.exit(errors.read() or f"{command} ended with status {process.returncode}")
     line, seconds = lines[-1]
     return json.loads(line) | {"wall_seconds": seconds}
+
+
+def write_jsonl(path: Path, rows: list[dict[str, Any]]) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
 
 
 def split_orders(folder: Path) -> tuple[Path, Path]:

@@ -10,7 +10,7 @@ use super::join::{Add, Concat, join};
 use super::*;
 use crate::engine::Backend;
 use crate::engine::kernels::activation::{ClampedSwiglu, Function};
-use crate::engine::kernels::attention::{AttnMask, Heads};
+use crate::engine::kernels::attention::{AttnMask, DistanceBias, Heads};
 use crate::engine::kernels::delta::DeltaHeads;
 use crate::engine::kernels::norm::Normalizer;
 use crate::engine::kernels::quantized::{Format, Quantization};
@@ -23,7 +23,7 @@ pub(crate) type Case = (AnyOp, Tensor);
 type Cases = Result<Vec<Case>>;
 type Make = fn(&Maker) -> Cases;
 
-pub(crate) const ALL: [(&str, Make); 25] = [
+pub(crate) const ALL: [(&str, Make); 27] = [
     ("linear layers", Maker::linear_layers),
     ("stacked layers", Maker::stacked),
     ("int8 and 4-bit weights", Maker::quantized),
@@ -41,6 +41,8 @@ pub(crate) const ALL: [(&str, Make); 25] = [
     ("gates", Maker::gates),
     ("short convolutions and the delta rule", Maker::recurrent),
     ("attention sinks", Maker::sinks),
+    ("windows on both sides, and a bias by distance", Maker::both_sides),
+    ("pooling", Maker::pooled),
     ("experts", Maker::experts),
     ("convolutions", Maker::unfolding),
     ("loss", Maker::losses),
@@ -459,6 +461,23 @@ impl Maker {
             )
         };
         [(10, AttnMask::Causal), (16, AttnMask::Sliding(9))].into_iter().map(case).collect()
+    }
+
+    fn both_sides(&self) -> Cases {
+        let case = |(head_dim, attn_mask, has_bias): (_, _, bool)| {
+            let heads = Heads { head_dim, attn_mask, ..HEADS };
+            let by_head = || DistanceBias((0..6).map(|head| numbers(21, head)).collect()).into();
+            let op = attention(heads, &[0..153, 153..154, 154..161], true);
+            let op = Attention { bias: has_bias.then(by_head), ..op };
+            self.case(Arc::new(op), [161, heads.key_values().end])
+        };
+        let (near, far) = (AttnMask::Around(4), AttnMask::Around(70));
+        [(10, near, false), (16, far, false), (16, far, true)].into_iter().map(case).collect()
+    }
+
+    fn pooled(&self) -> Cases {
+        let sum = WeightedSum { sequences: [0..5, 5..6, 6..23].into(), weights: numbers(23, 4) };
+        Ok(vec![self.case(Arc::new(sum), [23, 19])?])
     }
 
     /// The router reads five columns of the input as they are, so every engine makes the same choices.

@@ -19,7 +19,7 @@ use crate::classifiers::{CLASSIFIERS, scores, texts, with_peft_adapter};
 use crate::support::*;
 
 /// In `f32`.
-fn backends() -> Vec<Backend> {
+pub fn backends() -> Vec<Backend> {
     let gpu = (Backend::gpu_count() > 0)
         .then(|| Backend::gpu(0).unwrap().with_dtype(DType::F32).unwrap());
     [Backend::cpu().portable()].into_iter().chain(gpu).collect()

@@ -1,7 +1,7 @@
 //! Classifiers, against PEFT's results for the fixtures and on their own.
 
 use candle_tune::adapter::{self, SaveOptions};
-use candle_tune::data::{Labels, TextExample, Texts};
+use candle_tune::data::{Labels, ProblemType, TextExample, Texts};
 use candle_tune::lora::{self, Choice, LoraConfig, Targets};
 use candle_tune::nn::Pass;
 use candle_tune::quant::Quantization;
@@ -11,8 +11,17 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-pub const CLASSIFIERS: [&str; 6] =
-    ["bert", "roberta", "deberta-v3", "deberta-v2", "gpt2", "llama3"];
+pub const CLASSIFIERS: [&str; 9] = [
+    "bert",
+    "roberta",
+    "deberta-v3",
+    "deberta-v2",
+    "distilbert",
+    "mpnet",
+    "modernbert",
+    "gpt2",
+    "llama3",
+];
 
 /// The fixture folder of the case's model.
 pub fn model_of(case: &str) -> String {
@@ -89,7 +98,7 @@ fn logits_loss_and_every_gradient_agree_with_peft() {
 
 #[test]
 fn texts_and_pairs_get_the_tokens_of_transformers() {
-    for case in &CLASSIFIERS[..4] {
+    for case in &CLASSIFIERS[..7] {
         let tokenizer = Checkpoint::open(fixture(&model_of(case)))
             .unwrap()
             .tokenizer()
@@ -117,7 +126,7 @@ fn texts_and_pairs_get_the_tokens_of_transformers() {
 fn each_dropout_has_the_effect_that_it_has_in_peft() {
     const DRAWS: usize = 1000;
     let example = TextExample::new((40..48).collect());
-    for case in &CLASSIFIERS[..4] {
+    for case in &CLASSIFIERS[..7] {
         for (setting, noise) in
             expected(&format!("classifiers/{case}"))["dropout"].as_object().unwrap()
         {
@@ -129,6 +138,10 @@ fn each_dropout_has_the_effect_that_it_has_in_peft() {
                 "classifier_dropout",
                 "cls_dropout",
                 "pooler_dropout",
+                "dropout",
+                "attention_dropout",
+                "seq_classif_dropout",
+                "embedding_dropout",
             ];
             let probability = |key: &str| json!(if key == setting { 0.2 } else { 0.0 });
             edit_json(
@@ -320,7 +333,7 @@ fn a_checkpoints_own_head_keeps_its_order_and_is_replaced_for_other_labels() {
     assert!(!with(&["a", "b", "c"]).has_trained_head());
 
     edit_json(&config, json!({ "problem_type": "multi_label_classification" }));
-    assert_fails(open(&folder, LoadOptions::new()), &["`problem_type`", "several labels"]);
+    assert_eq!(with(&["yes", "no"]).labels().problem_type(), ProblemType::MultiLabel);
     edit_json(&config, json!({ "architectures": ["BertForTokenClassification"] }));
     assert!(!open(&folder, LoadOptions::new()).unwrap().has_trained_head());
 }

@@ -21,6 +21,9 @@ mod corda;
 mod data;
 #[cfg(feature = "cli")]
 mod defaults;
+mod embedders;
+#[cfg(feature = "cli")]
+mod encoders_cli;
 mod exclusion;
 mod experts;
 mod exporting;
@@ -30,6 +33,7 @@ mod generation;
 #[cfg(feature = "cli")]
 mod generation_cli;
 mod gguf_models;
+mod heads;
 mod hosting;
 #[cfg(all(feature = "cli", feature = "hub"))]
 mod hub;
@@ -73,6 +77,7 @@ mod stock;
 mod stored;
 mod support;
 mod tables;
+mod taggers;
 #[cfg(feature = "cli")]
 mod talking;
 mod template_tokens;

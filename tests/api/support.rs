@@ -152,10 +152,17 @@ pub fn examples(case: &str) -> Vec<Example> {
 
 /// A copy of a fixture folder, to change.
 pub fn copy(path: &str) -> TempDir {
-    let copy = TempDir::new().unwrap();
-    for entry in fs::read_dir(fixture(path)).unwrap().map(Result::unwrap) {
-        fs::write(copy.path().join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
+    fn fill(from: &Path, to: &Path) {
+        fs::create_dir_all(to).unwrap();
+        for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+            match (entry.path(), to.join(entry.file_name())) {
+                (from, to) if from.is_dir() => fill(&from, &to),
+                (from, to) => fs::write(to, fs::read(from).unwrap()).unwrap(),
+            }
+        }
     }
+    let copy = TempDir::new().unwrap();
+    fill(&fixture(path), copy.path());
     copy
 }
 
@@ -227,6 +234,15 @@ pub fn assert_all_close(found: &Named, reference: &Named, tolerance: f32) {
     }
 }
 
+/// The loss and the gradients of a case in `encoders`, beside the peer's.
+#[track_caller]
+pub fn assert_learns_as_the_peer<M: Model>(case: &str, model: &M, examples: &[M::Example]) {
+    let (folder, (loss, found)) =
+        (format!("encoders/{case}"), gradients(model, examples, &Pass::train(0, 0)));
+    assert_close(case, &[loss], &reference(&folder, "loss")[""], 1e-5);
+    assert_all_close(&found, &reference(&folder, "gradient."), 1e-4);
+}
+
 #[track_caller]
 pub fn assert_mentions(message: &str, words: &[&str]) {
     for word in words {
@@ -279,6 +295,13 @@ impl Run {
     pub fn json(&self) -> Value {
         assert!(self.0.status.success(), "{}", self.stderr());
         serde_json::from_slice(&self.0.stdout).unwrap()
+    }
+
+    /// What a successful run printed.
+    #[track_caller]
+    pub fn stdout(&self) -> String {
+        assert!(self.0.status.success(), "{}", self.stderr());
+        String::from_utf8_lossy(&self.0.stdout).into()
     }
 
     #[track_caller]

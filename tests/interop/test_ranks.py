@@ -82,6 +82,18 @@ def test_ranks_share_each_objective(task, tmp_path):
         assert together[key] == pytest.approx(alone[key], abs=1e-5)
 
 
+def test_ranks_share_their_negatives(tmp_path):
+    rows = [{"anchor": "cat " * n, "positive": f"film {n}" + " rain" * (n % 4)} for n in LENGTHS]
+    data = write_jsonl(tmp_path / "data.jsonl", rows)
+    flags = ["--model", FIXTURES / "encoders/last-token/model", "--data", data, "--eval-data", data]
+    flags += "--task embed --batch-size 4 --epochs 2 --lr 1e-3 --dropout 0.1 --samples 0".split()
+    alone, _ = train(1, *flags, "--out", tmp_path / "one")
+    together, _ = train(3, *flags, "--out", tmp_path / "several")
+    assert_same_adapter(tmp_path / "several", tmp_path / "one")
+    for key in ["train_loss", "eval_loss_after", "eval_mrr"]:
+        assert together[key] == pytest.approx(alone[key], abs=1e-5)
+
+
 def rank_of(launcher, rank):
     tasks = Path(f"/proc/{launcher.pid}/task").glob("*/children")
     children = [pid for task in tasks for pid in task.read_text().split()]

@@ -18,7 +18,7 @@ fn tasks(one: &ModelType) -> Vec<&'static str> {
 pub fn run() -> Report {
     let all = ModelType::all();
     let line = |name: &str, tasks: &str, gguf: &str, models: &str| {
-        format!("{name:<14}{tasks:<28}{gguf:<6}{models}")
+        format!("{name:<18}{tasks:<28}{gguf:<6}{models}")
     };
     let rows = all.iter().map(|one| {
         let models = if one.is_multimodal {

@@ -1,0 +1,129 @@
+//! Embedders, taggers, the kinds of classifiers and the output of `predict` on the command line.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const QUICK: &str = "--steps 80 --lr 0.02 --model-dropout 0 --overwrite --out out --json";
+const BERT: &str = "--model @classifiers/bert/model";
+
+fn workplace(files: &[(&str, &str)]) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
+    folder
+}
+
+fn lines(run: &Run) -> Vec<Value> {
+    run.stdout().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn predict_keeps_each_row_ranks_abstains_and_writes_no_formula() {
+    let data = "text,label\nA warm film.,=good\nA dull story.,bad\nThe cat sat.,neither\n";
+    let asked = "id,text,label\n-7,A warm film.,@SUM(A1)\n\"a\"\"b\",+A dull story.,\n";
+    let texts = "A warm film.\n\nThe cat sat.\n";
+    let folder = workplace(&[("data.csv", data), ("asked.csv", asked), ("texts.txt", texts)]);
+    let run = |line: &str| Run::new(folder.path(), line, &[]);
+    run(&format!("train {BERT} --data data.csv {QUICK}")).json();
+
+    let found = lines(&run("predict --adapter out --data asked.csv --top-k 2 --json"));
+    let first = &found[0];
+    assert_eq!([&first["id"], &first["input_label"], &first["label"]], ["-7", "@SUM(A1)", "=good"]);
+    let top = first["top"].as_array().unwrap();
+    assert!(top.len() == 2 && top[0]["score"].as_f64() > top[1]["score"].as_f64());
+    let unsure = run("predict --adapter out --text warm --threshold 1 --json").json();
+    assert!(unsure["label"].is_null() && unsure["scores"].is_object());
+
+    let csv = run("predict --adapter out --data asked.csv --csv").stdout();
+    let rows = Vec::from_iter(csv.lines());
+    assert_eq!(rows[0], r#""id","text","input_label","label","score""#);
+    assert!(rows[1].starts_with(r#"-7,"A warm film.","'@SUM(A1)","'=good","#), "{csv}");
+    assert!(rows[2].starts_with(r#""a""b","'+A dull story.",,"#), "{csv}");
+
+    let from_file = run("predict --adapter out --data texts.txt").stdout();
+    let labels = Vec::from_iter(from_file.lines().map(|line| line.split('\t').next().unwrap()));
+    assert_eq!(labels, ["=good", "", "neither"]);
+    let mut piped = Run::command(folder.path(), "predict --adapter out", &[]);
+    piped.stdin(fs::File::open(folder.path().join("texts.txt")).unwrap());
+    assert_eq!(Run(piped.output().unwrap()).stdout(), from_file);
+}
+
+#[test]
+fn the_data_decides_between_several_labels_and_a_number() {
+    let several = [("warm film", json!(["a", "b"])), ("dull", json!(["b"])), ("cat", json!([]))];
+    let numbers = [("warm film", json!(4.5)), ("dull", json!(-1.25)), ("cat", json!(2))];
+    for rows in [several, numbers] {
+        let row = |(text, label): &(_, _)| format!("{}\n", json!({ "text": text, "label": label }));
+        let folder = workplace(&[("data.jsonl", &String::from_iter(rows.iter().map(row)))]);
+        let run = |line: &str| Run::new(folder.path(), line, &[]);
+        run(&format!("train {BERT} --data data.jsonl {QUICK}")).json();
+        run("merge --adapter out --out merged --json").json();
+        for source in ["--adapter out", "--model merged"] {
+            let found = lines(&run(&format!("predict {source} --data data.jsonl --json")));
+            for (found, (_, label)) in found.iter().zip(&rows) {
+                let Some(number) = label.as_f64() else {
+                    let mut labels = found["labels"].as_array().unwrap().clone();
+                    labels.sort_by_key(Value::to_string);
+                    assert_eq!(json!(labels), *label);
+                    continue;
+                };
+                assert!((found["score"].as_f64().unwrap() - number).abs() < 0.1, "{found}");
+            }
+        }
+    }
+}
+
+#[test]
+fn an_adapter_takes_new_labels_only_when_told() {
+    let old = "text,label\nA warm film.,good\nA dull story.,bad\n";
+    let new = format!("{old}The cat sat.,animal\n");
+    let folder = workplace(&[("old.csv", old), ("new.csv", &new)]);
+    let run = |line: &str| Run::new(folder.path(), line, &[]);
+    run(&format!("train {BERT} --data old.csv {QUICK}")).json();
+    let further =
+        "train --adapter out --data new.csv --steps 30 --model-dropout 0 --out more --json";
+    run(further).assert_fails(&["`animal`", "--add-labels"]);
+    run(&format!("{further} --add-labels animal --class-weights balanced")).json();
+    assert_eq!(run("inspect more --json").json()["labels"], json!(["bad", "good", "animal"]));
+    assert_eq!(run("eval --adapter more --data new.csv --json").json()["accuracy"], 1.0);
+    let tables = run("eval --adapter more --data new.csv").stdout();
+    assert_mentions(&tables, &["precision", "recall", "animal", "calibration", "threshold"]);
+}
+
+#[test]
+fn an_embedder_and_a_tagger_train_from_their_settings_to_the_same_adapter() {
+    let cases = [
+        ("encoders/last-token", "last-token", "--task embed --matryoshka 4 --batch-size 2", "mrr"),
+        ("classifiers/bert", "tag-bert", "--task tag --batch-size 2", "f1"),
+    ];
+    for (model, data, flags, metric) in cases {
+        let (folder, data) = (workplace(&[]), format!("@encoders/{data}/data.jsonl"));
+        let run = |line: &str| Run::new(folder.path(), line, &[]);
+        let flags = format!("--model @{model}/model --data {data} --eval-data {data} {flags}");
+        let trained = run(&format!("train {flags} {QUICK}")).json();
+        let evaluated = run(&format!("eval --adapter out --data {data} --json")).json();
+        assert_eq!([&trained[format!("eval_{metric}")], &evaluated[metric]], [1.0; 2], "{trained}");
+        assert_eq!(evaluated["loss"], trained["eval_loss_after"]);
+
+        run("train --config out/resolved-settings.toml --out again --json").json();
+        let [first, second] = ["out", "again"]
+            .map(|name| fs::read(folder.path().join(name).join("adapter_model.safetensors")));
+        assert!(first.unwrap() == second.unwrap());
+        run("generate --adapter out --prompt a").assert_fails(&["`generate`"]);
+        if metric == "f1" {
+            let found = run("predict --adapter out --text Rainmat --json").json();
+            assert_eq!(found["entities"][0]["label"], "FILM");
+            run("embed --adapter out --text a").assert_fails(&["tag"]);
+            continue;
+        }
+        let vector = run("embed --adapter out --text rain --truncate-dim 4 --json").json();
+        let values: Vec<f32> = serde_json::from_value(vector["embedding"].clone()).unwrap();
+        assert!(
+            values.len() == 4 && (values.iter().map(|it| it * it).sum::<f32>() - 1.0).abs() < 1e-5
+        );
+        run("embed --adapter out --text a --prompt-name nil").assert_fails(&["`nil`", "query"]);
+        run("predict --adapter out --text a").assert_fails(&["`embed`"]);
+    }
+}
