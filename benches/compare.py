@@ -5,9 +5,11 @@ Both sides get the same threads. Run nothing else on the machine meanwhile.
 """
 
 import argparse
+import csv
 import json
 import os
 import statistics
+import string
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -26,8 +28,11 @@ from support import (
     figures,
     job_flags,
     python,
+    read_pairs,
     split_orders,
 )
+
+RULES = string.ascii_uppercase[:23]
 
 
 @dataclass
@@ -52,6 +57,14 @@ def step(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
         yield from step_rows(f"{name}, NF4", *nf4)
         # PEFT is slower in int8 than in NF4.
         yield from step_rows(f"{name}, int8 beside NF4", *nf4, ours=(*flags, "--quantize", "int8"))
+
+
+def best(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    """Beside each of PEFT's faster forms. Which is the fastest depends on the CPU."""
+    for model in args.model or MODELS[:1]:
+        for flags in ["--dtype bfloat16", "--compile", "--dtype bfloat16 --compile"]:
+            name, ours = f"{Path(model).name} step beside {flags}", ("--model", model)
+            yield from step_rows(name, *ours, *flags.split(), ours=ours)
 
 
 def checkpointing(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
@@ -106,6 +119,23 @@ def job(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
                 yield Row(name, candle_tune("train", *both, *ours), peer, itemgetter(key))
 
 
+def shared(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    """The job, with 300 tokens of the same instructions before each prompt."""
+    rules = " ".join(f"Rule {letter}: be brief, and name only what you know." for letter in RULES)
+    data = [folder / "shared-train.csv", folder / "shared-eval.csv"]
+    sources = (args.data, args.eval_data) if args.data else split_orders(folder)
+    for path, source, count in zip(data, sources, [128, 16], strict=True):
+        rows = [(f"{rules}\n{prompt.strip()}", text) for prompt, text in read_pairs(source)[:count]]
+        with path.open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([("mr", "ref"), *rows])
+    for model in args.model or MODELS[:1]:
+        both = job_flags(model, "none", *data, steps=4)
+        ours = candle_tune("train", *both, *OUR_JOB_FLAGS, "--out", folder / "job", "--overwrite")
+        for key in ["train_seconds", "eval_loss_before", "peak_rss_mib"]:
+            name = f"{Path(model).name} with a shared prompt: {key}"
+            yield Row(name, ours, python("trl_sft.py", *both), itemgetter(key))
+
+
 def ranks(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     """Here the peer is one rank of ours. It needs Open MPI."""
     for model in args.model or MODELS[:1]:
@@ -114,7 +144,10 @@ def ranks(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
         yield Row(name, ("mpirun", "-n", "2", *one), one, itemgetter("tokens_per_second"))
 
 
-WORKS = {work.__name__: work for work in [step, checkpointing, long, start, generate, job, ranks]}
+WORKS = {
+    work.__name__: work
+    for work in [step, best, checkpointing, long, start, generate, job, shared, ranks]
+}
 
 
 def measure(rows: list[Row], rounds: int) -> None:

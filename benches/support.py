@@ -73,10 +73,12 @@ def read_pairs(path: Path) -> list[tuple[str, str]]:
         return [(f"{row['mr']}\n", row["ref"]) for row in csv.DictReader(file)]
 
 
-def job_flags(model: str | Path, quantize: str, data: Path, eval_data: Path) -> Command:
+def job_flags(
+    model: str | Path, quantize: str, data: Path, eval_data: Path, steps: int = 40
+) -> Command:
     """The real job, as both `candle-tune train` and trl_sft.py take it."""
     flags = ["--model", model, "--quantize", quantize, "--data", data, "--eval-data", eval_data]
-    flags += "--completion-column ref --rank 16 --lr 5e-4 --batch-size 8 --steps 40".split()
+    flags += f"--completion-column ref --rank 16 --lr 5e-4 --batch-size 8 --steps {steps}".split()
     return tuple(flags)
 
 

@@ -25,9 +25,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut model = Contrastive::new(embedder, ContrastiveConfig::new().matryoshka([64]))?;
     lora::inject(&mut model, &LoraConfig::new(16).targets(Targets::AllLinear))?;
     let mut trainer = Trainer::new(TrainConfig::new().batch_size(32).epochs(10).lr(1e-3));
-    let before = trainer.evaluate(&model, held_out)?.metrics["mrr"];
+    let before = trainer.evaluate(&model, held_out)?.metrics.get("mrr").unwrap_or_default();
     trainer.fit(&mut model, data)?;
-    let after = trainer.evaluate(&model, held_out)?.metrics["mrr"];
+    let after = trainer.evaluate(&model, held_out)?.metrics.get("mrr").unwrap_or_default();
     println!("held-out mean reciprocal rank: {before:.2} before, {after:.2} after");
 
     let texts = ["A Night Shift for me.", "A triple espresso.", "A tomato soup."];

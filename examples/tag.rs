@@ -25,7 +25,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     lora::inject(&mut model, &LoraConfig::new(16).targets(Targets::AllLinear))?;
     let mut trainer = Trainer::new(TrainConfig::new().batch_size(16).epochs(5).lr(1e-3));
     trainer.fit(&mut model, data)?;
-    println!("held-out F1 {:.2}", trainer.evaluate(&model, held_out)?.metrics["f1"]);
+    println!(
+        "held-out F1 {:.2}",
+        trainer.evaluate(&model, held_out)?.metrics.get("f1").unwrap_or_default()
+    );
 
     let order = "Could you bring a ginger beer and my apple pie to table 9?";
     for entity in &model.predict(&tokenizer, [order])?[0] {

@@ -8,11 +8,12 @@ use candle_core::Tensor;
 use super::fingerprint::Fingerprint;
 use super::layout::{self, EmbeddingPolicy, Item, Source};
 use super::record::Record;
+use super::stored::MAGNITUDE;
 use super::{PREFIX, Report, StoredTensor, folder, write_config};
 use crate::checkpoint::{
-    Dense, Entry, Modules, TEMPLATE, TOKENIZER_FILES, dtype_of, write_tensors,
+    Dense, Entry, Modules, TEMPLATE, TOKENIZER_FILES, cross_encoder_files, dtype_of, write_tensors,
 };
-use crate::data::Columns;
+use crate::data::{Columns, ProblemType};
 use crate::engine::Floats;
 use crate::engine::kernels::activation::Function;
 use crate::engine::kernels::{Matrix, Values};
@@ -107,10 +108,15 @@ pub fn save(
 
     let modules = plan.vocabulary.modules.as_deref().map(|own| with_head(own, &plan, &trained));
     let is_a_module = |name: &str| modules.is_some() && plan.info.is_classifier(name);
+    let mut module_files = modules.as_ref().map(Modules::files).transpose()?.unwrap_or_default();
+    module_files.extend(reranker_files(&plan));
     let mut entries = Vec::new();
     for Item { name, shape, source, .. } in items.iter().filter(|item| !is_a_module(&item.name)) {
         if let Source::Trained(source) = source {
-            entries.push(Entry::floats(format!("{PREFIX}{name}"), shape, &trained[source]));
+            // sentence-transformers would drop DoRA's magnitudes under their usual name.
+            let end =
+                if !module_files.is_empty() && name.ends_with(MAGNITUDE) { ".weight" } else { "" };
+            entries.push(Entry::floats(format!("{PREFIX}{name}{end}"), shape, &trained[source]));
         }
     }
     let kind = |settings: Settings| Settings { rank: 0, alpha: 0.0, ..settings };
@@ -145,7 +151,7 @@ pub fn save(
         .info
         .checkpoint
         .as_ref()
-        .filter(|_| (options.tokenizer || modules.is_some()) && lacks_one);
+        .filter(|_| (options.tokenizer || !module_files.is_empty()) && lacks_one);
     let copy = base.map(|base| base.tokenizer()?.copy()).transpose()?.flatten();
     for (name, text) in copy.iter().flat_map(|copy| copy.iter()) {
         let is_free = attached.contains(name) || folder::find(folder, name).is_none();
@@ -154,9 +160,8 @@ pub fn save(
         }
     }
     let names = |files: &[(&str, &str)]| files.iter().map(|(name, _)| (*name).into()).collect();
-    let modules = modules.as_ref().map(Modules::files).transpose()?.unwrap_or_default();
     let mut needed: Vec<String> = names(&files[..own]);
-    needed.extend(modules.iter().map(|(name, _)| name.clone()));
+    needed.extend(module_files.iter().map(|(name, _)| name.clone()));
     let unexplained =
         items.iter().filter(|item| declared.reason(&item.name, &item.shape) != item.reason);
     let rows_within = plan
@@ -188,12 +193,24 @@ pub fn save(
     files.push((folder::CONFIG, &config));
     let files = files.iter().map(|(name, text)| (*name, text.as_bytes()));
     let files =
-        Vec::from_iter(files.chain(modules.iter().map(|(name, bytes)| (&**name, &**bytes))));
+        Vec::from_iter(files.chain(module_files.iter().map(|(name, bytes)| (&**name, &**bytes))));
     folder::prepare(folder)?;
     let bytes = folder::write(folder, &files, &attached, |out| {
         write_tensors(out, entries, [record.entry()])
     })?;
     Ok(report(&items, Some(bytes), record.origin))
+}
+
+/// Those with which sentence-transformers loads the adapter of a model that was a reranker already.
+fn reranker_files(plan: &Plan) -> Vec<(String, Vec<u8>)> {
+    let base = plan.info.checkpoint.as_ref().filter(|base| base.label_names().len() == 1);
+    let labels = plan.vocabulary.labels.as_ref().filter(|labels| labels.len() == 1);
+    let Some((base, labels)) = base.zip(labels).filter(|_| plan.vocabulary.modules.is_none())
+    else {
+        return Vec::new();
+    };
+    let is_number = labels.problem_type() == ProblemType::Regression;
+    cross_encoder_files(is_number || crate::Classifier::ranks_by_logit(base.config()))
 }
 
 /// With a classifier's trained head, if the model has one.

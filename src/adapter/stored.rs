@@ -35,6 +35,9 @@ pub(crate) struct Stored {
     pub modules: Option<Arc<Modules>>,
 }
 
+/// How the name of DoRA's magnitudes ends. PEFT reads it with or without `.weight` after it.
+pub(super) const MAGNITUDE: &str = ".lora_magnitude_vector";
+
 /// A plan in which each tensor of the file has a place, and each place its tensor.
 pub(crate) struct Fitted {
     /// In its [stored](Plan::stored) form.
@@ -55,6 +58,10 @@ impl Stored {
         let (place, purpose) = (id_or_folder.into(), record.purpose(&json)?);
         let modules = folder::modules(&folder, &record, purpose)?;
         folder::join_head(&folder, &mut file, purpose)?;
+        let short = |key: &str| {
+            Some(key.strip_suffix(".weight")?.to_owned()).filter(|it| it.ends_with(MAGNITUDE))
+        };
+        file.rename(|key| short(key).or_else(|| Some(key.into())));
         Ok(Self {
             place,
             folder,
@@ -141,7 +148,7 @@ impl Stored {
             |key: &str| [".lora_A.weight", ".lora_B.weight"].iter().any(|end| key.ends_with(end));
         for key in self.file.names().into_iter().filter(|key| !is_text(key)) {
             let is_idle = key.ends_with(".lora_A.weight")
-                || key.contains(".lora_magnitude_vector")
+                || key.ends_with(MAGNITUDE)
                 || (is_factor(&key)
                     && self.file.read(&key)?.to_f32().iter().all(|&value| value == 0.0));
             ensure!(
@@ -233,6 +240,9 @@ impl Stored {
             }
         };
         let own = own.task_type();
+        if task == own {
+            return Err(self.json.error(format!("the adapter is for another task; {advice}")));
+        }
         Err(self
             .json
             .error(format!("`task_type` is {task}, but the model was loaded for {own}; {advice}")))

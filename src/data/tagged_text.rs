@@ -114,6 +114,12 @@ impl TaggedText {
                 "the entity at {span:?} overlaps another, but a word has only one tag"
             );
             ensure!(!kind.trim().is_empty(), Data, "the entity at {span:?} has an empty label");
+            ensure!(
+                !kind.starts_with("B-") && !kind.starts_with("I-"),
+                Data,
+                "the entity at {span:?} has the tag `{kind}` as its label; give each whole entity one span, with a label such as `{}`",
+                &kind[2..]
+            );
             let bytes = trimmed(text, places[span.start]..places[span.end]);
             let first = own.units.partition_point(|unit| unit.bytes.end <= bytes.start);
             let last = own.units.partition_point(|unit| unit.bytes.start < bytes.end).max(first);
@@ -205,12 +211,39 @@ impl TaggedText {
     }
 }
 
+/// Refuses what is likely a slip, and would become a kind of entity.
+fn check_spelling(tags: &BTreeSet<&str>) -> Result<()> {
+    let has_prefix = |tag: &str| parsed(tag).is_some_and(|(_, kind)| kind != tag);
+    let is_odd = |tag: &str| {
+        let is_bare = tag != "O" && !has_prefix(tag) && tags.iter().any(|other| has_prefix(other));
+        is_bare || tag == "o" || tag.starts_with("B_") || tag.starts_with("b-")
+    };
+    let advice = "correct it, or if it is meant, list all the tags (`.labels(..)`)";
+    if let Some(tag) = tags.iter().find(|tag| is_odd(tag)) {
+        return Err(error!(
+            Data,
+            "the tag `{tag}` is not written like `O`, `B-PER` or `I-PER`; {advice}"
+        ));
+    }
+    let mut spellings = std::collections::HashMap::new();
+    for tag in tags {
+        if let Some(other) = spellings.insert(tag.to_lowercase(), tag) {
+            return Err(error!(
+                Data,
+                "the tags `{other}` and `{tag}` differ only in letter case; {advice}"
+            ));
+        }
+    }
+    Ok(())
+}
+
 impl Labels {
     /// The tags that occur: `O` first, and then each kind's. In BIO's scheme, a kind gets both of
     /// its tags even if the data shows only one.
     pub fn of_tags<'a>(texts: impl IntoIterator<Item = &'a TaggedText>) -> Result<Self> {
         let tags = texts.into_iter().flat_map(|text| &text.units).map(|unit| &*unit.tag);
         let tags = BTreeSet::from_iter(tags);
+        check_spelling(&tags)?;
         let is_bio = !tags.iter().any(|tag| matches!(parsed(tag), Some(('E' | 'S', _))));
         let kinds = tags.iter().filter_map(|tag| tag.strip_prefix("B-").or(tag.strip_prefix("I-")));
         let both =

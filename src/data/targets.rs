@@ -125,7 +125,7 @@ impl Labels {
         ensure!(
             !names.is_empty(),
             Data,
-            "the texts have no labels; expected a column `label`, unless you name another"
+            "the texts have no labels; expected a column `label`, unless you name another; pairs that all match train an embedder (`.task(Task::Embed)`)"
         );
         let (numeric, words): (Vec<&String>, Vec<_>) =
             names.iter().partition(|name| name.parse::<f64>().is_ok_and(f64::is_finite));

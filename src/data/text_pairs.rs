@@ -184,7 +184,8 @@ impl TextPairs {
             None => format!("anchors with their positives ({})", listed(texts)),
         };
         let (modules, mut pairs, mut dropped) = (Some(Arc::new(modules)), Vec::new(), 0);
-        let remarks = table.read(
+        let lacks_scores = score.is_none() && texts[0].ends_with('1');
+        let mut remarks = table.read(
             |row, form| pairs_of(row, form, &encoders),
             |chunk| {
                 for (line, own) in chunk {
@@ -202,6 +203,12 @@ impl TextPairs {
             Data,
             "there is nothing to learn from: all rows are marked as not to be learned"
         );
+        if lacks_scores {
+            let advice = "if a column says how alike they are, name it (`.label_column(..)`)";
+            remarks
+                .warnings
+                .push(format!("there is no `score`, so every pair counts as a match; {advice}"));
+        }
         let negatives = pairs.iter().any(|pair| pair.sentences.len() > 2);
         let form = form + if negatives { " and negatives" } else { "" };
         let truncated =

@@ -237,7 +237,13 @@ impl Texts {
         };
         let encoded = self.rows.par_iter().map(encode).collect::<Result<Vec<_>>>()?;
         let truncated = encoded.iter().filter(|(_, cut)| *cut).count();
-        let keys = encoded.iter().map(|(example, _)| row_key([example.ids()])).collect();
+        // The passages of one query stay on one side of a split.
+        let is_ranked =
+            self.columns.first().is_some_and(|it| ["query", "question"].contains(&&**it));
+        let key = |it: &TextExample| {
+            it.query.filter(|_| is_ranked).unwrap_or_else(|| row_key([it.ids()]))
+        };
+        let keys = encoded.iter().map(|(example, _)| key(example)).collect();
         let examples = encoded.into_iter().map(|(example, _)| example).collect();
         let form = format!("texts to classify ({})", listed(&self.columns));
         let (remarks, dropped) = (self.remarks.clone(), self.excluded);

@@ -32,12 +32,21 @@ pub struct Backend {
     /// The engine, unless it is the CPU's fused kernels. It has the device and the type either way.
     pub(crate) tensors: Tensors,
     is_fused: bool,
+    /// When the fused kernels multiply dense frozen weights in 16-bit integers.
+    integers: When,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum When {
+    Never,
+    InTraining,
+    Always,
 }
 
 impl Backend {
     /// The CPU's fused kernels, in `f32`. Every model starts out here.
     pub fn cpu() -> Self {
-        Self { tensors: Tensors::new(), is_fused: true }
+        Self { tensors: Tensors::new(), is_fused: true, integers: When::Never }
     }
 
     /// How many GPUs can be used: none without the feature `cuda` or `metal`.
@@ -97,8 +106,10 @@ impl Backend {
         true
     }
 
-    /// The same with activations and dense weights in `f32` or `bf16`. On the CPU, `bf16` takes the
-    /// [portable](Self::portable) forms.
+    /// The same with activations and dense weights in `f32` or `bf16`.
+    ///
+    /// The CPU's fused kernels always keep activations in `f32`. For `bf16` they multiply frozen
+    /// weights in 16-bit integers, which is more exact, and on x86 up to twice as fast as `f32`.
     pub fn with_dtype(mut self, dtype: DType) -> Result<Self> {
         ensure!(
             matches!(dtype, DType::F32 | DType::BF16),
@@ -108,8 +119,28 @@ impl Backend {
         );
         let is_wide = dtype == DType::F32;
         ensure!(is_wide || self.has_bf16(), Config, "{self} has no bf16; use f32");
-        (self.is_fused, self.tensors.dtype) = (self.is_fused && is_wide, dtype);
+        self.integers = if is_wide { When::Never } else { When::Always };
+        self.tensors.dtype = dtype;
         Ok(self)
+    }
+
+    /// The same with [16-bit integers](Self::with_dtype) in the steps of training, and `f32` for
+    /// evaluating and generating. It is what a [`Job`](crate::job::Job) trains on by default. It
+    /// changes only the CPU's fused kernels.
+    #[must_use]
+    pub fn training_in_integers(self) -> Self {
+        Self { integers: When::InTraining, ..self }
+    }
+
+    /// The backend for one call, which belongs to a training step or not.
+    pub(crate) fn for_call(&self, is_in_step: bool) -> Self {
+        let starts = is_in_step && self.integers == When::InTraining;
+        Self { integers: if starts { When::Always } else { self.integers }, ..self.clone() }
+    }
+
+    /// Whether dense frozen weights are multiplied in integers.
+    pub(crate) fn takes_integers(&self) -> bool {
+        self.is_fused && self.integers == When::Always
     }
 
     /// The same on nothing but candle's tensor operations, as Metal always is. Elsewhere that is
@@ -127,7 +158,7 @@ impl Backend {
 
     /// The precision of activations.
     pub fn dtype(&self) -> DType {
-        self.tensors.dtype
+        if self.is_fused { DType::F32 } else { self.tensors.dtype }
     }
 
     /// Whether it is the [CPU's fused kernels](Self::cpu).
@@ -156,7 +187,7 @@ impl Backend {
     /// An engine for one call. It keeps what it uploads, such as indices, for as long as it lives.
     pub(crate) fn new_engine(&self, pool: &Pool) -> Arc<dyn Engine> {
         match self.is_fused {
-            true => Arc::new(Cpu(pool.clone())),
+            true => Arc::new(Cpu(pool.clone(), self.takes_integers())),
             false => Arc::new(self.tensors.afresh()),
         }
     }
@@ -226,7 +257,12 @@ impl fmt::Display for Backend {
             None if self.is_fused => "fused kernels",
             None => "portable forms",
         };
-        write!(f, ", {}, {kernels}", self.dtype().as_str())
+        let integers = match self.integers {
+            When::Always if self.is_fused => " with 16-bit products",
+            When::InTraining if self.is_fused => " with 16-bit products in training",
+            _ => "",
+        };
+        write!(f, ", {}{integers}, {kernels}", self.dtype().as_str())
     }
 }
 

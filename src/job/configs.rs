@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use candle_core::DType;
+
 use super::builder::{Job, note, warning, with};
 use super::settings::Settings;
 use crate::Backend;
@@ -36,8 +38,15 @@ impl Job {
             "cpu" | "auto" if gpus == 0 => Backend::cpu(),
             _ => Backend::gpu(index.parse().unwrap_or(self.cluster.local_rank() % gpus.max(1)))?,
         };
-        let backend = if let Some(dtype) = dtype { backend.with_dtype(dtype)? } else { backend };
-        let backend = if portable { backend.portable() } else { backend };
+        // Settings of an earlier version keep the arithmetic that they meant.
+        let was_portable =
+            self.has_fixed_defaults && backend.is_fused() && dtype == Some(DType::BF16);
+        let backend = match dtype {
+            Some(dtype) => backend.with_dtype(dtype)?,
+            None if self.has_fixed_defaults => backend,
+            None => backend.training_in_integers(),
+        };
+        let backend = if portable || was_portable { backend.portable() } else { backend };
         if kind == "auto" && gpus == 0 && cfg!(feature = "cuda") {
             warning!(self, "no GPU was found, so the CPU computes; `.device(\"cuda\")` says why");
         } else if !backend.is_fused() {

@@ -81,7 +81,7 @@ impl Job {
         ensure!(
             !checkpoint.is_for_classification(),
             Config,
-            "{} is for classification, and only a language model can be saved quantized; give `.quantize(..)` to train, eval or predict instead",
+            "{} is no language model, and only those can be saved quantized; give `.quantize(..)` to train, eval or predict instead",
             checkpoint.name()
         );
         let methods = "`.quantize(Quantization::Int8)` or `.quantize(Quantization::Nf4)`";

@@ -125,6 +125,16 @@ impl<'a> Reader<'a> {
                 Vec::from_iter(labels.iter().take(8).map(|(label, n)| format!("{label:?} {n}")));
             shown.extend((labels.len() > shown.len()).then(|| "...".into()));
             note!(job, "  {} ({})", counted(labels.len(), "label"), shown.join(", "));
+            let is_known = |part: &str| labels.iter().any(|it| it.0 == part.trim());
+            let marks = [',', ';', '|'];
+            let joined =
+                labels.iter().find(|it| it.0.contains(marks) && it.0.split(marks).any(is_known));
+            if let Some((label, _)) = joined.filter(|_| !job.has("problem_type")) {
+                warning!(
+                    job,
+                    "{name}: {label:?} counts as one label; for several, give `.problem_type(ProblemType::MultiLabel)`"
+                );
+            }
         }
         if let all @ [_, ..] = T::feedback(&examples) {
             let good = all.iter().filter(|feedback| feedback.is_desirable).count();

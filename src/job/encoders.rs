@@ -213,6 +213,7 @@ impl Learner for Tagger {
     }
 
     fn ready(&mut self, texts: &[TaggedText], settings: &Settings, is_new: bool) -> Result<()> {
+        note!(settings.job, "the tags are {}", crate::wording::some_of(self.labels(), ", "));
         if is_new && !self.has_trained_head() {
             note!(settings.job, "fitting the new head to the frozen model");
             self.fit_head(texts)?;

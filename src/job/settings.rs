@@ -46,7 +46,7 @@ settings! {
         Pinned no_double_quant: bool;
         /// Where to compute: auto (a GPU if there is one), cpu, cuda, cuda:N or metal.
         Stored device: String = "auto" by device;
-        /// The precision of activations. Default: bf16 on a GPU, f32 on the CPU.
+        /// The precision. Default: bf16 on a GPU; the CPU trains with 16-bit products, and does all else in f32.
         Stored dtype: Option<DType>, "TYPE";
         /// Use candle's tensor operations in place of our kernels, as Metal does; slow, for checking.
         Stored portable: bool;

@@ -128,7 +128,7 @@ impl CausalLm {
             Data,
             "the batch has no supervised token"
         );
-        let stages = self.scored(batch, pass, |scores| Arc::new(LogProbs(scores)))?;
+        let stages = self.scored(batch, pass, false, |scores| Arc::new(LogProbs(scores)))?;
         Ok(run(stages, pass, self.backend())?.flatten_all()?)
     }
 
@@ -199,9 +199,14 @@ impl CausalLm {
 
     /// `[[the summed loss, the number of right guesses]]` for the supervised tokens, if there are any.
     pub(crate) fn cross_entropy(&self, batch: &[&Example], pass: &Pass) -> Result<Option<Tensor>> {
-        let mut total = Vec::new();
-        for (part, pass) in self.parts(batch, pass) {
-            let stages = self.loss_stages(part, &pass)?;
+        let most = tokens::part_tokens(pass.part_tokens(), self.backend());
+        let shared = self.shared_parts(batch, most, pass)?;
+        let (shares, lengths) = (shared.is_some(), batch.iter().map(|example| scored_len(example)));
+        let (parts, mut total) =
+            (shared.unwrap_or_else(|| tokens::parts(lengths, most)), Vec::new());
+        for (part, pass) in parts.iter().zip(pass.split(parts.iter().map(|part| part.start))) {
+            let part = &batch[part.clone()];
+            let stages = self.scored(part, &pass, shares, |scores| Arc::new(scores))?;
             if part.iter().any(|example| example.is_supervised()) {
                 total.push(chain(stages));
             }
@@ -210,45 +215,28 @@ impl CausalLm {
         is_supervised.then(|| run(vec![Arc::new(Total(total))], pass, self.backend())).transpose()
     }
 
-    /// The batch in parts that go through the model one after another, each with its pass.
-    fn parts<'a, 'e>(
-        &self,
-        batch: &'a [&'e Example],
-        pass: &Pass,
-    ) -> Vec<(&'a [&'e Example], Pass)> {
-        let most = tokens::part_tokens(pass.part_tokens(), self.backend());
-        let parts = tokens::parts(batch.iter().map(|example| scored_len(example)), most);
-        let passes = pass.split(parts.iter().map(|part| part.start));
-        parts.iter().map(|part| &batch[part.clone()]).zip(passes).collect()
-    }
-
     /// The stages that end in the scores of [`CrossEntropy`].
     pub(super) fn loss_stages(&self, batch: &[&Example], pass: &Pass) -> Result<Vec<AnyOp>> {
-        self.scored(batch, pass, |scores| Arc::new(scores))
+        self.scored(batch, pass, false, |scores| Arc::new(scores))
     }
 
-    /// The stages that end in what `last` makes of the head and the supervised tokens.
+    /// The stages that end in what `last` makes of the head and the supervised tokens. If it
+    /// `shares`, a beginning that several examples have goes through them once.
     fn scored(
         &self,
         batch: &[&Example],
         pass: &Pass,
+        shares: bool,
         last: fn(CrossEntropy) -> AnyOp,
     ) -> Result<Vec<AnyOp>> {
-        let (mut sequences, mut rows, mut targets) = (Vec::new(), Vec::new(), Vec::new());
-        let mut start = 0;
-        for example in batch {
-            self.check_example(example)?;
-            let len = scored_len(example);
-            sequences.push(&example.ids()[..len]);
-            for (at, target) in example.targets() {
-                rows.push((start + at) as u32);
-                targets.push(target);
-            }
-            start += len;
-        }
-        let score = |pass: &Pass| last(self.scores(targets, pass));
-        let lengths = batch.iter().map(|example| example.ids().len()).collect();
-        Ok(self.stages(&Tokens { lengths, ..Tokens::new(sequences, pass) }, &rows, score))
+        batch.iter().try_for_each(|example| self.check_example(example))?;
+        let sequences = batch.iter().map(|example| &example.ids()[..scored_len(example)]);
+        let (tokens, own_rows) = match shares {
+            true => Tokens::sharing(&Vec::from_iter(sequences), pass),
+            false => apart(batch, pass),
+        };
+        let (rows, targets) = supervised(batch, &own_rows);
+        Ok(self.stages(&tokens, &rows, |pass| last(self.scores(targets, pass))))
     }
 
     pub(super) fn scores(&self, targets: Vec<u32>, pass: &Pass) -> CrossEntropy {
@@ -276,6 +264,22 @@ impl CausalLm {
 /// The tokens that the model has to read: nothing after the last scored one can change the loss.
 pub(super) fn scored_len(example: &Example) -> usize {
     example.targets().last().map_or(1, |(at, _)| at + 1)
+}
+
+/// The examples end to end, and the rows of each.
+pub(super) fn apart(examples: &[&Example], pass: &Pass) -> (Tokens<'static>, Vec<Vec<u32>>) {
+    let sequences = examples.iter().map(|example| &example.ids()[..scored_len(example)]);
+    let lengths = examples.iter().map(|example| example.ids().len()).collect();
+    let tokens = Tokens { lengths, ..Tokens::new(sequences, pass) };
+    let rows = tokens.sequences.iter().map(|own| (own.start as u32..own.end as u32).collect());
+    let rows = rows.collect();
+    (tokens, rows)
+}
+
+/// The rows that are scored, given those of each example, and the token that each is to predict.
+pub(super) fn supervised(examples: &[&Example], rows: &[Vec<u32>]) -> (Vec<u32>, Vec<u32>) {
+    let both = examples.iter().zip(rows);
+    both.flat_map(|(example, own)| example.targets().map(|(at, target)| (own[at], target))).unzip()
 }
 
 impl fmt::Debug for CausalLm {

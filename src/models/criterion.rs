@@ -6,7 +6,7 @@ use std::sync::Arc;
 use candle_core::Tensor;
 use parking_lot::Mutex;
 
-use super::causal_lm::{CausalLm, scored_len};
+use super::causal_lm::{CausalLm, apart, scored_len, supervised};
 use super::tokens::{self, Tokens};
 use crate::data::Example;
 use crate::engine::kernels::gemm::FEW_ROWS;
@@ -92,11 +92,7 @@ impl CausalLm {
     ) -> Result<AnyOp> {
         examples.iter().try_for_each(|example| self.check_example(example))?;
         let (tokens, own_rows) = self.tokens_of(examples, pass);
-        let (mut rows, mut targets) = (Vec::new(), Vec::new());
-        for (example, own) in examples.iter().zip(own_rows) {
-            rows.extend(example.targets().map(|(at, _)| own[at]));
-            targets.extend(example.targets().map(|(_, target)| target));
-        }
+        let (mut rows, mut targets) = supervised(examples, &own_rows);
         for list in [&mut rows, &mut targets] {
             list.resize(list.len().max(LEAST_ROWS), 0);
         }
@@ -109,15 +105,8 @@ impl CausalLm {
     /// With the rows of each example.
     fn tokens_of(&self, examples: &[&Example], pass: &Pass) -> (Tokens<'_>, Vec<Vec<u32>>) {
         let mut sequences = Vec::from_iter(examples.iter().map(|it| &it.ids()[..scored_len(it)]));
-        let lengths = Vec::from_iter(examples.iter().map(|example| example.ids().len()));
-        let longest = lengths.iter().copied().max().unwrap_or(0);
-        let mut ropes = self.body.blocks.iter().filter_map(|it| it.spec.attention()?.rope.as_ref());
-        // RoPE that depends on a sequence's length turns the same beginning in several ways.
-        if ropes.any(|rope| rope.stretched(longest).is_some()) {
-            let tokens = Tokens { lengths, ..Tokens::new(sequences, pass) };
-            let rows = |own: &std::ops::Range<usize>| (own.start as u32..own.end as u32).collect();
-            let rows = tokens.sequences.iter().map(rows).collect();
-            return (tokens, rows);
+        if !self.turns_alike(examples) {
+            return apart(examples, pass);
         }
         let shared = Tokens::sharing(&sequences, pass);
         if shared.0.len() >= LEAST_ROWS {

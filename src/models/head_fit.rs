@@ -86,8 +86,7 @@ impl Problem<'_> {
                 };
                 logits.chunks_mut(outputs).zip(256 * block..).map(of_row).sum::<f64>()
             });
-        let freedom = std::env::var("FREEDOM").map_or(FREEDOM, |it| it.parse().unwrap()); // TUNE
-        let mut gradient = Vec::from_iter(weights.iter().map(|weight| weight / freedom));
+        let mut gradient = Vec::from_iter(weights.iter().map(|weight| weight / FREEDOM));
         gradient.chunks_mut(width).for_each(|row| row[width - 1] = 0.0);
         let penalty = f64::from(vector::dot(&gradient, weights)) / 2.0;
         let slopes = View::new(&logits, rows, outputs).t();

@@ -22,6 +22,7 @@ mod mixture;
 mod named;
 mod options;
 mod pooling;
+mod prefixes;
 mod pretrained;
 mod prompting;
 mod save;

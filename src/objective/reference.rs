@@ -15,8 +15,8 @@ pub(super) struct Reference {
     pub model: CausalLm,
     /// Of its adapter's values, if it has any.
     checksum: Option<u64>,
-    /// By the checksum of their examples.
-    known: Mutex<HashMap<u64, Vec<f64>>>,
+    /// By the checksum of their examples, and whether a training step asked, which may round otherwise.
+    known: Mutex<HashMap<(u64, bool), Vec<f64>>>,
 }
 
 impl Reference {
@@ -28,7 +28,7 @@ impl Reference {
     /// The log-probability of each example's reply. It is computed once, and apart from any batch,
     /// so that a resumed run finds the same bits on any backend.
     pub fn log_probs(&self, examples: &[Example], pass: &Pass) -> Result<Vec<f64>> {
-        let key = of_examples(examples);
+        let key = (of_examples(examples), pass.is_in_step());
         if let Some(sums) = self.known.lock().get(&key) {
             return Ok(sums.clone());
         }

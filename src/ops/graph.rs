@@ -82,7 +82,8 @@ struct Node {
 
 impl Node {
     fn run(&self, x: &Tensor) -> Result<(Array, Backward)> {
-        let cx = Context::of(&*self.op, &self.backend, &self.pass.pool)?;
+        let backend = self.backend.for_call(self.pass.is_in_step());
+        let cx = Context::of(&*self.op, &backend, &self.pass.pool)?;
         let x = x.detach().to_dtype(self.backend.dtype())?;
         let forward = || self.op.clone().forward(cx.engine.import(&x).into(), self.needs_dx, &cx);
         let (y, backward) = self.backend.run(forward)?;

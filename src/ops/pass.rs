@@ -62,6 +62,11 @@ impl Pass {
         self.key.is_some() && !self.is_rehearsal
     }
 
+    /// Whether it is a training pass, or was made from one.
+    pub(crate) fn is_in_step(&self) -> bool {
+        self.key.or(self.dormant_key).is_some()
+    }
+
     /// The sums over all ranks of the model's [survey](crate::train::Model::survey), if the trainer
     /// has made one.
     pub fn survey(&self) -> Option<&[f64]> {

@@ -41,12 +41,14 @@ impl Pins {
     pub fn for_ranks(mut self, model: &impl ModuleTree) -> Result<Self> {
         let backend = backend_of(model)?;
         let device = if backend.device().is_cpu() { "the CPU" } else { "a GPU" };
+        let rounds = backend.for_call(true).takes_integers();
+        let products = if rounds { " with 16-bit products" } else { "" };
         let more = [
             (
                 "the checksum of the base weights",
                 format!("{:016x}", key_of(&format!("{:?}", Fingerprint::of(model)?))),
             ),
-            ("the device", format!("{device} in {}", backend.dtype().as_str())),
+            ("the device", format!("{device} in {}{products}", backend.dtype().as_str())),
         ];
         self.0.extend(more.map(|(name, value)| (name.into(), value)));
         Ok(self)

@@ -21,11 +21,11 @@ fn a_run_in_bf16_resumes_bit_for_bit_and_also_on_another_backend() {
         workspace(),
         "--quantize nf4 --dropout 0.1 --steps 4 --save-every 2 --lr 0.01 --eval-data data.csv",
     );
-    let whole = run(&folder, &format!("{TRAIN} {flags} --dtype bf16 --out a"));
+    let whole = run(&folder, &format!("{TRAIN} {flags} --portable --dtype bf16 --out a"));
     assert_mentions(&whole.stderr(), &["computing on", "bf16"]);
     let (loss, expected) =
         (whole.json()["eval_loss_after"].as_f64().unwrap(), weights_in(&folder, "a"));
-    for other in ["", "--device cpu --dtype f32"] {
+    for other in ["", "--device cpu --dtype f32 --portable=false"] {
         fs::remove_file(folder.path().join("a/checkpoints/run.json")).unwrap();
         let resumed = run(&folder, &format!("train --json --resume --out a {other}"));
         assert_mentions(&resumed.stderr(), &["resuming after step 2"]);

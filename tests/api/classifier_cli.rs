@@ -59,7 +59,7 @@ fn a_classifier_trains_evaluates_and_predicts_by_name() {
     run("merge --adapter out --out merged --json").json();
     run("generate --model merged --prompt a").assert_fails(&["`predict`"]);
     run("quantize --model merged --quantize int8 --out small")
-        .assert_fails(&["is for classification", "--quantize to train, eval or predict"]);
+        .assert_fails(&["is no language model", "--quantize to train, eval or predict"]);
     let merged = Checkpoint::open(folder.path().join("merged")).unwrap();
     let headless = CausalLm::load(&merged, LoadOptions::new()).unwrap();
     assert_fails(headless.save(folder.path().join("small")), &["without its head"]);

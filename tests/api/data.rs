@@ -187,7 +187,7 @@ fn broken_files_are_refused_with_the_line_and_the_cause() {
         ),
         ("a.jsonl", br#"{"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]}"#, &["packed"]),
         ("a.jsonl", b" \n", &["nothing to learn", "empty"]),
-        ("a.csv", b"text\n", &["nothing to learn", "no rows"]),
+        ("a.csv", b"text\n", &["no rows"]),
         ("a.jsonl", br#"{"text": ""}"#, &["nothing to learn"]),
         (
             "a.jsonl",

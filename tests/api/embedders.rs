@@ -107,7 +107,7 @@ fn retrieval_is_scored_over_all_of_the_data_whatever_the_batch_size() {
     for size in [1, 3, 8] {
         let trainer = Trainer::new(TrainConfig::new().batch_size(size));
         let found = trainer.evaluate(&model, &pairs).unwrap();
-        assert!((found.metrics["mrr"] - mrr).abs() < 1e-9, "{found:?}");
+        assert!((found.metrics.get("mrr").unwrap() - mrr).abs() < 1e-9, "{found:?}");
         assert_close("loss", &[found.loss as f32], &reference("encoders/mean", "loss")[""], 1e-5);
     }
 }

@@ -127,3 +127,15 @@ fn an_embedder_and_a_tagger_train_from_their_settings_to_the_same_adapter() {
         run("predict --adapter out --text a").assert_fails(&["`embed`"]);
     }
 }
+
+#[test]
+fn the_passages_of_a_query_are_held_out_together() {
+    let rows =
+        (0..40).map(|at| format!("q{},p{},{}\n", "a ".repeat(at / 4), " i".repeat(at % 4), at % 2));
+    let folder =
+        workplace(&[("data.csv", &format!("query,passage,label\n{}", String::from_iter(rows)))]);
+    let flags = "--data data.csv --problem-type ranking --eval-split 6 --steps 1 --out out --json";
+    let trained = Run::new(folder.path(), &format!("train {BERT} {flags}"), &[]).json();
+    assert_eq!(trained["data"]["examples"].as_u64().unwrap() % 4, 0);
+    assert!(trained["eval_mrr"].is_number());
+}

@@ -57,6 +57,7 @@ mod own_model;
 mod peft;
 mod pickled;
 mod preference_data;
+mod prefixes;
 mod quantization;
 #[cfg(feature = "cli")]
 mod quantization_cli;

@@ -85,6 +85,11 @@ fn a_bad_row_names_its_fault() {
         assert_fails(read("a.jsonl", row), &["line 1", word]);
     }
     assert_fails(read("a.conll", "a O\ncat\n"), &["line 2"]);
+    assert_fails(read("a.jsonl", r#"{"text": "a", "entities": [[0, 1, "B-X"]]}"#), &["`X`"]);
+    for (first, second) in [("PET", "o"), ("O", "B_PET"), ("B-PET", "FILM"), ("B-PET", "B-pet")] {
+        let texts = read("a.conll", &format!("a {first}\ncat {second}\n")).unwrap();
+        assert_fails(Labels::of_tags(&texts), &[second, "labels"]);
+    }
 }
 
 #[test]
@@ -103,7 +108,7 @@ fn a_long_text_is_learned_and_tagged_in_windows() {
     let mut trainer = Trainer::new(TrainConfig::new().steps(40).lr(0.01).micro_batch_tokens(30));
     trainer.fit(&mut model, &texts).unwrap();
     let evaluation = trainer.evaluate(&model, &texts).unwrap();
-    assert_eq!((evaluation.tokens, evaluation.metrics["f1"]), (90, 1.0));
+    assert_eq!((evaluation.tokens, evaluation.metrics.get("f1").unwrap()), (90, 1.0));
 
     let text = words.join(" ");
     let found = model.predict(&tokenizer, [&text, ""]).unwrap();

@@ -87,7 +87,7 @@ def test_a_trained_embedder_loads_as_an_adapter_and_merged(model, flags, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("model", "flags"), [(MINI, ""), (TINY / "several/model", "--problem-type multi-label")]
+    ("model", "flags"), [(MINI, "--dora"), (TINY / "several/model", "--problem-type multi-label")]
 )
 def test_a_pooled_classifier_loads_only_with_its_pooling(model, flags, tmp_path, capsys):
     out = train(model, DATA / "remarks.csv", f"--task classify {flags}", tmp_path / "out")
@@ -96,7 +96,7 @@ def test_a_pooled_classifier_loads_only_with_its_pooling(model, flags, tmp_path,
     ours = [[row["scores"][label] for label in labels] for row in rows]
     for folder in [out, merge(out)]:
         logits = in_f32(folder).encode(TEXTS, convert_to_tensor=True)
-        assert_close(ours, logits.sigmoid() if flags else logits.softmax(-1), 1e-4)
+        assert_close(ours, logits.softmax(-1) if model == MINI else logits.sigmoid(), 1e-4)
         # The stock class must not find a head to put behind another pooling.
         options = {"num_labels": len(labels), "output_loading_info": True}
         _, found = AutoModelForSequenceClassification.from_pretrained(folder, **options)
@@ -104,11 +104,11 @@ def test_a_pooled_classifier_loads_only_with_its_pooling(model, flags, tmp_path,
     assert json.loads((out / "adapter_config.json").read_text())["task_type"] != "SEQ_CLS"
     asked = tune("predict", "--adapter", out, "--text", ASKED)
     printed = run_snippet(out, capsys)[0]
-    assert sorted(eval(printed)) == sorted(asked["labels"]) if flags else printed == asked["label"]
+    assert printed == (asked.get("label") or str(sorted(asked["labels"])))
 
 
-@pytest.mark.parametrize("model", ["distilbert/distilbert-base-uncased-finetuned-sst-2-english"])
-def test_a_real_classifiers_scores(model, tmp_path):
+def test_a_real_classifiers_scores(tmp_path):
+    model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     rows = tune_lines("predict", "--model", model, "--data", texts_file(tmp_path))
     theirs = pipeline("text-classification", model)(TEXTS, top_k=None, truncation=True)
     for row, found in zip(rows, theirs, strict=True):
@@ -123,12 +123,12 @@ def test_a_reranker_scores_as_it_is_and_after_training(tmp_path, capsys):
 
     before = scores("--model", RANKER)
     assert_close(before, in_f32(RANKER, CrossEncoder).predict(PAIRS), 1e-4)
-    out = train(RANKER, DATA / "relevance.jsonl", "", tmp_path / "out")
+    out = train(RANKER, DATA / "relevance.jsonl", "--dora", tmp_path / "out")
     after = scores("--adapter", out)
     assert after != pytest.approx(before, abs=0.01)
     for folder in [out, merge(out)]:
         assert_close(after, in_f32(folder, CrossEncoder).predict(PAIRS), 1e-4)
-    asked = tune("predict", "--adapter", out, "--text", ASKED)["score"]
+    asked = tune("predict", "--adapter", out, "--text", ASKED, "--text-pair", ASKED)["score"]
     assert float(run_snippet(out, capsys)[0]) == pytest.approx(asked, abs=1e-4)
 
 

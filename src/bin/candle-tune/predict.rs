@@ -76,6 +76,11 @@ pub fn run(args: &Args, job: Job, as_json: bool, console: &Console) -> Result<()
             "the model gives a number, so --top-k and --threshold do not apply",
         ));
     }
+    if labels.problem_type() == ProblemType::Ranking && rows.rows().any(|row| row.text.is_some()) {
+        console.warn(
+            "a reranker scores pairs; give --text-pair, or a table with `query` and `passage`",
+        );
+    }
     let (header, blank) = (args.header(labels), args.answer(labels, None));
     Printer { console, format, header, blank }.print(&rows, "predicting", |range| {
         let predictions = match &examples {

@@ -6,4 +6,4 @@ mod read;
 mod write;
 
 pub(crate) use layers::{AfterPooling, Dense, Modules, PoolingMode};
-pub(crate) use write::{HEAD_WEIGHTS, MODULE_FILES};
+pub(crate) use write::{HEAD_WEIGHTS, MODULE_FILES, cross_encoder_files};

@@ -24,6 +24,26 @@ pub(crate) const MODULE_FILES: [&str; 6 + 2 * MOST_DENSE] = [
     HEAD_WEIGHTS,
 ];
 
+/// The files of a `CrossEncoder`, whose score is its logit or the sigmoid of that.
+pub(crate) fn cross_encoder_files(gives_logit: bool) -> Vec<(String, Vec<u8>)> {
+    let class = "sentence_transformers.models.Transformer";
+    let activation = if gives_logit { "linear.Identity" } else { "activation.Sigmoid" };
+    let activation = format!("torch.nn.modules.{activation}");
+    let text = json!({ "text": { "method": "forward", "method_output_name": "logits" } });
+    let files = [
+        (LIST, json!([{ "idx": 0, "name": "0", "path": "", "type": class }])),
+        (
+            BODY,
+            json!({
+                "transformer_task": "sequence-classification", "modality_config": text,
+                "module_output_name": "scores",
+            }),
+        ),
+        (MODEL, json!({ "model_type": "CrossEncoder", "activation_fn": activation })),
+    ];
+    files.map(|(name, json)| (name.into(), format!("{json:#}\n").into())).into()
+}
+
 impl Modules {
     /// Each with its path in a model's folder.
     pub fn files(&self) -> Result<Vec<(String, Vec<u8>)>> {

@@ -53,8 +53,8 @@ fn sentence(lines: Vec<(usize, Vec<u8>)>) -> Result<Raw> {
         ensure!(
             cells.len() == widths[0],
             Data,
-            "line {line} has {} columns, and the sentence's first has {}; each line needs a word first and its tag last",
-            cells.len(),
+            "this sentence's word at line {line} has {}, and its first has {}; each line needs a word first and its tag last",
+            crate::wording::counted(cells.len(), "column"),
             widths[0]
         );
         words.push(cells[0].into());

@@ -150,7 +150,7 @@ impl<'a, F: Sync> Table<'a, F> {
             Some(fault) => remarks.warnings.push(format!("the first bad row is at {fault}")),
             None => {}
         }
-        ensure!(rows > 0, Data, "there is nothing to learn from: it has no rows");
+        ensure!(rows > 0, Data, "it has no rows");
         Ok(Remarks { skipped: self.faults.count, ..remarks })
     }
 }

@@ -15,7 +15,8 @@ use crate::engine::kernels::relative::Relative;
 use crate::engine::kernels::{Pool, View, activation, end_to_end, parallel, vector};
 use crate::engine::{Array, Floats, Gradients};
 
-pub(in crate::engine) struct Cpu(pub Pool);
+/// With whether it multiplies dense frozen weights in integers too.
+pub(in crate::engine) struct Cpu(pub Pool, pub bool);
 
 /// Changes each row in place, in parallel.
 fn map_rows(x: Array, change: impl Fn(usize, &mut [f32]) + Sync) -> Result<Array> {
@@ -271,7 +272,7 @@ impl Engine for Cpu {
 
     fn linear(&self, x: &Array, layers: &[LinearLayer], _: bool) -> Result<(Array, Saved)> {
         let inner = linear::inner(x.buffer(), layers);
-        Ok((linear::forward(x.buffer(), layers, &inner).into(), inner))
+        Ok((linear::forward(x.buffer(), layers, &inner, self.1).into(), inner))
     }
 
     fn linear_saved(&self, x: &Array, layers: &[LinearLayer]) -> Result<Saved> {
@@ -279,7 +280,7 @@ impl Engine for Cpu {
     }
 
     fn linear_backward(&self, of: LinearBackward<'_>, to: &mut Gradients) -> Result<Option<Array>> {
-        linear::backward(of, to)
+        linear::backward(of, to, self.1)
     }
 
     fn embedding(&self, lookup: &Lookup) -> Result<(Array, Saved)> {

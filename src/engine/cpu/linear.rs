@@ -51,7 +51,12 @@ fn changes(factors: &Factors, x: &Buffer, u: &Buffer) -> Option<[Buffer; 3]> {
     Some([inner, initial, outer])
 }
 
-pub(super) fn forward(x: &Buffer, layers: &[LinearLayer], inner: &[Array]) -> Buffer {
+pub(super) fn forward(
+    x: &Buffer,
+    layers: &[LinearLayer],
+    inner: &[Array],
+    in_integers: bool,
+) -> Buffer {
     let mut y = x.with_cols(layers.iter().map(|layer| layer.weight.shape().0).sum());
     let mut inner = inner.iter().map(Array::buffer);
     let operands = Vec::from_iter(layers.iter().map(|layer| {
@@ -67,7 +72,7 @@ pub(super) fn forward(x: &Buffer, layers: &[LinearLayer], inner: &[Array]) -> Bu
         (out, rest) = rest.split_columns(cols.len());
         let begun = weights::multiply_patched(weight, x, &mut out);
         let turned = turned.as_ref().map(|values| View::new(values, cols.len(), x.cols()).into());
-        let rhs = turned.unwrap_or_else(|| weights::rhs(weight));
+        let rhs = turned.unwrap_or_else(|| weights::rhs(weight).in_integers(in_integers));
         let mut terms = Vec::from_iter((!begun).then(|| (x.view(), rhs.t())));
         match adapter {
             Some((Some([inner, initial, outer]), _, b)) => terms.extend([
@@ -87,6 +92,7 @@ pub(super) fn forward(x: &Buffer, layers: &[LinearLayer], inner: &[Array]) -> Bu
 pub(super) fn backward(
     LinearBackward { layers, x, saved, dy, needs_dx, .. }: LinearBackward<'_>,
     gradients: &mut Gradients,
+    in_integers: bool,
 ) -> Result<Option<Array>> {
     let (dy, mut inner, mut adapters) = (dy.buffer(), saved.iter().map(Array::buffer), Vec::new());
     for (layer, cols) in with_columns(layers) {
@@ -102,7 +108,7 @@ pub(super) fn backward(
         }
         add_to_a(&adapters, x.buffer(), gradients);
     }
-    Ok(needs_dx.then(|| input_gradient(layers, dy, &adapters).into()))
+    Ok(needs_dx.then(|| input_gradient(layers, dy, &adapters, in_integers).into()))
 }
 
 pub(super) fn add_to_bias(bias: Option<&Tensor>, dy: View<'_>, gradients: &mut Gradients) {
@@ -153,7 +159,12 @@ fn add_to_a(adapters: &[(&Factors, Buffer)], x: &Buffer, gradients: &mut Gradien
 }
 
 /// `dx = Σ dy·W + dropout(du·A) − du₀·A₀`
-fn input_gradient(layers: &[LinearLayer], dy: &Buffer, inner: &[(&Factors, Buffer)]) -> Buffer {
+fn input_gradient(
+    layers: &[LinearLayer],
+    dy: &Buffer,
+    inner: &[(&Factors, Buffer)],
+    in_integers: bool,
+) -> Buffer {
     let a: Vec<_> = inner.iter().map(|(factors, _)| Floats::of(&factors.a)).collect();
     let parts = || with_columns(layers).map(|(layer, cols)| (layer, dy.view().columns(cols)));
     let bases = Vec::from_iter(parts().map(|(layer, dy)| (dy, layer.weight.borrow())));
@@ -164,7 +175,7 @@ fn input_gradient(layers: &[LinearLayer], dy: &Buffer, inner: &[(&Factors, Buffe
     }));
     let (mut terms, mut masked) = (Vec::<Term<'_>>::new(), Vec::new());
     for (dy, rhs) in bases.iter().map(|(dy, weight)| (dy, weights::rhs(weight))) {
-        terms.push((dy.columns(0..rhs.shape().0), rhs));
+        terms.push((dy.columns(0..rhs.shape().0), rhs.in_integers(in_integers)));
     }
     terms.extend(initial.iter().map(|(du, a)| (du.view(), a.view().into())));
     for ((factors, du), a) in inner.iter().zip(&a) {

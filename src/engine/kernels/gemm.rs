@@ -28,7 +28,7 @@ pub(crate) const FEW_ROWS: usize = 24;
 const DOT_DEPTH: usize = 32;
 /// Up to this many columns, as for an adapter's rank, packing the right side costs next to nothing.
 const FEW_COLUMNS: usize = 64;
-/// A quantized weight narrower than this stays in `f32`: rounding would cost what integers save.
+/// A weight narrower than this stays in `f32`: rounding would cost what integers save.
 const INTEGER_SIZE: usize = 128;
 
 thread_local! {
@@ -124,7 +124,7 @@ impl<'a> Rounded<'a> {
     fn place(&mut self, (lhs, rhs): Term<'a>) -> Option<usize> {
         let is_tall = lhs.rows() > 2 && !is_for_dots((lhs, rhs));
         let is_large = is_tall && lhs.cols().min(rhs.shape().1) >= INTEGER_SIZE;
-        rhs.for_integers().filter(|_| is_large && lhs.is_row_major() && integer::is_faster())?;
+        (is_large && lhs.is_row_major() && integer::is_faster()).then(|| rhs.for_integers())??;
         if rhs.int8_columns().is_none() {
             Steps::of(rhs); // measured here, and not by every task at once
         }

@@ -1,7 +1,7 @@
-//! The product with a quantized weight, in 16-bit integers.
+//! The product with a frozen weight, in 16-bit integers.
 //!
 //! On x86 one instruction multiplies twice as many of these as of `f32`. The rounding disturbs an
-//! output by about 0.03%, where int8 has already done so by 1% and NF4 by 9%.
+//! output by about 0.03%, where bf16 would by 0.2%, int8 by 1% and NF4 by 9%.
 
 use std::ops::Range;
 

@@ -8,11 +8,11 @@ use pulp::Simd;
 use rayon::prelude::*;
 
 use super::copies::Copies;
-use super::quantized::{Format, Quantized};
+use super::quantized::{Format, Quantized, median};
 use super::random::derive;
 use super::simd::dispatched;
 use super::values::CHUNK;
-use super::{Checksum, Precision, Values};
+use super::{Checksum, Precision, Values, vector};
 use crate::error::{Result, ensure};
 
 #[derive(PartialEq)]
@@ -43,8 +43,8 @@ pub(crate) struct Matrix {
     held: Held,
     rows: usize,
     cols: usize,
-    /// See [`Quantized::is_uneven`].
-    pub(super) is_uneven: bool,
+    /// See [`is_uneven`](Self::is_uneven).
+    is_uneven: OnceLock<bool>,
     /// See [`packed`](Self::packed).
     is_packed: bool,
     /// The steps that round it to integers, as it is and transposed, once a product needs them.
@@ -106,7 +106,7 @@ impl Matrix {
 
     fn holding(held: Held, rows: usize, cols: usize) -> Self {
         Self {
-            is_uneven: matches!(&held, Held::Here(Storage::Quantized(codes)) if codes.is_uneven()),
+            is_uneven: OnceLock::new(),
             is_packed: false,
             held,
             rows,
@@ -115,6 +115,26 @@ impl Matrix {
             origin: None,
             copies: Copies::default(),
         }
+    }
+
+    /// Whether some block's largest magnitude towers over the median one's. Their values then cannot
+    /// share one 16-bit step: at this ratio the small ones lose 0.3%.
+    pub(super) fn is_uneven(&self) -> bool {
+        const RATIO: f32 = 256.0;
+        *self.is_uneven.get_or_init(|| {
+            let largest = match self.storage() {
+                Storage::Quantized(codes) => codes.scales(),
+                Storage::Dense(_) => {
+                    let (mut scratch, mut all) = (vec![0.0; self.cols], Vec::new());
+                    for row in 0..self.rows {
+                        let values = self.read(row, 0..self.cols, &mut scratch);
+                        all.extend(values.chunks(64).map(vector::absmax));
+                    }
+                    all
+                }
+            };
+            vector::absmax(&largest) / RATIO > median(largest)
+        })
     }
 
     pub fn rows(&self) -> usize {

@@ -19,24 +19,34 @@ enum Stored<'a> {
 pub(crate) struct Rhs<'a> {
     stored: Stored<'a>,
     pub(super) transposed: bool,
+    may_round: bool,
 }
 
 impl<'a> From<View<'a>> for Rhs<'a> {
     fn from(view: View<'a>) -> Self {
         let transposed = !view.is_row_major();
-        Self { stored: Stored::Dense(if transposed { view.t() } else { view }), transposed }
+        Self {
+            stored: Stored::Dense(if transposed { view.t() } else { view }),
+            transposed,
+            may_round: false,
+        }
     }
 }
 
 impl<'a> From<&'a Matrix> for Rhs<'a> {
     fn from(matrix: &'a Matrix) -> Self {
-        Self { stored: Stored::Frozen(matrix), transposed: false }
+        Self { stored: Stored::Frozen(matrix), transposed: false, may_round: false }
     }
 }
 
 impl<'a> Rhs<'a> {
     pub fn t(self) -> Self {
         Self { transposed: !self.transposed, ..self }
+    }
+
+    /// Lets a dense frozen weight be multiplied in 16-bit integers, as a quantized one always may.
+    pub fn in_integers(self, may_round: bool) -> Self {
+        Self { may_round, ..self }
     }
 
     pub fn shape(&self) -> (usize, usize) {
@@ -58,11 +68,11 @@ impl<'a> Rhs<'a> {
         Some(if self.transposed { view.t() } else { view })
     }
 
-    /// The matrix, if it is quantized and loses next to nothing more as 16-bit integers.
+    /// The matrix, if it may be rounded, and loses next to nothing as 16-bit integers.
     pub(super) fn for_integers(&self) -> Option<&'a Matrix> {
         let Stored::Frozen(matrix) = self.stored else { return None };
-        let suits = matches!(matrix.storage(), Storage::Quantized(_)) && !matrix.is_uneven;
-        (suits || self.int8_columns().is_some()).then_some(matrix)
+        let may_round = self.may_round || matches!(matrix.storage(), Storage::Quantized(_));
+        (self.int8_columns().is_some() || may_round && !matrix.is_uneven()).then_some(matrix)
     }
 
     /// The matrix, if each column here is one of its int8 rows, and so has a single scale.

@@ -110,7 +110,7 @@ pub(super) struct Steps<'a> {
 impl<'a> Steps<'a> {
     /// Those of a right side that is [for integers](Rhs::for_integers).
     pub fn of(rhs: Rhs<'a>) -> Self {
-        let matrix = rhs.for_integers().expect("a quantized matrix");
+        let matrix = rhs.for_integers().expect("a frozen matrix");
         let known = &matrix.steps[usize::from(rhs.transposed)];
         // Measured outside the lock: a thread that waits for others may start another product.
         let steps = known.get().unwrap_or_else(|| {

@@ -149,9 +149,11 @@ fn classify(report: &Report<'_>) -> String {
                 print([(it[\"entity_group\"], it[\"start\"], it[\"end\"]) for it in tagger(\"...\")])\n"
             .into();
     }
+    let problem = report.adapter.labels.as_ref().map(Labels::problem_type);
+    let second = if problem == Some(ProblemType::Ranking) { ", \"...\"" } else { "" };
     format!(
         "# For a pair of texts, give the tokenizer both.\n\
-         inputs = tokenizer(\"...\", truncation=True, max_length={}, return_tensors=\"pt\")\n\
+         inputs = tokenizer(\"...\"{second}, truncation=True, max_length={}, return_tensors=\"pt\")\n\
          logits = model(**inputs.to(model.device)).logits\n{}",
         report.tokenizer.max_length().min(u32::MAX as usize),
         answer(report)

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::{Format, FourBit, Int8, Quantization, Scales, scales};
+use super::{Format, FourBit, Int8, Quantization, Scales};
+use crate::engine::kernels::Values;
 use crate::engine::kernels::simd::prefetch_all;
-use crate::engine::kernels::{Values, vector};
 
 #[derive(PartialEq)]
 pub(crate) enum Quantized {
@@ -39,17 +39,14 @@ impl Quantized {
         }
     }
 
-    /// Whether some scale towers over the median. Values of different scales then cannot share one
-    /// 16-bit step: at this ratio the small ones lose 0.3%.
-    pub fn is_uneven(&self) -> bool {
-        const RATIO: f32 = 256.0;
-        let scales = match self {
+    /// The largest magnitude of each row or block.
+    pub fn scales(&self) -> Vec<f32> {
+        match self {
             Self::Int8(matrix) => matrix.absmax.clone(),
             Self::FourBit(FourBit { codes, block, scales, .. }) => {
                 (0..codes.len().div_ceil(block / 2)).map(|block| scales.get(block)).collect()
             }
-        };
-        vector::absmax(&scales) / RATIO > scales::median(scales)
+        }
     }
 
     /// Fills `out` from `start` in the flattened matrix, which lies in `row`.

@@ -13,4 +13,4 @@ pub(crate) use format::Format;
 pub use format::Quantization;
 pub(crate) use four_bit::FourBit;
 pub(crate) use int8::Int8;
-pub(crate) use scales::{Nested, Scales};
+pub(crate) use scales::{Nested, Scales, median};

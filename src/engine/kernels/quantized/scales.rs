@@ -97,7 +97,7 @@ impl Nested {
 }
 
 /// Of the scales above zero; zero if there are none.
-pub(super) fn median(mut scales: Vec<f32>) -> f32 {
+pub(crate) fn median(mut scales: Vec<f32>) -> f32 {
     scales.retain(|&scale| scale > 0.0);
     let middle = scales.len() / 2;
     if scales.is_empty() { 0.0 } else { *scales.select_nth_unstable_by(middle, f32::total_cmp).1 }

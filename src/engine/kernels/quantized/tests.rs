@@ -6,7 +6,7 @@ use super::*;
 use crate::engine::kernels::gemm::{Rhs, Write, product};
 use crate::engine::kernels::random::derive;
 use crate::engine::kernels::simd::forced::on_every_path;
-use crate::engine::kernels::{Matrix, Values, View, ViewMut};
+use crate::engine::kernels::{Matrix, Precision, Values, View, ViewMut};
 
 fn uniform(len: usize, key: u64) -> Vec<f32> {
     (0..len as u64).map(|i| (derive(key, i) >> 40) as f32 / (1 << 23) as f32 - 1.0).collect()
@@ -130,9 +130,13 @@ fn only_a_ruinous_outlier_turns_double_quantization_off() {
 
 /// Twice `x · Wᵀ` or `x · W`: once written, and once added.
 fn multiply(x: &[f32], weight: &Matrix, transposed: bool) -> Vec<f32> {
+    multiply_as(x, weight, transposed, true)
+}
+
+fn multiply_as(x: &[f32], weight: &Matrix, transposed: bool, rounds: bool) -> Vec<f32> {
     let (depth, cols) = (weight.rows(), weight.cols());
     let (depth, cols) = if transposed { (cols, depth) } else { (depth, cols) };
-    let (rhs, rows) = (Rhs::from(weight), x.len() / depth);
+    let (rhs, rows) = (Rhs::from(weight).in_integers(rounds), x.len() / depth);
     let mut out = vec![f32::NAN; rows * cols];
     let (lhs, rhs) = (View::new(x, rows, depth), if transposed { rhs.t() } else { rhs });
     for write in [Write::Replace, Write::Add] {
@@ -150,7 +154,7 @@ fn assert_product_is_close(
     tolerance: f64,
 ) {
     let decoded = Matrix::new(Values::F32(weight.to_f32()), weight.rows(), weight.cols());
-    let exact = multiply(x, &decoded, transposed);
+    let exact = multiply_as(x, &decoded, transposed, false);
     on_every_path(|| {
         let (found, cols) = (multiply(x, weight, transposed), exact.len() / rows);
         for (found, exact) in found.chunks(cols).zip(exact.chunks(cols)) {
@@ -225,6 +229,24 @@ fn huge_weights_do_not_drown_the_others() {
             for method in Quantization::ALL.into_iter().filter(survives) {
                 let weight = quantized(&values, size, Format::new(method));
                 assert_product_is_close(&x, 28, &weight, transposed, 4e-3);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_dense_weight_is_rounded_only_if_asked_and_if_that_loses_little() {
+    let (rows, cols) = (256, 801);
+    for precision in [Precision::F32, Precision::Bf16, Precision::F16] {
+        for (depth, transposed) in [(cols, true), (rows, false)] {
+            let (mut values, x) = (uniform(rows * cols, 1), uniform(27 * depth, 2));
+            for is_uneven in [false, true] {
+                values[9] = if is_uneven { 1e3 } else { 20.0 };
+                let weight = Matrix::new(Values::rounded(&values, precision), rows, cols);
+                assert_product_is_close(&x, 27, &weight, transposed, 1e-3);
+                let [exact, asked] =
+                    [false, true].map(|it| multiply_as(&x, &weight, transposed, it));
+                assert_eq!(exact == asked, is_uneven);
             }
         }
     }
