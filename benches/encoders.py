@@ -41,9 +41,10 @@ def intents(each: int, folder: Path, part: str) -> Rows:
     return [{"text": text, "label": label} for text, label in rows]
 
 
-def similarities(folder: Path, part: str) -> Rows:
+def similarities(stride: int, folder: Path, part: str) -> Rows:
+    """Of the training part, one row in so many."""
     with (folder / f"stsb-en-{part}.csv").open(newline="", encoding="utf-8") as file:
-        rows = list(csv.reader(file))
+        rows = list(csv.reader(file))[:: stride if part == "train" else 1]
     return [{"sentence1": a, "sentence2": b, "score": float(score) / 5} for a, b, score in rows]
 
 
@@ -66,8 +67,8 @@ class Work(NamedTuple):
 WORK = {
     "intents-10": Work(partial(intents, 10), MINI, "classify", "classify", "accuracy"),
     "intents-40": Work(partial(intents, 40), MINI, "classify", "classify", "accuracy"),
-    "embed": Work(similarities, MINI, "embed", "embed", "spearman"),
-    "rerank": Work(similarities, RANKER, "classify", "rerank", "spearman"),
+    "embed": Work(partial(similarities, 1), MINI, "embed", "embed", "spearman"),
+    "rerank": Work(partial(similarities, 4), RANKER, "classify", "rerank", "spearman"),
     "tag": Work(entities, MINI, "tag", "tag", "f1"),
 }
 
@@ -84,10 +85,10 @@ def run(name: str, args: argparse.Namespace, flags: list[str], folder: Path) -> 
     line = f"{name}: {work.metric} {before:.4f} to {ours[f'eval_{work.metric}']:.4f}"
     seconds, memory = ours["train_seconds"], ours["peak_rss_mib"]
     print(f"{line}, {epochs} epochs, {seconds:.1f} s, {memory:.0f} MiB", flush=True)
-    if work.recipe == "classify" and not args.alone:
+    if work.recipe == "classify" and args.peers != "none":
         score = figures(python("peft_encoders.py", "centroids", *both))["score"]
         print(f"  nearest centroid: {score:.4f}", flush=True)
-    if not args.alone:
+    if args.peers == "all":
         peer = figures(python("peft_encoders.py", work.recipe, *both))
         speed = (epochs / seconds) / (peer["epochs"] / peer["train_seconds"])
         line = "{score:.4f}, {epochs} epochs, {train_seconds:.1f} s, {peak_rss_mib:.0f} MiB"
@@ -103,7 +104,7 @@ def main() -> None:
     parser.add_argument("work", nargs="+", choices=WORK)
     parser.add_argument("--model", help="instead of MiniLM")
     parser.add_argument("--part", choices=["dev", "test"], default="test", help="to evaluate on")
-    parser.add_argument("--alone", action="store_true", help="without the peers")
+    parser.add_argument("--peers", choices=["all", "centroids", "none"], default="all")
     args, flags = parser.parse_known_args()
     for name in args.work:
         with tempfile.TemporaryDirectory() as folder:

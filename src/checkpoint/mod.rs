@@ -14,6 +14,7 @@ mod hub_options;
 mod matrices;
 mod modules;
 mod mxfp4;
+mod own_modules;
 mod save;
 mod shared;
 mod signature;

@@ -4,10 +4,7 @@ use std::collections::HashSet;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use serde_json::Value;
-
 use super::ProblemType;
-use super::files::decoded;
 use crate::error::{Result, ensure, error};
 use crate::wording::some_of;
 
@@ -27,14 +24,6 @@ pub(super) fn integer(label: &str) -> Option<i64> {
 pub(crate) fn number_in(label: &str) -> Option<f32> {
     let truth = label.to_lowercase().parse::<bool>().ok().map(f32::from);
     truth.or(label.replace(',', ".").parse().ok()).filter(|number| number.is_finite())
-}
-
-/// The items of a label that is a list. A table's cell holds one as JSON or as Python prints it.
-pub(super) fn listed_in(label: &str) -> Option<Vec<Value>> {
-    match label.starts_with('[').then(|| decoded(label).ok()).flatten()? {
-        Value::Array(items) => Some(items),
-        _ => None,
-    }
 }
 
 /// Whether it is what data sets, pandas or a spreadsheet write for a row without a label.

@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use serde_json::Value;
 
-use super::labels::{integer, is_missing, listed_in, number_in};
+use super::files::listed_in;
+use super::labels::{integer, is_missing, number_in};
 use super::{Labels, ProblemType, Target, TextExample};
 use crate::error::{Result, ensure, error};
 

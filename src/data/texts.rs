@@ -6,8 +6,7 @@ use rayon::prelude::*;
 use serde_json::{Map, Value};
 
 use super::examples::row_key;
-use super::files::{DataFile, Remarks, listed};
-use super::labels::listed_in;
+use super::files::{DataFile, Remarks, listed, listed_in};
 use super::text_columns::{Content, Text, TextColumns};
 use super::{Examples, ReadOptions, exclusion};
 use crate::Tokenizer;
@@ -29,7 +28,7 @@ pub struct Texts {
 }
 
 /// The token ids of one text or pair, with its label if it has one.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct TextExample {
     ids: Box<[u32]>,
     /// For each id, 0 in a pair's first text and 1 in its second. All are 0 if this is empty.
@@ -39,6 +38,13 @@ pub struct TextExample {
     line: usize,
     /// For a pair, a key that those with the same first text share.
     pub(crate) query: Option<u64>,
+}
+
+impl PartialEq for TextExample {
+    fn eq(&self, other: &Self) -> bool {
+        (self.ids(), self.types(), self.label(), self.line)
+            == (other.ids(), other.types(), other.label(), other.line)
+    }
 }
 
 /// One row of [`Texts`].

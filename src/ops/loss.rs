@@ -49,8 +49,8 @@ impl CrossEntropy {
             // The gradient of a trained head is a sum over the chunks, whose bits must not change.
             None => Self::chunk_rows(vocabulary, self.low_memory && self.trainable().is_empty()),
         };
-        // The gradient of the logits is rounded into half as much memory again.
-        let size = if cx.backend.takes_integers() { size * 2 / 3 } else { size };
+        // That leaves room for the gradient of the logits in integers.
+        let size = if cx.backend.takes_integers() { size / 2 } else { size };
         let spans = Vec::from_iter(even_spans(self.targets.len(), size));
         let chunks = spans.iter().map(|rows| engine.narrow(&x, 0, rows.clone()));
         let chunks = chunks.collect::<Result<Vec<_>>>()?;

@@ -81,7 +81,7 @@ fn another_architecture_has_a_tokenizer_but_fails_the_check() {
 #[cfg(feature = "cli")]
 #[test]
 fn an_unsupported_architecture_is_the_first_error() {
-    let folder = changed("classifiers/bert", &json!({ "model_type": "distilbert" }));
+    let folder = changed("classifiers/bert", &json!({ "model_type": "albert" }));
     let run = |line: &str| Run::new(folder.path(), line, &[]);
     std::fs::write(folder.path().join("a.jsonl"), r#"{"text": "the cat"}"#).unwrap();
     std::fs::write(folder.path().join("b.jsonl"), r#"{"text": "the cat", "label": "x"}"#).unwrap();
@@ -96,7 +96,7 @@ fn an_unsupported_architecture_is_the_first_error() {
         ("bench", ""),
     ] {
         let run = run(&format!("{command} --model . {flags}"));
-        run.assert_fails(&["the architecture `distilbert` is not supported"]);
+        run.assert_fails(&["the architecture `albert` is not supported"]);
         assert!(!run.stderr().contains("eos_token"), "{command}: {}", run.stderr());
     }
     let shown = |model: &str| {

@@ -333,7 +333,10 @@ fn a_checkpoints_own_head_keeps_its_order_and_is_replaced_for_other_labels() {
     assert!(!with(&["a", "b", "c"]).has_trained_head());
 
     edit_json(&config, json!({ "problem_type": "multi_label_classification" }));
-    assert_eq!(with(&["yes", "no"]).labels().problem_type(), ProblemType::MultiLabel);
+    assert_eq!(
+        open(&folder, LoadOptions::new()).unwrap().labels().problem_type(),
+        ProblemType::MultiLabel
+    );
     edit_json(&config, json!({ "architectures": ["BertForTokenClassification"] }));
     assert!(!open(&folder, LoadOptions::new()).unwrap().has_trained_head());
 }

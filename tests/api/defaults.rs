@@ -162,12 +162,13 @@ fn the_rate_follows_the_scale_and_the_start() {
 }
 
 #[test]
-fn earlier_versions_and_classifiers_choose_nothing() {
+fn earlier_versions_choose_nothing() {
     let (folder, fixed) = (workspace(120, 120), json!([null, 8, 2e-4, 0, 8, 1, null, null, null]));
     let classify = "--task classify --text-column prompt --label-column completion";
-    assert_eq!(left(&folder, classify, CHOSEN), fixed);
+    assert_ne!(left(&folder, classify, CHOSEN), fixed);
     for version in [1, 2] {
         fs::write(folder.path().join("run.toml"), format!("version = {version}")).unwrap();
+        assert_eq!(left(&folder, &format!("--config run.toml {classify}"), CHOSEN), fixed);
         assert_eq!(left(&folder, "--config run.toml", CHOSEN), fixed);
         let (first, resume) = (weights_in(&folder, "a"), TRAIN.replace("--overwrite", "--resume"));
         assert_eq!(run(&folder, &format!("{resume} --out a")).json()["steps"], 15);

@@ -58,7 +58,7 @@ fn the_data_decides_between_several_labels_and_a_number() {
         let row = |(text, label): &(_, _)| format!("{}\n", json!({ "text": text, "label": label }));
         let folder = workplace(&[("data.jsonl", &String::from_iter(rows.iter().map(row)))]);
         let run = |line: &str| Run::new(folder.path(), line, &[]);
-        run(&format!("train {BERT} --data data.jsonl {QUICK}")).json();
+        run(&format!("train {BERT} --data data.jsonl {}", QUICK.replace("0.02", "0.003"))).json();
         run("merge --adapter out --out merged --json").json();
         for source in ["--adapter out", "--model merged"] {
             let found = lines(&run(&format!("predict {source} --data data.jsonl --json")));
@@ -89,21 +89,22 @@ fn an_adapter_takes_new_labels_only_when_told() {
     assert_eq!(run("inspect more --json").json()["labels"], json!(["bad", "good", "animal"]));
     assert_eq!(run("eval --adapter more --data new.csv --json").json()["accuracy"], 1.0);
     let tables = run("eval --adapter more --data new.csv").stdout();
-    assert_mentions(&tables, &["precision", "recall", "animal", "calibration", "threshold"]);
+    assert_mentions(&tables, &["precision", "recall", "animal", "Calibration", "threshold"]);
 }
 
 #[test]
 fn an_embedder_and_a_tagger_train_from_their_settings_to_the_same_adapter() {
     let cases = [
-        ("encoders/last-token", "last-token", "--task embed --matryoshka 4 --batch-size 2", "mrr"),
-        ("classifiers/bert", "tag-bert", "--task tag --batch-size 2", "f1"),
+        ("encoders/last-token", "last-token", "--task embed --matryoshka 4", "mrr"),
+        ("classifiers/bert", "tag-bert", "--task tag", "f1"),
     ];
     for (model, data, flags, metric) in cases {
         let (folder, data) = (workplace(&[]), format!("@encoders/{data}/data.jsonl"));
         let run = |line: &str| Run::new(folder.path(), line, &[]);
-        let flags = format!("--model @{model}/model --data {data} --eval-data {data} {flags}");
-        let trained = run(&format!("train {flags} {QUICK}")).json();
-        let evaluated = run(&format!("eval --adapter out --data {data} --json")).json();
+        let both = format!("--data {data} --batch-size 2 {flags}");
+        let trained =
+            run(&format!("train --model @{model}/model --eval-data {data} {both} {QUICK}")).json();
+        let evaluated = run(&format!("eval --adapter out {both} --json")).json();
         assert_eq!([&trained[format!("eval_{metric}")], &evaluated[metric]], [1.0; 2], "{trained}");
         assert_eq!(evaluated["loss"], trained["eval_loss_after"]);
 
@@ -111,7 +112,7 @@ fn an_embedder_and_a_tagger_train_from_their_settings_to_the_same_adapter() {
         let [first, second] = ["out", "again"]
             .map(|name| fs::read(folder.path().join(name).join("adapter_model.safetensors")));
         assert!(first.unwrap() == second.unwrap());
-        run("generate --adapter out --prompt a").assert_fails(&["`generate`"]);
+        run("generate --adapter out --prompt a").assert_fails(&["writes no text"]);
         if metric == "f1" {
             let found = run("predict --adapter out --text Rainmat --json").json();
             assert_eq!(found["entities"][0]["label"], "FILM");

@@ -166,7 +166,7 @@ fn the_manual_and_the_command_list_every_type_that_loads() {
         };
         assert_eq!(
             (&find("qwen3_5")["multimodal"], &find("bert")["tasks"]),
-            (&json!(true), &json!(["classify"]))
+            (&json!(true), &json!(["classify", "embed", "tag"]))
         );
     }
 }

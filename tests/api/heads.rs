@@ -68,9 +68,11 @@ fn a_fitted_head_is_right_before_training_and_takes_new_labels() {
     assert_close("the old outputs", &logits(&model)[..3], &before, 1e-6);
     assert!(accuracy(&model, &texts(4)) > 0.9);
 
-    // The adapter brings its pooling along.
     adapter::save(&model, &folder, SaveOptions::new()).unwrap();
-    let mut reloaded = Classifier::load(&base, LoadOptions::new()).unwrap();
+    let mut stock = Classifier::load(&base, LoadOptions::new()).unwrap();
+    assert_fails(adapter::load(&mut stock, &folder), &["pools otherwise"]);
+    let options = adapter::inspect(&folder).unwrap().load_options();
+    let mut reloaded = Classifier::load(&base, options).unwrap();
     adapter::load(&mut reloaded, &folder).unwrap();
     assert_eq!(logits(&reloaded), logits(&model));
 }

@@ -1,7 +1,7 @@
 //! Files of texts to classify.
 
 use candle_tune::Checkpoint;
-use candle_tune::data::{Examples, Labels, ReadOptions, TextExample, Texts};
+use candle_tune::data::{Examples, Labels, ProblemType, ReadOptions, TextExample, Texts};
 
 use crate::support::*;
 
@@ -86,7 +86,7 @@ fn labels_are_ordered_by_value_or_by_name() {
     assert_eq!(*labels(&["1E+00", "0.00"]).unwrap(), ["0", "1"]);
     assert_eq!(*labels(&["007", "7"]).unwrap(), ["007", "7"]);
     assert_fails(labels(&["pos", "pos"]), &["at least two"]);
-    assert_fails(labels(&["0.5", "1"]), &["regression"]);
+    assert_eq!(labels(&["0.5", "1"]).unwrap().problem_type(), ProblemType::Regression);
     for marker in ["-1", "-1.0", "-100", "nan", "<NA>", "None", "n/a", "-999"] {
         assert_fails(labels(&["0", "1", marker]), &[marker, ".skip_bad_rows(true)", ".labels(..)"]);
     }
@@ -166,7 +166,8 @@ fn files_that_cannot_be_classified_are_refused() {
     ];
     for (name, text, options, words) in cases {
         assert_fails(
-            read(name, text, options).and_then(|texts| Labels::of(&tokenized(&texts))),
+            read(name, text, options)
+                .and_then(|texts| Labels::of_problem(&tokenized(&texts), ProblemType::SingleLabel)),
             &[words],
         );
     }

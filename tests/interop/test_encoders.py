@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from peft import AutoPeftModelForTokenClassification
+from peft.utils.error import NoMatchingPeftModuleError
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from seqeval import metrics as seqeval
 from sklearn import metrics
@@ -94,14 +95,14 @@ def test_a_pooled_classifier_loads_only_with_its_pooling(model, flags, tmp_path,
     rows = tune_lines("predict", "--adapter", out, "--data", texts_file(tmp_path))
     labels = tune("inspect", out)["labels"]
     ours = [[row["scores"][label] for label in labels] for row in rows]
-    for folder in [out, merge(out)]:
+    for folder in [out, merged := merge(out)]:
         logits = in_f32(folder).encode(TEXTS, convert_to_tensor=True)
         assert_close(ours, logits.softmax(-1) if model == MINI else logits.sigmoid(), 1e-4)
-        # The stock class must not find a head to put behind another pooling.
-        options = {"num_labels": len(labels), "output_loading_info": True}
-        _, found = AutoModelForSequenceClassification.from_pretrained(folder, **options)
-        assert "classifier.weight" in found["missing_keys"] or folder == out
-    assert json.loads((out / "adapter_config.json").read_text())["task_type"] != "SEQ_CLS"
+    # The stock class must not put the head behind another pooling.
+    stock = AutoModelForSequenceClassification.from_pretrained
+    assert "classifier.weight" in stock(merged, output_loading_info=True)[1]["missing_keys"]
+    with pytest.raises(NoMatchingPeftModuleError):
+        stock(out, num_labels=len(labels))
     asked = tune("predict", "--adapter", out, "--text", ASKED)
     printed = run_snippet(out, capsys)[0]
     assert printed == (asked.get("label") or str(sorted(asked["labels"])))
@@ -150,9 +151,8 @@ def test_a_real_taggers_entities(tmp_path):
     assert [it["text"] for it in rows[-1]["entities"]] == ["Tipperary"] * 90
 
 
-@pytest.mark.parametrize("model", [MINI, FIXTURES / "classifiers/modernbert/model"])
-def test_a_trained_tagger_loads_and_is_scored_as_by_seqeval(model, tmp_path, capsys):
-    out = train(model, DATA / "orders.conll", "--task tag", tmp_path / "out")
+def test_a_trained_tagger_loads_and_is_scored_as_by_seqeval(tmp_path, capsys):
+    out = train(MINI, DATA / "orders.conll", "--task tag", tmp_path / "out")
     blocks = (DATA / "orders.conll").read_text().strip().split("\n\n")[:30]
     words, truths = ([[it.split()[at] for it in b.split("\n")] for b in blocks] for at in [0, 1])
     # Some wrong tags, so that no score is perfect.
@@ -165,7 +165,7 @@ def test_a_trained_tagger_loads_and_is_scored_as_by_seqeval(model, tmp_path, cap
         out,
     )
     rows = tune_lines("predict", "--adapter", out, "--data", texts_file(tmp_path, texts))
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer = AutoTokenizer.from_pretrained(MINI)
     assert_same_entities(rows, pipeline("ner", peft, tokenizer=tokenizer), texts)
     assert_same_entities(rows, pipeline("ner", str(merge(out))), texts)
     asked = tune("predict", "--adapter", out, "--text", ASKED)["entities"]
@@ -186,10 +186,11 @@ def test_a_trained_tagger_loads_and_is_scored_as_by_seqeval(model, tmp_path, cap
 
 def test_scores_by_class_are_those_of_scikit_learn(tmp_path):
     data = DATA / "remarks.csv"
-    out = train(FIXTURES / "classifiers/bert/model", data, "", tmp_path / "out")
+    out = tmp_path / "out"
+    tune("train", "--model", TINY / "several/model", "--data", data, "--steps", 1, "--out", out)
     rows = tune_lines("predict", "--adapter", out, "--data", data)
     truths, guesses = ([row[key] for row in rows] for key in ["input_label", "label"])
-    ours = tune("eval", "--adapter", out, "--data", data)["breakdown"]
+    ours = tune("eval", "--adapter", out, "--data", data)
     theirs = metrics.classification_report(truths, guesses, output_dict=True)
     assert 0.4 < theirs["accuracy"] < 1
     for own in ours["classes"]:

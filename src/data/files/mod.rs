@@ -20,7 +20,7 @@ use tempfile::{NamedTempFile, TempPath};
 use decode::TextFile;
 pub(super) use entry::Schema;
 use entry::{Entries, Entry, Raw};
-pub(super) use row::{Row, brief, decode, decoded, is_empty, listed};
+pub(super) use row::{Row, brief, decode, decoded, is_empty, listed, listed_in};
 pub(super) use table::{Remarks, Table};
 
 use super::ReadOptions;

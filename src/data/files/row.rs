@@ -19,6 +19,14 @@ pub(in crate::data) fn decoded(text: &str) -> Result<Value> {
     }
 }
 
+/// The items of a label that is a list. A table's cell holds one as JSON or as Python prints it.
+pub(in crate::data) fn listed_in(label: &str) -> Option<Vec<Value>> {
+    match label.starts_with('[').then(|| decoded(label).ok()).flatten()? {
+        Value::Array(items) => Some(items),
+        _ => None,
+    }
+}
+
 /// Replaces a text that spells a list or an object with that.
 pub(in crate::data) fn decode(value: &mut Value) {
     let inner = value.as_str().and_then(|text| decoded(text).ok());
