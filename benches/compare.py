@@ -5,9 +5,9 @@ Both sides get the same threads. Run nothing else on the machine meanwhile.
 """
 
 import argparse
-import csv
 import json
 import os
+import random
 import statistics
 import string
 import sys
@@ -20,7 +20,9 @@ from pathlib import Path
 from support import (
     MODELS,
     ORDERS,
+    OUR_ADAPTER_FLAGS,
     OUR_JOB_FLAGS,
+    PEERS,
     Command,
     Figures,
     binary,
@@ -30,9 +32,11 @@ from support import (
     python,
     read_pairs,
     split_orders,
+    write_pairs,
 )
 
 RULES = string.ascii_uppercase[:23]
+PROMPT = ("--prompt", "Once upon a time", "--max-tokens", "128")
 
 
 @dataclass
@@ -60,11 +64,11 @@ def step(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
 
 
 def best(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
-    """Beside each of PEFT's faster forms. Which is the fastest depends on the CPU."""
+    """Beside each form of PEFT's step."""
     for model in args.model or MODELS[:1]:
-        for flags in ["--dtype bfloat16", "--compile", "--dtype bfloat16 --compile"]:
-            name, ours = f"{Path(model).name} step beside {flags}", ("--model", model)
-            yield from step_rows(name, *ours, *flags.split(), ours=ours)
+        for peer in args.peer or PEERS:
+            name, ours = f"{Path(model).name} step beside {peer}", ("--model", model)
+            yield from step_rows(name, *ours, *PEERS[peer], ours=ours)
 
 
 def checkpointing(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
@@ -89,51 +93,82 @@ def start(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
         yield Row(f"{Path(model).name} start to first step: seconds", *commands, seconds)
 
 
+def small_adapter(model: str, folder: Path) -> Path:
+    adapter = folder / f"adapter-{Path(model).name}"
+    flags = "--steps 2 --samples 0 --max-length 1024 --lr 2e-4 --batch-size 8 --eval-split 0".split()
+    flags += "--prompt-column prompt --completion-column completion --no-chat --overwrite".split()
+    flags += [*OUR_ADAPTER_FLAGS, "--data", ORDERS, "--out", adapter]
+    figures(candle_tune("train", "--model", model, *flags))
+    return adapter
+
+
+def rate(run: Figures) -> float:
+    """New tokens per second, from llama-bench or any other."""
+    return run["avg_ts"] if "avg_ts" in run else run["tokens"] / run["seconds"]
+
+
 def generate(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
-    for index, model in enumerate(args.model or MODELS):
-        adapter = folder / f"adapter-{index}"
-        lora = "--rank 16 --targets all-linear --steps 2 --samples 0 --max-length 1024".split()
-        lora += "--prompt-column prompt --completion-column completion --no-chat".split()
-        lora += "--lr 2e-4 --batch-size 8 --eval-split 0".split()
-        figures(candle_tune("train", "--model", model, "--data", ORDERS, *lora, "--out", adapter))
-        flags = ["--adapter", adapter, "--prompt", "Once upon a time", "--max-tokens", "128"]
+    for model in args.model or MODELS:
+        flags = ["--adapter", small_adapter(model, folder), *PROMPT]
         commands = candle_tune("generate", "--raw", *flags), python("peft_generate.py", *flags)
-        name = f"{Path(model).name} generation: tokens/s"
-        yield Row(name, *commands, lambda run: run["tokens"] / run["seconds"])
+        yield Row(f"{Path(model).name} generation: tokens/s", *commands, rate)
+
+
+def llama(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    """Generation without an adapter, beside llama.cpp. It needs `llama-bench` on the PATH."""
+    for model in args.model or MODELS[:1]:
+        export = ("export", "--merged", "--adapter", small_adapter(model, folder))
+        for ours, theirs in [("none", "f16"), ("int8", "q8_0"), ("nf4", "q4_k_m")]:
+            file = folder / f"{Path(model).name}-{theirs}.gguf"
+            figures(candle_tune(*export, "--type", theirs, "--out", file))
+            # llama.cpp's files have a quantized head.
+            head = ["--quantize-include", "lm_head"] * (ours != "none")
+            flags = ["--raw", "--model", model, "--quantize", ours, *head, *PROMPT]
+            peer = ("llama-bench", "-m", file, *f"-t {args.threads} -p 0 -n 128 -r 1".split())
+            name = f"{Path(model).name} generation beside {theirs}: tokens/s"
+            yield Row(name, candle_tune("generate", *flags), (*peer, "-o", "jsonl"), rate)
+
+
+def job_rows(name: str, both: Command, folder: Path) -> Iterator[Row]:
+    """Both sides start from TRL's adapter, and take the examples in the order of the file."""
+    start, out = Path(tempfile.mkdtemp(dir=folder)), ("--out", folder / "job", "--overwrite")
+    ours = candle_tune("train", *both, "--no-shuffle", "--adapter", start, *OUR_JOB_FLAGS, *out)
+    peer = python("trl_sft.py", *both, "--no-shuffle", "--save-start", start)
+    for key, what in [
+        ("train_seconds", "seconds"),
+        ("eval_loss_before", "loss before"),
+        ("eval_loss_after", "loss after"),
+        ("peak_rss_mib", "peak MiB"),
+    ]:
+        yield Row(f"{name}: {what}", ours, peer, itemgetter(key))
+
+
+def job_data(args: argparse.Namespace, folder: Path) -> list[list[tuple[str, str]]]:
+    """The rows to train on, shuffled, and those to evaluate on."""
+    sources = (args.data, args.eval_data) if args.data else split_orders(folder)
+    train, held_out = map(read_pairs, sources)
+    return [random.Random(0).sample(train, len(train)), held_out]
 
 
 def job(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
-    data = (args.data, args.eval_data) if args.data else split_orders(folder)
+    parts = enumerate(job_data(args, folder))
+    data = [write_pairs(folder / f"job-{index}.csv", pairs) for index, pairs in parts]
     for model in args.model or MODELS[:1]:
         for quantize, label in [("none", ""), ("nf4", ", NF4")]:
-            both = job_flags(model, quantize, *data)
-            ours = [*OUR_JOB_FLAGS, "--out", folder / "job", "--overwrite"]
-            peer = python("trl_sft.py", *both)
-            for key, what in [
-                ("train_seconds", "seconds"),
-                ("eval_loss_before", "loss before"),
-                ("eval_loss_after", "loss after"),
-                ("peak_rss_mib", "peak MiB"),
-            ]:
-                name = f"{Path(model).name} job{label}: {what}"
-                yield Row(name, candle_tune("train", *both, *ours), peer, itemgetter(key))
+            name = f"{Path(model).name} job{label}"
+            yield from job_rows(name, job_flags(model, quantize, *data), folder)
 
 
 def shared(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     """The job, with 300 tokens of the same instructions before each prompt."""
     rules = " ".join(f"Rule {letter}: be brief, and name only what you know." for letter in RULES)
-    data = [folder / "shared-train.csv", folder / "shared-eval.csv"]
-    sources = (args.data, args.eval_data) if args.data else split_orders(folder)
-    for path, source, count in zip(data, sources, [128, 16], strict=True):
-        rows = [(f"{rules}\n{prompt.strip()}", text) for prompt, text in read_pairs(source)[:count]]
-        with path.open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([("mr", "ref"), *rows])
+    data = []
+    for count, pairs in zip([32, 8], job_data(args, folder), strict=True):
+        longer = [(f"{rules}\n{prompt}", text) for prompt, text in pairs[:count]]
+        data.append(write_pairs(folder / f"shared-{count}.csv", longer))
     for model in args.model or MODELS[:1]:
-        both = job_flags(model, "none", *data, steps=4)
-        ours = candle_tune("train", *both, *OUR_JOB_FLAGS, "--out", folder / "job", "--overwrite")
-        for key in ["train_seconds", "eval_loss_before", "peak_rss_mib"]:
-            name = f"{Path(model).name} with a shared prompt: {key}"
-            yield Row(name, ours, python("trl_sft.py", *both), itemgetter(key))
+        name = f"{Path(model).name} with a shared prompt"
+        yield from job_rows(name, job_flags(model, "none", *data, steps=4), folder)
 
 
 def ranks(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
@@ -146,13 +181,13 @@ def ranks(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
 
 WORKS = {
     work.__name__: work
-    for work in [step, best, checkpointing, long, start, generate, job, shared, ranks]
+    for work in [step, best, checkpointing, long, start, generate, job, shared, llama, ranks]
 }
 
 
 def measure(rows: list[Row], rounds: int) -> None:
-    """Each round runs every command once, with ours next to its peer."""
-    commands = dict.fromkeys(command for row in rows for command in (row.ours, row.peer))
+    """Each round runs every command once, with ours after its peer."""
+    commands = dict.fromkeys(command for row in rows for command in (row.peer, row.ours))
     runs: dict[Command, list[Figures]] = {command: [] for command in commands}
     for _ in range(rounds):
         for command, done in runs.items():
@@ -169,9 +204,10 @@ def measure(rows: list[Row], rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument(
-        "works", nargs="*", help=f"some of {', '.join(WORKS)}; by default not ranks"
+        "works", nargs="*", help=f"some of {', '.join(WORKS)}; by default not the last two"
     )
     parser.add_argument("--model", action="append", help="may be repeated")
+    parser.add_argument("--peer", action="append", choices=PEERS, help="for best; likewise")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--data", type=Path, help="for the job: a CSV file with mr and ref")
@@ -188,7 +224,7 @@ def main() -> None:
 
     print("| Work | candle-tune | Peer | Ratio (range) |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        for name in args.works or list(WORKS)[:-1]:
+        for name in args.works or list(WORKS)[:-2]:
             measure(list(WORKS[name](args, Path(folder))), args.rounds)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpu_runner import Failure, Runner
 from gpu_speed import STEPS
-from support import OUR_JOB_FLAGS, Command, job_flags, python
+from support import OUR_ADAPTER_FLAGS, OUR_JOB_FLAGS, Command, job_flags, python
 
 TOLERANCE = 0.01
 WEIGHTS = "adapter_model.safetensors"
@@ -26,7 +26,7 @@ def job(runner: Runner) -> None:
     model, jobs = runner.job_model(), []
     for quantize, label in [("none", "dense"), ("nf4", "NF4")]:
         flags = job_flags(model, quantize, args.data, args.eval_data)
-        train = runner.ours("train", *flags, *OUR_JOB_FLAGS)
+        train = runner.ours("train", *flags, *OUR_ADAPTER_FLAGS, *OUR_JOB_FLAGS)
         on_cpu = (*train, "--device", "cpu", "--out", f"cpu-{quantize}")
         jobs.append((quantize, label, train, runner.in_background(runner.figures, on_cpu)))
 

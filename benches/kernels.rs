@@ -1,7 +1,8 @@
 //! The kernels at SmolLM2-135M's shapes: `cargo bench --bench kernels`.
 //!
 //! An element is a floating-point operation, so Gelem/s reads as GFLOP/s. `limit` is what the
-//! threads reach when they touch no memory. For norms and activations an element is a value.
+//! threads reach when they touch no memory. For norms and activations an element is a value. For
+//! `memory` and for one token it is a byte.
 
 // The kernels are private to the crate and need only its error type, so both are compiled again here.
 #[path = "../src/engine"]
@@ -21,7 +22,9 @@ use engine::kernels::attention::{AttnMask, Heads};
 use engine::kernels::gemm::{Rhs, Write, product};
 use engine::kernels::norm::Normalizer;
 use engine::kernels::quantized::{Format, Quantization};
-use engine::kernels::{Buffer, Matrix, Pool, Precision, Values, even_spans, parallel, random};
+use engine::kernels::{
+    Buffer, Matrix, Pool, Precision, Values, even_spans, parallel, random, vector,
+};
 use error::{Error, ErrorKind};
 use pulp::{Simd, WithSimd};
 
@@ -29,6 +32,8 @@ const TOKENS: usize = 512;
 const HIDDEN: usize = 576;
 const INNER: usize = 1536;
 const RANK: usize = 16;
+/// As in a model, a weight has left the caches when its turn comes again.
+const UNCACHED_BYTES: usize = 1 << 28;
 
 fn matrix(rows: usize, cols: usize) -> Buffer {
     let mut matrix = Pool::default().take(rows, cols);
@@ -76,26 +81,43 @@ fn limit(criterion: &mut Criterion) {
     });
 }
 
+fn memory(criterion: &mut Criterion) {
+    let values = matrix(1, UNCACHED_BYTES / size_of::<f32>());
+    time(criterion, "memory", UNCACHED_BYTES, || {
+        parallel::for_each(values.chunks(1 << 20), |part| _ = black_box(vector::sum(part)));
+    });
+}
+
+/// The layers that widen, in SmolLM2-135M, Llama-3.2-1B and Llama-3.1-8B.
 fn products(criterion: &mut Criterion) {
-    for (name, method) in
-        [("bf16", None), ("int8", Some(Quantization::Int8)), ("nf4", Some(Quantization::Nf4))]
-    {
-        // As in a model, a weight has left the caches when its turn comes again.
-        let values = matrix(INNER, HIDDEN);
-        let weights = Vec::from_iter((0..64).map(|_| {
-            let dense = Matrix::new(Values::rounded(&values, Precision::Bf16), INNER, HIDDEN);
-            method.and_then(|method| dense.quantized(Format::new(method))).unwrap_or(dense)
-        }));
-        for (pass, rows) in [("forward", TOKENS), ("backward", TOKENS), ("one token", 1)] {
-            let (mut x, mut y) = (matrix(rows, HIDDEN), matrix(rows, INNER));
-            let mut weights = weights.iter().map(Rhs::from).cycle();
-            time(criterion, &format!("{name} {pass}"), 2 * rows * HIDDEN * INNER, || {
-                let weight = weights.next().expect("a cycle has no end");
-                match pass {
-                    "backward" => product(x.view_mut(), Write::Replace, y.view(), weight),
-                    _ => product(y.view_mut(), Write::Replace, x.view(), weight.t()),
-                }
-            });
+    let forms = [
+        ("f32", None),
+        ("16-bit", None),
+        ("int8", Some(Quantization::Int8)),
+        ("nf4", Some(Quantization::Nf4)),
+    ];
+    for (hidden, inner) in [(HIDDEN, INNER), (2048, 8192), (4096, 14_336)] {
+        let values = matrix(inner, hidden);
+        for (name, method) in forms {
+            let weight = || {
+                let dense = Matrix::new(Values::rounded(&values, Precision::Bf16), inner, hidden);
+                method.and_then(|method| dense.quantized(Format::new(method))).unwrap_or(dense)
+            };
+            let bytes = weight().bytes();
+            let weights = Vec::from_iter((0..UNCACHED_BYTES.div_ceil(bytes)).map(|_| weight()));
+            for (pass, rows) in [("forward", TOKENS), ("backward", TOKENS), ("one token", 1)] {
+                let (mut x, mut y) = (matrix(rows, hidden), matrix(rows, inner));
+                let mut weights = weights.iter().map(Rhs::from).cycle();
+                let elements = if rows == 1 { bytes } else { 2 * rows * hidden * inner };
+                time(criterion, &format!("{hidden} {name} {pass}"), elements, || {
+                    let weight = weights.next().expect("a cycle has no end");
+                    let weight = weight.in_integers(name != "f32");
+                    match pass {
+                        "backward" => product(x.view_mut(), Write::Replace, y.view(), weight),
+                        _ => product(y.view_mut(), Write::Replace, x.view(), weight.t()),
+                    }
+                });
+            }
         }
     }
 }
@@ -146,7 +168,7 @@ fn rows(criterion: &mut Criterion) {
 
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();
-    for bench in [limit, products, adapters, attention, rows] {
+    for bench in [limit, memory, products, adapters, attention, rows] {
         bench(&mut criterion);
     }
     criterion.final_summary();

@@ -15,6 +15,10 @@ HERE = Path(__file__).resolve().parent
 MODELS = ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"]
 ORDERS = HERE.parent / "examples/data/orders.jsonl"
 
+# The forms of a step in PEFT, as peft_step.py takes them. Which is the fastest depends on the CPU.
+PEERS = {"f32": [], "bf16": ["--dtype", "bfloat16"], "f32-compiled": ["--compile"]}
+PEERS["bf16-compiled"] = [*PEERS["bf16"], "--compile"]
+
 Command = tuple[str | Path, ...]
 Figures = dict[str, float]
 
@@ -59,12 +63,9 @@ def write_jsonl(path: Path, rows: list[dict[str, Any]]) -> Path:
 def split_orders(folder: Path) -> tuple[Path, Path]:
     """Writes the example orders as CSV files with the columns of E2E NLG, and holds out 32."""
     rows = [json.loads(line) for line in ORDERS.read_text(encoding="utf-8").splitlines()]
-    pairs = [(row["prompt"].removesuffix("\n"), row["completion"]) for row in rows]
-    paths = folder / "train.csv", folder / "eval.csv"
-    for path, part in zip(paths, [pairs[:-32], pairs[-32:]], strict=True):
-        with path.open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([("mr", "ref"), *part])
-    return paths
+    pairs = [(row["prompt"], row["completion"]) for row in rows]
+    train = write_pairs(folder / "train.csv", pairs[:-32])
+    return train, write_pairs(folder / "eval.csv", pairs[-32:])
 
 
 def read_pairs(path: Path) -> list[tuple[str, str]]:
@@ -73,17 +74,25 @@ def read_pairs(path: Path) -> list[tuple[str, str]]:
         return [(f"{row['mr']}\n", row["ref"]) for row in csv.DictReader(file)]
 
 
+def write_pairs(path: Path, pairs: list[tuple[str, str]]) -> Path:
+    """As a CSV file that `read_pairs` reads."""
+    rows = [(prompt.removesuffix("\n"), completion) for prompt, completion in pairs]
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("mr", "ref"), *rows])
+    return path
+
+
 def job_flags(
     model: str | Path, quantize: str, data: Path, eval_data: Path, steps: int = 40
 ) -> Command:
     """The real job, as both `candle-tune train` and trl_sft.py take it."""
     flags = ["--model", model, "--quantize", quantize, "--data", data, "--eval-data", eval_data]
-    flags += f"--completion-column ref --rank 16 --lr 5e-4 --batch-size 8 --steps {steps}".split()
+    flags += f"--completion-column ref --lr 5e-4 --batch-size 8 --steps {steps}".split()
     return tuple(flags)
 
 
 # What trl_sft.py does unasked.
+OUR_ADAPTER_FLAGS = ("--rank", "16", "--targets", "all-linear")
 OUR_JOB_FLAGS = ("--prompt-template", "{mr}\n", "--no-chat", "--max-length", "1024")
-OUR_JOB_FLAGS += ("--targets", "all-linear", "--warmup", "0")
-OUR_JOB_FLAGS += ("--samples", "0", "--score-rows", "0")
+OUR_JOB_FLAGS += ("--warmup", "0", "--samples", "0", "--score-rows", "0")
 OUR_JOB_FLAGS += ("--eval-every", "40")  # only after the last step

@@ -32,6 +32,8 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-shuffle", action="store_true")
+    parser.add_argument("--save-start", help="a folder for the adapter as it is before training")
     return parser.parse_args()
 
 
@@ -82,6 +84,7 @@ def main() -> None:
                 save_strategy="no",
                 report_to=[],
                 seed=args.seed,
+                train_sampling_strategy="sequential" if args.no_shuffle else "random",
             ),
             train_dataset=read(args.data, args),
             eval_dataset=read(args.eval_data, args),
@@ -90,6 +93,8 @@ def main() -> None:
                 r=args.rank, lora_alpha=2 * args.rank, target_modules="all-linear"
             ),
         )
+        if args.save_start:
+            trainer.model.save_pretrained(args.save_start)
         before = eval_loss(trainer)
         start = time.perf_counter()
         trainer.train()

@@ -40,6 +40,8 @@ pub struct Info {
     pub contents: Report,
     pub(crate) columns: Columns,
     pub(crate) purpose: Purpose,
+    /// How an embedder or a pooled classifier reads a text, as named facts.
+    reading: Vec<(&'static str, String)>,
 }
 
 impl Info {
@@ -57,16 +59,22 @@ impl Info {
 
 impl fmt::Display for Info {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = match self.purpose {
+            Purpose::LanguageModel => None,
+            Purpose::Classifier | Purpose::PooledClassifier => Some("classify"),
+            Purpose::Embedder => Some("embed"),
+            Purpose::Tagger => Some("tag"),
+        };
         let facts = [
             ("base model", self.base_model.clone()),
             ("revision", self.revision.clone()),
             ("base quantized in", self.quantization.as_ref().map(ToString::to_string)),
+            ("task", kind.map(String::from)),
             ("labels", self.labels.as_deref().map(|labels| format!("{labels:?}"))),
         ];
-        for (name, fact) in facts {
-            if let Some(fact) = fact {
-                writeln!(f, "{name}: {}", fact.replace(char::is_control, " "))?;
-            }
+        let facts = facts.into_iter().filter_map(|(name, fact)| Some((name, fact?)));
+        for (name, fact) in facts.chain(self.reading.iter().cloned()) {
+            writeln!(f, "{name}: {}", fact.replace(char::is_control, " "))?;
         }
         self.contents.fmt(f)
     }
@@ -83,6 +91,8 @@ pub fn inspect(id_or_folder: impl AsRef<Path>) -> Result<Info> {
     let tensors = record.tensors(&json, &file)?;
     let size = std::fs::metadata(file.path()).map_err(Error::io("read", file.path()))?.len();
     let methods = &record.quantization;
+    // Modules that we cannot run are refused on loading, and need not stop a look at the tensors.
+    let modules = folder::modules(folder, &record, purpose).ok().flatten();
     Ok(Info {
         base_model: read_config::base_model(&json)?,
         revision: json.get::<String>("revision")?.filter(|text| !text.is_empty()),
@@ -91,6 +101,7 @@ pub fn inspect(id_or_folder: impl AsRef<Path>) -> Result<Info> {
         is_embedder: purpose == Purpose::Embedder,
         is_tagger: purpose == Purpose::Tagger,
         purpose,
+        reading: modules.map(|modules| modules.facts()).unwrap_or_default(),
         has_fingerprint: record.fingerprint.is_some(),
         contents: Report::new(tensors, Some(size), record.origin),
         labels: record.labels,

@@ -8,7 +8,6 @@ use candle_core::Tensor;
 use super::fingerprint::Fingerprint;
 use super::layout::{self, EmbeddingPolicy, Item, Source};
 use super::record::Record;
-use super::stored::MAGNITUDE;
 use super::{PREFIX, Report, StoredTensor, folder, write_config};
 use crate::checkpoint::{
     Dense, Entry, Modules, TEMPLATE, TOKENIZER_FILES, cross_encoder_files, dtype_of, write_tensors,
@@ -20,7 +19,9 @@ use crate::engine::kernels::{Matrix, Values};
 use crate::error::{Result, ensure};
 use crate::lora::{self, Plan};
 use crate::models::POOLED_HEAD;
-use crate::nn::{BIAS, Kind, Lora, ModuleTree, Origin, Settings, WEIGHT, Weight, for_each_weight};
+use crate::nn::{
+    BIAS, Kind, Lora, MAGNITUDE, ModuleTree, Origin, Settings, WEIGHT, Weight, for_each_weight,
+};
 use crate::prompt::PromptFormat;
 use crate::quant;
 

@@ -17,7 +17,7 @@ use crate::json::Json;
 use crate::lora::{LoraConfig, Plan, Start, Targets};
 use crate::models::POOLED_HEAD;
 use crate::nn::matching::root;
-use crate::nn::{Kind, Vocabulary};
+use crate::nn::{Kind, MAGNITUDE, Vocabulary};
 use crate::text;
 
 /// It prints as the subject of a message.
@@ -34,9 +34,6 @@ pub(crate) struct Stored {
     pub purpose: Purpose,
     pub modules: Option<Arc<Modules>>,
 }
-
-/// How the name of DoRA's magnitudes ends. PEFT reads it with or without `.weight` after it.
-pub(super) const MAGNITUDE: &str = ".lora_magnitude_vector";
 
 /// A plan in which each tensor of the file has a place, and each place its tensor.
 pub(crate) struct Fitted {

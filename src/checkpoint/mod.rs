@@ -40,7 +40,8 @@ pub(crate) use hub::{Destination, Existing};
 pub use hub_options::{Download, HubOptions};
 pub(crate) use matrices::Listed;
 pub(crate) use modules::{
-    AfterPooling, Dense, HEAD_WEIGHTS, MODULE_FILES, Modules, PoolingMode, cross_encoder_files,
+    AfterPooling, Dense, HEAD_WEIGHTS, IDENTITY, MODULE_FILES, Modules, PoolingMode,
+    cross_encoder_files,
 };
 pub(crate) use save::{Contents, check_empty, is_model_file, set_dtype};
 pub(crate) use shared::Shared;

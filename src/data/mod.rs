@@ -61,6 +61,7 @@ pub(crate) use sentence::SentenceEncoder;
 pub use tagged_text::TaggedText;
 pub use tagged_texts::TaggedTexts;
 pub(crate) use tags::chunks;
+pub(crate) use targets::LABEL_MARKS;
 pub use text_pairs::{TextPair, TextPairs};
 pub use texts::{TextExample, TextRow, Texts};
 pub(crate) use tools::read_tools;

@@ -3,6 +3,8 @@
 pub(super) const SYSTEM: [&str; 4] =
     ["system", "system_prompt", "system_message", "system_instruction"];
 pub(super) const HISTORY: [&str; 3] = ["history", "chat_history", "conversation_history"];
+/// The rows of one query are held out together.
+pub(super) const QUERIES: [&str; 2] = ["query", "question"];
 pub(super) const TOOLS: [&str; 3] = ["tools", "functions", "available_tools"];
 
 fn letters(name: &str) -> impl Iterator<Item = char> {

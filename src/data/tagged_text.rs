@@ -74,7 +74,10 @@ impl TaggedText {
             let unit =
                 units.partition_point(|unit| unit.bytes.end < bytes.end.max(bytes.start + 1));
             let is_first = words.last().is_none_or(|last| last.unit != unit);
-            if unit < units.len() && (is_first || begins_word) {
+            // The `O` of `@ada` does not say that `ada` alone is no name.
+            let is_known =
+                || &*units[unit].tag != "O" || !text[bytes].contains(char::is_alphabetic);
+            if unit < units.len() && (is_first || begins_word && is_known()) {
                 words.push(Word { place, unit, is_first });
             }
         }

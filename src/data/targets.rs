@@ -9,14 +9,17 @@ use super::labels::{integer, is_missing, number_in};
 use super::{Labels, ProblemType, Target, TextExample};
 use crate::error::{Result, ensure, error};
 
-/// The labels of a text that may have several: a list, or names between commas, semicolons or bars.
+/// What may stand between the labels of one text.
+pub(crate) const LABEL_MARKS: [char; 3] = [',', ';', '|'];
+
+/// The labels of a text that may have several: a list, or names between marks.
 fn several(label: &str) -> Result<Vec<String>> {
     let name = |item: Value| match item {
         Value::String(name) => Ok(name.trim().to_owned()),
         Value::Number(number) => Ok(number.to_string()),
         other => Err(error!(Data, "a list of labels holds {other}, which is no name or number")),
     };
-    let parts = || label.split([',', ';', '|']).map(|part| Ok(part.trim().to_owned())).collect();
+    let parts = || label.split(LABEL_MARKS).map(|part| Ok(part.trim().to_owned())).collect();
     let names: Result<Vec<String>> =
         listed_in(label).map_or_else(parts, |all| all.into_iter().map(name).collect());
     Ok(names?.into_iter().filter(|name| !name.is_empty()).collect())

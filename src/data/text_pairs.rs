@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::exclusion::RowMarks;
 use super::files::{DataFile, Row, Schema, brief, decode, is_empty, listed};
 use super::labels::number_in;
-use super::names::normalized;
+use super::names::{QUERIES, is_among, normalized};
 use super::sentence::{DOCUMENT, QUERY, SentenceEncoder};
 use super::{Examples, ReadOptions, Sentence, columns};
 use crate::Tokenizer;
@@ -166,8 +166,7 @@ impl TextPairs {
             [QUERY].into_iter().find(given),
             [DOCUMENT, "passage", "corpus"].into_iter().find(given),
         ];
-        let is_asymmetric =
-            table.form.score.is_none() || ["query", "question"].contains(&&*table.form.texts[0]);
+        let is_asymmetric = table.form.score.is_none() || is_among(&table.form.texts[0], &QUERIES);
         let names = names.map(|name| name.filter(|_| is_asymmetric));
         let encoders = [
             SentenceEncoder::named(tokenizer, names[0])?,

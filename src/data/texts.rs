@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 
 use super::examples::row_key;
 use super::files::{DataFile, Remarks, listed, listed_in};
+use super::names::{QUERIES, is_among};
 use super::text_columns::{Content, Text, TextColumns};
 use super::{Examples, ReadOptions, exclusion};
 use crate::Tokenizer;
@@ -244,8 +245,7 @@ impl Texts {
         let encoded = self.rows.par_iter().map(encode).collect::<Result<Vec<_>>>()?;
         let truncated = encoded.iter().filter(|(_, cut)| *cut).count();
         // The passages of one query stay on one side of a split.
-        let is_ranked =
-            self.columns.first().is_some_and(|it| ["query", "question"].contains(&&**it));
+        let is_ranked = self.columns.first().is_some_and(|it| is_among(it, &QUERIES));
         let key = |it: &TextExample| {
             it.query.filter(|_| is_ranked).unwrap_or_else(|| row_key([it.ids()]))
         };

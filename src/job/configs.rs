@@ -136,7 +136,8 @@ impl Settings {
         config = config.warmup(self.warmup).epochs(self.epochs).keep_best(self.keep_best);
         config = config.batch_size(self.batch_size).grad_accum(self.grad_accum);
         config = config.weight_decay(self.weight_decay).max_grad_norm(self.max_grad_norm);
-        config = config.gradient_checkpointing(self.gradient_checkpointing);
+        config =
+            config.gradient_checkpointing(self.gradient_checkpointing).shuffle(!self.no_shuffle);
         config = with(config, self.micro_batch_tokens, TrainConfig::micro_batch_tokens);
         config = with(config, self.steps, TrainConfig::steps);
         config = with(config, self.early_stopping, TrainConfig::early_stopping);

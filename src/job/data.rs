@@ -126,7 +126,7 @@ impl<'a> Reader<'a> {
             shown.extend((labels.len() > shown.len()).then(|| "...".into()));
             note!(job, "  {} ({})", counted(labels.len(), "label"), shown.join(", "));
             let is_known = |part: &str| labels.iter().any(|it| it.0 == part.trim());
-            let marks = [',', ';', '|'];
+            let marks = crate::data::LABEL_MARKS;
             let joined =
                 labels.iter().find(|it| it.0.contains(marks) && it.0.split(marks).any(is_known));
             if let Some((label, _)) = joined.filter(|_| !job.has("problem_type")) {

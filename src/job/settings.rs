@@ -200,6 +200,8 @@ settings! {
         Pinned early_stopping: Option<usize>, "N" by count;
         /// Do not train the tokens of a chat template that the model has never learned; its answers may then not stop.
         Pinned freeze_tokens: bool;
+        /// Take the examples in the order of the files, as for a curriculum.
+        Pinned no_shuffle: bool;
         /// Seed of the adapter's start, the split and order of the data, and the dropout.
         Pinned seed: u64 = "0", "N";
         /// Fit the run's estimated memory into this many GiB, or refuse it. Default: what the GPU has free, or on the CPU the memory of the machine or its container.

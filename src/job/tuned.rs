@@ -92,7 +92,16 @@ impl Tuned {
 
     /// The model itself, as one that embeds.
     pub fn embedder(&self) -> Result<&Embedder> {
-        loaded(&self.embedder, || self.sources.trained(&self.backend))
+        loaded(&self.embedder, || {
+            let Sources { info, checkpoint, settings, .. } = &self.sources;
+            if matches!(task_of(info.as_ref(), checkpoint), Task::Classify | Task::Tag) {
+                warning!(
+                    settings.job,
+                    "the model was trained for `predict`, not to embed, so its vectors may say little"
+                );
+            }
+            self.sources.trained(&self.backend)
+        })
     }
 
     /// The model itself, if it is a tagger.

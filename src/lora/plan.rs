@@ -229,7 +229,7 @@ impl Plan {
         let mut tensors =
             vec![(name("A"), vec![ranks, layer.inputs]), (name("B"), vec![layer.outputs, ranks])];
         if self.settings.dora {
-            tensors.push((format!("{}.lora_magnitude_vector", layer.path), vec![layer.outputs]));
+            tensors.push((format!("{}{}", layer.path, crate::nn::MAGNITUDE), vec![layer.outputs]));
         }
         tensors
     }

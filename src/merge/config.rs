@@ -6,7 +6,7 @@ use super::inventory::{CLASSIFIER, Inventory};
 use super::tensors::Tensors;
 use crate::adapter::Stored;
 use crate::arch::{self, HEAD};
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, IDENTITY};
 use crate::data::{Labels, ProblemType};
 use crate::engine::kernels::Precision;
 use crate::error::{Result, ensure};
@@ -116,9 +116,6 @@ fn set_labels(config: &mut Map<String, Value>, labels: &[String], problem: Optio
     if problem == ProblemType::Regression {
         // sentence-transformers would otherwise put a sigmoid on a single output.
         config.shift_remove("sbert_ce_default_activation_function");
-        config.insert(
-            "sentence_transformers".into(),
-            json!({ "activation_fn": "torch.nn.modules.linear.Identity" }),
-        );
+        config.insert("sentence_transformers".into(), json!({ "activation_fn": IDENTITY }));
     }
 }

@@ -7,6 +7,7 @@ use candle_core::Tensor;
 use parking_lot::Mutex;
 
 use super::causal_lm::{CausalLm, apart, scored_len, supervised};
+use super::prefixes::common_len;
 use super::tokens::{self, Tokens};
 use crate::data::Example;
 use crate::engine::kernels::gemm::FEW_ROWS;
@@ -26,8 +27,7 @@ pub(crate) fn rows_of(examples: &[Example]) -> usize {
     let mut before: &[u32] = &[];
     let own = examples.iter().map(|example| {
         let ids = &example.ids()[..scored_len(example)];
-        let shared = std::mem::replace(&mut before, ids).iter().zip(ids);
-        ids.len() - shared.take_while(|(a, b)| a == b).count()
+        ids.len() - common_len(std::mem::replace(&mut before, ids), ids)
     });
     own.sum()
 }

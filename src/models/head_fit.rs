@@ -4,7 +4,8 @@
 use std::collections::VecDeque;
 
 use crate::data::{ProblemType, Target};
-use crate::engine::kernels::{View, ViewMut, Write, gemm, parallel, vector};
+use crate::engine::kernels::gemm::{self, Write};
+use crate::engine::kernels::{View, ViewMut, parallel, vector};
 
 /// The penalty is `‖W‖² / (2 · FREEDOM)`, on features that are standardized to a length of about 1.
 const FREEDOM: f32 = 30.0;

@@ -12,16 +12,18 @@ use crate::nn::{Pass, for_each_weight};
 /// fewer than one token in so many would not pay for these copies.
 const SHARED_PER_TOKEN: usize = 16;
 
+/// The length of the beginning that both have.
+pub(super) fn common_len(one: &[u32], other: &[u32]) -> usize {
+    one.iter().zip(other).take_while(|(a, b)| a == b).count()
+}
+
 /// Parts that each take the memory of at most `most` tokens, and how many tokens they save in all.
 fn parts(batch: &[&Example], most: usize) -> (Vec<Range<usize>>, usize) {
     let (mut parts, mut tokens, mut saved) = (Vec::<Range<usize>>::new(), 0, 0);
     for (at, example) in batch.iter().enumerate() {
         // A supervised token goes through the head for each example, so it saves little.
         let context = &example.ids()[..example.targets().next().map_or(0, |(at, _)| at)];
-        let common = |other: &&Example| {
-            let pairs = context.iter().zip(&other.ids()[..scored_len(other)]);
-            pairs.take_while(|(a, b)| a == b).count()
-        };
+        let common = |other: &&Example| common_len(context, &other.ids()[..scored_len(other)]);
         let earlier = &batch[parts.last().cloned().unwrap_or_default()];
         let (shared, len) = (earlier.iter().map(common).max().unwrap_or(0), scored_len(example));
         let own = len - shared + shared / SHARED_PER_TOKEN;

@@ -29,7 +29,7 @@ pub(crate) use kind::Kind;
 pub use linear::Linear;
 pub use norm::Norm;
 pub(crate) use parameters::{
-    BIAS, Part, PartRef, WEIGHT, change_vocabulary, for_each_adapter_mut, for_each_part,
+    BIAS, MAGNITUDE, Part, PartRef, WEIGHT, change_vocabulary, for_each_adapter_mut, for_each_part,
     for_each_part_mut, for_each_weight, for_each_weight_mut, vocabulary_of, weights_by_index,
 };
 pub use placing::move_to;

@@ -12,6 +12,8 @@ use crate::error::Result;
 
 pub(crate) const WEIGHT: &str = "weight";
 pub(crate) const BIAS: &str = "bias";
+/// How the name of DoRA's magnitudes ends. PEFT reads it with or without `.weight` after it.
+pub(crate) const MAGNITUDE: &str = ".lora_magnitude_vector";
 
 /// A tensor of a layer.
 #[derive(Clone, Copy)]

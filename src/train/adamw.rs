@@ -44,7 +44,7 @@ impl AdamW {
                 best: None,
                 name: name.clone(),
                 var: var.clone(),
-                decays: var.rank() > 1 || name.ends_with(".lora_magnitude_vector"),
+                decays: var.rank() > 1 || name.ends_with(crate::nn::MAGNITUDE),
                 is_b: name.ends_with(".lora_B.weight"),
             })
         };

@@ -124,6 +124,10 @@ fn an_embedder_and_a_tagger_train_from_their_settings_to_the_same_adapter() {
         assert!(
             values.len() == 4 && (values.iter().map(|it| it * it).sum::<f32>() - 1.0).abs() < 1e-5
         );
+        let shown = run("inspect out").stdout().to_owned();
+        assert!(
+            shown.contains("task: embed\npooling: lasttoken") && shown.contains("prompt: query")
+        );
         run("embed --adapter out --text a --prompt-name nil").assert_fails(&["`nil`", "query"]);
         run("predict --adapter out --text a").assert_fails(&["`embed`"]);
     }

@@ -116,3 +116,16 @@ fn a_long_text_is_learned_and_tagged_in_windows() {
     assert_eq!(Vec::from_iter(found[0].iter().map(|it| it.start)), starts);
     assert!(found[1].is_empty() && starts.len() > 9);
 }
+
+#[test]
+fn a_name_within_an_untagged_word_is_not_learned_as_no_name() {
+    let base = checkpoint("classifiers/bert");
+    let labels = Labels::new(["O", "B-PET", "I-PET"]).unwrap();
+    let model = Tagger::load(&base, LoadOptions::new().labels(labels)).unwrap();
+    let learned = |word: &str, tag: &str| {
+        let text = TaggedText::from_words(&[word], &[tag], &tokenizer()).unwrap();
+        model.outputs(&[&text], &Pass::eval()).unwrap().dims()[0]
+    };
+    assert_eq!(learned("dull.cat", "B-PET"), 3);
+    assert_eq!(learned("dull.cat", "O"), 2);
+}

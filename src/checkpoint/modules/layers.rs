@@ -24,13 +24,15 @@ pub(super) const MODES: [(PoolingMode, &str, &str); 6] = [
     (PoolingMode::LastToken, "lasttoken", "pooling_mode_lasttoken"),
 ];
 
+pub(crate) const IDENTITY: &str = "torch.nn.modules.linear.Identity";
+pub(super) const SIGMOID: &str = "torch.nn.modules.activation.Sigmoid";
 pub(super) const ACTIVATIONS: [(Function, &str); 6] = [
-    (Function::Identity, "torch.nn.modules.linear.Identity"),
+    (Function::Identity, IDENTITY),
     (Function::Tanh, "torch.nn.modules.activation.Tanh"),
     (Function::Relu, "torch.nn.modules.activation.ReLU"),
     (Function::Gelu, "torch.nn.modules.activation.GELU"),
     (Function::Silu, "torch.nn.modules.activation.SiLU"),
-    (Function::Sigmoid, "torch.nn.modules.activation.Sigmoid"),
+    (Function::Sigmoid, SIGMOID),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -111,6 +113,22 @@ impl Modules {
 
     pub fn normalizes(&self) -> bool {
         matches!(self.stages.last(), Some(AfterPooling::Normalize))
+    }
+
+    pub(super) fn mode_names(&self) -> Vec<&'static str> {
+        let name = |own: &PoolingMode| MODES.iter().find(|mode| mode.0 == *own).map(|mode| mode.1);
+        self.pooling.iter().filter_map(name).collect()
+    }
+
+    /// What a user would ask of them, by name.
+    pub fn facts(&self) -> Vec<(&'static str, String)> {
+        let normalized = if self.normalizes() { ", normalized" } else { "" };
+        let (modes, size) = (self.mode_names().join(" and "), self.dimension());
+        let mut facts = vec![("pooling", format!("{modes}, {size} values{normalized}"))];
+        facts.extend(self.max_length.map(|tokens| ("max length", tokens.to_string())));
+        let prompts = self.prompts.iter().filter(|(_, text)| !text.is_empty());
+        facts.extend(prompts.map(|(name, text)| ("prompt", format!("{name} = {text:?}"))));
+        facts
     }
 }
 

@@ -5,5 +5,5 @@ mod layers;
 mod read;
 mod write;
 
-pub(crate) use layers::{AfterPooling, Dense, Modules, PoolingMode};
+pub(crate) use layers::{AfterPooling, Dense, IDENTITY, Modules, PoolingMode};
 pub(crate) use write::{HEAD_WEIGHTS, MODULE_FILES, cross_encoder_files};

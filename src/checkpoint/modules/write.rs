@@ -27,8 +27,7 @@ pub(crate) const MODULE_FILES: [&str; 6 + 2 * MOST_DENSE] = [
 /// The files of a `CrossEncoder`, whose score is its logit or the sigmoid of that.
 pub(crate) fn cross_encoder_files(gives_logit: bool) -> Vec<(String, Vec<u8>)> {
     let class = "sentence_transformers.models.Transformer";
-    let activation = if gives_logit { "linear.Identity" } else { "activation.Sigmoid" };
-    let activation = format!("torch.nn.modules.{activation}");
+    let activation = if gives_logit { IDENTITY } else { SIGMOID };
     let text = json!({ "text": { "method": "forward", "method_output_name": "logits" } });
     let files = [
         (LIST, json!([{ "idx": 0, "name": "0", "path": "", "type": class }])),
@@ -87,9 +86,7 @@ impl Modules {
         if in_order.eq(self.pooling.iter().copied()) {
             MODES.iter().for_each(|mode| config[mode.2] = self.pooling.contains(&mode.0).into());
         } else {
-            let name =
-                |own: &PoolingMode| MODES.iter().find(|mode| mode.0 == *own).map(|mode| mode.1);
-            config["pooling_mode"] = self.pooling.iter().filter_map(name).collect();
+            config["pooling_mode"] = self.mode_names().into();
         }
         config
     }

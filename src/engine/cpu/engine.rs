@@ -11,20 +11,12 @@ use crate::engine::api::{Engine, WithGrad};
 use crate::engine::args::*;
 use crate::engine::kernels::activation::ClampedSwiglu;
 use crate::engine::kernels::attention::Extras;
-use crate::engine::kernels::gemm::FEW_ROWS;
 use crate::engine::kernels::relative::Relative;
 use crate::engine::kernels::{Pool, View, activation, end_to_end, parallel, vector};
 use crate::engine::{Array, Floats, Gradients};
 
 /// With whether it multiplies dense frozen weights in integers too.
 pub(in crate::engine) struct Cpu(pub Pool, pub bool);
-
-impl Cpu {
-    /// A few rows would not repay the rounding of a whole weight.
-    fn rounds(&self, x: &Array) -> bool {
-        self.1 && x.shape()[0] > FEW_ROWS
-    }
-}
 
 /// Changes each row in place, in parallel.
 fn map_rows(x: Array, change: impl Fn(usize, &mut [f32]) + Sync) -> Result<Array> {
@@ -280,7 +272,7 @@ impl Engine for Cpu {
 
     fn linear(&self, x: &Array, layers: &[LinearLayer], _: bool) -> Result<(Array, Saved)> {
         let inner = linear::inner(x.buffer(), layers);
-        Ok((linear::forward(x.buffer(), layers, &inner, self.rounds(x)).into(), inner))
+        Ok((linear::forward(x.buffer(), layers, &inner, self.1).into(), inner))
     }
 
     fn linear_saved(&self, x: &Array, layers: &[LinearLayer]) -> Result<Saved> {
@@ -288,8 +280,7 @@ impl Engine for Cpu {
     }
 
     fn linear_backward(&self, of: LinearBackward<'_>, to: &mut Gradients) -> Result<Option<Array>> {
-        let rounds = self.rounds(&of.dy);
-        linear::backward(of, to, rounds)
+        linear::backward(of, to, self.1)
     }
 
     fn embedding(&self, lookup: &Lookup) -> Result<(Array, Saved)> {

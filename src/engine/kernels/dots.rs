@@ -16,12 +16,24 @@ use super::view::{aligned_spans, spans};
 use super::{View, ViewMut, lanes};
 
 /// The columns of a register tile.
-const ACROSS: usize = 4;
+pub(super) const ACROSS: usize = 4;
 /// A tile's columns are taken in pieces of at most this depth, which stay in the first-level cache.
 const DEPTH: usize = 1024;
 
 thread_local! {
     static SCRATCH: Idle<Vec<f32>> = Idle::default();
+}
+
+/// The rows of a register tile, on a CPU with so many registers.
+#[inline(always)]
+pub(super) fn tile_height(registers: usize) -> usize {
+    if registers >= 32 { 4 } else { 3 }
+}
+
+/// The parts of a sum that are added up apart. They start where blocks of 4-bit codes do.
+#[inline(always)]
+pub(super) fn pieces(depth: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    aligned_spans(depth, DEPTH, 64)
 }
 
 /// `out = lhs · rhs`, for the columns of `rhs` from `first` on.
@@ -43,12 +55,12 @@ dispatched! {
         first: usize,
         scratch: &'a mut [f32],
     ) {
-        let (height, room) = (if S::REGISTER_COUNT >= 32 { 4 } else { 3 }, scratch.len() / ACROSS);
-        let pieces = aligned_spans(lhs.cols(), DEPTH, 64).next().map_or(1, |piece| piece.len());
+        let (height, room) = (tile_height(S::REGISTER_COUNT), scratch.len() / ACROSS);
+        let pieces = pieces(lhs.cols());
         // Memory gives only a few lines at a time, so later columns are fetched between the tiles.
         let early = if lhs.rows() <= height { ACROSS } else { ACROSS.saturating_sub(lhs.rows().div_ceil(height)) };
         for cols in spans(out.cols(), ACROSS) {
-            for depth in spans(lhs.cols(), pieces) {
+            for depth in pieces.clone() {
                 let mut columns: [&[f32]; ACROSS] = [&[]; ACROSS];
                 for (j, scratch) in scratch.chunks_exact_mut(room).enumerate() {
                     let column = first + cols.start + j;
@@ -120,7 +132,7 @@ fn tile<S: Simd, const ROWS: usize>(
 }
 
 #[inline(always)]
-fn store<const ROWS: usize>(
+pub(super) fn store<const ROWS: usize>(
     out: &mut ViewMut<'_>,
     (top, cols): (usize, Range<usize>),
     write: Write,

@@ -13,7 +13,7 @@ use super::rounding::{RoundedRows, Steps, left_length, pieces};
 pub(crate) use super::tile::Write;
 use super::tile::{TILE_ROWS, tile_width};
 use super::view::{Tile, aligned_spans, spans};
-use super::{View, ViewMut, dots, vector};
+use super::{View, ViewMut, dots, in_place, vector};
 
 /// A packed block is at most this deep, and [as wide](block_width) as stays in the second-level cache.
 const BLOCK_DEPTH: usize = 768;
@@ -122,7 +122,9 @@ struct Rounded<'a>(Vec<(View<'a>, f32, RoundedRows)>);
 impl<'a> Rounded<'a> {
     /// Where the term's left side is, if its product is taken in integers.
     fn place(&mut self, (lhs, rhs): Term<'a>) -> Option<usize> {
-        let is_tall = lhs.rows() > 2 && !is_for_dots((lhs, rhs));
+        // A few rows do not repay the rounding of a weight, unless it has to be decoded anyway.
+        let few = if rhs.is_quantized() { 2 } else { FEW_ROWS };
+        let is_tall = lhs.rows() > few && !is_for_dots((lhs, rhs));
         let is_large = is_tall && lhs.cols().min(rhs.shape().1) >= INTEGER_SIZE;
         (is_large && lhs.is_row_major() && integer::is_faster()).then(|| rhs.for_integers())??;
         if rhs.int8_columns().is_none() {
@@ -236,7 +238,14 @@ fn by_integers(tile: &mut Tile<'_>, mut write: Write, lhs: &RoundedRows, rhs: Rh
 
 fn by_dots(tile: &mut Tile<'_>, write: Write, lhs: View<'_>, rhs: Rhs<'_>) {
     let lhs = lhs.block(tile.rows.clone(), 0..lhs.cols());
-    dots::multiply(tile.view.columns(0..tile.cols.len()), write, lhs, rhs, tile.cols.start);
+    let (out, first) = (tile.view.columns(0..tile.cols.len()), tile.cols.start);
+    let left = match rhs.frozen() {
+        Some(weight) => in_place::multiply(out, write, lhs, weight, first),
+        None => Some(out),
+    };
+    if let Some(out) = left {
+        dots::multiply(out, write, lhs, rhs, first);
+    }
 }
 
 #[cfg(test)]

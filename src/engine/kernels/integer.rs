@@ -9,6 +9,7 @@ use bytemuck::{cast, cast_slice_mut};
 use pulp::Simd;
 
 use super::ViewMut;
+use super::bfloat::{self, Bf16};
 use super::lanes::{self, MAX_LANES, Vnni};
 use super::packed::{Packed, Panels, panel_width};
 use super::rhs::Rhs;
@@ -55,13 +56,12 @@ impl PackedPairs {
         let (pairs, pieces) = lhs.get(piece, rows);
         let (pairs, steps) = (pairs.columns(0..self.pairs.lines), self.steps.as_slice());
         let all = out.columns(0..self.pairs.cols);
-        match Vnni::detect() {
-            Some(add) => {
-                tile::multiply(all, write, pairs, &self.pairs, Pairs { add, pieces, steps })
-            }
-            None => {
-                tile::multiply(all, write, pairs, &self.pairs, Pairs { add: (), pieces, steps })
-            }
+        if let Some(bf16) = Bf16::detect() {
+            tile::multiply(all, write, pairs, &self.pairs, bf16);
+        } else if let Some(add) = Vnni::detect() {
+            tile::multiply(all, write, pairs, &self.pairs, Pairs { add, pieces, steps });
+        } else {
+            tile::multiply(all, write, pairs, &self.pairs, Pairs { add: (), pieces, steps });
         }
         for (row, piece) in pieces.iter().enumerate() {
             for &(at, value) in &piece.outliers {
@@ -101,6 +101,7 @@ dispatched! {
         for (factor, step) in factors.iter_mut().zip(steps) {
             *factor = step.recip();
         }
+        let in_bf16 = Bf16::detect().is_some();
         for (line, row) in rows.clone().step_by(2).enumerate() {
             let mut both: [&[f32]; 2] = [&[]; 2];
             for ((values, scratch), row) in both.iter_mut().zip([&mut *first, second]).zip(row..) {
@@ -111,7 +112,11 @@ dispatched! {
                     scratch
                 };
             }
-            round_pairs(simd, both, factors, pairs);
+            if in_bf16 {
+                bfloat::round_pairs(both, pairs);
+            } else {
+                round_pairs(simd, both, factors, pairs);
+            }
             panels.set_line(simd, line, pairs);
         }
     }
@@ -129,11 +134,14 @@ dispatched! {
     ) {
         let (lines, depth, int8) = (rows.len().div_ceil(2), rhs.shape().0, rhs.int8_columns());
         let (floats, scratch) = scratch.split_at_mut(2 * lines);
+        let in_bf16 = Bf16::detect().is_some();
         for first in cols.clone().step_by(S::F32_LANES) {
             let mut columns: [&[f32]; MAX_LANES] = [&[]; MAX_LANES];
             let places = columns.iter_mut().zip(scratch.chunks_exact_mut(lines));
             for ((column, pairs), j) in places.zip(first..cols.end.min(first + S::F32_LANES)) {
-                if let Some(int8) = int8 {
+                if in_bf16 {
+                    bfloat::round_values(rhs.read(simd, j, rows.clone(), floats), pairs);
+                } else if let Some(int8) = int8 {
                     let out = cast_slice_mut::<_, i16>(pairs);
                     out[2 * lines - 1] = 0;
                     for (out, &code) in out.iter_mut().zip(&int8.codes[j * depth..][rows.clone()]) {
@@ -190,7 +198,7 @@ impl<A: AddPairs> Arithmetic for Pairs<'_, A> {
     }
 }
 
-/// Whether this CPU multiplies integers faster than floats. NEON does four of either at once.
+/// Whether this path multiplies pairs faster than `f32`. NEON does four integers at once, too.
 pub(super) fn is_faster() -> bool {
-    cfg!(test) || panel_width() >= 16
+    cfg!(test) || panel_width() >= 16 || Bf16::detect().is_some()
 }

@@ -20,7 +20,7 @@ pub(super) const MAX_LANES: usize = 16;
 /// `simd`, if it is a `T`.
 #[inline(always)]
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-fn token<T: Simd>(simd: impl Simd) -> Option<T> {
+pub(super) fn token<T: Simd>(simd: impl Simd) -> Option<T> {
     (&simd as &dyn std::any::Any).downcast_ref().copied()
 }
 
@@ -156,6 +156,42 @@ pub(super) fn look_up<S: Simd>(simd: S, table: &[f32; 16], bytes: &[u8]) -> S::f
     values[0]
 }
 
+/// [`look_up`] in the order of [`mixed`].
+#[inline(always)]
+pub(super) fn look_up_mixed<S: Simd>(simd: S, table: &[f32; 16], bytes: &[u8]) -> S::f32s {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(V4 { avx512f, .. }) = token(simd) {
+        let words = avx512f._mm512_set1_epi64(pod_read_unaligned(&bytes[..8]));
+        let shifts = [[4; 2], [0; 2], [12; 2], [8; 2], [20; 2], [16; 2], [28; 2], [24; 2]];
+        let codes = avx512f._mm512_srlv_epi32(words, cast(shifts));
+        return cast(avx512f._mm512_permutexvar_ps(codes, cast(*table)));
+    }
+    look_up(simd, table, bytes)
+}
+
+/// The lanes in the order in which 4-bit codes are looked up soonest. With AVX-512 the two halves
+/// take turns; elsewhere nothing moves.
+#[inline(always)]
+pub(super) fn mixed<S: Simd>(simd: S, values: S::f32s) -> S::f32s {
+    reordered(simd, values, [0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15])
+}
+
+/// Undoes [`mixed`].
+#[inline(always)]
+pub(super) fn unmixed<S: Simd>(simd: S, values: S::f32s) -> S::f32s {
+    reordered(simd, values, [0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15])
+}
+
+#[inline(always)]
+fn reordered<S: Simd>(simd: S, values: S::f32s, order: [i32; 16]) -> S::f32s {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(V4 { avx512f, .. }) = token(simd) {
+        return cast(avx512f._mm512_permutexvar_ps(cast(order), cast(values)));
+    }
+    let _ = (simd, order);
+    values
+}
+
 /// Adds to each lane of `sums` the dot product of the two 16-bit integers in that lane of `a` and `b`.
 #[inline(always)]
 pub(super) fn add_pairs<S: Simd>(simd: S, sums: S::i32s, a: S::i32s, b: S::i32s) -> S::i32s {
@@ -189,7 +225,7 @@ pub(super) struct Vnni(());
 
 impl Vnni {
     pub fn detect() -> Option<Self> {
-        super::simd::has_vnni().then_some(Self(()))
+        (super::simd::pairing() == super::simd::Pairing::Vnni).then_some(Self(()))
     }
 
     /// [`add_pairs`] in one instruction. It is written in assembly, because LLVM splits the

@@ -68,17 +68,24 @@ impl<'a> Rhs<'a> {
         Some(if self.transposed { view.t() } else { view })
     }
 
+    /// The weight that it is, if it is one.
+    pub(super) fn frozen(&self) -> Option<&'a Matrix> {
+        if let Stored::Frozen(matrix) = self.stored { Some(matrix) } else { None }
+    }
+
+    pub(super) fn is_quantized(&self) -> bool {
+        self.frozen().is_some_and(|matrix| matches!(matrix.storage(), Storage::Quantized(_)))
+    }
+
     /// The matrix, if it may be rounded, and loses next to nothing as 16-bit integers.
     pub(super) fn for_integers(&self) -> Option<&'a Matrix> {
-        let Stored::Frozen(matrix) = self.stored else { return None };
-        let may_round = self.may_round || matches!(matrix.storage(), Storage::Quantized(_));
+        let (matrix, may_round) = (self.frozen()?, self.may_round || self.is_quantized());
         (self.int8_columns().is_some() || may_round && !matrix.is_uneven()).then_some(matrix)
     }
 
     /// The matrix, if each column here is one of its int8 rows, and so has a single scale.
     pub(super) fn int8_columns(&self) -> Option<&'a Int8> {
-        let Stored::Frozen(matrix) = self.stored else { return None };
-        match matrix.storage() {
+        match self.frozen()?.storage() {
             Storage::Quantized(Quantized::Int8(matrix)) if self.transposed => Some(matrix),
             _ => None,
         }

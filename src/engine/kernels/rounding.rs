@@ -13,6 +13,7 @@ use pulp::Simd;
 use rayon::prelude::*;
 
 use super::arena::grow_aligned;
+use super::bfloat::{self, Bf16};
 use super::rhs::Rhs;
 use super::simd::{dispatched, prefetch_all, vectorized};
 use super::vector::{ROUND, fold};
@@ -181,9 +182,12 @@ impl Piece {
     /// Models put massive activations on a few tokens, and cancel them again later. Rounding the
     /// other values of such a row to the same step would move gradients by more than 1%.
     fn round(&mut self, values: &[f32], length: f32, pairs: &mut [f32]) {
+        self.outliers.clear();
+        if Bf16::detect().is_some() {
+            return vectorized! { bfloat::round_values(values, pairs) };
+        }
         let size = measure(values);
         let mean = size.sum / values.len() as f32;
-        self.outliers.clear();
         let mut rest;
         let (values, size) = if mean > 0.0 && mean * Self::EXTREME < 1.0 {
             let bound = mean * Self::OUTLIER * size.largest;

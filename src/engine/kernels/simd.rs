@@ -12,28 +12,45 @@ const VARIABLE: &str = "CANDLE_TUNE_SIMD";
 struct Path {
     name: &'static str,
     arch: Arch,
-    /// Whether pairs of integers are multiplied and added in one instruction, at the width of `arch`.
-    vnni: bool,
+    pairing: Pairing,
 }
 
-/// The fastest first.
+/// How 16-bit pairs are multiplied, at the full width of a register.
+#[derive(Clone, Copy, PartialEq)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+pub(super) enum Pairing {
+    /// As integers, and then added.
+    Plain,
+    /// As integers, and added in the same instruction.
+    Vnni,
+    Bf16,
+}
+
+/// The default first. Those in bf16 are never it: they are no faster on x86, and on ARM they have
+/// run only in an emulator.
 fn paths() -> Vec<Path> {
+    use Pairing::*;
     let mut paths = Vec::new();
-    let mut add = |name, arch: Option<Arch>, vnni| {
-        paths.extend(arch.map(|arch| Path { name, arch, vnni }));
+    let mut add = |name, arch: Option<Arch>, pairing| {
+        paths.extend(arch.map(|arch| Path { name, arch, pairing }));
     };
     #[cfg(target_arch = "x86_64")]
     {
         let avx512 = pulp::x86::V4::try_new().map(Arch::V4);
         let avx2 = pulp::x86::V3::try_new().map(Arch::V3);
-        add("avx512-vnni", avx512.filter(|_| is_x86_feature_detected!("avx512vnni")), true);
-        add("avx512", avx512, false);
-        add("avx2-vnni", avx2.filter(|_| is_x86_feature_detected!("avxvnni")), true);
-        add("avx2", avx2, false);
+        add("avx512-vnni", avx512.filter(|_| is_x86_feature_detected!("avx512vnni")), Vnni);
+        add("avx512", avx512, Plain);
+        add("avx512-bf16", avx512.filter(|_| is_x86_feature_detected!("avx512bf16")), Bf16);
+        add("avx2-vnni", avx2.filter(|_| is_x86_feature_detected!("avxvnni")), Vnni);
+        add("avx2", avx2, Plain);
     }
     #[cfg(target_arch = "aarch64")]
-    add("neon", pulp::aarch64::Neon::try_new().map(Arch::Neon), false);
-    add("scalar", Some(Arch::Scalar), false);
+    {
+        let neon = pulp::aarch64::Neon::try_new().map(Arch::Neon);
+        add("neon", neon, Plain);
+        add("neon-bf16", neon.filter(|_| std::arch::is_aarch64_feature_detected!("bf16")), Bf16);
+    }
+    add("scalar", Some(Arch::Scalar), Plain);
     paths
 }
 
@@ -75,9 +92,9 @@ pub(super) fn dispatch<Op: WithSimd>(op: Op) -> Op::Output {
     path().arch.dispatch(op)
 }
 
-/// Whether the chosen instruction set includes VNNI at its own width.
-pub(super) fn has_vnni() -> bool {
-    path().vnni
+#[inline(always)]
+pub(super) fn pairing() -> Pairing {
+    path().pairing
 }
 
 /// The bound makes the closure `FnOnce` from the start. One that is inferred to be `Fn` is called
@@ -168,7 +185,7 @@ pub(super) fn registers() -> (usize, usize) {
 pub(crate) mod forced {
     use std::cell::Cell;
 
-    use super::{Arch, CHOSEN, Path, paths};
+    use super::{Arch, CHOSEN, Pairing, Path, paths};
 
     /// AVX-512's width in plain arithmetic, which checks its layouts on any machine.
     pub(super) const EMULATED: &str = "emulated";
@@ -177,10 +194,19 @@ pub(crate) mod forced {
         pub(super) static PATH: Cell<Path> = Cell::new(*CHOSEN);
     }
 
-    /// Runs `test` on three threads, once on each path that the CPU has.
+    /// Runs `test` on three threads, once on each path that the CPU has, but those in bf16.
     pub(crate) fn on_every_path(test: impl Fn() + Sync) {
-        let emulated = Path { name: EMULATED, arch: Arch::Scalar, vnni: false };
-        for path in paths().into_iter().chain([emulated]) {
+        let emulated = Path { name: EMULATED, arch: Arch::Scalar, pairing: Pairing::Plain };
+        let exact = paths().into_iter().filter(|path| path.pairing != Pairing::Bf16);
+        on_each(exact.chain([emulated]), test);
+    }
+
+    pub(crate) fn on_paths_in_bf16(test: impl Fn() + Sync) {
+        on_each(paths().into_iter().filter(|path| path.pairing == Pairing::Bf16), test);
+    }
+
+    fn on_each(paths: impl Iterator<Item = Path>, test: impl Fn() + Sync) {
+        for path in paths {
             println!("on {}", path.name);
             let pool = rayon::ThreadPoolBuilder::new()
                 .num_threads(3)

@@ -167,7 +167,7 @@ pub(super) struct Tile<'a> {
 }
 
 /// `0..len` in ranges of `size`; the last may be shorter.
-pub(crate) fn spans(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+pub(crate) fn spans(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     (0..len).step_by(size).map(move |start| start..len.min(start + size))
 }
 
@@ -176,7 +176,7 @@ pub(super) fn aligned_spans(
     len: usize,
     most: usize,
     unit: usize,
-) -> impl Iterator<Item = Range<usize>> {
+) -> impl Iterator<Item = Range<usize>> + Clone {
     spans(len, len.div_ceil(len.div_ceil(most).max(1)).next_multiple_of(unit).max(1))
 }
 

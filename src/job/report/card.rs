@@ -5,6 +5,7 @@ use std::path::Path;
 use super::facts::{Report, public_name};
 use super::snippet::{self, quoted};
 use crate::checkpoint::Signature;
+use crate::data::{Labels, ProblemType};
 use crate::job::values::Task;
 
 const SIGNATURE: Signature = Signature("<!-- ", " -->");
@@ -13,7 +14,11 @@ const TAGS: &str = "\ntags:\n";
 
 /// `out` is the adapter's folder.
 pub(super) fn render(report: &Report<'_>, out: &Path) -> String {
+    let problem = report.adapter.labels.as_ref().map(Labels::problem_type);
     let (pipeline, command) = match report.task {
+        Task::Classify if problem == Some(ProblemType::Ranking) => {
+            ("text-ranking", "predict --adapter ADAPTER --text \"...\" --text-pair")
+        }
         Task::Classify => ("text-classification", "predict --adapter ADAPTER --text"),
         Task::Tag => ("token-classification", "predict --adapter ADAPTER --text"),
         Task::Embed => ("sentence-similarity", "embed --adapter ADAPTER --text"),

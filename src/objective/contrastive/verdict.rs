@@ -3,7 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::data::{ProblemType, Target, TextPair};
-use crate::engine::kernels::{View, ViewMut, Write, gemm, vector};
+use crate::engine::kernels::gemm::{self, Write};
+use crate::engine::kernels::{View, ViewMut, vector};
 
 /// The anchors whose cosines exist at once.
 const ANCHORS: usize = 256;

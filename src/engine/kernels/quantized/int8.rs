@@ -36,9 +36,14 @@ impl Int8 {
     #[inline(always)]
     pub(super) fn decode(&self, row: usize, start: usize, out: &mut [f32]) {
         let (codes, absmax) = (&self.codes[start..][..out.len()], self.absmax[row]);
-        // In this order nothing overflows or underflows on the way.
         for (out, &code) in out.iter_mut().zip(codes) {
-            *out = f32::from(code) * (1.0 / 127.0) * absmax;
+            *out = Self::value(code, absmax);
         }
+    }
+
+    /// In this order nothing overflows or underflows on the way.
+    #[inline(always)]
+    pub fn value(code: i8, absmax: f32) -> f32 {
+        f32::from(code) * (1.0 / 127.0) * absmax
     }
 }

@@ -1,5 +1,7 @@
 //! The scales of 4-bit blocks: as they are, or in a byte each (double quantization).
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
 use crate::engine::kernels::simd::prefetch;
@@ -34,6 +36,24 @@ impl Scales {
         match self {
             Self::Plain(scales) => scales[block],
             Self::Nested(nested) => nested.get(block),
+        }
+    }
+
+    /// Replaces `out` by those of some blocks.
+    pub fn read(&self, mut blocks: Range<usize>, out: &mut Vec<f32>) {
+        out.clear();
+        match self {
+            Self::Plain(scales) => out.extend_from_slice(&scales[blocks]),
+            Self::Nested(Nested { codes, table, absmax, offset }) => {
+                while !blocks.is_empty() {
+                    let group = blocks.start / Nested::GROUP;
+                    let (end, absmax) =
+                        (blocks.end.min((group + 1) * Nested::GROUP), absmax[group]);
+                    let own = codes[blocks.start..end].iter();
+                    out.extend(own.map(|&code| table[usize::from(code)] * absmax + offset));
+                    blocks.start = end;
+                }
+            }
         }
     }
 

@@ -293,3 +293,28 @@ fn a_row_of_an_integer_product_depends_on_neither_threads_nor_other_rows() {
         }
     }
 }
+
+#[test]
+fn one_tile_of_rows_gets_the_bits_that_it_has_among_more() {
+    let formats = [Quantization::Int8, Quantization::Nf4].map(Format::new);
+    let fp4 = Format { method: Quantization::Fp4, block: 256, double: false };
+    on_every_path(|| {
+        for (k, n) in [(64, 7), (192, 70), (2112, 33)] {
+            let (a, b) = (uniform(9 * k, 1), uniform(n * k, 2));
+            let dense = [Precision::F32, Precision::Bf16]
+                .map(|precision| Matrix::new(Values::rounded(&b, precision), n, k));
+            let codes = formats.into_iter().chain([fp4]).map(|format| quantized(&b, k, format));
+            for weight in dense.into_iter().chain(codes) {
+                let times = |a: &[f32]| {
+                    let (m, rhs) = (a.len() / k, Rhs::from(&weight).t());
+                    let mut out = vec![f32::NAN; m * n];
+                    product(ViewMut::new(&mut out, m, n), Write::Replace, View::new(a, m, k), rhs);
+                    out
+                };
+                for rows in 1..=4 {
+                    assert!(a.chunks(rows * k).flat_map(times).eq(times(&a)), "{rows} x {k} x {n}");
+                }
+            }
+        }
+    });
+}
