@@ -12,6 +12,8 @@ use crate::arch::Architecture;
 use crate::error::Result;
 use crate::lora::Targets;
 
+const TAGGER_STEPS: usize = 1000;
+
 /// Each choice follows from those before it, whoever made them.
 pub(super) fn fill<T: Learner>(job: &mut Job, sources: &Sources, examples: &Data<T>) -> Result<()> {
     let spec = Architecture::to_run(sources.checkpoint.config(), Some(0.0))?.spec;
@@ -26,6 +28,13 @@ pub(super) fn fill<T: Learner>(job: &mut Job, sources: &Sources, examples: &Data
     settle(job, "batch_size", Some(if T::TASK == Task::Embed { 32_usize } else { 16 }));
     let settings = job.parsed()?;
 
+    let per_epoch = examples.len().div_ceil(settings.step_size());
+    if !job.has("steps") {
+        let enough: usize = if T::TASK == Task::Tag { TAGGER_STEPS } else { 300 };
+        settle(job, "epochs", Some(enough.div_ceil(per_epoch).clamp(1, 10)));
+    }
+    let steps = settings.steps.unwrap_or(per_epoch.saturating_mul(job.parsed()?.epochs));
+
     let values = (spec.hidden_size * spec.blocks.len()) as f64;
     let mut rate = (1e-3 * (2304.0 / values).sqrt()).clamp(1e-4, 1e-3);
     rate *= settings.rate_factor();
@@ -35,17 +44,13 @@ pub(super) fn fill<T: Learner>(job: &mut Job, sources: &Sources, examples: &Data
         Task::Embed => base.own_modules()?.is_some(),
         _ => !base.label_names().is_empty(),
     };
-    if is_trained || settings.adapter.is_some() || !settings.train_fully.is_empty() {
+    // In a long run, a tagger would learn the names of its data by heart.
+    let is_long = T::TASK == Task::Tag && steps >= TAGGER_STEPS;
+    if is_trained || is_long || settings.adapter.is_some() || !settings.train_fully.is_empty() {
         rate /= 2.0;
     }
     settle(job, "lr", format!("{rate:.1e}").parse::<f64>().ok());
 
-    let per_epoch = examples.len().div_ceil(settings.step_size());
-    if !job.has("steps") {
-        let enough: usize = if T::TASK == Task::Tag { 600 } else { 300 };
-        settle(job, "epochs", Some(enough.div_ceil(per_epoch).clamp(1, 10)));
-    }
-    let steps = settings.steps.unwrap_or(per_epoch.saturating_mul(job.parsed()?.epochs));
     settle(job, "warmup", Some((steps.saturating_add(10) / 20).min(100)));
     let is_needed = job.has("keep_best") || job.has("early_stopping");
     settle(job, "eval_every", is_needed.then(|| per_epoch.min(steps.div_ceil(4))));

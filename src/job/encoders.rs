@@ -39,11 +39,6 @@ impl Base for Embedder {
     const LOAD: Load<Self> = Self::load_on;
 }
 
-/// Whether a new head is fitted to the frozen model, which cannot read new tokens.
-fn fits_head(settings: &Settings) -> bool {
-    !settings.job.has_fixed_defaults && settings.add_tokens.is_empty()
-}
-
 /// What a head with one output does with numbers for labels. It is kept for these.
 fn of_one_output(texts: &[&TextExample], base: &Checkpoint) -> Result<Option<ProblemType>> {
     let numbers: Option<Vec<_>> = texts.iter().filter_map(|it| it.label()).map(number_in).collect();
@@ -162,7 +157,9 @@ impl Learner for Classifier {
                 );
             }
         }
-        if is_new && !self.has_trained_head() && fits_head(settings) {
+        // The frozen model cannot read new tokens.
+        let is_fitted = !job.has_fixed_defaults && settings.add_tokens.is_empty();
+        if is_new && !self.has_trained_head() && is_fitted {
             note!(job, "fitting the new head to the frozen model");
             self.fit_head(texts)?;
         }
@@ -219,7 +216,7 @@ impl Learner for Tagger {
 
     fn ready(&mut self, texts: &[TaggedText], settings: &Settings, is_new: bool) -> Result<()> {
         note!(settings.job, "the tags are {}", crate::wording::some_of(self.labels(), ", "));
-        if is_new && !self.has_trained_head() && fits_head(settings) {
+        if is_new && !self.has_trained_head() && !settings.job.has_fixed_defaults {
             note!(settings.job, "fitting the new head to the frozen model");
             self.fit_head(texts)?;
         }

@@ -6,7 +6,7 @@ use candle_core::{Device, Tensor, Var};
 
 use super::classifier::Classifier;
 use super::classifier_head::ClassifierHead;
-use super::head_fit::Problem;
+use super::head_fit::{Problem, shrink};
 use super::tokens::{self, part_tokens};
 use crate::data::{Labels, Target, TextExample};
 use crate::engine::kernels::random::derive;
@@ -29,12 +29,14 @@ pub(super) fn sample<E>(items: &[E], count: usize) -> impl Iterator<Item = &E> {
 }
 
 impl ClassifierHead {
-    /// Replaces the random start of the last layer.
+    /// Replaces the random start of the last layer. With a `spread`, its weights are no larger than
+    /// that, as a root mean square.
     pub fn start(
         &mut self,
         features: Vec<f32>,
         targets: &[Target],
         class_weights: &[f32],
+        spread: Option<f32>,
     ) -> Result<()> {
         ensure!(
             !self.is_trained(),
@@ -45,7 +47,10 @@ impl ClassifierHead {
         let (kind, outputs) = (self.labels().problem_type(), self.labels().len());
         let (fixed, has_bias) = (Vec::new(), self.output.bias.is_some());
         let problem = Problem { kind, features, targets, class_weights, fixed, outputs, has_bias };
-        let (weights, biases) = problem.solve();
+        let (mut weights, mut biases) = problem.solve();
+        if let Some(spread) = spread {
+            shrink(&mut weights, &mut biases, targets, spread);
+        }
         let (output, width) = (&mut self.output.1, weights.len() / outputs);
         output.weight.base = Arc::new(Matrix::new(Values::F32(weights), outputs, width));
         if let Some(bias) = &mut output.bias {
@@ -62,7 +67,7 @@ impl Classifier {
     /// adapter. Training then starts from a good linear classifier, and not from guesses.
     pub fn fit_head(&mut self, examples: &[TextExample]) -> Result<()> {
         let (features, targets) = self.features(examples, self.labels())?;
-        self.head.start(features, &targets, &self.class_weights)
+        self.head.start(features, &targets, &self.class_weights, None)
     }
 
     /// Gives the adapter's head an output for each of the new labels, and fits these outputs as

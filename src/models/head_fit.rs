@@ -96,6 +96,18 @@ impl Problem<'_> {
     }
 }
 
+/// Moves the logits towards those that know only how common each class is, until the weights' root
+/// mean square is at most `spread`.
+pub(super) fn shrink(weights: &mut [f32], biases: &mut [f32], targets: &[Target], spread: f32) {
+    let share = (spread / (vector::dot(weights, weights) / weights.len() as f32).sqrt()).min(1.0);
+    let mut counts = vec![1.0_f32; biases.len()];
+    targets.iter().flat_map(Target::classes).for_each(|class| counts[class] += 1.0);
+    vector::scale(weights, share);
+    for (bias, count) in biases.iter_mut().zip(counts) {
+        *bias = share * *bias + (1.0 - share) * (count / targets.len() as f32).ln();
+    }
+}
+
 /// From zero, with a line search that halves the step until the loss falls.
 fn minimize(len: usize, loss: impl Fn(&[f32]) -> (f64, Vec<f32>)) -> Vec<f32> {
     let mut at = vec![0.0; len];

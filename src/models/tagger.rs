@@ -24,6 +24,9 @@ use crate::ops::{AnyOp, Criterion, chain};
 
 /// The words that a new head is fitted to, at most.
 const FITTED_WORDS: usize = 16_384;
+/// The size of a new head's weights. A whole fit is some 25 times that, and too large to be learned
+/// anew as the body changes. With a random head, `O` can stay the only answer for hundreds of steps.
+const SPREAD: f32 = 0.01;
 
 /// Finds entities in a text: an encoder with the head of transformers' class for token
 /// classification. A text of any length is read in windows. A clone shares all tensors with its
@@ -118,7 +121,8 @@ impl Tagger {
         self.head.is_trained()
     }
 
-    /// Like [`Classifier::fit_head`](super::Classifier::fit_head), on some 16,000 of the words.
+    /// Like [`Classifier::fit_head`](super::Classifier::fit_head), on some 16,000 of the words. The
+    /// fit is then scaled down: it shows training the way, and does not yet find entities itself.
     pub fn fit_head(&mut self, examples: &[TaggedText]) -> Result<()> {
         let mut room = FITTED_WORDS;
         let has_room = |text: &&TaggedText| {
@@ -126,7 +130,12 @@ impl Tagger {
             room = room.saturating_sub(text.words.len());
             was > 0
         };
-        let chosen = Vec::from_iter(sample(examples, usize::MAX).take_while(has_room));
+        let mut chosen = Vec::from_iter(sample(examples, usize::MAX).take_while(has_room).cloned());
+        // Tokens that the adapter is to add have no rows yet.
+        for id in chosen.iter_mut().flat_map(|text| &mut text.windows).flatten() {
+            *id = self.body.embeddings.tokens.check((*id).into()).map_or(0, |_| *id);
+        }
+        let chosen = Vec::from_iter(&chosen);
         let classes =
             chosen.iter().map(|it| it.classes(self.labels())).collect::<Result<Vec<_>>>()?;
         let (mut features, mut targets) = (Vec::new(), Vec::new());
@@ -136,7 +145,7 @@ impl Tagger {
                 targets.push(Target::Class(class));
             }
         })?;
-        self.head.start(features, &targets, &[])
+        self.head.start(features, &targets, &[], Some(SPREAD))
     }
 
     /// The entities of each text. Words are grouped as transformers' pipeline does with
