@@ -95,7 +95,9 @@ def start(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
 
 def small_adapter(model: str, folder: Path) -> Path:
     adapter = folder / f"adapter-{Path(model).name}"
-    flags = "--steps 2 --samples 0 --max-length 1024 --lr 2e-4 --batch-size 8 --eval-split 0".split()
+    flags = (
+        "--steps 2 --samples 0 --max-length 1024 --lr 2e-4 --batch-size 8 --eval-split 0".split()
+    )
     flags += "--prompt-column prompt --completion-column completion --no-chat --overwrite".split()
     flags += [*OUR_ADAPTER_FLAGS, "--data", ORDERS, "--out", adapter]
     figures(candle_tune("train", "--model", model, *flags))
@@ -125,7 +127,8 @@ def llama(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
             head = ["--quantize-include", "lm_head"] * (ours != "none")
             flags = ["--raw", "--model", model, "--quantize", ours, *head, *PROMPT]
             peer = ("llama-bench", "-m", file, *f"-t {args.threads} -p 0 -n 128 -r 1".split())
-            name = f"{Path(model).name} generation beside {theirs}: tokens/s"
+            size = f"{theirs} of {file.stat().st_size >> 20} MiB"
+            name = f"{Path(model).name} generation beside {size}: tokens/s"
             yield Row(name, candle_tune("generate", *flags), (*peer, "-o", "jsonl"), rate)
 
 

@@ -16,6 +16,8 @@ use std::time::{Duration, Instant};
 use candle_core::{DType, Device, Tensor};
 
 use crate::data::Example;
+use crate::engine::kernels::gemm::{Rhs, Write, product};
+use crate::engine::kernels::{Matrix, Values, View, ViewMut};
 use crate::error::{Error, Result};
 use crate::lora::{self, LoraConfig, Targets};
 use crate::ops::cases::{self, Maker, numbers};
@@ -67,7 +69,22 @@ pub fn checks(backend: &Backend) -> impl Iterator<Item = Check> {
     let tolerance = if backend.dtype() == DType::F32 { 1e-4 } else { 1e-1 };
     let training =
         move |(name, method)| compare(name, backend, tolerance, |backend| train(backend, method));
-    ops.chain(TRAININGS.into_iter().map(training))
+    let narrow = backend.is_fused().then_some("16-bit products").into_iter();
+    let narrow = narrow.map(|name| compare(name, backend, 1e-2, |it| Ok(products(it.is_fused()))));
+    ops.chain(narrow).chain(TRAININGS.into_iter().map(training))
+}
+
+/// Forward and backward through a weight that is large enough to be rounded, if it `may_round`.
+fn products(may_round: bool) -> Vec<Vec<f32>> {
+    let (rows, weight) = (29, Matrix::new(Values::F32(numbers(801 * 147, 0)), 801, 147));
+    let weight = Rhs::from(&weight).in_integers(may_round);
+    let times = |rhs: Rhs<'_>| {
+        let (depth, cols) = rhs.shape();
+        let (x, mut y) = (numbers(rows * depth, 1), vec![0.0; rows * cols]);
+        product(ViewMut::new(&mut y, rows, cols), Write::Replace, View::new(&x, rows, depth), rhs);
+        y
+    };
+    vec![times(weight.t()), times(weight)]
 }
 
 fn compare(
@@ -167,6 +184,12 @@ mod tests {
                 assert!(check.passes(), "{backend}: {check:?}");
             }
         }
+    }
+
+    #[test]
+    fn the_check_of_16_bit_products_rounds() {
+        let error = cases::error(&products(true), &products(false));
+        assert!(error > 1e-5 && error < 1e-3, "{error}");
     }
 
     #[test]

@@ -7,7 +7,7 @@ use super::read_config;
 use super::record::Record;
 use super::{Report, folder};
 use crate::arch::Purpose;
-use crate::data::{Columns, Labels};
+use crate::data::{Columns, Labels, ProblemType};
 use crate::error::{Error, Result};
 use crate::prompt::PromptFormat;
 use crate::quant::QuantConfig;
@@ -59,8 +59,12 @@ impl Info {
 
 impl fmt::Display for Info {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let problem = self.labels.as_ref().map(Labels::problem_type).unwrap_or_default();
         let kind = match self.purpose {
             Purpose::LanguageModel => None,
+            _ if problem == ProblemType::MultiLabel => Some("classify, with several labels"),
+            _ if problem == ProblemType::Regression => Some("classify, as a number"),
+            _ if problem == ProblemType::Ranking => Some("classify, as a reranker"),
             Purpose::Classifier | Purpose::PooledClassifier => Some("classify"),
             Purpose::Embedder => Some("embed"),
             Purpose::Tagger => Some("tag"),

@@ -131,6 +131,11 @@ impl Settings {
             Config,
             "`.power(..)` needs `.schedule(Schedule::Polynomial)`"
         );
+        ensure!(
+            !self.no_shuffle || self.weights.is_empty(),
+            Config,
+            "`.weights(..)` mixes the files by shuffling, so it does not go with `.no_shuffle(true)`"
+        );
         let mut config = TrainConfig::new().lr(self.lr).lr_ratio(self.lr_ratio).seed(self.seed);
         config = config.schedule(self.power.map_or(self.schedule, Schedule::Polynomial));
         config = config.warmup(self.warmup).epochs(self.epochs).keep_best(self.keep_best);

@@ -30,8 +30,10 @@ pub(super) fn fill<T: Learner>(job: &mut Job, sources: &Sources, examples: &Data
 
     let per_epoch = examples.len().div_ceil(settings.step_size());
     if !job.has("steps") {
-        let enough: usize = if T::TASK == Task::Tag { TAGGER_STEPS } else { 300 };
-        settle(job, "epochs", Some(enough.div_ceil(per_epoch).clamp(1, 10)));
+        // A tagger's head starts small, so it needs some steps however few the rows are.
+        let (least, enough) = if T::TASK == Task::Tag { (100, TAGGER_STEPS) } else { (1, 300) };
+        let epochs = |steps: usize| steps.div_ceil(per_epoch);
+        settle(job, "epochs", Some(epochs(enough).min(10).max(epochs(least))));
     }
     let steps = settings.steps.unwrap_or(per_epoch.saturating_mul(job.parsed()?.epochs));
 

@@ -94,13 +94,14 @@ impl Tuned {
     pub fn embedder(&self) -> Result<&Embedder> {
         loaded(&self.embedder, || {
             let Sources { info, checkpoint, settings, .. } = &self.sources;
+            let model = self.sources.trained(&self.backend)?;
             if matches!(task_of(info.as_ref(), checkpoint), Task::Classify | Task::Tag) {
                 warning!(
                     settings.job,
                     "the model was trained for `predict`, not to embed, so its vectors may say little"
                 );
             }
-            self.sources.trained(&self.backend)
+            Ok(model)
         })
     }
 

@@ -144,3 +144,29 @@ fn the_passages_of_a_query_are_held_out_together() {
     assert_eq!(trained["data"]["examples"].as_u64().unwrap() % 4, 0);
     assert!(trained["eval_mrr"].is_number());
 }
+
+#[test]
+fn a_tagger_takes_enough_steps_on_a_few_rows() {
+    let folder = workplace(&[]);
+    let line = format!("train --task tag {BERT} --data @encoders/tag-bert/data.jsonl --out out");
+    assert_eq!(Run::new(folder.path(), &format!("{line} --json"), &[]).json()["steps"], 100);
+}
+
+#[test]
+fn rows_keep_their_order_if_told_to() {
+    let rows = ["cat,a\n", "rain,b\n", "dull,a\n", "the,b\n"];
+    let (all, first) = (rows.concat(), rows[..2].concat());
+    let [all, first] = [all, first].map(|rows| format!("text,label\n{rows}"));
+    let folder = workplace(&[("all.csv", &all), ("first.csv", &first)]);
+    let run = |more: &str| {
+        let line = "--steps 1 --batch-size 2 --no-shuffle --overwrite --out out --json";
+        Run::new(folder.path(), &format!("train {BERT} --model-dropout 0 {line} {more}"), &[])
+    };
+    run("--task classify --data all.csv").json();
+    fs::rename(folder.path().join("out"), folder.path().join("start")).unwrap();
+    let loss = |more: &str| run(&format!("--adapter start {more}")).json()["train_loss"].clone();
+    for seed in 0..4 {
+        assert_eq!(loss(&format!("--data all.csv --seed {seed}")), loss("--data first.csv"));
+    }
+    run("--data all.csv --data first.csv --weights 1,1").assert_fails(&["--no-shuffle"]);
+}

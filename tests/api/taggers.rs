@@ -133,15 +133,16 @@ fn a_name_within_an_untagged_word_is_not_learned_as_no_name() {
 #[test]
 fn a_new_head_starts_near_the_shares_of_the_tags_even_with_new_tokens() {
     let tokenizer = tokenizer().add_tokens(["catfish"]).unwrap();
-    let words = ["the", "cat", "ran", "catfish"].repeat(6);
-    let tags = ["O", "B-PET", "O", "O"].repeat(6);
-    let texts = [TaggedText::from_words(&words, &tags, &tokenizer).unwrap()];
-    let options = LoadOptions::new().labels(Labels::new(["O", "B-PET"]).unwrap());
+    let words = ["the", "cat", "ran", "catfish"];
+    let tags = ["O", "B-PET", "O", "O"];
+    let text = |len| TaggedText::from_words(&words[..len], &tags[..len], &tokenizer).unwrap();
+    let texts = [3, 4].map(text);
+    let options = LoadOptions::new().labels(Labels::of_tags(&texts).unwrap()).model_dropout(0.0);
     let mut model = Tagger::load(&checkpoint("classifiers/bert"), options).unwrap();
     model.fit_head(&texts).unwrap();
-    let text = TaggedText::from_words(&words[..3], &tags[..3], &tokenizer).unwrap();
-    let logits = values(&model.outputs(&[&text], &Pass::eval()).unwrap());
-    let odds = Vec::from_iter(logits.chunks(2).map(|row| row[1] - row[0]));
-    assert!(odds.iter().all(|odds| (odds + 3_f32.ln()).abs() < 0.5), "{odds:?}");
+    let logits = values(&model.outputs(&[&texts[0]], &Pass::eval()).unwrap());
+    let odds = Vec::from_iter(logits.chunks(3).map(|row| row[1] - row[0]));
+    // Five words to two, and each tag counts once more.
+    assert!(odds.iter().all(|odds| (odds + 2_f32.ln()).abs() < 0.5), "{odds:?}");
     assert!(odds[1] > odds[0].max(odds[2]), "{odds:?}");
 }

@@ -35,6 +35,9 @@ pub fn run(args: &Args, job: Job, console: &Console) -> Result<Report> {
     json["base_model"] = json!(info.base_model);
     json["quantization"] = json!(info.quantization.as_ref().map(ToString::to_string));
     json["labels"] = json!(info.labels.as_deref());
+    let tasks =
+        [(info.is_classifier, "classify"), (info.is_embedder, "embed"), (info.is_tagger, "tag")];
+    json["task"] = json!(tasks.iter().find(|task| task.0).map(|task| task.1));
     let tensors = info.contents.tensors.iter().map(|tensor| {
         json!({ "name": tensor.name, "shape": tensor.shape, "dtype": tensor.dtype, "bytes": tensor.bytes, "reason": tensor.reason })
     });

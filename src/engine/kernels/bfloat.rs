@@ -90,36 +90,3 @@ impl Arithmetic for Bf16 {
         sums
     }
 }
-
-#[test]
-fn a_product_is_that_of_both_sides_rounded_to_bf16() {
-    use super::gemm::{Rhs, Write, product};
-    use super::quantized::{Format, Quantization};
-    use super::{Matrix, Values, View, ViewMut, transpose};
-
-    let narrow = |value: f32| f64::from(half::bf16::from_f32(value));
-    let waves = |len: usize| Vec::from_iter((0..len).map(|i| (1.3 * i as f32).sin()));
-    simd::forced::on_paths_in_bf16(|| {
-        let (m, k, n) = (29, 801, 147);
-        let dense = Matrix::new(Values::F32(waves(k * n)), n, k);
-        let codes = [Quantization::Int8, Quantization::Nf4]
-            .map(|method| dense.quantized(Format::new(method)).unwrap());
-        for weight in codes.iter().chain([&dense]) {
-            let (rhs, values) = (Rhs::from(weight).in_integers(true), weight.to_f32());
-            for (rhs, columns) in [(rhs.t(), values.clone()), (rhs, transpose(&values, k))] {
-                let (depth, cols) = rhs.shape();
-                let (mut a, mut out) = (waves(m * depth), vec![0.0; m * cols]);
-                a[m * depth - 1] = f32::from_bits(u32::MAX);
-                let lhs = View::new(&a, m, depth);
-                product(ViewMut::new(&mut out, m, cols), Write::Replace, lhs, rhs);
-                for (at, &found) in out.iter().enumerate() {
-                    let pairs = lhs.row(at / cols).iter().zip(&columns[at % cols * depth..]);
-                    let terms = pairs.map(|(&a, &b)| narrow(a) * narrow(b));
-                    let (sum, size) = terms.fold((0.0, 0.0), |(s, t), x| (s + x, t + x.abs()));
-                    let is_near = (f64::from(found) - sum).abs() < 1e-5 * size;
-                    assert!(if sum.is_nan() { found.is_nan() } else { is_near }, "{found}, {sum}");
-                }
-            }
-        }
-    });
-}

@@ -5,8 +5,8 @@ use proptest::prelude::*;
 use super::*;
 use crate::engine::kernels::gemm::{Rhs, Write, product};
 use crate::engine::kernels::random::derive;
-use crate::engine::kernels::simd::forced::on_every_path;
-use crate::engine::kernels::{Matrix, Precision, Values, View, ViewMut};
+use crate::engine::kernels::simd::forced::{on_every_path, on_paths_in_bf16};
+use crate::engine::kernels::{Matrix, Precision, Values, View, ViewMut, transpose};
 
 fn uniform(len: usize, key: u64) -> Vec<f32> {
     (0..len as u64).map(|i| (derive(key, i) >> 40) as f32 / (1 << 23) as f32 - 1.0).collect()
@@ -313,6 +313,35 @@ fn one_tile_of_rows_gets_the_bits_that_it_has_among_more() {
                 };
                 for rows in 1..=4 {
                     assert!(a.chunks(rows * k).flat_map(times).eq(times(&a)), "{rows} x {k} x {n}");
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn a_product_in_bf16_is_that_of_both_sides_rounded() {
+    let narrow = |value: f32| f64::from(half::bf16::from_f32(value));
+    let waves = |len: usize| Vec::from_iter((0..len).map(|i| (1.3 * i as f32).sin()));
+    on_paths_in_bf16(|| {
+        let (m, k, n) = (29, 801, 147);
+        let dense = Matrix::new(Values::F32(waves(k * n)), n, k);
+        let codes = [Quantization::Int8, Quantization::Nf4]
+            .map(|method| dense.quantized(Format::new(method)).unwrap());
+        for weight in codes.iter().chain([&dense]) {
+            let (rhs, values) = (Rhs::from(weight).in_integers(true), weight.to_f32());
+            for (rhs, columns) in [(rhs.t(), values.clone()), (rhs, transpose(&values, k))] {
+                let (depth, cols) = rhs.shape();
+                let (mut a, mut out) = (waves(m * depth), vec![0.0; m * cols]);
+                a[m * depth - 1] = f32::from_bits(u32::MAX);
+                let lhs = View::new(&a, m, depth);
+                product(ViewMut::new(&mut out, m, cols), Write::Replace, lhs, rhs);
+                for (at, &found) in out.iter().enumerate() {
+                    let pairs = lhs.row(at / cols).iter().zip(&columns[at % cols * depth..]);
+                    let terms = pairs.map(|(&a, &b)| narrow(a) * narrow(b));
+                    let (sum, size) = terms.fold((0.0, 0.0), |(s, t), x| (s + x, t + x.abs()));
+                    let is_near = (f64::from(found) - sum).abs() < 1e-5 * size;
+                    assert!(if sum.is_nan() { found.is_nan() } else { is_near }, "{found}, {sum}");
                 }
             }
         }
