@@ -154,7 +154,8 @@ impl Settings {
     pub fn rate_factor(&self) -> f64 {
         let Self { rank, alpha, rslora, lr_ratio, init, .. } = self;
         // The first updates grow with alpha and with B's rate, whatever the rank.
-        let alpha = alpha.unwrap_or(2.0 * *rank as f64);
+        // A trained adapter has a rank and an alpha of its own, which the settings do not know.
+        let alpha = alpha.unwrap_or(if self.adapter.is_some() { 32.0 } else { 2.0 * *rank as f64 });
         let gain = alpha * lr_ratio * if *rslora { (*rank as f64).sqrt() } else { 1.0 };
         let of_init = match init {
             Init::Pissa | Init::PissaRandomized(_) | Init::Olora | Init::CordaIpm => 0.2,

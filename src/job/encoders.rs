@@ -13,6 +13,7 @@ use crate::error::{Result, ensure, error};
 use crate::objective::Contrastive;
 use crate::prompt::PromptFormat;
 use crate::score::Breakdown;
+use crate::wording::{counted, some_of};
 use crate::{Backend, Checkpoint, Classifier, Embedder, LoadOptions, Tagger, Tokenizer};
 
 type Load<T> = fn(&Checkpoint, LoadOptions, &Backend) -> Result<T>;
@@ -43,12 +44,35 @@ impl Base for Embedder {
 fn of_one_output(texts: &[&TextExample], base: &Checkpoint) -> Result<Option<ProblemType>> {
     let numbers: Option<Vec<_>> = texts.iter().filter_map(|it| it.label()).map(number_in).collect();
     let Some(numbers) = numbers.filter(|_| base.label_names().len() == 1) else { return Ok(None) };
+    let own = ProblemType::in_config(base.config(), 1)?;
+    if own == ProblemType::Ranking {
+        check_relevance(&numbers)?;
+    }
     let are_shares = numbers.iter().all(|number| (0.0..=1.0).contains(number));
-    Ok(Some(if are_shares {
-        ProblemType::in_config(base.config(), 1)?
-    } else {
-        ProblemType::Regression
-    }))
+    Ok(Some(if are_shares { own } else { ProblemType::Regression }))
+}
+
+/// Refuses a reranker's labels if they teach nothing, or if a likely slip would change the loss.
+fn check_relevance(labels: &[f32]) -> Result<()> {
+    if let [first, _, ..] = labels {
+        ensure!(
+            labels.iter().any(|label| label != first),
+            Data,
+            "every label is {first}, but a reranker needs both pairs that match and pairs that do not; \
+             for matching pairs alone, train an embedder (`.task(Task::Embed)`)"
+        );
+    }
+    let others = Vec::from_iter(labels.iter().filter(|&&label| label != 0.0 && label != 1.0));
+    if let Some(first) = others.iter().find(|label| !(0.0..=1.0).contains(**label)) {
+        ensure!(
+            100 * others.len() > labels.len() && others.iter().any(|&&label| label != -1.0),
+            Data,
+            "the labels are 0 or 1 except in {}, where the first is {first}; correct that, \
+             or learn all as numbers with `.problem_type(ProblemType::Regression)`",
+            counted(others.len(), "row")
+        );
+    }
+    Ok(())
 }
 
 /// One for each label.
@@ -71,8 +95,11 @@ fn class_weights(given: &[String], labels: &Labels, texts: &[TextExample]) -> Re
         let (name, weight) = pair.ok_or_else(|| {
             error!(Config, "`.class_weights(..)` takes `balanced` alone, or labels with weights such as spam=5, not `{word}`")
         })?;
-        weights[labels.index(name.trim()).map_err(|fault| fault.at("`.class_weights(..)`"))?] =
-            weight;
+        let index = labels.index(name.trim()).map_err(|_| {
+            let known = some_of(labels, ", ");
+            error!(Config, "`.class_weights(..)` names `{name}`, but the labels are {known}")
+        })?;
+        weights[index] = weight;
     }
     Ok(weights)
 }
@@ -215,7 +242,7 @@ impl Learner for Tagger {
     }
 
     fn ready(&mut self, texts: &[TaggedText], settings: &Settings, is_new: bool) -> Result<()> {
-        note!(settings.job, "the tags are {}", crate::wording::some_of(self.labels(), ", "));
+        note!(settings.job, "the tags are {}", some_of(self.labels(), ", "));
         if is_new && !self.has_trained_head() && !settings.job.has_fixed_defaults {
             note!(settings.job, "fitting the new head to the frozen model");
             self.fit_head(texts)?;

@@ -194,7 +194,7 @@ settings! {
         Stored micro_batch_tokens: Option<usize>, "N" by count;
         /// Also evaluate after every so many steps. Default: up to ten times in a language model's run.
         Pinned eval_every: Option<usize>, "STEPS" by count;
-        /// End with the adapter that had the lowest evaluation loss, not the last. Default: on if the run has chosen several epochs itself.
+        /// End with the adapter that had the lowest evaluation loss, not the last. Default: on if a language model's run has chosen several epochs itself.
         Pinned keep_best: bool;
         /// Stop after so many evaluations in a row without a new lowest loss; it implies `.keep_best(true)`.
         Pinned early_stopping: Option<usize>, "N" by count;

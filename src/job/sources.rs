@@ -238,6 +238,11 @@ impl Sources {
         let are_indices =
             |names: &[String]| names.iter().enumerate().all(|(at, name)| *name == at.to_string());
         if own.is_empty() || (is_kept && (own == labels || labels.len() == 1)) {
+        } else if !is_kept && own.len() == 1 {
+            warning!(
+                job,
+                "the checkpoint's head gives one score, and is replaced by a new one for {labels:?}; to keep it, label the rows with numbers such as 0 and 1"
+            );
         } else if !is_kept {
             note!(job, "the checkpoint's head for {own:?} is replaced by a new one");
         } else if is_settled || are_indices(&own) || are_indices(labels) {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const QUICK: &str = "--steps 80 --lr 0.02 --model-dropout 0 --overwrite --out out --json";
+const QUICK: &str = "--steps 80 --lr 0.002 --model-dropout 0 --overwrite --out out --json";
 const BERT: &str = "--model @classifiers/bert/model";
 
 fn workplace(files: &[(&str, &str)]) -> tempfile::TempDir {
@@ -58,7 +58,7 @@ fn the_data_decides_between_several_labels_and_a_number() {
         let row = |(text, label): &(_, _)| format!("{}\n", json!({ "text": text, "label": label }));
         let folder = workplace(&[("data.jsonl", &String::from_iter(rows.iter().map(row)))]);
         let run = |line: &str| Run::new(folder.path(), line, &[]);
-        run(&format!("train {BERT} --data data.jsonl {}", QUICK.replace("0.02", "0.003"))).json();
+        run(&format!("train {BERT} --data data.jsonl {}", QUICK.replace("0.002", "0.003"))).json();
         run("merge --adapter out --out merged --json").json();
         for source in ["--adapter out", "--model merged"] {
             let found = lines(&run(&format!("predict {source} --data data.jsonl --json")));
@@ -143,6 +143,40 @@ fn the_passages_of_a_query_are_held_out_together() {
     let trained = Run::new(folder.path(), &format!("train {BERT} {flags}"), &[]).json();
     assert_eq!(trained["data"]["examples"].as_u64().unwrap() % 4, 0);
     assert!(trained["eval_mrr"].is_number());
+}
+
+#[test]
+fn a_rerankers_labels_do_not_change_its_head_or_loss_unnoticed() {
+    let folder = workplace(&[]);
+    let run = |flags: &str, label: fn(usize) -> &'static str| {
+        let rows = String::from_iter((0..100).map(|at| format!("cat,rain,{}\n", label(at))));
+        fs::write(folder.path().join("data.csv"), format!("query,passage,label\n{rows}")).unwrap();
+        let line = format!("train {flags} --data data.csv --steps 1 --overwrite --out out --json");
+        Run::new(folder.path(), &line, &[])
+    };
+    run(&format!("{BERT} --problem-type ranking"), |at| ["0", "1"][at % 2]).json();
+    Run::new(folder.path(), "merge --adapter out --out ranker --json", &[]).json();
+
+    let model = "--model ranker";
+    let slip: fn(usize) -> &'static str = |at| if at == 7 { "11" } else { ["0", "1"][at % 2] };
+    run(model, slip).assert_fails(&["1 row", "11", "--problem-type regression"]);
+    run(&format!("{model} --problem-type regression"), slip).json();
+    run(model, |at| ["-1", "1"][at % 2]).assert_fails(&["50 rows", "-1"]);
+    run(model, |_| "1").assert_fails(&["every label is 1", "--task embed"]);
+    assert!(run(model, |at| ["0", "1", "2"][at % 3]).stderr().contains("(regression)"));
+    assert!(run(model, |at| ["no", "yes"][at % 2]).stderr().contains("to keep it"));
+}
+
+#[test]
+fn further_training_takes_half_the_rate() {
+    let folder = workplace(&[("data.csv", "text,label\ncat,a\nrain,b\n")]);
+    let run = |flags: &str| {
+        let line = format!("train --task classify --data data.csv --steps 1 {flags}");
+        Run::new(folder.path(), &line, &[])
+    };
+    assert!(run(&format!("{BERT} --out first")).stderr().contains("lr 0.001,"));
+    assert!(run("--adapter first --out second").stderr().contains("lr 0.0005,"));
+    run("--adapter first --class-weights c=2 --out third").assert_fails(&["`c`", "are a, b"]);
 }
 
 #[test]
