@@ -117,7 +117,8 @@ def generate(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
 
 
 def llama(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
-    """Generation without an adapter, beside llama.cpp. It needs `llama-bench` on the PATH."""
+    """Generation without an adapter, beside llama.cpp. It needs `llama-bench` on the PATH,
+    built for this CPU: a generic build may use no AVX."""
     for model in args.model or MODELS[:1]:
         export = ("export", "--merged", "--adapter", small_adapter(model, folder))
         for ours, theirs in [("none", "f16"), ("int8", "q8_0"), ("nf4", "q4_k_m")]:
