@@ -19,7 +19,7 @@ use std::hint::black_box;
 use criterion::{Criterion, Throughput};
 use engine::kernels::activation::{self, Function};
 use engine::kernels::attention::{AttnMask, Heads};
-use engine::kernels::gemm::{Rhs, Write, product};
+use engine::kernels::gemm::{Rhs, Sum, Write, compute, product};
 use engine::kernels::norm::Normalizer;
 use engine::kernels::quantized::{Format, Quantization};
 use engine::kernels::{
@@ -97,7 +97,7 @@ fn products(criterion: &mut Criterion) {
         ("nf4", Some(Quantization::Nf4)),
     ];
     for (hidden, inner) in [(HIDDEN, INNER), (2048, 8192), (4096, 14_336)] {
-        let values = matrix(inner, hidden);
+        let (values, pool) = (matrix(inner, hidden), Pool::default());
         for (name, method) in forms {
             let weight = || {
                 let dense = Matrix::new(Values::rounded(&values, Precision::Bf16), inner, hidden);
@@ -112,10 +112,11 @@ fn products(criterion: &mut Criterion) {
                 time(criterion, &format!("{hidden} {name} {pass}"), elements, || {
                     let weight = weights.next().expect("a cycle has no end");
                     let weight = weight.in_integers(name != "f32");
-                    match pass {
-                        "backward" => product(x.view_mut(), Write::Replace, y.view(), weight),
-                        _ => product(y.view_mut(), Write::Replace, x.view(), weight.t()),
-                    }
+                    let sum = match pass {
+                        "backward" => Sum::of(x.view_mut(), Write::Replace, y.view(), weight),
+                        _ => Sum::of(y.view_mut(), Write::Replace, x.view(), weight.t()),
+                    };
+                    compute(&pool, vec![sum]);
                 });
             }
         }

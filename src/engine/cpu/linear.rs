@@ -34,7 +34,7 @@ pub(super) fn inner(x: &Buffer, layers: &[LinearLayer]) -> Saved {
     let sums = parts
         .iter_mut()
         .map(|(u, x, a, _)| Sum::of(u.view_mut(), Write::Replace, x.view(), a.view().t()));
-    compute(sums.collect());
+    compute(x.pool(), sums.collect());
     parts.iter_mut().for_each(|(u, .., factors)| u.scale(factors.scale));
     parts.into_iter().map(|(u, ..)| u.into()).collect()
 }
@@ -85,7 +85,7 @@ pub(super) fn forward(
         let write = if begun { Write::Add } else { Write::Replace };
         sums.push(Sum { out, write, bias: bias.as_deref(), terms });
     }
-    compute(sums);
+    compute(x.pool(), sums);
     y
 }
 
@@ -135,7 +135,7 @@ pub(super) fn back_through_b(
             sums.push(Sum::of(ViewMut::new(db, dy.cols(), u.cols()), Write::Add, dy.t(), u.view()));
         }
     }
-    compute(sums);
+    compute(&Pool::default(), sums);
     for ((_, db, du), (factors, ..)) in parts.iter_mut().zip(adapters) {
         if let Some(db) = db.take() {
             gradients.add_floats(factors.b.id(), db);
@@ -154,7 +154,7 @@ fn add_to_a(adapters: &[(&Factors, Buffer)], x: &Buffer, gradients: &mut Gradien
     let sums = parts.iter_mut().map(|(_, da, du, x)| {
         Sum::of(ViewMut::new(da, du.cols(), x.cols()), Write::Add, du.view().t(), x.view())
     });
-    compute(sums.collect());
+    compute(x.pool(), sums.collect());
     parts.into_iter().for_each(|(a, da, ..)| gradients.add_floats(a, da));
 }
 
@@ -185,7 +185,7 @@ fn input_gradient(
         }
     }
     let mut dx = dy.with_cols(layers[0].weight.shape().1);
-    compute(vec![Sum { out: dx.view_mut(), write: Write::Replace, bias: None, terms }]);
+    compute(dy.pool(), vec![Sum { out: dx.view_mut(), write: Write::Replace, bias: None, terms }]);
     bases.iter().for_each(|(dy, weight)| weights::add_patch(weight, *dy, &mut dx));
     for (mask, du, a) in masked {
         let mut part = dx.with_cols(dx.cols());

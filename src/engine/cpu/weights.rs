@@ -1,7 +1,7 @@
 //! Products with a weight that may be trained in whole or in part.
 
 use crate::engine::Gradients;
-use crate::engine::kernels::gemm::{FEW_ROWS, Rhs, Write, product};
+use crate::engine::kernels::gemm::{FEW_ROWS, Rhs, Sum, Write, compute, product};
 use crate::engine::kernels::{Buffer, View, ViewMut, transpose, vector};
 use crate::engine::operand::{Operand, OperandRef};
 
@@ -24,7 +24,8 @@ pub(super) fn turned(weight: &OperandRef<'_>, x: &Buffer) -> Option<Vec<f32>> {
 /// If there is a patch, writes all of `x · weightᵀ` and says so.
 pub(super) fn multiply_patched(weight: &OperandRef<'_>, x: &Buffer, y: &mut ViewMut<'_>) -> bool {
     let OperandRef::Patched(base, indices, values) = weight else { return false };
-    product(y.columns(0..base.rows()), Write::Replace, x.view(), rhs(weight).t());
+    let out = y.columns(0..base.rows());
+    compute(x.pool(), vec![Sum::of(out, Write::Replace, x.view(), rhs(weight).t())]);
     let mut own = x.with_cols(indices.len());
     product(own.view_mut(), Write::Replace, x.view(), values.view().t());
     for i in 0..y.rows() {

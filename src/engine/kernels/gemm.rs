@@ -13,7 +13,7 @@ use super::rounding::{RoundedRows, Steps, left_length, pieces};
 pub(crate) use super::tile::Write;
 use super::tile::{TILE_ROWS, tile_width};
 use super::view::{Tile, aligned_spans, spans};
-use super::{View, ViewMut, dots, in_place, vector};
+use super::{Pool, View, ViewMut, dots, in_place, vector};
 
 /// A packed block is at most this deep, and [as wide](block_width) as stays in the second-level cache.
 const BLOCK_DEPTH: usize = 768;
@@ -29,12 +29,11 @@ const DOT_DEPTH: usize = 32;
 /// Up to this many columns, as for an adapter's rank, packing the right side costs next to nothing.
 const FEW_COLUMNS: usize = 64;
 /// A weight narrower than this stays in `f32`: rounding would cost what integers save.
-const INTEGER_SIZE: usize = 128;
+pub(super) const INTEGER_SIZE: usize = 128;
 
 thread_local! {
     static PACKED: Idle<Packed> = Idle::default();
     static PACKED_PAIRS: Idle<PackedPairs> = Idle::default();
-    static ROUNDED: Idle<RoundedRows> = Idle::default();
 }
 
 /// One product in a sum.
@@ -63,11 +62,12 @@ impl<'a> Sum<'a> {
 
 /// `out = lhs · rhs`
 pub(crate) fn product<'a>(out: ViewMut<'a>, write: Write, lhs: View<'a>, rhs: impl Into<Rhs<'a>>) {
-    compute(vec![Sum::of(out, write, lhs, rhs)]);
+    compute(&Pool::default(), vec![Sum::of(out, write, lhs, rhs)]);
 }
 
 /// Computes sums side by side. Each task takes one tile of an output through all its terms.
-pub(crate) fn compute(mut sums: Vec<Sum<'_>>) {
+/// Left sides that are rounded to integers take their memory from `pool`.
+pub(crate) fn compute(pool: &Pool, mut sums: Vec<Sum<'_>>) {
     for Sum { out, terms, .. } in &sums {
         for (lhs, rhs) in terms {
             assert!(lhs.rows() == out.rows() && rhs.shape() == (lhs.cols(), out.cols()));
@@ -86,7 +86,7 @@ pub(crate) fn compute(mut sums: Vec<Sum<'_>>) {
         let bands = spans(out.rows(), height);
         tasks
             .extend(out.tiles(bands, width).into_iter().map(|tile| (tile, write, all_terms.len())));
-        let terms = Vec::from_iter(terms.into_iter().map(|term| (term, rounded.place(term))));
+        let terms = Vec::from_iter(terms.into_iter().map(|term| (term, rounded.place(pool, term))));
         all_terms.push((bias, terms));
     }
     let run = |(mut tile, mut write, sum): (Tile<'_>, Write, usize)| {
@@ -121,7 +121,7 @@ struct Rounded<'a>(Vec<(View<'a>, f32, RoundedRows)>);
 
 impl<'a> Rounded<'a> {
     /// Where the term's left side is, if its product is taken in integers.
-    fn place(&mut self, (lhs, rhs): Term<'a>) -> Option<usize> {
+    fn place(&mut self, pool: &Pool, (lhs, rhs): Term<'a>) -> Option<usize> {
         // A few rows do not repay the rounding of a weight, unless it has to be decoded anyway.
         let few = if rhs.is_quantized() { 2 } else { FEW_ROWS };
         let is_tall = lhs.rows() > few && !is_for_dots((lhs, rhs));
@@ -133,22 +133,13 @@ impl<'a> Rounded<'a> {
         let length = left_length(rhs);
         let known = self.0.iter().position(|known| known.0.is(&lhs) && known.1 == length);
         known.or_else(|| {
-            let mut rows = ROUNDED.with_borrow_mut(Vec::pop).unwrap_or_default();
-            rows.round(lhs, length);
-            self.0.push((lhs, length, rows));
+            self.0.push((lhs, length, RoundedRows::new(pool, lhs, length)));
             Some(self.0.len() - 1)
         })
     }
 
     fn get(&self, place: usize) -> &RoundedRows {
         &self.0[place].2
-    }
-}
-
-impl Drop for Rounded<'_> {
-    fn drop(&mut self) {
-        // In reverse, so that each term of a like sum gets memory of its size again.
-        ROUNDED.with_borrow_mut(|idle| idle.extend(self.0.drain(..).rev().map(|known| known.2)));
     }
 }
 
@@ -239,10 +230,15 @@ fn by_integers(tile: &mut Tile<'_>, mut write: Write, lhs: &RoundedRows, rhs: Rh
 fn by_dots(tile: &mut Tile<'_>, write: Write, lhs: View<'_>, rhs: Rhs<'_>) {
     let lhs = lhs.block(tile.rows.clone(), 0..lhs.cols());
     let (out, first) = (tile.view.columns(0..tile.cols.len()), tile.cols.start);
-    let left = match rhs.frozen() {
-        Some(weight) => in_place::multiply(out, write, lhs, weight, first),
-        None => Some(out),
-    };
+    let mut left = Some(out);
+    if let Some(weight) = rhs.frozen() {
+        #[cfg(target_arch = "x86_64")]
+        {
+            left =
+                left.and_then(|out| super::integer_dots::multiply(out, write, lhs, weight, first));
+        }
+        left = left.and_then(|out| in_place::multiply(out, write, lhs, weight, first));
+    }
     if let Some(out) = left {
         dots::multiply(out, write, lhs, rhs, first);
     }
@@ -304,12 +300,15 @@ mod tests {
                         assert_eq!(out, expected, "{m} x {k} x {n}");
                         out.clone_from(&start);
                         let terms = vec![(lhs, rhs); 2];
-                        compute(vec![Sum {
-                            out: ViewMut::new(&mut out, m, n),
-                            write: Write::Add,
-                            bias: None,
-                            terms,
-                        }]);
+                        compute(
+                            &Pool::default(),
+                            vec![Sum {
+                                out: ViewMut::new(&mut out, m, n),
+                                write: Write::Add,
+                                bias: None,
+                                terms,
+                            }],
+                        );
                         assert_eq!(out, added, "{m} x {k} x {n}");
                     }
                 }

@@ -17,11 +17,12 @@ use super::view::spans;
 use super::{Matrix, Storage, Values, View, ViewMut, lanes};
 
 /// The values that are taken at a time. They share a scale.
-const GROUP: usize = 64;
+pub(super) const GROUP: usize = 64;
 /// The scales of so many rows of 4-bit codes are decoded at a time.
-const BAND: usize = 64;
+pub(super) const BAND: usize = 64;
 /// How far the fetching runs ahead of the arithmetic, at least.
-const AHEAD_BYTES: usize = 4096;
+pub(super) const AHEAD_BYTES: usize = 4096;
+const PAGE_BYTES: usize = 4096;
 
 /// `out = lhs · weightᵀ`, for the weight's rows from `first` on, if it can be done here. Otherwise
 /// it hands `out` back.
@@ -220,12 +221,18 @@ impl<'a, W: Weight<'a>> Multiply<'_, '_, W> {
             rows[j] = self.first + (cols.start + j).min(cols.end - 1);
             right[j] = &self.weight.groups()[rows[j] * per_row + groups.start..][..len];
         }
+        // Memory is slow to serve several places of one page in turns, so a later tile of short
+        // rows is fetched in the order in which it lies.
+        let is_short = per_row * size_of::<W::Group>() < PAGE_BYTES;
+        let (along, across) = if is_short { (ACROSS, 1) } else { (1, per_row) };
+        let later = rows[0] * per_row + self.ahead + groups.start * along;
+        let later = self.weight.groups().as_ptr().wrapping_add(later);
         let mut sums = [[simd.splat_f32s(0.0); ACROSS]; ROWS];
         for at in 0..len {
             let mut scales = [0.0; ACROSS];
             for j in 0..ACROSS {
                 scales[j] = self.weight.scale(rows[j], rows[j] * per_row + groups.start + at);
-                let later = right[j].as_ptr().wrapping_add(at + self.ahead).cast::<u8>();
+                let later = later.wrapping_add(at * along + j * across).cast::<u8>();
                 for line in 0..size_of::<W::Group>().div_ceil(64) {
                     prefetch(later.wrapping_add(64 * line));
                 }

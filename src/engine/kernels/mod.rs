@@ -16,6 +16,8 @@ pub(crate) mod gemm;
 pub(crate) mod heap;
 mod in_place;
 mod integer;
+#[cfg(target_arch = "x86_64")]
+mod integer_dots;
 mod lanes;
 mod matrix;
 pub(crate) mod norm;

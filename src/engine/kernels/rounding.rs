@@ -12,13 +12,12 @@ use half::bf16;
 use pulp::Simd;
 use rayon::prelude::*;
 
-use super::arena::grow_aligned;
 use super::bfloat::{self, Bf16};
 use super::rhs::Rhs;
 use super::simd::{dispatched, prefetch_all, vectorized};
 use super::vector::{ROUND, fold};
 use super::view::aligned_spans;
-use super::{Matrix, View, parallel, vector};
+use super::{Buffer, Matrix, Pool, View, parallel, vector};
 
 /// With up to 14 more from rounding 768 values, their product stays below 2^31.
 const LEFT_LENGTH: f32 = 65_400.0;
@@ -208,43 +207,38 @@ pub(super) fn left_length(rhs: Rhs<'_>) -> f32 {
     if rhs.int8_columns().is_some() { LEFT_LENGTH_FOR_INT8 } else { LEFT_LENGTH }
 }
 
-/// The left side of a product. Its memory serves again for the next.
-#[derive(Default)]
+/// The left side of a product.
 pub(super) struct RoundedRows {
-    /// `[piece][row][pairs]` from `start` on, as the pieces are used one after another.
-    pairs: Vec<f32>,
-    start: usize,
+    /// `[piece][row][pairs]`, as the pieces are used one after another.
+    pairs: Buffer,
     /// `[piece][row]`
     pieces: Vec<Piece>,
     rows: usize,
-    stride: usize,
 }
 
 impl RoundedRows {
     /// Takes a row-major matrix, in the [`pieces`] of its columns.
-    pub fn round(&mut self, lhs: View<'_>, length: f32) {
-        let spans: Vec<_> = pieces(lhs.cols()).collect();
-        (self.rows, self.stride) = (lhs.rows(), spans[0].len().div_ceil(2));
-        let count = spans.len() * self.rows;
-        self.pieces.resize_with(count, Piece::default);
-        self.start = grow_aligned(&mut self.pairs, count * self.stride);
+    pub fn new(pool: &Pool, lhs: View<'_>, length: f32) -> Self {
         const PER_TASK: usize = 32;
-        let pairs = self.pairs[self.start..].chunks_mut(PER_TASK * self.stride);
-        let tasks = self.pieces.chunks_mut(PER_TASK).zip(pairs).enumerate();
-        parallel::for_each(tasks, |(task, (pieces, pairs))| {
-            let all = pieces.iter_mut().zip(pairs.chunks_mut(self.stride));
+        let spans: Vec<_> = pieces(lhs.cols()).collect();
+        let (rows, stride) = (lhs.rows(), spans[0].len().div_ceil(2));
+        let mut pairs = pool.take(spans.len() * rows, stride);
+        let mut pieces = Vec::from_iter((0..pairs.rows()).map(|_| Piece::default()));
+        let tasks = pieces.chunks_mut(PER_TASK).zip(pairs.chunks_mut(PER_TASK * stride));
+        parallel::for_each(tasks.enumerate(), |(task, (pieces, pairs))| {
+            let all = pieces.iter_mut().zip(pairs.chunks_mut(stride));
             for ((piece, pairs), i) in all.zip(task * PER_TASK..) {
-                let (row, cols) = (i % lhs.rows(), spans[i / lhs.rows()].clone());
-                prefetch_all(&lhs.row((row + 2).min(lhs.rows() - 1))[cols.clone()]);
+                let (row, cols) = (i % rows, spans[i / rows].clone());
+                prefetch_all(&lhs.row((row + 2).min(rows - 1))[cols.clone()]);
                 piece.round(&lhs.row(row)[cols], length, pairs);
             }
         });
+        Self { pairs, pieces, rows }
     }
 
     /// One piece of some rows.
     pub fn get(&self, piece: usize, rows: Range<usize>) -> (View<'_>, &[Piece]) {
-        let (first, count) = (piece * self.rows + rows.start, rows.len());
-        let pairs = &self.pairs[self.start + first * self.stride..][..count * self.stride];
-        (View::new(pairs, count, self.stride), &self.pieces[first..][..count])
+        let rows = piece * self.rows + rows.start..piece * self.rows + rows.end;
+        (self.pairs.view().block(rows.clone(), 0..self.pairs.cols()), &self.pieces[rows])
     }
 }

@@ -97,6 +97,12 @@ pub(super) fn pairing() -> Pairing {
     path().pairing
 }
 
+/// The chosen instruction set, if it is AVX2.
+#[cfg(target_arch = "x86_64")]
+pub(super) fn avx2() -> Option<pulp::x86::V3> {
+    if let Arch::V3(simd) = path().arch { Some(simd) } else { None }
+}
+
 /// The bound makes the closure `FnOnce` from the start. One that is inferred to be `Fn` is called
 /// through a shim, which may not be inlined and is then compiled without the wider instructions.
 #[inline(always)]

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::engine::kernels::simd::prefetch;
+use crate::engine::kernels::simd::{prefetch, prefetch_all};
 use crate::engine::kernels::vector;
 
 #[derive(PartialEq)]
@@ -39,12 +39,13 @@ impl Scales {
         }
     }
 
-    /// Replaces `out` by those of some blocks.
+    /// Replaces `out` by those of some blocks, and expects the blocks after them next.
     pub fn read(&self, mut blocks: Range<usize>, out: &mut Vec<f32>) {
         out.clear();
         match self {
             Self::Plain(scales) => out.extend_from_slice(&scales[blocks]),
             Self::Nested(Nested { codes, table, absmax, offset }) => {
+                prefetch_all(&codes[blocks.end..codes.len().min(blocks.end + blocks.len())]);
                 while !blocks.is_empty() {
                     let group = blocks.start / Nested::GROUP;
                     let (end, absmax) =

@@ -191,6 +191,23 @@ fn products_agree_with_the_decoded_matrix() {
 }
 
 #[test]
+fn products_of_a_few_rows_agree_with_the_decoded_matrix() {
+    let small_blocks = Format { method: Quantization::Fp4, block: 32, double: false };
+    for (rows, outputs, inputs) in [(1, 130, 128), (5, 201, 192), (24, 131, 2112)] {
+        for format in Quantization::ALL.map(Format::new).into_iter().chain([small_blocks]) {
+            let mut values = uniform(outputs * inputs, 1);
+            values.chunks_mut(32).step_by(3).flatten().for_each(|value| *value *= 7.0);
+            let mut x = uniform(rows * inputs, 2);
+            for (row, scale) in x.chunks_mut(inputs).zip([1.0, 1e-25, 0.0, 1e25]) {
+                row.iter_mut().for_each(|value| *value *= scale);
+            }
+            (x[5], x[inputs - 2]) = (3000.0, -2000.0);
+            assert_product_is_close(&x, rows, &quantized(&values, inputs, format), true, 2e-4);
+        }
+    }
+}
+
+#[test]
 fn massive_activations_do_not_drown_the_others() {
     let (size, places) = (300, [4, 77]);
     let mut values = uniform(size * size, 1);
@@ -263,6 +280,8 @@ fn integer_sums_do_not_overflow() {
             for transposed in [true, false] {
                 assert_product_is_close(&row.repeat(25), 25, &weight, transposed, 1e-3);
             }
+            let weight = quantized(&values, width, Format::new(Quantization::Nf4));
+            assert_product_is_close(&row, 1, &weight, true, 2e-4);
         }
     }
 }
@@ -272,11 +291,13 @@ fn integer_products_do_not_hide_a_value_that_is_not_finite() {
     let weight = quantized(&uniform(128 * 128, 1), 128, Format::new(Quantization::Nf4));
     on_every_path(|| {
         for (bad, others) in [(f32::NAN, 0.0), (f32::NAN, 1.0), (f32::INFINITY, 1.0)] {
-            let mut x = vec![others; 25 * 128];
-            x[130] = bad;
-            let finite: Vec<_> =
-                multiply(&x, &weight, true).iter().map(|y| y.is_finite()).collect();
-            assert_eq!(finite, Vec::from_iter((0..25 * 128).map(|at| at / 128 != 1)));
+            for rows in [3, 25] {
+                let mut x = vec![others; rows * 128];
+                x[130] = bad;
+                let finite: Vec<_> =
+                    multiply(&x, &weight, true).iter().map(|y| y.is_finite()).collect();
+                assert_eq!(finite, Vec::from_iter((0..rows * 128).map(|at| at / 128 != 1)));
+            }
         }
     });
 }
@@ -299,7 +320,7 @@ fn one_tile_of_rows_gets_the_bits_that_it_has_among_more() {
     let formats = [Quantization::Int8, Quantization::Nf4].map(Format::new);
     let fp4 = Format { method: Quantization::Fp4, block: 256, double: false };
     on_every_path(|| {
-        for (k, n) in [(64, 7), (192, 70), (2112, 33)] {
+        for (k, n) in [(64, 7), (192, 70), (2112, 33), (2112, 131)] {
             let (a, b) = (uniform(9 * k, 1), uniform(n * k, 2));
             let dense = [Precision::F32, Precision::Bf16]
                 .map(|precision| Matrix::new(Values::rounded(&b, precision), n, k));
