@@ -9,6 +9,7 @@ use super::{Report, folder};
 use crate::arch::Purpose;
 use crate::data::{Columns, Labels, ProblemType};
 use crate::error::{Error, Result};
+use crate::nn::Settings;
 use crate::prompt::PromptFormat;
 use crate::quant::QuantConfig;
 use crate::{Checkpoint, LoadOptions, Pooling, Tokenizer};
@@ -40,6 +41,8 @@ pub struct Info {
     pub contents: Report,
     pub(crate) columns: Columns,
     pub(crate) purpose: Purpose,
+    /// Its rank and scale, unless we cannot load it.
+    pub(crate) settings: Option<Settings>,
     /// How an embedder or a pooled classifier reads a text, as named facts.
     reading: Vec<(&'static str, String)>,
 }
@@ -105,6 +108,7 @@ pub fn inspect(id_or_folder: impl AsRef<Path>) -> Result<Info> {
         is_embedder: purpose == Purpose::Embedder,
         is_tagger: purpose == Purpose::Tagger,
         purpose,
+        settings: read_config::lora_config(&json).ok().map(|config| config.settings),
         reading: modules.map(|modules| modules.facts()).unwrap_or_default(),
         has_fingerprint: record.fingerprint.is_some(),
         contents: Report::new(tensors, Some(size), record.origin),

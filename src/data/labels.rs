@@ -86,13 +86,13 @@ impl Labels {
 
     /// Whether these are the same classes, in any order.
     pub(crate) fn has_the_classes_of(&self, other: &Self) -> bool {
-        let outputs: HashSet<_> = other.iter().flat_map(|label| self.index(label)).collect();
+        let outputs: HashSet<_> = other.iter().filter_map(|label| self.find(label)).collect();
         outputs.len() == self.len() && other.len() == self.len()
     }
 
     /// The output for a label, in any letter case. Where no name is a number, a number stands for the output itself,
     /// as in the data sets of transformers.
-    pub(crate) fn index(&self, label: &str) -> Result<usize> {
+    pub(crate) fn find(&self, label: &str) -> Option<usize> {
         let by_number = || {
             let number = integer(label)?;
             if self.iter().any(|name| integer(name).is_some()) {
@@ -106,21 +106,22 @@ impl Labels {
             let mut alike = (0..self.len()).filter(|&index| self[index].to_lowercase() == label);
             alike.next().filter(|_| alike.next().is_none())
         };
-        self.iter()
-            .position(|name| name == label)
-            .or_else(in_any_case)
-            .or_else(by_number)
-            .ok_or_else(|| {
-                let names = some_of(self.iter().map(|name| format!("`{name}`")), ", ");
-                let remedy = if is_missing(label) {
-                    "; leave the rows without a label out (`.skip_bad_rows(true)`)"
-                } else if label.starts_with('[') {
-                    "; several labels to a text need `.problem_type(ProblemType::MultiLabel)`"
-                } else {
-                    "; a trained adapter takes new ones by `.add_labels(..)`"
-                };
-                error!(Data, "the label `{label}` is not one of the classifier's: {names}{remedy}")
-            })
+        self.iter().position(|name| name == label).or_else(in_any_case).or_else(by_number)
+    }
+
+    /// The same for a label in the data, which must be known.
+    pub(crate) fn index(&self, label: &str) -> Result<usize> {
+        self.find(label).ok_or_else(|| {
+            let names = some_of(self.iter().map(|name| format!("`{name}`")), ", ");
+            let remedy = if is_missing(label) {
+                "; leave the rows without a label out (`.skip_bad_rows(true)`)"
+            } else if label.starts_with('[') {
+                "; several labels to a text need `.problem_type(ProblemType::MultiLabel)`"
+            } else {
+                "; a trained adapter takes new ones by `.add_labels(..)`"
+            };
+            error!(Data, "the label `{label}` is not one of the classifier's: {names}{remedy}")
+        })
     }
 }
 

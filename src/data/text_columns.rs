@@ -178,7 +178,7 @@ impl TextColumns<'_> {
         if *skip_bad_rows && has_labels {
             let is_named = |label: &str| match problem.is_some_and(ProblemType::is_numeric) {
                 true => number_in(label).is_some(),
-                false => labels.as_ref().is_some_and(|labels| labels.index(label).is_ok()),
+                false => labels.as_ref().is_some_and(|labels| labels.find(label).is_some()),
             };
             let is_known =
                 label.as_deref().is_some_and(|label| !is_missing(label) || is_named(label));

@@ -7,6 +7,7 @@ use candle_core::DType;
 use super::builder::{Job, note, warning, with};
 use super::settings::Settings;
 use crate::Backend;
+use crate::adapter::Info;
 use crate::data::Labels;
 use crate::error::{Result, ensure};
 use crate::lora::{Init, LoraConfig};
@@ -150,18 +151,18 @@ impl Settings {
         config.validate().map(|()| config)
     }
 
-    /// What a chosen learning rate is multiplied by, for this adapter against one with an alpha of 32.
-    pub fn rate_factor(&self) -> f64 {
-        let Self { rank, alpha, rslora, lr_ratio, init, .. } = self;
+    /// What a chosen learning rate is multiplied by, against a new adapter with an alpha of 32.
+    /// `trained` is the adapter that the run goes on with.
+    pub fn rate_factor(&self, trained: Option<&Info>) -> Result<f64> {
+        let own = trained.and_then(|info| info.settings);
+        let own = own.map_or_else(|| self.lora_config().map(|config| config.settings), Ok)?;
         // The first updates grow with alpha and with B's rate, whatever the rank.
-        // A trained adapter has a rank and an alpha of its own, which the settings do not know.
-        let alpha = alpha.unwrap_or(if self.adapter.is_some() { 32.0 } else { 2.0 * *rank as f64 });
-        let gain = alpha * lr_ratio * if *rslora { (*rank as f64).sqrt() } else { 1.0 };
-        let of_init = match init {
+        let gain = own.scale(own.alpha, own.rank) * own.rank as f64 * self.lr_ratio;
+        let of_init = match self.init {
             Init::Pissa | Init::PissaRandomized(_) | Init::Olora | Init::CordaIpm => 0.2,
             _ => 1.0,
         };
-        (32.0 / gain).sqrt().min(2.0) * of_init
+        Ok((32.0 / gain).sqrt().min(2.0) * of_init)
     }
 
     /// The examples in an optimizer step.

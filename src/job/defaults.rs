@@ -14,6 +14,7 @@ use super::settings::Settings;
 use super::sources::Sources;
 use super::task::{Data, Learner};
 use super::values::{Split, Task};
+use crate::adapter::Info;
 use crate::arch::{Architecture, EXPERTS};
 use crate::data::{Example, Feedback, Labels};
 use crate::error::Result;
@@ -97,7 +98,7 @@ pub(super) fn choose<T: Learner>(
             eval_tokens: held_out.map_or(0, tokens),
         };
         settle(&mut job, "eval_split", split);
-        sizes.fill(&mut job, &model)?;
+        sizes.fill(&mut job, &model, sources.info.as_ref())?;
         balance(&mut job, T::feedback(examples));
     } else if job.chooses(T::TASK) {
         settle(&mut job, "eval_split", split);
@@ -178,7 +179,7 @@ fn adapted_experts(model: &Architecture, config: &LoraConfig) -> Result<Option<u
 
 impl Sizes {
     /// Each choice follows from those before it, whoever made them.
-    fn fill(&self, job: &mut Job, model: &Architecture) -> Result<()> {
+    fn fill(&self, job: &mut Job, model: &Architecture, trained: Option<&Info>) -> Result<()> {
         let is_length_open = !job.has("epochs") && !job.has("steps");
         if !job.has("adapter") {
             settle(job, "targets", Some(Targets::AllLinear));
@@ -192,7 +193,7 @@ impl Sizes {
         }
         settle(job, "batch_size", Some(self.batch_size()));
         let settings = job.parsed()?;
-        settle(job, "lr", Some(self.rate(&settings)));
+        settle(job, "lr", Some(self.rate(&settings, settings.rate_factor(trained)?)));
 
         let per_epoch = self.examples.div_ceil(settings.step_size());
         settle(job, "epochs", is_length_open.then(|| self.epochs(per_epoch)));
@@ -245,7 +246,7 @@ impl Sizes {
     }
 
     /// To two digits.
-    fn rate(&self, settings: &Settings) -> f64 {
+    fn rate(&self, settings: &Settings, factor: f64) -> f64 {
         let of_size =
             (2.4e-3 * (9216.0 / (self.width * self.blocks) as f64).powf(0.85)).clamp(1e-4, 2e-3);
         // Large models are given far lower rates for preferences than for supervised training.
@@ -257,7 +258,7 @@ impl Sizes {
             FREE.. => (0.5 * of_size).max(of_size.min(CAREFUL_RATE)),
             _ => of_size,
         };
-        let mut rate = of_data * settings.rate_factor();
+        let mut rate = of_data * factor;
         let goes_on = settings.adapter.is_some() && self.task == Task::CausalLm;
         if goes_on || !settings.train_fully.is_empty() {
             rate = rate.min(CAREFUL_RATE);

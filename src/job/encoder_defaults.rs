@@ -39,7 +39,7 @@ pub(super) fn fill<T: Learner>(job: &mut Job, sources: &Sources, examples: &Data
 
     let values = (spec.hidden_size * spec.blocks.len()) as f64;
     let mut rate = (1e-3 * (2304.0 / values).sqrt()).clamp(1e-4, 1e-3);
-    rate *= settings.rate_factor();
+    rate *= settings.rate_factor(sources.info.as_ref())?;
     // A model that does its task already needs only to be moved a little.
     let base = &sources.checkpoint;
     let is_trained = match T::TASK {

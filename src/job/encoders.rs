@@ -95,7 +95,7 @@ fn class_weights(given: &[String], labels: &Labels, texts: &[TextExample]) -> Re
         let (name, weight) = pair.ok_or_else(|| {
             error!(Config, "`.class_weights(..)` takes `balanced` alone, or labels with weights such as spam=5, not `{word}`")
         })?;
-        let index = labels.index(name.trim()).map_err(|_| {
+        let index = labels.find(name.trim()).ok_or_else(|| {
             let known = some_of(labels, ", ");
             error!(Config, "`.class_weights(..)` names `{name}`, but the labels are {known}")
         })?;
@@ -174,7 +174,7 @@ impl Learner for Classifier {
             ProblemType::Ranking => note!(job, "the labels are scores to rank by"),
         }
         if settings.adapter.is_some() && labels.problem_type() == ProblemType::SingleLabel {
-            let shown = texts.iter().filter_map(|text| labels.index(text.label()?).ok());
+            let shown = texts.iter().filter_map(|text| labels.find(text.label()?));
             if let unseen @ 1.. =
                 labels.len() - std::collections::HashSet::<_>::from_iter(shown).len()
             {

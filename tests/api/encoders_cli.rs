@@ -176,6 +176,8 @@ fn further_training_takes_half_the_rate() {
     };
     assert!(run(&format!("{BERT} --out first")).stderr().contains("lr 0.001,"));
     assert!(run("--adapter first --out second").stderr().contains("lr 0.0005,"));
+    run(&format!("{BERT} --alpha 128 --out strong")).stderr();
+    assert!(run("--adapter strong --out stronger").stderr().contains("lr 0.00025,"));
     run("--adapter first --class-weights c=2 --out third").assert_fails(&["`c`", "are a, b"]);
 }
 
