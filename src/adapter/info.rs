@@ -41,7 +41,7 @@ pub struct Info {
     pub contents: Report,
     pub(crate) columns: Columns,
     pub(crate) purpose: Purpose,
-    /// Its rank and scale, unless we cannot load it.
+    /// As they are in its file, unless we cannot load it.
     pub(crate) settings: Option<Settings>,
     /// How an embedder or a pooled classifier reads a text, as named facts.
     reading: Vec<(&'static str, String)>,
@@ -100,6 +100,7 @@ pub fn inspect(id_or_folder: impl AsRef<Path>) -> Result<Info> {
     let methods = &record.quantization;
     // Modules that we cannot run are refused on loading, and need not stop a look at the tensors.
     let modules = folder::modules(folder, &record, purpose).ok().flatten();
+    let config = read_config::lora_config(&json).ok();
     Ok(Info {
         base_model: read_config::base_model(&json)?,
         revision: json.get::<String>("revision")?.filter(|text| !text.is_empty()),
@@ -108,7 +109,7 @@ pub fn inspect(id_or_folder: impl AsRef<Path>) -> Result<Info> {
         is_embedder: purpose == Purpose::Embedder,
         is_tagger: purpose == Purpose::Tagger,
         purpose,
-        settings: read_config::lora_config(&json).ok().map(|config| config.settings),
+        settings: config.map(|config| Settings { origin: record.origin, ..config.settings }),
         reading: modules.map(|modules| modules.facts()).unwrap_or_default(),
         has_fingerprint: record.fingerprint.is_some(),
         contents: Report::new(tensors, Some(size), record.origin),

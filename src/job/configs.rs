@@ -11,6 +11,7 @@ use crate::adapter::Info;
 use crate::data::Labels;
 use crate::error::{Result, ensure};
 use crate::lora::{Init, LoraConfig};
+use crate::nn::Origin;
 use crate::quant::{QuantConfig, Quantization};
 use crate::train::{Cluster, Schedule, TrainConfig};
 
@@ -158,9 +159,11 @@ impl Settings {
         let own = own.map_or_else(|| self.lora_config().map(|config| config.settings), Ok)?;
         // The first updates grow with alpha and with B's rate, whatever the rank.
         let gain = own.scale(own.alpha, own.rank) * own.rank as f64 * self.lr_ratio;
-        let of_init = match self.init {
-            Init::Pissa | Init::PissaRandomized(_) | Init::Olora | Init::CordaIpm => 0.2,
-            _ => 1.0,
+        let (gain, of_init) = match self.init {
+            // It is saved at twice the rank that it trains at.
+            _ if trained.is_some() && own.origin == Origin::Decomposition => (gain / 2.0, 0.2),
+            Init::Pissa | Init::PissaRandomized(_) | Init::Olora | Init::CordaIpm => (gain, 0.2),
+            _ => (gain, 1.0),
         };
         Ok((32.0 / gain).sqrt().min(2.0) * of_init)
     }

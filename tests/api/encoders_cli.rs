@@ -176,8 +176,17 @@ fn further_training_takes_half_the_rate() {
     };
     assert!(run(&format!("{BERT} --out first")).stderr().contains("lr 0.001,"));
     assert!(run("--adapter first --out second").stderr().contains("lr 0.0005,"));
-    run(&format!("{BERT} --alpha 128 --out strong")).stderr();
-    assert!(run("--adapter strong --out stronger").stderr().contains("lr 0.00025,"));
+    for (flags, first, second) in [
+        ("--alpha 128", "0.0005", "0.00025"),
+        ("--init pissa --rank 4 --alpha 32", "0.0002", "0.0001"),
+    ] {
+        for (flags, rate) in
+            [(&*format!("{BERT} {flags} --out a"), first), ("--adapter a --out b", second)]
+        {
+            let said = run(&format!("{flags} --overwrite")).stderr();
+            assert!(said.contains(&format!("lr {rate},")), "{said}");
+        }
+    }
     run("--adapter first --class-weights c=2 --out third").assert_fails(&["`c`", "are a, b"]);
 }
 

@@ -15,6 +15,9 @@ use super::tile::Write;
 use super::view::{aligned_spans, spans};
 use super::{View, ViewMut, lanes};
 
+/// Up to this many rows, packing a weight costs more than it saves. A row's result has the same bits
+/// in all products of at most so many rows, and likewise in all of more.
+pub(crate) const FEW_ROWS: usize = 24;
 /// The columns of a register tile.
 pub(super) const ACROSS: usize = 4;
 /// A tile's columns are taken in pieces of at most this depth, which stay in the first-level cache.

@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use super::integer::{self, PackedPairs};
+pub(crate) use super::dots::FEW_ROWS;
+use super::integer::{self, INTEGER_SIZE, PackedPairs};
 use super::packed::Packed;
 use super::parallel::{self, Idle, with_idle};
 pub(crate) use super::rhs::Rhs;
@@ -21,15 +22,10 @@ const BLOCK_DEPTH: usize = 768;
 const TASK_WORK: usize = 1 << 16;
 /// A thread that has nothing else to do takes over rows of a block, if they are this much work.
 const SHARED_WORK: usize = 1 << 22;
-/// Up to this many rows, packing a weight costs more than it saves. A row's result has the same bits
-/// in all products of at most so many rows, and likewise in all of more.
-pub(crate) const FEW_ROWS: usize = 24;
 /// A shorter dot product, as over an adapter's rank, is mostly the adding up of its lanes.
 const DOT_DEPTH: usize = 32;
 /// Up to this many columns, as for an adapter's rank, packing the right side costs next to nothing.
 const FEW_COLUMNS: usize = 64;
-/// A weight narrower than this stays in `f32`: rounding would cost what integers save.
-pub(super) const INTEGER_SIZE: usize = 128;
 
 thread_local! {
     static PACKED: Idle<Packed> = Idle::default();

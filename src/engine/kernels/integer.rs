@@ -17,6 +17,9 @@ use super::rounding::{Piece, RoundedRows, Steps, round_pairs, round_values};
 use super::simd::{dispatched, vectorized};
 use super::tile::{self, Arithmetic, Write};
 
+/// A weight narrower than this stays in `f32`: rounding would cost what integers save.
+pub(super) const INTEGER_SIZE: usize = 128;
+
 /// A block of a right side. Each word holds two neighbours along the sum, the first in its low half.
 #[derive(Default)]
 pub(super) struct PackedPairs {

@@ -11,9 +11,9 @@ use bytemuck::{Zeroable, cast, pod_read_unaligned};
 use pulp::Simd;
 use pulp::x86::V3;
 
-use super::dots::{ACROSS, store};
-use super::gemm::{FEW_ROWS, INTEGER_SIZE};
+use super::dots::{ACROSS, FEW_ROWS, store};
 use super::in_place::{AHEAD_BYTES, BAND, GROUP};
+use super::integer::INTEGER_SIZE;
 use super::parallel::{Idle, with_idle};
 use super::quantized::{FourBit, Int8, Quantized};
 use super::simd::{avx2, prefetch};
@@ -23,8 +23,8 @@ use super::{Matrix, Storage, View, ViewMut, lanes};
 
 /// The magnitudes of a lane's activations add up to this, so its sum fits in 32 bits.
 const LANE_TOTAL: f32 = 32_760.0;
-/// What a 4-bit level of 1 becomes.
-const LEVEL_UNIT: f32 = 32_767.0;
+/// What the largest 4-bit level becomes. As a multiple of 192, it keeps the levels of FP4 exact.
+const LEVEL_UNIT: f32 = 32_640.0;
 /// So many rounded groups stay in the first-level cache.
 const NEAR_GROUPS: usize = 128;
 
