@@ -147,17 +147,12 @@ macro_rules! for_registers {
 /// As many of `values` as fit, and then zeros.
 #[inline(always)]
 fn read<S: Simd>(simd: S, values: &[f32]) -> Lanes<S> {
-    let is_whole = values.len() >= S::F32_LANES;
-    Lanes(simd, if is_whole { lanes::load::<S>(values) } else { simd.partial_load_f32s(values) })
+    Lanes(simd, lanes::load_part(simd, values))
 }
 
 #[inline(always)]
 fn write<S: Simd>(out: &mut [f32], Lanes(simd, values): Lanes<S>) {
-    if out.len() >= S::F32_LANES {
-        lanes::store::<S>(out, values);
-    } else {
-        simd.partial_store_f32s(out, values);
-    }
+    lanes::store_part(simd, out, values);
 }
 
 dispatched! {

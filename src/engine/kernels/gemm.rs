@@ -7,17 +7,20 @@ use std::ops::Range;
 
 pub(crate) use super::dots::FEW_ROWS;
 use super::integer::{self, INTEGER_SIZE, PackedPairs};
-use super::packed::Packed;
+use super::packed::{Packed, panel_width};
 use super::parallel::{self, Idle, with_idle};
 pub(crate) use super::rhs::Rhs;
 use super::rounding::{RoundedRows, Steps, left_length, pieces};
 pub(crate) use super::tile::Write;
 use super::tile::{TILE_ROWS, tile_width};
 use super::view::{Tile, aligned_spans, spans};
+use super::winograd::Winograd;
 use super::{Pool, View, ViewMut, dots, in_place, vector};
 
 /// A packed block is at most this deep, and [as wide](block_width) as stays in the second-level cache.
 const BLOCK_DEPTH: usize = 768;
+/// The widest block in Winograd's form, whose CPUs hold that many integers in that cache.
+const WINOGRAD_WIDTH: usize = 288;
 /// Below this many multiplications a task costs more to hand over than to do.
 const TASK_WORK: usize = 1 << 16;
 /// A thread that has nothing else to do takes over rows of a block, if they are this much work.
@@ -77,12 +80,13 @@ pub(crate) fn compute(pool: &Pool, mut sums: Vec<Sum<'_>>) {
     let mut rounded = Rounded::default();
     let (mut tasks, mut all_terms) = (Vec::new(), Vec::new());
     for sum in sums {
-        let (height, width) = tile_size(&sum, (threads * sum.work()).div_ceil(work));
-        let Sum { out, write, bias, terms } = sum;
+        let terms = Vec::from_iter(sum.terms.iter().map(|&term| (term, rounded.place(pool, term))));
+        let in_integers = terms.first().is_some_and(|(_, place)| place.is_some());
+        let (height, width) = tile_size(&sum, (threads * sum.work()).div_ceil(work), in_integers);
+        let Sum { out, write, bias, .. } = sum;
         let bands = spans(out.rows(), height);
         tasks
             .extend(out.tiles(bands, width).into_iter().map(|tile| (tile, write, all_terms.len())));
-        let terms = Vec::from_iter(terms.into_iter().map(|term| (term, rounded.place(pool, term))));
         all_terms.push((bias, terms));
     }
     let run = |(mut tile, mut write, sum): (Tile<'_>, Write, usize)| {
@@ -113,7 +117,7 @@ pub(crate) fn compute(pool: &Pool, mut sums: Vec<Sum<'_>>) {
 
 /// The left sides of the products that are taken in integers, each rounded once.
 #[derive(Default)]
-struct Rounded<'a>(Vec<(View<'a>, f32, RoundedRows)>);
+struct Rounded<'a>(Vec<(View<'a>, RoundedRows)>);
 
 impl<'a> Rounded<'a> {
     /// Where the term's left side is, if its product is taken in integers.
@@ -127,15 +131,15 @@ impl<'a> Rounded<'a> {
             Steps::of(rhs); // measured here, and not by every task at once
         }
         let length = left_length(rhs);
-        let known = self.0.iter().position(|known| known.0.is(&lhs) && known.1 == length);
+        let known = self.0.iter().position(|known| known.0.is(&lhs) && known.1.length == length);
         known.or_else(|| {
-            self.0.push((lhs, length, RoundedRows::new(pool, lhs, length)));
+            self.0.push((lhs, RoundedRows::new(pool, lhs, length)));
             Some(self.0.len() - 1)
         })
     }
 
     fn get(&self, place: usize) -> &RoundedRows {
-        &self.0[place].2
+        &self.0[place].1
     }
 }
 
@@ -155,7 +159,7 @@ fn is_turned((lhs, rhs): Term<'_>) -> bool {
 }
 
 /// Splits columns first, since tiles above one another each pack the same blocks.
-fn tile_size(sum: &Sum<'_>, threads: usize) -> (usize, usize) {
+fn tile_size(sum: &Sum<'_>, threads: usize, in_integers: bool) -> (usize, usize) {
     let (rows, cols) = (sum.out.rows(), sum.out.cols());
     let share = |len: usize| len.div_ceil(threads).next_multiple_of(tile_width());
     let first = sum.terms.first().copied();
@@ -163,6 +167,9 @@ fn tile_size(sum: &Sum<'_>, threads: usize) -> (usize, usize) {
         (share(rows).min(block_width()), cols)
     } else if first.is_some_and(is_for_dots) {
         (rows, cols.div_ceil(4 * threads).next_multiple_of(32))
+    } else if in_integers && Winograd::detect().is_some() {
+        let count = cols.div_ceil(WINOGRAD_WIDTH).next_multiple_of(threads);
+        (rows, cols.div_ceil(count).next_multiple_of(panel_width()))
     } else {
         (rows, share(cols).min(block_width()))
     }
@@ -172,11 +179,11 @@ fn tile_size(sum: &Sum<'_>, threads: usize) -> (usize, usize) {
 fn in_parts(
     out: ViewMut<'_>,
     rows: Range<usize>,
-    depth: usize,
+    (depth, tile_rows): (usize, usize),
     work: impl Fn(ViewMut<'_>, Range<usize>) + Sync,
 ) {
     let (cols, first) = (out.cols(), rows.start);
-    let height = SHARED_WORK.div_ceil(cols.max(FEW_COLUMNS) * depth).next_multiple_of(TILE_ROWS);
+    let height = SHARED_WORK.div_ceil(cols.max(FEW_COLUMNS) * depth).next_multiple_of(tile_rows);
     parallel::for_each(out.tiles(spans(rows.len(), height), cols), |part| {
         work(part.view, first + part.rows.start..first + part.rows.end);
     });
@@ -189,7 +196,7 @@ fn by_blocks(tile: &mut Tile<'_>, mut write: Write, lhs: View<'_>, rhs: Rhs<'_>)
         for depth in aligned_spans(lhs.cols(), most, 64) {
             packed.pack(rhs, depth.clone(), tile.cols.clone());
             let out = tile.view.columns(0..tile.cols.len());
-            in_parts(out, tile.rows.clone(), depth.len(), |out, rows| {
+            in_parts(out, tile.rows.clone(), (depth.len(), TILE_ROWS), |out, rows| {
                 packed.multiply(out, write, lhs.block(rows, depth.clone()));
             });
             write = Write::Add;
@@ -215,7 +222,7 @@ fn by_integers(tile: &mut Tile<'_>, mut write: Write, lhs: &RoundedRows, rhs: Rh
         for (piece, depth) in pieces(rhs.shape().0).enumerate() {
             packed.pack(rhs, piece, depth.clone(), tile.cols.clone());
             let out = tile.view.columns(0..tile.cols.len());
-            in_parts(out, tile.rows.clone(), depth.len(), |out, rows| {
+            in_parts(out, tile.rows.clone(), (depth.len(), integer::tile_rows()), |out, rows| {
                 packed.multiply(out, write, lhs, piece, rows);
             });
             write = Write::Add;

@@ -13,9 +13,11 @@ use super::bfloat::{self, Bf16};
 use super::lanes::{self, MAX_LANES, Vnni};
 use super::packed::{Packed, Panels, panel_width};
 use super::rhs::Rhs;
-use super::rounding::{Piece, RoundedRows, Steps, round_pairs, round_values};
+use super::rounding::{Piece, RoundedRows, Steps, left_limit, round_pairs, round_values};
 use super::simd::{dispatched, vectorized};
 use super::tile::{self, Arithmetic, Write};
+use super::winograd::{self, PanelTerms, Winograd};
+use super::winograd_tile::{self, Left, Right};
 
 /// A weight narrower than this stays in `f32`: rounding would cost what integers save.
 pub(super) const INTEGER_SIZE: usize = 128;
@@ -26,6 +28,7 @@ pub(super) struct PackedPairs {
     pairs: Packed,
     /// What one integer step is worth in each column, to the end of the last panel.
     steps: Vec<f32>,
+    terms: Vec<PanelTerms>,
 }
 
 impl PackedPairs {
@@ -45,6 +48,9 @@ impl PackedPairs {
         } else {
             pack_rows(panels, scratch, &self.steps, rhs, rows, cols);
         }
+        if let Some(form) = Winograd::detect() {
+            self.terms = winograd::panel_terms(form, &self.pairs);
+        }
     }
 
     /// `out = lhs · self`, for one piece of some rows of `lhs`.
@@ -56,11 +62,15 @@ impl PackedPairs {
         piece: usize,
         rows: Range<usize>,
     ) {
-        let (pairs, pieces) = lhs.get(piece, rows);
-        let (pairs, steps) = (pairs.columns(0..self.pairs.lines), self.steps.as_slice());
+        let (words, pieces) = lhs.get(piece, rows);
+        let (pairs, steps) = (words.block(0..pieces.len(), 0..self.pairs.lines), &self.steps[..]);
         let all = out.columns(0..self.pairs.cols);
         if let Some(bf16) = Bf16::detect() {
             tile::multiply(all, write, pairs, &self.pairs, bf16);
+        } else if let Some(form) = Winograd::detect() {
+            let left = Left { words, pieces, limit: left_limit(lhs.length) };
+            let right = Right { words: &self.pairs, terms: &self.terms, steps };
+            winograd_tile::multiply(form, all, write, left, right);
         } else if let Some(add) = Vnni::detect() {
             tile::multiply(all, write, pairs, &self.pairs, Pairs { add, pieces, steps });
         } else {
@@ -199,6 +209,11 @@ impl<A: AddPairs> Arithmetic for Pairs<'_, A> {
         let values = simd.mul_f32s(sums, lanes::load::<S>(&self.steps[col..]));
         simd.mul_f32s(values, simd.splat_f32s(self.pieces[row].step))
     }
+}
+
+/// The rows that [`PackedPairs::multiply`] takes at a time.
+pub(super) fn tile_rows() -> usize {
+    Winograd::detect().map_or(tile::TILE_ROWS, |_| winograd::TILE_ROWS)
 }
 
 /// Whether this path multiplies pairs faster than `f32`. NEON does four integers at once, too.

@@ -14,6 +14,8 @@ use pulp::aarch64::Neon;
 #[cfg(target_arch = "x86_64")]
 use pulp::x86::{V3, V4};
 
+use super::simd::{Pairing, pairing};
+
 /// The most `f32` values in a register.
 pub(super) const MAX_LANES: usize = 16;
 
@@ -35,6 +37,22 @@ pub(super) fn store<S: Simd>(out: &mut [f32], values: S::f32s) {
     out[..S::F32_LANES].copy_from_slice(cast_slice(&[values]));
 }
 
+/// As many of `values` as fit, and then zeros.
+#[inline(always)]
+pub(super) fn load_part<S: Simd>(simd: S, values: &[f32]) -> S::f32s {
+    if values.len() >= S::F32_LANES { load::<S>(values) } else { simd.partial_load_f32s(values) }
+}
+
+/// As many of `values` as fit.
+#[inline(always)]
+pub(super) fn store_part<S: Simd>(simd: S, out: &mut [f32], values: S::f32s) {
+    if out.len() >= S::F32_LANES {
+        store::<S>(out, values)
+    } else {
+        simd.partial_store_f32s(out, values)
+    }
+}
+
 /// `f` of each lane, for the compiler to vectorize.
 #[inline(always)]
 pub(super) fn map<S: Simd>(values: S::f32s, f: impl Fn(f32) -> f32) -> S::f32s {
@@ -43,6 +61,17 @@ pub(super) fn map<S: Simd>(values: S::f32s, f: impl Fn(f32) -> f32) -> S::f32s {
         *lane = f(*lane);
     }
     values[0]
+}
+
+/// A bit for each lane that is not zero.
+#[inline(always)]
+pub(super) fn nonzero<S: Simd>(simd: S, values: S::u32s) -> u16 {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(V4 { avx512f, .. }) = token(simd) {
+        return avx512f._mm512_test_epi32_mask(cast(values), cast(values));
+    }
+    let _ = simd;
+    cast_slice::<_, u32>(&[values]).iter().rfold(0, |bits, &lane| bits << 1 | u16::from(lane != 0))
 }
 
 /// The lanes of `a` and `b` in turn: those of their first halves, and those of their second.
@@ -225,7 +254,7 @@ pub(super) struct Vnni(());
 
 impl Vnni {
     pub fn detect() -> Option<Self> {
-        (super::simd::pairing() == super::simd::Pairing::Vnni).then_some(Self(()))
+        matches!(pairing(), Pairing::Vnni | Pairing::Winograd).then_some(Self(()))
     }
 
     /// [`add_pairs`] in one instruction. It is written in assembly, because LLVM splits the

@@ -34,6 +34,8 @@ mod tile;
 mod values;
 pub(crate) mod vector;
 mod view;
+mod winograd;
+mod winograd_tile;
 
 pub(crate) use buffer::{Buffer, Pool};
 pub(crate) use copies::Copies;

@@ -4,6 +4,7 @@
 //! without work, and in a virtual machine waking one can take longer than a kernel does.
 
 use std::cell::{Cell, RefCell};
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::LocalKey;
 use std::time::{Duration, Instant};
@@ -65,9 +66,35 @@ fn linger() {
     });
 }
 
-/// Runs `work` on each task. Threads take the tasks in order, one at a time.
-pub(crate) fn for_each<T>(
-    tasks: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator + Send>,
+/// Tasks, of which each thread has a run of its own. One kernel after another then finds the same
+/// rows in the same core's cache.
+struct Runs<T> {
+    tasks: Vec<Option<T>>,
+    runs: Vec<Range<usize>>,
+}
+
+impl<T> Runs<T> {
+    fn new(tasks: impl Iterator<Item = T>, threads: usize) -> Self {
+        let tasks = Vec::from_iter(tasks.map(Some));
+        let start = |thread| thread * tasks.len() / threads;
+        Self { runs: (0..threads).map(|i| start(i)..start(i + 1)).collect(), tasks }
+    }
+
+    /// A thread that has finished its run takes the later half of the longest one.
+    fn next(&mut self, thread: usize) -> Option<T> {
+        let own = thread % self.runs.len();
+        if self.runs[own].is_empty() {
+            let longest = self.runs.iter_mut().max_by_key(|run| run.len())?;
+            let middle = longest.start + longest.len() / 2;
+            self.runs[own] = middle..std::mem::replace(&mut longest.end, middle);
+        }
+        self.tasks[self.runs[own].next()?].take()
+    }
+}
+
+/// Runs `work` on each task, in any order.
+pub(crate) fn for_each<T: Send>(
+    tasks: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator>,
     work: impl Fn(T) + Sync,
 ) {
     let tasks = tasks.into_iter();
@@ -75,8 +102,8 @@ pub(crate) fn for_each<T>(
     if threads <= 1 {
         return tasks.for_each(work);
     }
-    let (tasks, helpers) = (Mutex::new(tasks), AtomicUsize::new(threads - 1));
-    let next = || tasks.lock().next();
+    let (tasks, helpers) = (Mutex::new(Runs::new(tasks, threads)), AtomicUsize::new(threads - 1));
+    let next = || tasks.lock().next(rayon::current_thread_index().unwrap_or(0));
     let drain = || std::iter::from_fn(next).for_each(&work);
     rayon::scope(|scope| {
         for _ in 1..threads {
@@ -98,8 +125,8 @@ pub(crate) fn for_each<T>(
 }
 
 /// [`for_each`] with results, in the order of the tasks.
-pub(crate) fn map<T, R: Send>(
-    tasks: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator + Send>,
+pub(crate) fn map<T: Send, R: Send>(
+    tasks: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator>,
     work: impl Fn(T) -> R + Sync,
 ) -> Vec<R> {
     let tasks = tasks.into_iter();

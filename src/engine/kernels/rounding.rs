@@ -17,6 +17,7 @@ use super::rhs::Rhs;
 use super::simd::{dispatched, prefetch_all, vectorized};
 use super::vector::{ROUND, fold};
 use super::view::aligned_spans;
+use super::winograd::{self, RowTerms, Winograd};
 use super::{Buffer, Matrix, Pool, View, parallel, vector};
 
 /// With up to 14 more from rounding 768 values, their product stays below 2^31.
@@ -170,6 +171,7 @@ pub(super) struct Piece {
     pub step: f32,
     /// Values that were left out of the integers, with their places in the piece.
     pub outliers: Vec<(usize, f32)>,
+    pub terms: RowTerms,
 }
 
 impl Piece {
@@ -198,7 +200,11 @@ impl Piece {
             (values, size)
         };
         self.step = size.step(length);
-        vectorized! { round_values(values, self.step, pairs) }
+        vectorized! { round_values(values, self.step, pairs) };
+        if let Some(form) = Winograd::detect() {
+            let words = &mut pairs[..values.len().div_ceil(2)];
+            self.terms = RowTerms::take(form, words, left_limit(length));
+        }
     }
 }
 
@@ -207,13 +213,20 @@ pub(super) fn left_length(rhs: Rhs<'_>) -> f32 {
     if rhs.int8_columns().is_some() { LEFT_LENGTH_FOR_INT8 } else { LEFT_LENGTH }
 }
 
+/// The left side's share of a 16-bit sum in [Winograd's form](winograd).
+pub(super) fn left_limit(length: f32) -> u16 {
+    i16::MAX as u16 - if length == LEFT_LENGTH_FOR_INT8 { 128 } else { 1 << 14 }
+}
+
 /// The left side of a product.
 pub(super) struct RoundedRows {
-    /// `[piece][row][pairs]`, as the pieces are used one after another.
+    /// `[piece][row][pairs]`, as the pieces are used one after another. Arbitrary rows follow, for
+    /// a last tile that is not full.
     pairs: Buffer,
     /// `[piece][row]`
     pieces: Vec<Piece>,
     rows: usize,
+    pub length: f32,
 }
 
 impl RoundedRows {
@@ -222,8 +235,8 @@ impl RoundedRows {
         const PER_TASK: usize = 32;
         let spans: Vec<_> = pieces(lhs.cols()).collect();
         let (rows, stride) = (lhs.rows(), spans[0].len().div_ceil(2));
-        let mut pairs = pool.take(spans.len() * rows, stride);
-        let mut pieces = Vec::from_iter((0..pairs.rows()).map(|_| Piece::default()));
+        let mut pairs = pool.take(spans.len() * rows + winograd::TILE_ROWS, stride);
+        let mut pieces = Vec::from_iter((0..spans.len() * rows).map(|_| Piece::default()));
         let tasks = pieces.chunks_mut(PER_TASK).zip(pairs.chunks_mut(PER_TASK * stride));
         parallel::for_each(tasks.enumerate(), |(task, (pieces, pairs))| {
             let all = pieces.iter_mut().zip(pairs.chunks_mut(stride));
@@ -233,12 +246,15 @@ impl RoundedRows {
                 piece.round(&lhs.row(row)[cols], length, pairs);
             }
         });
-        Self { pairs, pieces, rows }
+        Self { pairs, pieces, rows, length }
     }
 
-    /// One piece of some rows.
+    /// One piece of some rows. The pairs go on past them.
     pub fn get(&self, piece: usize, rows: Range<usize>) -> (View<'_>, &[Piece]) {
         let rows = piece * self.rows + rows.start..piece * self.rows + rows.end;
-        (self.pairs.view().block(rows.clone(), 0..self.pairs.cols()), &self.pieces[rows])
+        (
+            self.pairs.view().block(rows.start..self.pairs.rows(), 0..self.pairs.cols()),
+            &self.pieces[rows],
+        )
     }
 }

@@ -23,6 +23,8 @@ pub(super) enum Pairing {
     Plain,
     /// As integers, and added in the same instruction.
     Vnni,
+    /// Likewise, but with [additions in place of some multiplications](super::winograd).
+    Winograd,
     Bf16,
 }
 
@@ -38,7 +40,10 @@ fn paths() -> Vec<Path> {
     {
         let avx512 = pulp::x86::V4::try_new().map(Arch::V4);
         let avx2 = pulp::x86::V3::try_new().map(Arch::V3);
-        add("avx512-vnni", avx512.filter(|_| is_x86_feature_detected!("avx512vnni")), Vnni);
+        let vnni = avx512.filter(|_| is_x86_feature_detected!("avx512vnni"));
+        add("avx512-winograd", vnni.filter(|_| has_spare_adders()), Winograd);
+        add("avx512-vnni", vnni, Vnni);
+        add("avx512-winograd", vnni.filter(|_| !has_spare_adders()), Winograd);
         add("avx512", avx512, Plain);
         add("avx512-bf16", avx512.filter(|_| is_x86_feature_detected!("avx512bf16")), Bf16);
         add("avx2-vnni", avx2.filter(|_| is_x86_feature_detected!("avxvnni")), Vnni);
@@ -52,6 +57,15 @@ fn paths() -> Vec<Path> {
     }
     add("scalar", Some(Arch::Scalar), Plain);
     paths
+}
+
+/// Whether it adds two registers while it multiplies two, as AMD's family 26 (Zen 5) does. On
+/// Intel's chips, the additions would take the multiplications' place.
+#[cfg(target_arch = "x86_64")]
+fn has_spare_adders() -> bool {
+    let [vendor, version] = [0, 1].map(std::arch::x86_64::__cpuid);
+    let family = (version.eax >> 8 & 0xf) + (version.eax >> 20 & 0xff);
+    vendor.ebx.to_le_bytes() == *b"Auth" && family == 26
 }
 
 fn asked_for() -> Option<String> {
@@ -211,13 +225,19 @@ pub(crate) mod forced {
         on_each(paths().into_iter().filter(|path| path.pairing == Pairing::Bf16), test);
     }
 
+    /// The result of `work` on the path of that name, if the CPU has it.
+    pub(crate) fn on_path<R: Send>(name: &str, work: impl Fn() -> R + Sync) -> Option<R> {
+        paths().into_iter().find(|path| path.name == name).map(|path| on(path, &work))
+    }
+
     fn on_each(paths: impl Iterator<Item = Path>, test: impl Fn() + Sync) {
-        for path in paths {
-            println!("on {}", path.name);
-            let pool = rayon::ThreadPoolBuilder::new()
-                .num_threads(3)
-                .start_handler(move |_| PATH.set(path));
-            pool.build().unwrap().install(&test);
-        }
+        paths.for_each(|path| on(path, &test));
+    }
+
+    fn on<R: Send>(path: Path, work: &(impl Fn() -> R + Sync)) -> R {
+        println!("on {}", path.name);
+        let pool =
+            rayon::ThreadPoolBuilder::new().num_threads(3).start_handler(move |_| PATH.set(path));
+        pool.build().unwrap().install(work)
     }
 }

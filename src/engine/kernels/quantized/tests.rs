@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::engine::kernels::gemm::{Rhs, Write, product};
 use crate::engine::kernels::random::derive;
-use crate::engine::kernels::simd::forced::{on_every_path, on_paths_in_bf16};
+use crate::engine::kernels::simd::forced::{on_every_path, on_path, on_paths_in_bf16};
 use crate::engine::kernels::{Matrix, Precision, Values, View, ViewMut, transpose};
 
 fn uniform(len: usize, key: u64) -> Vec<f32> {
@@ -282,6 +282,37 @@ fn integer_sums_do_not_overflow() {
             }
             let weight = quantized(&values, width, Format::new(Quantization::Nf4));
             assert_product_is_close(&row, 1, &weight, true, 2e-4);
+        }
+    }
+}
+
+/// Values of every size meet here: some too large for a couple, on either side, and some just not.
+#[test]
+fn winograds_form_gives_the_bits_of_the_plain_one() {
+    let spiked = |len: usize, key: u64, every: usize| {
+        let mut values = uniform(len, key);
+        let heights = uniform(len, key + 1).into_iter().map(|it| 25.0 * it);
+        values.iter_mut().zip(heights).step_by(every).for_each(|(value, height)| *value = height);
+        values
+    };
+    for (rows, outputs, inputs) in [(25, 128, 128), (30, 131, 203), (41, 801, 129), (59, 600, 1537)]
+    {
+        for every in [97, 20_011] {
+            let values = spiked(outputs * inputs, 1, every);
+            let codes =
+                Quantization::ALL.map(|method| quantized(&values, inputs, Format::new(method)));
+            let dense = Matrix::new(Values::F32(values), outputs, inputs);
+            for weight in codes.iter().chain([&dense]) {
+                for (depth, transposed) in [(inputs, true), (outputs, false)] {
+                    let mut x = spiked(rows * depth, 3, 151);
+                    // For int8 these all become the largest integer.
+                    x[..depth / 3].fill(-30.0);
+                    let product = || multiply(&x, weight, transposed);
+                    let [plain, other] =
+                        ["avx512", "avx512-winograd"].map(|it| on_path(it, product));
+                    assert!(other.is_none() || other == plain, "{rows} x {outputs} x {inputs}");
+                }
+            }
         }
     }
 }
