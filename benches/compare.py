@@ -18,10 +18,12 @@ from operator import itemgetter
 from pathlib import Path
 
 from support import (
+    CHAT_MODEL,
     MODELS,
     ORDERS,
     OUR_ADAPTER_FLAGS,
     OUR_JOB_FLAGS,
+    OUR_RUN_FLAGS,
     PEERS,
     Command,
     Figures,
@@ -32,6 +34,8 @@ from support import (
     python,
     read_pairs,
     split_orders,
+    turn,
+    write_jsonl,
     write_pairs,
 )
 
@@ -133,46 +137,58 @@ def llama(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
             yield Row(name, candle_tune("generate", *flags), (*peer, "-o", "jsonl"), rate)
 
 
-def job_rows(name: str, both: Command, folder: Path) -> Iterator[Row]:
+def job_rows(
+    name: str, both: Command, ours: Command, forms: list[str], folder: Path
+) -> Iterator[Row]:
     """Both sides start from TRL's adapter, and take the examples in the order of the file."""
     start, out = Path(tempfile.mkdtemp(dir=folder)), ("--out", folder / "job", "--overwrite")
-    ours = candle_tune("train", *both, "--no-shuffle", "--adapter", start, *OUR_JOB_FLAGS, *out)
-    peer = python("trl_sft.py", *both, "--no-shuffle", "--save-start", start)
-    for key, what in [
-        ("train_seconds", "seconds"),
-        ("eval_loss_before", "loss before"),
-        ("eval_loss_after", "loss after"),
-        ("peak_rss_mib", "peak MiB"),
-    ]:
-        yield Row(f"{name}: {what}", ours, peer, itemgetter(key))
+    ours = candle_tune("train", *both, "--no-shuffle", "--adapter", start, *ours, *out)
+    for form in forms:
+        peer = python("trl_sft.py", *both, "--no-shuffle", "--save-start", start, *PEERS[form])
+        for key, what in [
+            ("train_seconds", "seconds"),
+            ("eval_loss_before", "loss before"),
+            ("eval_loss_after", "loss after"),
+            ("peak_rss_mib", "peak MiB"),
+        ]:
+            yield Row(f"{name}, beside {form}: {what}", ours, peer, itemgetter(key))
 
 
-def job_data(args: argparse.Namespace, folder: Path) -> list[list[tuple[str, str]]]:
+def job_data(args: argparse.Namespace, folder: Path, seed: int) -> list[list[tuple[str, str]]]:
     """The rows to train on, shuffled, and those to evaluate on."""
     sources = (args.data, args.eval_data) if args.data else split_orders(folder)
     train, held_out = map(read_pairs, sources)
-    return [random.Random(0).sample(train, len(train)), held_out]
+    return [random.Random(seed).sample(train, len(train)), held_out]
 
 
 def job(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
-    parts = enumerate(job_data(args, folder))
-    data = [write_pairs(folder / f"job-{index}.csv", pairs) for index, pairs in parts]
-    for model in args.model or MODELS[:1]:
-        for quantize, label in [("none", ""), ("nf4", ", NF4")]:
-            name = f"{Path(model).name} job{label}"
-            yield from job_rows(name, job_flags(model, quantize, *data), folder)
+    for seed in args.seed or [0]:
+        parts = enumerate(job_data(args, folder, seed))
+        data = [write_pairs(folder / f"job-{seed}-{index}.csv", pairs) for index, pairs in parts]
+        for model in args.model or MODELS[:1]:
+            for quantize in args.quantize or ["none", "nf4"]:
+                name = f"{Path(model).name} job, {quantize}, seed {seed}"
+                both = (*job_flags(model, quantize, *data), "--seed", str(seed))
+                yield from job_rows(name, both, OUR_JOB_FLAGS, args.peer or ["f32"], folder)
 
 
 def shared(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
-    """The job, with 300 tokens of the same instructions before each prompt."""
+    """The job's rows as chats, all with the same system prompt of 300 tokens."""
     rules = " ".join(f"Rule {letter}: be brief, and name only what you know." for letter in RULES)
-    data = []
-    for count, pairs in zip([32, 8], job_data(args, folder), strict=True):
-        longer = [(f"{rules}\n{prompt}", text) for prompt, text in pairs[:count]]
-        data.append(write_pairs(folder / f"shared-{count}.csv", longer))
-    for model in args.model or MODELS[:1]:
-        name = f"{Path(model).name} with a shared prompt"
-        yield from job_rows(name, job_flags(model, "none", *data, steps=4), folder)
+    both = tuple("--lr 5e-4 --batch-size 8 --steps 4".split())
+    parts = zip(["data", "eval-data"], [32, 8], job_data(args, folder, 0), strict=True)
+    for flag, count, pairs in parts:
+        chats = [
+            {
+                "prompt": turn("system", rules) + turn("user", prompt.strip()),
+                "completion": turn("assistant", reply),
+            }
+            for prompt, reply in pairs[:count]
+        ]
+        both += (f"--{flag}", write_jsonl(folder / f"shared-{flag}.jsonl", chats))
+    for model in args.model or [CHAT_MODEL]:
+        name, forms = f"{Path(model).name} with a shared system prompt", args.peer or ["f32"]
+        yield from job_rows(name, ("--model", model, *both), OUR_RUN_FLAGS, forms, folder)
 
 
 def ranks(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
@@ -211,7 +227,9 @@ def main() -> None:
         "works", nargs="*", help=f"some of {', '.join(WORKS)}; by default not the last two"
     )
     parser.add_argument("--model", action="append", help="may be repeated")
-    parser.add_argument("--peer", action="append", choices=PEERS, help="for best; likewise")
+    parser.add_argument("--peer", action="append", choices=PEERS, help="for best, job and shared")
+    parser.add_argument("--seed", action="append", type=int, help="of the job's start and order")
+    parser.add_argument("--quantize", action="append", choices=["none", "nf4"], help="for the job")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--data", type=Path, help="for the job: a CSV file with mr and ref")

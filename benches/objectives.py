@@ -14,15 +14,20 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from support import HERE, Command, Figures, candle_tune, figures, python, write_jsonl
+from support import (
+    CHAT_MODEL,
+    HERE,
+    Command,
+    Figures,
+    candle_tune,
+    figures,
+    python,
+    turn,
+    write_jsonl,
+)
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUMBERS = HERE.parent / "examples/data/numbers.jsonl"
 REWARD = ("--reward", "final-number", "--max-tokens", "16")
-
-
-def turn(role: str, content: str) -> list[dict[str, str]]:
-    return [{"role": role, "content": content}]
 
 
 def pairs(source: Path) -> list[dict[str, Any]]:
@@ -45,7 +50,7 @@ def train(folder: Path, *flags: str | Path) -> Figures:
 
 
 def compare(folder: Path, flags: Command, ours: Command, keys: list[str]) -> None:
-    flags = ("--model", MODEL, *flags)
+    flags = ("--model", CHAT_MODEL, *flags)
     sides = train(folder, *flags, *ours), figures(python("trl_objectives.py", *flags))
     for key in ["train_seconds", "peak_rss_mib", *keys]:
         one, other = (side[key] for side in sides)
@@ -84,7 +89,7 @@ def main() -> None:
                 compare(folder, flags, (*REWARD[:2], "--warmup", "0", "--eval-split", "8"), [])
                 continue
             if work == "grpo-rates":
-                flags = (*task, "--model", MODEL, "--data", NUMBERS, *REWARD)
+                flags = (*task, "--model", CHAT_MODEL, "--data", NUMBERS, *REWARD)
                 try_rates(folder, flags, ["reward_before", "reward_after"], args.factors)
                 continue
             # KTO makes two examples of a pair.
@@ -101,7 +106,7 @@ def main() -> None:
                 compare(folder, flags, ours, ["eval_loss_after", "eval_accuracy"])
             else:
                 keys = ["eval_loss_after", "eval_accuracy"][: 1 + (work == "dpo-rates")]
-                try_rates(folder, (*task, "--model", MODEL, *data), keys, args.factors)
+                try_rates(folder, (*task, "--model", CHAT_MODEL, *data), keys, args.factors)
 
 
 if __name__ == "__main__":

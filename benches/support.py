@@ -13,6 +13,7 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 MODELS = ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"]
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ORDERS = HERE.parent / "examples/data/orders.jsonl"
 
 # The forms of a step in PEFT, as peft_step.py takes them. Which is the fastest depends on the CPU.
@@ -60,6 +61,10 @@ def write_jsonl(path: Path, rows: list[dict[str, Any]]) -> Path:
     return path
 
 
+def turn(role: str, content: str) -> list[dict[str, str]]:
+    return [{"role": role, "content": content}]
+
+
 def split_orders(folder: Path) -> tuple[Path, Path]:
     """Writes the example orders as CSV files with the columns of E2E NLG, and holds out 32."""
     rows = [json.loads(line) for line in ORDERS.read_text(encoding="utf-8").splitlines()]
@@ -93,6 +98,6 @@ def job_flags(
 
 # What trl_sft.py does unasked.
 OUR_ADAPTER_FLAGS = ("--rank", "16", "--targets", "all-linear")
-OUR_JOB_FLAGS = ("--prompt-template", "{mr}\n", "--no-chat", "--max-length", "1024")
-OUR_JOB_FLAGS += ("--warmup", "0", "--samples", "0", "--score-rows", "0")
-OUR_JOB_FLAGS += ("--eval-every", "40")  # only after the last step
+OUR_RUN_FLAGS = ("--max-length", "1024", "--warmup", "0", "--samples", "0", "--score-rows", "0")
+OUR_RUN_FLAGS += ("--eval-every", "40")  # only after the last step
+OUR_JOB_FLAGS = ("--prompt-template", "{mr}\n", "--no-chat", *OUR_RUN_FLAGS)

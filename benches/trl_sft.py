@@ -27,6 +27,8 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--prompt-column", default="mr")
     parser.add_argument("--completion-column", default="ref")
     parser.add_argument("--quantize", choices=["none", "nf4"], default="none")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--compile", action="store_true")
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--lr", type=float, default=5e-4)
     parser.add_argument("--batch-size", type=int, default=8)
@@ -38,7 +40,10 @@ def parse_args() -> argparse.Namespace:
 
 
 def read(path: str, args: argparse.Namespace) -> Dataset:
-    rows = Dataset.from_csv(path) if path.endswith(".csv") else Dataset.from_json(path)
+    """JSON Lines are in TRL's own form already."""
+    if path.endswith(".jsonl"):
+        return Dataset.from_json(path)
+    rows = Dataset.from_csv(path)
     prompts = [prompt + "\n" for prompt in rows[args.prompt_column]]
     return Dataset.from_dict({"prompt": prompts, "completion": list(rows[args.completion_column])})
 
@@ -67,7 +72,7 @@ def main() -> None:
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
         )
     model = AutoModelForCausalLM.from_pretrained(
-        args.model, dtype=torch.float32, quantization_config=quantization, device_map="cpu"
+        args.model, dtype=args.dtype, quantization_config=quantization, device_map="cpu"
     )
     with tempfile.TemporaryDirectory() as out:
         trainer = SFTTrainer(
@@ -79,7 +84,8 @@ def main() -> None:
                 learning_rate=args.lr,
                 lr_scheduler_type="linear",
                 gradient_checkpointing=False,
-                bf16=False,
+                bf16=args.dtype == "bfloat16",
+                torch_compile=args.compile,
                 use_cpu=True,
                 save_strategy="no",
                 report_to=[],
