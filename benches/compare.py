@@ -138,12 +138,13 @@ def llama(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
 
 
 def job_rows(
-    name: str, both: Command, ours: Command, forms: list[str], folder: Path
+    name: str, both: Command, ours: Command, forms: list[str] | None, folder: Path
 ) -> Iterator[Row]:
     """Both sides start from TRL's adapter, and take the examples in the order of the file."""
     start, out = Path(tempfile.mkdtemp(dir=folder)), ("--out", folder / "job", "--overwrite")
     ours = candle_tune("train", *both, "--no-shuffle", "--adapter", start, *ours, *out)
-    for form in forms:
+    # Compiling would count in TRL's time.
+    for form in [form for form in forms or [] if "--compile" not in PEERS[form]] or ["f32"]:
         peer = python("trl_sft.py", *both, "--no-shuffle", "--save-start", start, *PEERS[form])
         for key, what in [
             ("train_seconds", "seconds"),
@@ -169,13 +170,14 @@ def job(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
             for quantize in args.quantize or ["none", "nf4"]:
                 name = f"{Path(model).name} job, {quantize}, seed {seed}"
                 both = (*job_flags(model, quantize, *data), "--seed", str(seed))
-                yield from job_rows(name, both, OUR_JOB_FLAGS, args.peer or ["f32"], folder)
+                yield from job_rows(name, both, OUR_JOB_FLAGS, args.peer, folder)
 
 
 def shared(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
-    """The job's rows as chats, all with the same system prompt of 300 tokens."""
+    """The job's rows as chats, all with the same system prompt of 300 tokens. It always takes
+    the same model, since `--model` may name one without a chat template."""
     rules = " ".join(f"Rule {letter}: be brief, and name only what you know." for letter in RULES)
-    both = tuple("--lr 5e-4 --batch-size 8 --steps 4".split())
+    both = ("--model", CHAT_MODEL, *"--lr 5e-4 --batch-size 8 --steps 4".split())
     parts = zip(["data", "eval-data"], [32, 8], job_data(args, folder, 0), strict=True)
     for flag, count, pairs in parts:
         chats = [
@@ -186,9 +188,8 @@ def shared(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
             for prompt, reply in pairs[:count]
         ]
         both += (f"--{flag}", write_jsonl(folder / f"shared-{flag}.jsonl", chats))
-    for model in args.model or [CHAT_MODEL]:
-        name, forms = f"{Path(model).name} with a shared system prompt", args.peer or ["f32"]
-        yield from job_rows(name, ("--model", model, *both), OUR_RUN_FLAGS, forms, folder)
+    name = f"{Path(CHAT_MODEL).name} with a shared system prompt"
+    yield from job_rows(name, both, OUR_RUN_FLAGS, args.peer, folder)
 
 
 def ranks(args: argparse.Namespace, folder: Path) -> Iterator[Row]:

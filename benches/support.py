@@ -87,12 +87,10 @@ def write_pairs(path: Path, pairs: list[tuple[str, str]]) -> Path:
     return path
 
 
-def job_flags(
-    model: str | Path, quantize: str, data: Path, eval_data: Path, steps: int = 40
-) -> Command:
+def job_flags(model: str | Path, quantize: str, data: Path, eval_data: Path) -> Command:
     """The real job, as both `candle-tune train` and trl_sft.py take it."""
     flags = ["--model", model, "--quantize", quantize, "--data", data, "--eval-data", eval_data]
-    flags += f"--completion-column ref --lr 5e-4 --batch-size 8 --steps {steps}".split()
+    flags += "--completion-column ref --lr 5e-4 --batch-size 8 --steps 40".split()
     return tuple(flags)
 
 

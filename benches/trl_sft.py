@@ -28,7 +28,6 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--completion-column", default="ref")
     parser.add_argument("--quantize", choices=["none", "nf4"], default="none")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--compile", action="store_true")
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--lr", type=float, default=5e-4)
     parser.add_argument("--batch-size", type=int, default=8)
@@ -40,8 +39,8 @@ def parse_args() -> argparse.Namespace:
 
 
 def read(path: str, args: argparse.Namespace) -> Dataset:
-    """JSON Lines are in TRL's own form already."""
-    if path.endswith(".jsonl"):
+    """A CSV file with the two columns, or JSON in TRL's own form."""
+    if not path.endswith(".csv"):
         return Dataset.from_json(path)
     rows = Dataset.from_csv(path)
     prompts = [prompt + "\n" for prompt in rows[args.prompt_column]]
@@ -85,7 +84,6 @@ def main() -> None:
                 lr_scheduler_type="linear",
                 gradient_checkpointing=False,
                 bf16=args.dtype == "bfloat16",
-                torch_compile=args.compile,
                 use_cpu=True,
                 save_strategy="no",
                 report_to=[],

@@ -1,9 +1,10 @@
 //! The [integer product](super::integer) with a third fewer multiplications, and the same bits.
 //!
 //! Winograd (1968) takes `a₀b₀ + a₁b₁` as `(a₀ + b₁)(a₁ + b₀) − a₀a₁ − b₀b₁`. The last two terms
-//! belong to one side each, and are summed beforehand. Of every six lines, four are taken so, as two
-//! couples. That makes as many additions as multiplications, which pays on a CPU that has separate
-//! units for them.
+//! belong to one side each, and are summed beforehand. A word holds two 16-bit integers, a line of a
+//! [`Packed`] block has a word for each column, and a couple is two lines that are taken so. Of every
+//! six lines, four are in couples. That makes as many additions as multiplications, which pays on a
+//! CPU that has separate units for them.
 //!
 //! The 32-bit sums may wrap on the way, since the true sum fits. The 16-bit ones must not. So large
 //! words on the left are multiplied apart, and a panel with one on the right is taken plainly.
