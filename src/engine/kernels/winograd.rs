@@ -97,7 +97,7 @@ pub(super) struct PanelTerms {
 
 /// The lines of each panel.
 #[inline(always)]
-pub(super) fn panels<'a, S: Simd>(block: &'a Packed) -> impl Iterator<Item = &'a [[S::f32s; 2]]> {
+pub(super) fn panels<S: Simd>(block: &Packed) -> impl Iterator<Item = &[[S::f32s; 2]]> {
     S::as_simd_f32s(block.words()).0.as_chunks().0.chunks(block.lines)
 }
 
