@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import trl
-from support import MODELS, candle_tune, figures
+from support import CHAT_MODEL, candle_tune, figures
 
-INSTRUCT = ("--model", f"{MODELS[0]}-Instruct")
+INSTRUCT = ("--model", CHAT_MODEL)
 CHAT = (*INSTRUCT, "--max-length", "1000000")
 SHORT = (*INSTRUCT, "--max-length", "1024")
 QWEN = ("--chat-template", Path(trl.__file__).parent / "chat_templates" / "qwen3.jinja")
