@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from support import MODELS, candle_tune
+from support import CHAT_MODEL, candle_tune
 
 COUNTS = [100_000, 1_000_000]
 
@@ -46,7 +46,7 @@ def measure(path: Path, *flags: str) -> tuple[int, float, float, int]:
     flags += tuple(
         "--prompt-column prompt --completion-column completion --max-length 1024".split()
     )
-    command = candle_tune("preview", "--model", f"{MODELS[0]}-Instruct", "--data", path, *flags)
+    command = candle_tune("preview", "--model", CHAT_MODEL, "--data", path, *flags)
     started = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     peak = 0
